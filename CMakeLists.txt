@@ -1,0 +1,23 @@
+cmake_minimum_required(VERSION 3.22)
+project(bitmill VERSION 0.1.0 LANGUAGES C CXX)
+
+option(BITMILL_TESTS "Build the tests" ON)
+
+include(cmake/Layers.cmake)
+find_package(Threads REQUIRED)
+find_package(fmt REQUIRED)
+
+foreach(folder
+    src/base src/quant src/io src/ops src/text
+    src/gpu/ir src/gpu/lang src/gpu/ptx src/gpu/checker src/gpu/kernels
+    src/backends/ref src/backends/cpu src/backends/gpu src/backends/cuda src/backends/sim
+    src/models src/engine src/api src/selftest apps bench)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()
+
+if(BITMILL_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

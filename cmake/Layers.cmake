@@ -1,0 +1,45 @@
+# Compiler settings, and the two functions that declare a layer and its tests.
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+
+find_program(CCACHE ccache)
+if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${CCACHE})
+endif()
+
+add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers)
+
+# bitmill_layer(NAME [USES layer...] [LINKS target...] [COLD])
+# Makes the static library bitmill_NAME from every source under the current folder.
+# COLD marks code that is never a hot loop: it is built at -O1, in about half the time.
+function(bitmill_layer name)
+  cmake_parse_arguments(ARG "COLD" "" "USES;LINKS" ${ARGN})
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+  add_library(bitmill_${name} STATIC ${sources})
+  list(TRANSFORM ARG_USES PREPEND bitmill_)
+  target_link_libraries(bitmill_${name} PUBLIC ${ARG_USES} ${ARG_LINKS})
+  if(ARG_COLD)
+    target_compile_options(bitmill_${name} PRIVATE $<$<CONFIG:Release>:-O1>)
+  endif()
+endfunction()
+
+# bitmill_test(NAME [USES layer...] [LINKS target...])
+# Makes the GoogleTest program NAME_test from every source in the current folder.
+function(bitmill_test name)
+  cmake_parse_arguments(ARG "" "" "USES;LINKS" ${ARGN})
+  file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+  add_executable(${name}_test ${sources})
+  list(TRANSFORM ARG_USES PREPEND bitmill_)
+  target_link_libraries(${name}_test PRIVATE ${ARG_USES} ${ARG_LINKS} GTest::gtest_main)
+  target_include_directories(${name}_test PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_compile_options(${name}_test PRIVATE -O0)
+  gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+    PROPERTIES ENVIRONMENT BITMILL_SOURCE_DIR=${PROJECT_SOURCE_DIR})
+endfunction()

@@ -1,0 +1,1 @@
+bitmill_layer(ops USES quant COLD)

@@ -1,0 +1,198 @@
+// What each op means. Tensors are in the device's memory; "float" is any of f32, f16 and bf16, and the arithmetic is
+// f32 whatever the operands. Any row stride and any element-aligned address is allowed. An output may be the very same
+// view as an input only where that is said.
+#pragma once
+
+#include <cstdint>
+#include <variant>
+
+#include "bitmill/tensor.h"
+#include "ops/weights.h"
+
+namespace bitmill {
+
+enum class Activation { none, silu, gelu_erf, gelu_tanh, sigmoid, tanh };
+
+/// `x * weight / sqrt(mean(x^2) + eps)` as a step inside another op. Absent when `weight` is.
+struct RmsScale {
+  Tensor weight;  // f32 [1, width]
+  float eps = 0;
+
+  explicit operator bool() const { return static_cast<bool>(weight); }
+};
+
+/// y = activation(norm(x) W^T + bias), or for gated weights activation(gate) * up.
+///
+/// With `expert_ids` [T, k], pair (t, j) uses expert `expert_ids[t][j]`. x has T rows, shared by a token's slots, or
+/// T * k, one for each pair. y has T * k rows; or, with `expert_mix`, T rows, each the sum over j of
+/// `expert_mix[t][j]` times the pair's result. A pair whose id is out of range gives zeros and faults the device.
+struct Matmul {
+  Tensor x;  // float [M, K]
+  WeightView w;
+  Tensor y;  // float [M, w.outputs()]
+  RmsScale norm;
+  Tensor bias;  // f32 [1, N]; not with gated weights or expert ids
+  Activation activation = Activation::none;
+  bool accumulate = false;  // add to y, which must be f32
+  Tensor expert_ids;        // i32 [T, k]
+  Tensor expert_mix;        // f32 [T, k]
+};
+
+/// y[i] = scale * row `ids[i]` of the table, decoded; without `ids`, every row in order. The table has one part.
+/// With `earlier`, an id of -1 - j stands for `earlier[j]`, so that a step can be queued before the host has seen the
+/// tokens of the last one. An id out of range gives zeros and faults the device.
+struct Embed {
+  WeightView table;
+  Tensor ids;  // i32 [1, M]
+  Tensor y;    // float [M, K]
+  float scale = 1;
+  Tensor earlier;  // i32 [1, any]
+};
+
+/// y[i] = x[ids[i]]. An id out of range gives zeros and faults the device.
+struct GatherRows {
+  Tensor x;    // float [any, D]
+  Tensor ids;  // i32 [1, M]
+  Tensor y;    // float [M, D]
+};
+
+/// y = scale * activation(input_scale * a) * b + c, where b and c are optional. An input with one row is broadcast.
+/// y may be any of the inputs.
+struct Elementwise {
+  Tensor a;  // all float [M, D]
+  Tensor b;
+  Tensor c;
+  Tensor y;
+  Activation activation = Activation::none;
+  float scale = 1;
+  float input_scale = 1;
+};
+
+/// s = x + addend * addend_scale; sum = s; y = normalised(s) * weight + bias. All but x and y are optional.
+/// `sum` and `y` may each be x or the addend.
+struct Norm {
+  Tensor x;       // float [M, D]
+  Tensor y;       // float [M, D]
+  Tensor weight;  // float [1, D]
+  Tensor bias;    // float [1, D]
+  float eps = 0;
+  bool centered = false;  // LayerNorm if set, else RMSNorm
+  Tensor addend;          // float [M, D]
+  Tensor addend_scale;    // float [1, D]
+  Tensor sum;             // float [M, D]
+};
+
+/// Over each row. y may be x.
+struct Softmax {
+  Tensor x;  // float [M, D]
+  Tensor y;
+};
+
+/// Chooses the k experts with the highest logits, best first; ties go to the lowest index. Their weights are the
+/// softmax over all experts, or each logit's sigmoid; `renormalize` makes the chosen ones sum to 1.
+struct Route {
+  Tensor logits;  // f32 [T, experts], at most 1,024 experts
+  Tensor ids;     // i32 [T, k], k at most 32
+  Tensor mix;     // f32 [T, k]
+  bool sigmoid = false;
+  bool renormalize = true;
+};
+
+/// Turns pair i of a head by the angle `float(position) * frequencies[i]`, that product rounded to f32, and multiplies
+/// it by `magnitude`. With P pairs, a pair is (i, i + P), or (2i, 2i + 1) if `adjacent`. Elements from 2P on are kept.
+struct Rotation {
+  Tensor frequencies;  // f32 [1, P]
+  bool adjacent = false;
+  float magnitude = 1;
+
+  explicit operator bool() const { return static_cast<bool>(frequencies); }
+};
+
+/// y may be x.
+struct Rope {
+  Tensor x;  // float [M, heads * head_dim]
+  Tensor y;
+  Tensor positions;  // i32 [1, M]
+  int64_t head_dim = 0;
+  Rotation rotation;
+};
+
+constexpr int64_t kPageTokens = 32;
+
+enum class KvType { f16, int8 };  // int8: one f32 scale for each token's key and value in each head
+
+struct KvLayout {
+  int64_t heads = 0;
+  int64_t head_dim = 0;  // a multiple of 16, at most 512
+  KvType type = KvType::f16;
+};
+
+/// One layer's pages of `Device::kv_page_bytes` each. The order within a page is the back end's own. Slots that were
+/// never written may hold anything, NaN too.
+struct KvCache {
+  void* data = nullptr;
+  int64_t pages = 0;
+  KvLayout layout;
+};
+
+/// A ragged batch of S sequences. Sequence s has rows [starts[s], starts[s + 1]), at least one, at consecutive
+/// positions; the token at position p lies in page `page_table[s][p / kPageTokens]`, where earlier ones already are.
+/// Entries for pages wholly before every row's window are never read. No op of the same program writes these tensors.
+struct Batch {
+  Tensor positions;         // i32 [1, M]
+  Tensor starts;            // i32 [1, S + 1]
+  Tensor page_table;        // i32 [S, any]
+  int64_t single_rows = 0;  // this many leading sequences are known to have exactly one row
+};
+
+/// Normalises and rotates each head of q and k, stores k and v in the cache, then attends over it. Query head h uses KV
+/// head h / (heads / kv heads). Without q and y it only stores; without k and v it only attends. Inputs are unchanged.
+struct Attention {
+  Tensor q;  // float [M, heads * head_dim]
+  Tensor k;  // float [M, kv heads * head_dim]
+  Tensor v;
+  Tensor y;  // float [M, heads * head_dim]
+  KvCache cache;
+  Batch batch;
+  float scale = 1;
+  RmsScale q_norm;
+  RmsScale k_norm;
+  Rotation rotation;
+  bool causal = true;  // if not, a row sees every position up to its sequence's last
+  int64_t window = 0;  // if not 0, a row sees only keys with query - key < window
+  float soft_cap = 0;  // if not 0, a scaled score s becomes soft_cap * tanh(s / soft_cap)
+};
+
+/// One row of `Sample::settings`. The filters apply in this order, on logits / temperature, and keep all of a tie.
+struct SampleSettings {
+  float temperature = 0;  // 0 is greedy
+  int32_t top_k = 0;      // 0 keeps all
+  float top_p = 1;        // keeps the fewest likeliest tokens whose share of what top_k kept reaches this
+  float min_p = 0;        // keeps tokens at least this likely relative to the likeliest
+  uint32_t seed_low = 0;  // a fresh seed for each draw
+  uint32_t seed_high = 0;
+};
+constexpr int64_t kSampleSettingsWords = sizeof(SampleSettings) / 4;
+
+/// A draw picks the kept token with the largest `logit / temperature - log(-log(u))`, where
+/// u = ((sample_hash(...) >> 9) + 0.5) / 2^23. That is exact sampling, needs no sort, and agrees across back ends.
+template <class U32>
+constexpr U32 sample_hash(U32 seed_low, U32 seed_high, U32 token) {
+  const auto mix = [](U32 v) {
+    v = (v ^ v >> 16U) * 0x85EBCA6BU;
+    v = (v ^ v >> 13U) * 0xC2B2AE35U;
+    return v ^ v >> 16U;
+  };
+  return mix(mix(token * 0x9E3779B9U + seed_low) ^ seed_high);
+}
+
+/// Without settings, the argmax of each row. Ties go to the lowest index, and NaN counts as minus infinity.
+struct Sample {
+  Tensor logits;    // float [M, V]
+  Tensor tokens;    // i32 [1, M]
+  Tensor settings;  // i32 [M, kSampleSettingsWords], holding SampleSettings
+};
+
+using Op = std::variant<Matmul, Embed, GatherRows, Elementwise, Norm, Softmax, Route, Rope, Attention, Sample>;
+
+}  // namespace bitmill

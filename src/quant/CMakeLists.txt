@@ -1,0 +1,1 @@
+bitmill_layer(quant USES base)

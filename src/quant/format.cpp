@@ -1,0 +1,73 @@
+#include "quant/format.h"
+
+#include <algorithm>
+#include <bit>
+#include <cctype>
+#include <cmath>
+#include <limits>
+
+#include "base/error.h"
+#include "base/half.h"
+
+namespace bitmill {
+namespace {
+
+uint32_t read_run(const BitRun& run, const std::byte* block, int index) {
+  const int first = run.position(index);
+  uint64_t window = 0;
+  for (int byte = (first + run.width - 1) / 8; byte >= first / 8; --byte) {
+    window = window << 8 | static_cast<uint64_t>(block[byte]);
+  }
+  return static_cast<uint32_t>(window >> first % 8 & ((uint64_t{1} << run.width) - 1));
+}
+
+float e4m3_to_float(uint32_t bits) {
+  if ((bits & 0x7FU) == 0x7FU) return std::numeric_limits<float>::quiet_NaN();
+  return 256 * f16_to_float(static_cast<uint16_t>((bits & 0x80U) << 8 | (bits & 0x7FU) << 7));
+}
+
+template <class Predicate>
+const Format* find_where(Predicate matches) {
+  const auto formats = all_formats();
+  const auto found = std::ranges::find_if(formats, matches);
+  return found == formats.end() ? nullptr : &*found;
+}
+
+}  // namespace
+
+uint32_t Field::read(const std::byte* block, int index) const {
+  const uint32_t bits = read_run(low, block, index);
+  return high.width == 0 ? bits : bits | read_run(high, block, index) << low.width;
+}
+
+float Field::value(uint32_t bits) const {
+  switch (encoding) {
+    case Encoding::integer: return static_cast<float>(static_cast<int>(bits) - bias);
+    case Encoding::twos_complement: return static_cast<float>(static_cast<int8_t>(bits));
+    case Encoding::table: return static_cast<float>(table[bits]) * unit;
+    case Encoding::e4m3: return e4m3_to_float(bits);
+    case Encoding::e8m0: return std::ldexp(1.0F, static_cast<int>(bits) - 127);
+    case Encoding::f16: return f16_to_float(static_cast<uint16_t>(bits));
+    case Encoding::bf16: return bf16_to_float(static_cast<uint16_t>(bits));
+    case Encoding::f32: return std::bit_cast<float>(bits);
+    case Encoding::none: break;
+  }
+  broken_invariant("an absent field has no value");
+}
+
+const Format* find_format(std::string_view name) {
+  const auto same_letter = [](unsigned char a, unsigned char b) { return std::tolower(a) == std::tolower(b); };
+  return find_where([&](const Format& f) { return std::ranges::equal(f.name, name, same_letter); });
+}
+
+const Format* find_gguf_format(int gguf_type) {
+  return find_where([&](const Format& f) { return gguf_type >= 0 && f.gguf_type == gguf_type; });
+}
+
+const Format* find_mlx_affine_format(int bits, int group, Encoding scales) {
+  return find_where([&](const Format& f) {
+    return f.min.stream == 2 && f.code.bits() == bits && f.group == group && f.scale.encoding == scales;
+  });
+}
+
+}  // namespace bitmill

@@ -1,0 +1,92 @@
+// One description for every weight format:
+//
+//   weight = outer_scale * scale[group] * code + min_sign * outer_min * min[group]
+//
+// A description also says where each bit of those numbers lies in the file, so that decoders, encoders and repackers
+// are written once and ask only about properties.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace bitmill {
+
+/// GGUF keeps a block's bytes together, in one stream. MLX keeps codes, scales and biases in three arrays.
+constexpr int kMaxStreams = 3;
+
+/// A run of bits of each element of a field. In every known format its position within a block is linear in the
+/// binary digits of the element's index. Bit 0 is the lowest of the block's first byte; a run may cross bytes.
+struct BitRun {
+  int width = 0;  // 0: absent
+  int offset = 0;
+  std::array<int, 8> strides{};  // what each binary digit of the index adds, lowest digit first
+
+  [[nodiscard]] constexpr int position(int index) const {
+    int bit = offset;
+    for (int digit = 0; digit < 8; ++digit) bit += (index >> digit & 1) * strides[digit];
+    return bit;
+  }
+};
+
+enum class Encoding {
+  none,
+  integer,          // the bits as an unsigned number, less `Field::bias`
+  twos_complement,  // 8 bits
+  table,            // `Field::table[bits] * Field::unit`, 4 bits
+  e4m3,
+  e8m0,
+  f16,
+  bf16,
+  f32,
+};
+
+/// One of the five numbers of the formula.
+struct Field {
+  Encoding encoding = Encoding::none;
+  int stream = 0;
+  BitRun low;
+  BitRun high;  // the bits above `low`, where the file keeps them apart
+  int bias = 0;
+  std::array<int8_t, 16> table{};
+  float unit = 1;
+
+  explicit operator bool() const { return encoding != Encoding::none; }
+  [[nodiscard]] int bits() const { return low.width + high.width; }
+  /// The bits of element `index` of a block, and the number that such bits stand for.
+  [[nodiscard]] uint32_t read(const std::byte* block, int index) const;
+  [[nodiscard]] float value(uint32_t bits) const;
+};
+
+/// An absent scale is 1 and an absent min is 0. Formats are interned: compare them by address.
+struct Format {
+  std::string name;
+  int gguf_type = -1;  // -1: not a GGUF type
+  int block = 1;       // weights in a block; a row holds whole blocks
+  int group = 1;       // weights that share a scale
+  std::array<int, kMaxStreams> block_bytes{};
+  Field code;   // indexed by the weight within the block
+  Field scale;  // indexed by the group within the block
+  Field min;
+  Field outer_scale;  // one for the block
+  Field outer_min;
+  float min_sign = 1;
+
+  [[nodiscard]] bool is_dense() const { return !scale; }
+  [[nodiscard]] int64_t row_bytes(int stream, int64_t cols) const { return cols / block * block_bytes[stream]; }
+  [[nodiscard]] double bits_per_weight() const {
+    return 8.0 * (block_bytes[0] + block_bytes[1] + block_bytes[2]) / block;
+  }
+};
+
+std::span<const Format> all_formats();
+
+/// By name, ignoring case: "Q4_K", "BF16", "mlx-4-g64-bf16", "mlx-nvfp4". Null if there is none.
+const Format* find_format(std::string_view name);
+const Format* find_gguf_format(int gguf_type);
+const Format* find_mlx_affine_format(int bits, int group, Encoding scales);
+
+}  // namespace bitmill
