@@ -1,0 +1,76 @@
+// Text to token ids and back, as a checkpoint's own tokenizer does it.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "text/marked_text.h"
+
+namespace bitmill {
+
+class Checkpoint;
+struct TokenizerSpec;
+
+struct EncodeOptions {
+  bool add_special = true;    // add what the model wants around a text: BOS, EOS, CLS, SEP
+  bool parse_special = true;  // read the text of a control token as that token
+};
+
+/// Immutable, cheap to copy, and safe to share between threads. It keeps no reference to the checkpoint.
+class Tokenizer {
+ public:
+  /// Throws `bad_file` if the checkpoint has no tokenizer, and `unsupported`, by name, for a part that is not known.
+  explicit Tokenizer(const Checkpoint& checkpoint);
+  explicit Tokenizer(TokenizerSpec spec);
+
+  /// Invalid UTF-8 is read as U+FFFD.
+  [[nodiscard]] std::vector<int32_t> encode(std::string_view text, EncodeOptions options = {}) const;
+  /// For a rendered chat prompt, which holds its own BOS: adds nothing, and finds control tokens only outside the marks.
+  [[nodiscard]] std::vector<int32_t> encode_prompt(const MarkedText& prompt) const;
+  /// A whole text, without its control tokens.
+  [[nodiscard]] std::string decode(std::span<const int32_t> ids) const;
+
+  /// One more than the highest id. A model may have more embedding rows than this.
+  [[nodiscard]] int32_t vocab_size() const;
+  [[nodiscard]] std::optional<int32_t> bos() const;
+  [[nodiscard]] std::optional<int32_t> eos() const;
+  /// The ids that end an answer, sorted: the union over config, generation config and tokenizer.
+  [[nodiscard]] std::span<const int32_t> end_tokens() const;
+  [[nodiscard]] bool is_end(int32_t id) const;
+  [[nodiscard]] bool is_control(int32_t id) const;
+  /// The bytes that a token stands for, which need not be whole characters. Throws for an id out of range.
+  [[nodiscard]] std::string_view piece(int32_t id) const;
+
+ private:
+  friend class StreamDecoder;
+  struct Impl;
+  std::shared_ptr<const Impl> impl_;
+};
+
+struct DecodeOptions {
+  bool show_control = false;  // give the text of control tokens too
+  bool starts_text = false;   // drop the space that the tokenizer puts before a text; false continues a prompt
+};
+
+/// Turns tokens into valid UTF-8, one token at a time.
+class StreamDecoder {
+ public:
+  explicit StreamDecoder(Tokenizer tokenizer, DecodeOptions options = {});
+
+  /// The text that this token completes. An unfinished character is held back; an invalid byte gives U+FFFD.
+  std::string push(int32_t id);
+  /// U+FFFD if a character is still unfinished, else nothing.
+  std::string finish();
+
+ private:
+  Tokenizer tokenizer_;
+  DecodeOptions options_;
+  std::string held_;
+};
+
+}  // namespace bitmill
