@@ -1,0 +1,11 @@
+find_package(CLI11 REQUIRED)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+add_executable(bitmill_cli ${sources})
+set_target_properties(bitmill_cli PROPERTIES OUTPUT_NAME bitmill RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+target_include_directories(bitmill_cli PRIVATE ${PROJECT_SOURCE_DIR})
+target_compile_definitions(bitmill_cli PRIVATE BITMILL_VERSION="${PROJECT_VERSION}")
+target_compile_options(bitmill_cli PRIVATE $<$<CONFIG:Release>:-O1>)
+target_link_libraries(bitmill_cli PRIVATE
+  bitmill_base
+  CLI11::CLI11)

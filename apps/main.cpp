@@ -1,0 +1,28 @@
+// The program's entry: every failure becomes one `error:` line and an exit code.
+#include <csignal>
+#include <cstdio>
+#include <exception>
+#include <new>
+
+#include "apps/command.h"
+#include "apps/output.h"
+
+int main(int argc, char** argv) {
+  using namespace bitmill::cli;
+  // A closed pipe or a file size limit then fails the write, which is reported like any other error.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+  try {
+    if (const auto command = parse_command_line(argc, argv)) command->run();
+    flush_output();
+    return 0;
+  } catch (const UsageError& error) {
+    std::fprintf(stderr, "error: %s (see bitmill --help)\n", error.what());
+    return 2;
+  } catch (const std::bad_alloc&) {
+    std::fputs("error: the host is out of memory\n", stderr);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "error: %s\n", error.what());
+  }
+  return 1;
+}

@@ -1,0 +1,57 @@
+// Standard output with its errors checked, and the progress bar.
+#include "apps/output.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <system_error>
+#include <utility>
+
+#include "base/error.h"
+
+namespace bitmill::cli {
+namespace {
+
+constexpr auto kRedraw = std::chrono::milliseconds(150);
+constexpr int64_t kBarWidth = 24;
+
+void write_to_stderr(std::string_view text) { std::fwrite(text.data(), 1, text.size(), stderr); }
+
+}  // namespace
+
+void print(std::string_view text) {
+  if (!text.empty()) std::fwrite(text.data(), 1, text.size(), stdout);
+  flush_output();
+}
+
+void flush_output() {
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
+    fail(ErrorKind::bad_file, "cannot write to standard output: {}", std::generic_category().message(errno));
+  }
+}
+
+void note(std::string_view line) { write_to_stderr(fmt::format("{}\n", line)); }
+
+ProgressBar::ProgressBar(std::string label)
+    : label_(std::move(label)), next_draw_(std::chrono::steady_clock::now() + kRedraw) {}
+
+void ProgressBar::update(int64_t done, int64_t total, std::string_view detail) {
+  const auto now = std::chrono::steady_clock::now();
+  if (now < next_draw_ || isatty(STDERR_FILENO) == 0) return;
+  next_draw_ = now + kRedraw;
+  std::string bar;
+  if (total > 0) {
+    const int64_t percent = std::clamp<int64_t>(done, 0, total) * 100 / total;
+    bar = fmt::format("[{:<{}}] {:3}% ", std::string(percent * kBarWidth / 100, '#'), kBarWidth, percent);
+  }
+  write_to_stderr(fmt::format("\r{} {}{}\033[K", label_, bar, detail));
+  drawn_ = true;
+}
+
+void ProgressBar::clear() {
+  if (std::exchange(drawn_, false)) std::fputs("\r\033[K", stderr);
+}
+
+}  // namespace bitmill::cli
