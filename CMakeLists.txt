@@ -6,6 +6,7 @@ option(BITMILL_TESTS "Build the tests" ON)
 include(cmake/Layers.cmake)
 find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)
+find_package(nlohmann_json REQUIRED)
 
 foreach(folder
     src/base src/quant src/io src/ops src/text

@@ -3,10 +3,13 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "base/printable.h"
+
 namespace bitmill {
 
 void throw_error(ErrorKind kind, fmt::string_view format, fmt::format_args args) {
-  throw Error(kind, fmt::vformat(format, args));
+  // Messages quote names from files, which may hold anything.
+  throw Error(kind, printable(fmt::vformat(format, args), 2000));
 }
 
 void broken_invariant(const char* what, std::source_location where) {

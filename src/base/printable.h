@@ -1,0 +1,14 @@
+// Text from a file or a server, made safe for a terminal.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+
+namespace bitmill {
+
+/// One line of valid UTF-8: control characters and invalid bytes become escapes such as `\x1b`, and text beyond
+/// `limit` bytes becomes "...". The message of every `fail` goes through it.
+std::string printable(std::string_view text, size_t limit = 200);
+
+}  // namespace bitmill

@@ -1,0 +1,29 @@
+// From a MODEL argument to files on this machine, by way of the Hugging Face hub if need be.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <string_view>
+
+namespace bitmill {
+
+struct DownloadProgress {
+  std::string_view file;  // safe to print
+  int64_t done = 0;       // bytes; equals `total` in a file's last report
+  int64_t total = 0;
+};
+
+struct HubOptions {
+  /// Called on the caller's thread, about ten times a second. An exception from it stops the download, which a later
+  /// call resumes. Optional.
+  std::function<void(const DownloadProgress&)> progress;
+  /// False leaves out a repository's safetensors, for commands that need only the tokenizer.
+  bool weights = true;
+};
+
+/// A path that exists is returned as it is. Otherwise `model` must be `owner/repo` or `owner/repo:Q4_K_M`, and the
+/// result is a folder or a GGUF file in the Hugging Face cache, downloaded first if it is not there.
+std::filesystem::path resolve_model(std::string_view model, const HubOptions& options = {});
+
+}  // namespace bitmill
