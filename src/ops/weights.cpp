@@ -11,7 +11,8 @@ WeightShape shape_of(const WeightSource& source) {
     fail(kInvalid, "weights: {} matrices cannot make {} experts", count, source.experts);
   }
   const int64_t per_expert = source.parts_per_expert();
-  WeightShape shape{.experts = source.experts, .cols = source.parts[0].cols, .gated = source.gated};
+  WeightShape shape{
+      .experts = source.experts, .cols = source.parts[0].cols, .gated = source.gated, .parts = per_expert};
   for (int64_t i = 0; i < count; ++i) {
     const Matrix& part = source.parts[i];
     const Matrix& model = source.parts[source.gated ? 0 : i % per_expert];

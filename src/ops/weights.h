@@ -30,6 +30,7 @@ struct WeightShape {
   int64_t rows = 0;  // of one expert, all parts together
   int64_t cols = 0;
   bool gated = false;
+  int64_t parts = 1;  // of one expert
 
   [[nodiscard]] int64_t outputs() const { return gated ? rows / 2 : rows; }
 };

@@ -1,0 +1,1 @@
+bitmill_layer(api USES ref COLD)

@@ -1,0 +1,67 @@
+#include "api/devices.h"
+
+#include <array>
+#include <charconv>
+#include <string>
+
+#include "backends/ref/ref_device.h"
+#include "base/error.h"
+
+namespace bitmill {
+namespace {
+
+struct Request {
+  std::string option;  // what follows the colon
+  int threads = 0;
+
+  [[nodiscard]] int ordinal() const {
+    int number = 0;
+    const char* end = option.data() + option.size();
+    const auto parsed = std::from_chars(option.data(), end, number);
+    if (!option.empty() && (parsed.ec != std::errc() || parsed.ptr != end || number < 0)) {
+      fail(ErrorKind::invalid_argument, "'{}' is not the number of a GPU; write cuda:0, cuda:1 and so on", option);
+    }
+    return number;
+  }
+};
+
+struct Backend {
+  std::string_view name;
+  bool takes_option;
+  bool automatic;  // `auto` tries these in order
+  std::unique_ptr<Device> (*open)(const Request&);
+};
+
+constexpr std::array kBackends{
+    Backend{"ref", false, true, [](const Request&) { return make_ref_device(); }},
+};
+
+std::unique_ptr<Device> open_fastest(int threads) {
+  for (const Backend& backend : kBackends) {
+    try {
+      if (backend.automatic) return backend.open({.threads = threads});
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::device && error.kind() != ErrorKind::unsupported) throw;
+    }
+  }
+  fail(ErrorKind::device, "no device can be used");
+}
+
+}  // namespace
+
+std::unique_ptr<Device> open_device(std::string_view name, int threads) {
+  if (threads < 0) fail(ErrorKind::invalid_argument, "the number of threads is {}, and must not be negative", threads);
+  if (name == "auto") return open_fastest(threads);
+  if (name == "metal") fail(ErrorKind::unsupported, "this version has no metal back end; use cpu");
+  const size_t colon = name.find(':');
+  const bool has_option = colon != std::string_view::npos;
+  const std::string option(has_option ? name.substr(colon + 1) : "");
+  for (const Backend& backend : kBackends) {
+    if (backend.name == name.substr(0, colon) && (!has_option || (backend.takes_option && !option.empty()))) {
+      return backend.open({option, threads});
+    }
+  }
+  fail(ErrorKind::invalid_argument, "unknown device '{}'; use auto, cuda[:N], cpu[:LEVEL], ref or sim[:PROFILE]", name);
+}
+
+}  // namespace bitmill

@@ -1,0 +1,1 @@
+bitmill_layer(ref USES ops)

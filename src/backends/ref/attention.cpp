@@ -1,0 +1,105 @@
+// Attention over pages laid out as [token][key or value][head][dimension].
+#include <algorithm>
+#include <cmath>
+
+#include "backends/ref/ref_ops.h"
+#include "backends/ref/rows.h"
+
+namespace bitmill::ref {
+namespace {
+
+struct Sequence {
+  const Attention& op;
+  int64_t index;
+  Fault& fault;
+
+  /// A token's keys and then its values, or null if the page table does not lead into the cache.
+  [[nodiscard]] float* slot(int64_t position) const {
+    if (!fault.check(position, op.batch.page_table.cols * kPageTokens)) return nullptr;
+    const int64_t page = int_at(op.batch.page_table, index, position / kPageTokens);
+    if (!fault.check(page, op.cache.pages)) return nullptr;
+    const int64_t token = page * kPageTokens + position % kPageTokens;
+    return static_cast<float*>(op.cache.data) + token * 2 * op.cache.layout.heads * op.cache.layout.head_dim;
+  }
+};
+
+Row load_heads(const Attention& op, const Tensor& tensor, int64_t row, const RmsScale& norm) {
+  Row x = load_row(tensor, row);
+  for (int64_t first = 0; first < tensor.cols; first += op.cache.layout.head_dim) {
+    const auto head = std::span(x).subspan(first, op.cache.layout.head_dim);
+    rms_scale(head, norm);
+    rotate(head, int_at(op.batch.positions, 0, row), op.rotation);
+  }
+  return x;
+}
+
+void store(const Sequence& sequence, int64_t row) {
+  const Attention& op = sequence.op;
+  float* slot = sequence.slot(int_at(op.batch.positions, 0, row));
+  if (slot == nullptr) return;
+  const Tensor pair{slot, DType::f32, 2, op.k.cols};
+  store_row(pair, 0, load_heads(op, op.k, row, op.k_norm));
+  store_row(pair, 1, load_row(op.v, row));
+}
+
+void attend(const Sequence& sequence, int64_t row, int64_t last_position) {
+  const Attention& op = sequence.op;
+  const int64_t position = int_at(op.batch.positions, 0, row);
+  std::vector<const float*> slots;
+  for (int64_t key = op.window > 0 ? std::max<int64_t>(0, position - op.window + 1) : 0;
+       key <= (op.causal ? position : last_position); ++key) {
+    slots.push_back(sequence.slot(key));
+    if (slots.back() == nullptr) return;
+  }
+  if (slots.empty()) return;
+
+  const int64_t dim = op.cache.layout.head_dim;
+  const int64_t kv_width = op.cache.layout.heads * dim;
+  const Row q = load_heads(op, op.q, row, op.q_norm);
+  Row y(op.q.cols);
+  Row scores(slots.size());
+  for (int64_t head = 0; head < op.q.cols / dim; ++head) {
+    const int64_t kv_first = head / (op.q.cols / kv_width) * dim;
+    for (size_t i = 0; i < slots.size(); ++i) {
+      const double score = op.scale * dot(std::span(q).subspan(head * dim, dim), std::span(slots[i] + kv_first, dim));
+      scores[i] = op.soft_cap == 0 ? score : op.soft_cap * std::tanh(score / op.soft_cap);
+    }
+    softmax(scores);
+    for (size_t i = 0; i < slots.size(); ++i) {
+      const float* value = slots[i] + kv_width + kv_first;
+      for (int64_t d = 0; d < dim; ++d) y[head * dim + d] += scores[i] * value[d];
+    }
+  }
+  store_row(op.y, row, y);
+}
+
+}  // namespace
+
+int64_t kv_page_bytes(const KvLayout& layout) {
+  return kPageTokens * 2 * layout.heads * layout.head_dim * size_of(DType::f32);
+}
+
+void execute(const Attention& op, Fault& fault) {
+  const Batch& batch = op.batch;
+  const auto for_each_sequence = [&](const auto& body) {
+    for (int64_t s = 0; s < batch.page_table.rows; ++s) {
+      const int64_t first = int_at(batch.starts, 0, s);
+      const int64_t end = int_at(batch.starts, 0, s + 1);
+      if (fault.check(first, end) && fault.check(end - 1, batch.positions.cols)) body({op, s, fault}, first, end);
+    }
+  };
+  // All stores come first: a sequence may read pages of a shared prefix that another one fills in this step.
+  if (op.k) {
+    for_each_sequence([&](const Sequence& sequence, int64_t first, int64_t end) {
+      for (int64_t row = first; row < end; ++row) store(sequence, row);
+    });
+  }
+  if (op.q) {
+    for_each_sequence([&](const Sequence& sequence, int64_t first, int64_t end) {
+      const int64_t last = int_at(batch.positions, 0, end - 1);
+      for_each_index(end - first, 2 * last * op.q.cols, [&](int64_t i) { attend(sequence, first + i, last); });
+    });
+  }
+}
+
+}  // namespace bitmill::ref

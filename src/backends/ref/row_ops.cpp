@@ -1,0 +1,137 @@
+// The ops that work on one row at a time.
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <numeric>
+
+#include "backends/ref/ref_ops.h"
+#include "backends/ref/rows.h"
+
+namespace bitmill::ref {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+Row load_scores(const Tensor& logits, int64_t row) {
+  Row scores = load_row(logits, row);
+  std::ranges::replace_if(scores, [](double score) { return std::isnan(score); }, -kInfinity);
+  return scores;
+}
+
+/// The lowest score that passes all the filters.
+double lowest_kept(Row scores, const SampleSettings& settings) {
+  std::ranges::sort(scores, std::greater());
+  const auto drop_below = [&](double lowest) { std::erase_if(scores, [=](double s) { return s < lowest; }); };
+  if (settings.top_k > 0 && settings.top_k < std::ssize(scores)) drop_below(scores[settings.top_k - 1]);
+  if (settings.top_p < 1) {
+    Row shares = scores;
+    softmax(shares);
+    size_t last = 0;
+    for (double sum = shares[0]; sum < settings.top_p && last + 1 < shares.size();) sum += shares[++last];
+    drop_below(scores[last]);
+  }
+  if (settings.min_p > 0) drop_below(scores[0] + std::log(std::min<double>(settings.min_p, 1)));
+  return scores.back();
+}
+
+/// Adds Gumbel noise to the kept scores and removes the others, so that the largest is a draw.
+void perturb(Row& scores, const SampleSettings& settings) {
+  for (double& score : scores) score /= settings.temperature;
+  const double lowest = lowest_kept(scores, settings);
+  for (uint32_t token = 0; token < scores.size(); ++token) {
+    const double u = ((sample_hash(settings.seed_low, settings.seed_high, token) >> 9) + 0.5) * 0x1p-23;
+    scores[token] = scores[token] < lowest ? -kInfinity : scores[token] - std::log(-std::log(u));
+  }
+}
+
+}  // namespace
+
+void execute(const GatherRows& op, Fault& fault) {
+  for (int64_t i = 0; i < op.y.rows; ++i) {
+    const int64_t id = int_at(op.ids, 0, i);
+    store_row(op.y, i, fault.check(id, op.x.rows) ? load_row(op.x, id) : Row(op.y.cols));
+  }
+}
+
+void execute(const Elementwise& op) {
+  const int64_t cols = op.y.cols;
+  for (int64_t i = 0; i < op.y.rows; ++i) {
+    Row y = load_row_or(op.a, i, cols, 0);
+    const Row b = load_row_or(op.b, i, cols, 1);
+    const Row c = load_row_or(op.c, i, cols, 0);
+    for (int64_t d = 0; d < cols; ++d) y[d] = op.scale * activate(op.activation, op.input_scale * y[d]) * b[d] + c[d];
+    store_row(op.y, i, y);
+  }
+}
+
+void execute(const Norm& op) {
+  const int64_t cols = op.x.cols;
+  const Row weight = load_row_or(op.weight, 0, cols, 1);
+  const Row bias = load_row_or(op.bias, 0, cols, 0);
+  const Row addend_scale = load_row_or(op.addend_scale, 0, cols, 1);
+  for (int64_t i = 0; i < op.x.rows; ++i) {
+    Row s = load_row(op.x, i);
+    const Row addend = load_row_or(op.addend, i, cols, 0);
+    for (int64_t d = 0; d < cols; ++d) s[d] += addend[d] * addend_scale[d];
+    if (op.sum) store_row(op.sum, i, s);
+    const double mean = op.centered ? std::accumulate(s.begin(), s.end(), 0.0) / static_cast<double>(cols) : 0;
+    for (double& value : s) value -= mean;
+    const double variance = std::inner_product(s.begin(), s.end(), s.begin(), 0.0) / static_cast<double>(cols);
+    const double deviation = std::sqrt(variance + op.eps);
+    for (int64_t d = 0; d < cols; ++d) s[d] = s[d] / deviation * weight[d] + bias[d];
+    store_row(op.y, i, s);
+  }
+}
+
+void execute(const Softmax& op) {
+  for (int64_t i = 0; i < op.x.rows; ++i) {
+    Row x = load_row(op.x, i);
+    softmax(x);
+    store_row(op.y, i, x);
+  }
+}
+
+void execute(const Rope& op) {
+  for (int64_t i = 0; i < op.x.rows; ++i) {
+    Row x = load_row(op.x, i);
+    for (int64_t first = 0; first < op.x.cols; first += op.head_dim) {
+      rotate(std::span(x).subspan(first, op.head_dim), int_at(op.positions, 0, i), op.rotation);
+    }
+    store_row(op.y, i, x);
+  }
+}
+
+void execute(const Route& op) {
+  for (int64_t t = 0; t < op.logits.rows; ++t) {
+    Row scores = load_scores(op.logits, t);
+    std::vector<int32_t> order(scores.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::sort(order, [&](int a, int b) { return scores[a] != scores[b] ? scores[a] > scores[b] : a < b; });
+    if (op.sigmoid) {
+      for (double& score : scores) score = activate(Activation::sigmoid, score);
+    } else {
+      softmax(scores);
+    }
+    Row mix(op.ids.cols);
+    for (int64_t j = 0; j < op.ids.cols; ++j) {
+      int_at(op.ids, t, j) = order[j];
+      mix[j] = scores[order[j]];
+    }
+    const double total = op.renormalize ? std::accumulate(mix.begin(), mix.end(), 0.0) : 1;
+    for (double& share : mix) share /= total;
+    store_row(op.mix, t, mix);
+  }
+}
+
+void execute(const Sample& op) {
+  for_each_index(op.logits.rows, op.logits.cols * 20, [&](int64_t i) {
+    SampleSettings settings;
+    if (op.settings) std::memcpy(static_cast<void*>(&settings), &int_at(op.settings, i, 0), sizeof settings);
+    Row scores = load_scores(op.logits, i);
+    if (settings.temperature > 0) perturb(scores, settings);
+    int_at(op.tokens, 0, i) = static_cast<int32_t>(std::ranges::max_element(scores) - scores.begin());
+  });
+}
+
+}  // namespace bitmill::ref

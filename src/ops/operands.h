@@ -1,0 +1,59 @@
+// The vocabulary in which `validate` states each op's rules.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <string_view>
+#include <vector>
+
+#include "base/error.h"
+#include "ops/device.h"
+
+namespace bitmill {
+
+std::string_view name_of(DType type);
+
+/// Whether two views share a byte. Column ranges of one array interleave without overlapping.
+bool overlap(const Tensor& a, const Tensor& b);
+
+/// Checks the operands of one op. Declare the inputs first, so that each output can be checked against them.
+class Operands {
+ public:
+  enum class Type { floating, f32, i32 };
+  static constexpr int64_t kAny = -1;
+
+  struct Spec {
+    Type type = Type::floating;
+    int64_t rows = kAny;
+    int64_t cols = kAny;
+  };
+
+  Operands(std::string_view op, const Device& device) : op_(op), device_(device) {}
+
+  void input(std::string_view name, const Tensor& tensor, Spec spec);
+  void optional_input(std::string_view name, const Tensor& tensor, Spec spec);
+  /// It may be the very same view as the operands named in `may_be`, and must be apart from all others.
+  void output(std::string_view name, const Tensor& tensor, Spec spec,
+              std::initializer_list<std::string_view> may_be = {});
+  const WeightShape& weights(std::string_view name, const WeightView& view, bool uses_expert) const;
+  void memory(std::string_view name, const void* address, int64_t alignment) const;
+
+  template <class... Args>
+  void require(bool holds, fmt::format_string<const Args&...> format, const Args&... args) const {
+    if (!holds) reject(format, fmt::make_format_args(args...));
+  }
+
+ private:
+  struct Named {
+    std::string_view name;
+    const Tensor* tensor;
+  };
+
+  [[noreturn]] void reject(fmt::string_view format, fmt::format_args args) const;
+
+  std::string_view op_;
+  const Device& device_;
+  std::vector<Named> seen_;
+};
+
+}  // namespace bitmill

@@ -1,0 +1,193 @@
+// The rules of ops.h, checked on the host before anything is launched.
+#include <cmath>
+
+#include "ops/device.h"
+#include "ops/operands.h"
+
+namespace bitmill {
+namespace {
+
+using enum Operands::Type;
+constexpr int64_t kAny = Operands::kAny;
+constexpr int64_t kMaxExperts = 1024;
+constexpr int64_t kMaxChosenExperts = 32;
+constexpr int64_t kMaxHeadDim = 512;
+
+void check_activation(const Operands& in, Activation activation) {
+  in.require(activation >= Activation::none && activation <= Activation::tanh, "activation {} is unknown",
+             static_cast<int>(activation));
+}
+
+void check_eps(const Operands& in, std::string_view name, float eps) {
+  in.require(std::isfinite(eps) && eps >= 0, "the eps of {} is {}, and must not be negative", name, eps);
+}
+
+void check_rms(Operands& in, std::string_view name, const RmsScale& norm, int64_t width) {
+  if (!norm) return;
+  in.input(name, norm.weight, {f32, 1, width});
+  check_eps(in, name, norm.eps);
+}
+
+void check_rotation(Operands& in, const Rotation& rotation, int64_t head_dim) {
+  in.input("frequencies", rotation.frequencies, {f32, 1, kAny});
+  in.require(2 * rotation.frequencies.cols <= head_dim, "frequencies has {} pairs, too many for heads of {}",
+             rotation.frequencies.cols, head_dim);
+}
+
+/// Returns the rows of y.
+int64_t check_experts(Operands& in, const Matmul& op) {
+  in.input("expert_ids", op.expert_ids, {i32});
+  const int64_t tokens = op.expert_ids.rows;
+  const int64_t pairs = tokens * op.expert_ids.cols;
+  in.optional_input("expert_mix", op.expert_mix, {f32, tokens, op.expert_ids.cols});
+  in.require(op.x.rows == tokens || op.x.rows == pairs,
+             "x has {} rows, and must have {} (one for each token) or {} (one for each of expert_ids)", op.x.rows,
+             tokens, pairs);
+  in.require(!op.bias, "bias cannot be used with expert_ids");
+  return op.expert_mix ? tokens : pairs;
+}
+
+void check(const Matmul& op, const Device& device) {
+  Operands in("matmul", device);
+  const WeightShape& w = in.weights("w", op.w, !op.expert_ids);
+  in.input("x", op.x, {floating, kAny, w.cols});
+  check_rms(in, "norm", op.norm, w.cols);
+  in.require(!op.bias || !w.gated, "bias cannot be used with gated weights");
+  in.optional_input("bias", op.bias, {f32, 1, w.rows});
+  check_activation(in, op.activation);
+  in.require(!op.expert_mix || op.expert_ids, "expert_mix needs expert_ids");
+  const int64_t rows = op.expert_ids ? check_experts(in, op) : op.x.rows;
+  in.require(!op.accumulate || op.y.dtype == DType::f32, "y is {}, and must be f32 to accumulate", name_of(op.y.dtype));
+  in.output("y", op.y, {floating, rows, w.outputs()});
+}
+
+void check(const Embed& op, const Device& device) {
+  Operands in("embed", device);
+  const WeightShape& table = in.weights("table", op.table, true);
+  in.require(table.parts == 1, "table has {} parts, and must have one", table.parts);
+  in.optional_input("ids", op.ids, {i32, 1, kAny});
+  in.require(!op.earlier || op.ids, "earlier needs ids");
+  in.optional_input("earlier", op.earlier, {i32, 1, kAny});
+  in.output("y", op.y, {floating, op.ids ? op.ids.cols : table.rows, table.cols});
+}
+
+void check(const GatherRows& op, const Device& device) {
+  Operands in("gather_rows", device);
+  in.input("x", op.x, {floating});
+  in.input("ids", op.ids, {i32, 1, kAny});
+  in.output("y", op.y, {floating, op.ids.cols, op.x.cols});
+}
+
+void check(const Elementwise& op, const Device& device) {
+  Operands("elementwise", device).input("y", op.y, {floating});  // It gives the shape, so it is checked first.
+  Operands in("elementwise", device);
+  const auto spec = [&](const Tensor& t) { return Operands::Spec{floating, t.rows == 1 ? 1 : op.y.rows, op.y.cols}; };
+  in.input("a", op.a, spec(op.a));
+  in.optional_input("b", op.b, spec(op.b));
+  in.optional_input("c", op.c, spec(op.c));
+  check_activation(in, op.activation);
+  in.output("y", op.y, {floating}, {"a", "b", "c"});
+}
+
+void check(const Norm& op, const Device& device) {
+  Operands in("norm", device);
+  in.input("x", op.x, {floating});
+  const Operands::Spec like_x{floating, op.x.rows, op.x.cols};
+  const Operands::Spec vector{floating, 1, op.x.cols};
+  in.optional_input("weight", op.weight, vector);
+  in.optional_input("bias", op.bias, vector);
+  in.optional_input("addend", op.addend, like_x);
+  in.require(!op.addend_scale || op.addend, "addend_scale needs an addend");
+  in.optional_input("addend_scale", op.addend_scale, vector);
+  check_eps(in, "the norm", op.eps);
+  if (op.sum) in.output("sum", op.sum, like_x, {"x", "addend"});
+  in.output("y", op.y, like_x, {"x", "addend"});
+}
+
+void check(const Softmax& op, const Device& device) {
+  Operands in("softmax", device);
+  in.input("x", op.x, {floating});
+  in.output("y", op.y, {floating, op.x.rows, op.x.cols}, {"x"});
+}
+
+void check(const Route& op, const Device& device) {
+  Operands in("route", device);
+  in.input("logits", op.logits, {f32});
+  in.require(op.logits.cols <= kMaxExperts, "logits has {} experts, more than {}", op.logits.cols, kMaxExperts);
+  in.output("ids", op.ids, {i32, op.logits.rows, kAny});
+  in.require(op.ids.cols <= kMaxChosenExperts, "ids asks for {} experts, more than {}", op.ids.cols, kMaxChosenExperts);
+  in.require(op.ids.cols <= op.logits.cols, "ids asks for {} experts of only {}", op.ids.cols, op.logits.cols);
+  in.output("mix", op.mix, {f32, op.ids.rows, op.ids.cols});
+}
+
+void check(const Rope& op, const Device& device) {
+  Operands in("rope", device);
+  in.input("x", op.x, {floating});
+  in.require(op.head_dim > 0 && op.x.cols % op.head_dim == 0, "x has {} columns, which are not whole heads of {}",
+             op.x.cols, op.head_dim);
+  in.input("positions", op.positions, {i32, 1, op.x.rows});
+  check_rotation(in, op.rotation, op.head_dim);
+  in.output("y", op.y, {floating, op.x.rows, op.x.cols}, {"x"});
+}
+
+void check_cache(const Operands& in, const KvCache& cache) {
+  const KvLayout& layout = cache.layout;
+  in.memory("cache", cache.data, 16);
+  in.require(cache.pages > 0 && layout.heads > 0, "cache has {} pages of {} heads", cache.pages, layout.heads);
+  in.require(layout.head_dim > 0 && layout.head_dim % 16 == 0 && layout.head_dim <= kMaxHeadDim,
+             "cache has heads of {}, which must be a multiple of 16 and at most {}", layout.head_dim, kMaxHeadDim);
+  in.require(layout.type == KvType::f16 || layout.type == KvType::int8, "cache is of an unknown type");
+}
+
+void check_batch(Operands& in, const Batch& batch, int64_t rows) {
+  in.input("positions", batch.positions, {i32, 1, rows});
+  in.input("page_table", batch.page_table, {i32});
+  const int64_t sequences = batch.page_table.rows;
+  in.input("starts", batch.starts, {i32, 1, sequences + 1});
+  in.require(sequences <= rows, "page_table has {} sequences, more than the {} rows", sequences, rows);
+  in.require(
+      batch.single_rows >= 0 && batch.single_rows <= sequences && (batch.single_rows < sequences || sequences == rows),
+      "single_rows is {}, with {} rows in {} sequences", batch.single_rows, rows, sequences);
+}
+
+void check(const Attention& op, const Device& device) {
+  Operands in("attention", device);
+  check_cache(in, op.cache);
+  const int64_t head_dim = op.cache.layout.head_dim;
+  const int64_t kv_width = op.cache.layout.heads * head_dim;
+  const bool attends = op.q || op.y;
+  const bool stores = op.k || op.v;
+  in.require(attends || stores, "q and k are both missing");
+  if (attends) {
+    in.input("q", op.q, {floating});
+    in.require(op.q.cols % kv_width == 0, "q has {} columns, which are not whole groups for {} KV heads of {}",
+               op.q.cols, op.cache.layout.heads, head_dim);
+  }
+  if (stores) {
+    in.input("k", op.k, {floating, attends ? op.q.rows : kAny, kv_width});
+    in.input("v", op.v, {floating, op.k.rows, kv_width});
+  }
+  check_batch(in, op.batch, attends ? op.q.rows : op.k.rows);
+  check_rms(in, "q_norm", op.q_norm, head_dim);
+  check_rms(in, "k_norm", op.k_norm, head_dim);
+  if (op.rotation) check_rotation(in, op.rotation, head_dim);
+  in.require(std::isfinite(op.scale), "scale is {}", op.scale);
+  in.require(op.window >= 0, "window is {}, and must not be negative", op.window);
+  in.require(std::isfinite(op.soft_cap) && op.soft_cap >= 0, "soft_cap is {}, and must not be negative", op.soft_cap);
+  if (attends) in.output("y", op.y, {floating, op.q.rows, op.q.cols});
+}
+
+void check(const Sample& op, const Device& device) {
+  Operands in("sample", device);
+  in.input("logits", op.logits, {floating});
+  in.optional_input("settings", op.settings, {i32, op.logits.rows, kSampleSettingsWords});
+  in.output("tokens", op.tokens, {i32, 1, op.logits.rows});
+}
+
+}  // namespace
+
+void validate(const Op& op, const Device& device) {
+  std::visit([&](const auto& one) { check(one, device); }, op);
+}
+
+}  // namespace bitmill
