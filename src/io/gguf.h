@@ -46,6 +46,9 @@ class GgufMetadata {
   [[nodiscard]] std::vector<std::string_view> strings(std::string_view key) const;
 
  private:
+  /// No elements if the key is absent.
+  [[nodiscard]] GgufValue typed(std::string_view key, bool (*accepts)(GgufType), std::string_view expected) const;
+
   std::string source_;  // the file's name, for errors
   Entries entries_;
 };

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "quant/matrix.h"
@@ -24,6 +25,9 @@ struct StoredTensor {
   [[nodiscard]] std::vector<float> to_floats() const;
   /// "[8, 1536, 576]"
   [[nodiscard]] std::string shape_text() const;
+
+  /// For readers: checks `shape` against the limits, and sets the rows and columns of `matrix` from it.
+  void fold_shape(std::string_view source);
 };
 
 }  // namespace bitmill

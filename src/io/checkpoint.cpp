@@ -1,0 +1,174 @@
+#include "io/checkpoint.h"
+
+#include <algorithm>
+#include <deque>
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "io/limits.h"
+#include "io/mlx.h"
+#include "io/safetensors.h"
+#include "io/shards.h"
+
+namespace bitmill {
+
+namespace fs = std::filesystem;
+
+struct Checkpoint::State {
+  CheckpointKind kind = CheckpointKind::safetensors;
+  fs::path path;
+  fs::path folder;
+  std::deque<MappedFile> files;
+  GgufMetadata metadata;
+  Json config = Json::object();
+  std::vector<StoredTensor> tensors;
+  std::vector<StoredTensor> parts;  // MLX scales and biases: found by name, but not listed
+  std::map<std::string_view, const StoredTensor*> by_name;
+
+  explicit State(fs::path opened) : path(std::move(opened)) {
+    if (std::error_code ignored; fs::is_directory(path, ignored)) {
+      folder = path;
+      open_folder();
+    } else {
+      folder = path.has_parent_path() ? path.parent_path() : ".";
+      open_file(path);
+    }
+    if (kind == CheckpointKind::safetensors) {
+      read_config();
+      parts = join_mlx_layers(tensors, config);
+    }
+    for (const auto* list : {&tensors, &parts}) {
+      for (const StoredTensor& tensor : *list) {
+        if (!by_name.emplace(tensor.name, &tensor).second) {
+          fail(ErrorKind::bad_file, "{} holds the tensor {} twice", path.string(), tensor.name);
+        }
+      }
+    }
+  }
+
+  [[nodiscard]] bool has_file(const char* name) const {
+    std::error_code ignored;
+    return fs::exists(folder / name, ignored);
+  }
+
+  void add(std::vector<StoredTensor> more) {
+    if (std::ssize(tensors) + std::ssize(more) > limits::kTensors) {
+      fail(ErrorKind::bad_file, "{} exceeds the limit of {} tensors", path.string(), limits::kTensors);
+    }
+    std::move(more.begin(), more.end(), std::back_inserter(tensors));
+  }
+
+  void open_folder() {
+    for (const fs::path& file : safetensors_files(folder)) add(read_safetensors(files.emplace_back(file)));
+    if (!files.empty()) return;
+    const std::vector<std::string> models = gguf_models(names_in(folder, ".gguf"));
+    if (models.size() > 1) {
+      fail(ErrorKind::bad_file, "{} holds {} GGUF models; name one, such as {}", path.string(), models.size(),
+           (folder / models[0]).string());
+    }
+    if (models.size() == 1) return open_file(folder / models[0]);
+    const auto descriptions = {"config.json", "tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt"};
+    if (std::none_of(descriptions.begin(), descriptions.end(), [&](const char* name) { return has_file(name); })) {
+      fail(ErrorKind::bad_file, "{} holds no model: no .gguf, .safetensors, config.json or tokenizer.json",
+           path.string());
+    }
+  }
+
+  void open_file(const fs::path& name) {
+    const MappedFile& file = files.emplace_back(name);
+    if (file.text().starts_with("GGUF") || name.extension() == ".gguf") return open_gguf(file);
+    if (name.filename() == "tokenizer.json") return;
+    const std::optional<ShardName> shard = ShardName::parse(name.filename().string());
+    if (!shard) return add(read_safetensors(file));
+    files.clear();
+    for (const fs::path& sibling : all_shards(folder, *shard)) add(read_safetensors(files.emplace_back(sibling)));
+  }
+
+  void open_gguf(const MappedFile& file) {
+    kind = CheckpointKind::gguf;
+    Gguf gguf = read_gguf(file);
+    const int64_t count = gguf.metadata.integer("split.count").value_or(1);
+    if (count <= 1) {
+      metadata = std::move(gguf.metadata);
+      return add(std::move(gguf.tensors));
+    }
+    const std::optional<ShardName> shard = ShardName::parse(file.path().filename().string());
+    if (!shard || shard->count != count) {
+      fail(ErrorKind::bad_file, "{} is one of {} shards; to be found, they need names like model-00001-of-{:05}.gguf",
+           file.path().string(), count, count);
+    }
+    files.clear();
+    open_gguf_shards(*shard);
+  }
+
+  void open_gguf_shards(const ShardName& shard) {
+    for (const fs::path& sibling : all_shards(folder, shard)) {
+      Gguf gguf = read_gguf(files.emplace_back(sibling));
+      if (gguf.metadata.integer("split.no") != std::ssize(files) - 1 ||
+          gguf.metadata.integer("split.count") != shard.count) {
+        fail(ErrorKind::bad_file, "{} is not shard {} of {}, whatever its name says", sibling.string(), files.size(),
+             shard.count);
+      }
+      if (files.size() == 1) metadata = std::move(gguf.metadata);
+      add(std::move(gguf.tensors));
+    }
+    const int64_t expected = metadata.integer("split.tensors.count").value_or(std::ssize(tensors));
+    if (expected != std::ssize(tensors)) {
+      fail(ErrorKind::bad_file, "the shards of {} hold {} tensors, not {}; they may come from different models",
+           path.string(), tensors.size(), expected);
+    }
+  }
+
+  void read_config() {
+    if (!has_file("config.json")) return;
+    const fs::path file = folder / "config.json";
+    config = read_json_file(file);
+    if (!config.is_object()) fail(ErrorKind::bad_file, "{} is not a JSON object", file.string());
+  }
+};
+
+Checkpoint::Checkpoint(const fs::path& path) : state_(std::make_unique<const State>(path)) {}
+Checkpoint::~Checkpoint() = default;
+Checkpoint::Checkpoint(Checkpoint&&) noexcept = default;
+Checkpoint& Checkpoint::operator=(Checkpoint&&) noexcept = default;
+
+CheckpointKind Checkpoint::kind() const { return state_->kind; }
+const fs::path& Checkpoint::path() const { return state_->path; }
+const fs::path& Checkpoint::folder() const { return state_->folder; }
+const GgufMetadata& Checkpoint::metadata() const { return state_->metadata; }
+const Json& Checkpoint::config() const { return state_->config; }
+std::span<const StoredTensor> Checkpoint::tensors() const { return state_->tensors; }
+bool Checkpoint::contains(std::string_view name) const { return state_->by_name.contains(name); }
+
+const StoredTensor* Checkpoint::find(std::string_view name) const {
+  const auto found = state_->by_name.find(name);
+  if (found == state_->by_name.end()) return nullptr;
+  if (found->second->matrix.format == nullptr) {
+    fail(ErrorKind::unsupported, "{}: tensor {} {}", path().string(), name, found->second->refusal);
+  }
+  return found->second;
+}
+
+const StoredTensor& Checkpoint::tensor(std::string_view name) const {
+  if (const StoredTensor* found = find(name)) return *found;
+  if (tensors().empty()) {
+    fail(ErrorKind::bad_file, "{} holds no weights in GGUF or safetensors form, so no tensor {}", path().string(),
+         name);
+  }
+  const auto quantization = config().find("quantization_config");
+  if (quantization != config().end() && quantization->contains("quant_method")) {
+    fail(ErrorKind::unsupported, "{} has no tensor {}: it is quantized by {}, which is not supported; use GGUF or MLX",
+         path().string(), name, quantization->at("quant_method").dump());
+  }
+  fail(ErrorKind::bad_file, "{} has no tensor {}", path().string(), name);
+}
+
+void Checkpoint::release(const Matrix& matrix) const {
+  for (int stream = 0; stream < kMaxStreams; ++stream) {
+    const std::span range(matrix.streams[stream], static_cast<size_t>(matrix.rows * matrix.row_bytes(stream)));
+    for (const MappedFile& file : state_->files) file.release(range);
+  }
+}
+
+}  // namespace bitmill

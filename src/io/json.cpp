@@ -1,0 +1,133 @@
+#include "io/json.h"
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <cstdio>
+#include <memory>
+#include <nlohmann/json.hpp>
+#include <system_error>
+#include <vector>
+
+#include "base/error.h"
+#include "io/diagnose.h"
+#include "io/limits.h"
+
+namespace bitmill {
+namespace {
+
+constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+// An ordered object compares each new key with all before it. This many comparisons take about a second.
+constexpr int64_t kOrderedKeyComparisons = 200'000'000;
+
+std::string read_at_most(const std::filesystem::path& path, int64_t limit) {
+  const auto cannot_read = [&] {
+    const int cause = errno;
+    fail(ErrorKind::bad_file, "cannot read {}: {}", path.string(), std::generic_category().message(cause));
+  };
+  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "rb"), &std::fclose);
+  if (!file) cannot_read();
+  std::string content;
+  std::vector<char> chunk(1 << 16);
+  while (std::feof(file.get()) == 0) {
+    const size_t count = std::fread(chunk.data(), 1, chunk.size(), file.get());
+    if (std::ferror(file.get()) != 0) cannot_read();
+    if (static_cast<int64_t>(content.size() + count) > limit) {
+      fail(ErrorKind::bad_file, "{} is larger than the limit of {} MiB", path.string(), limit >> 20);
+    }
+    content.append(chunk.data(), count);
+  }
+  return content;
+}
+
+/// The library's message without its "[json.exception...]" tag.
+std::string_view reason(const Json::exception& error) {
+  const std::string_view message = error.what();
+  return message.substr(message.find("] ") + 2, 300);
+}
+
+/// Enforces the limits before anything is built, and turns Python's non-finite numbers into null.
+std::string screen(std::string_view text, std::string_view source, bool ordered) {
+  const auto check = [&](int64_t count, int64_t limit, const char* what) {
+    if (count > limit) fail(ErrorKind::bad_file, "{} exceeds the limit of {} {}", source, limit, what);
+  };
+  check(static_cast<int64_t>(text.size()), limits::kJsonBytes, "bytes of JSON");
+  std::string clean;
+  size_t copied = 0;
+  std::array<int64_t, limits::kJsonDepth + 1> keys{};
+  int depth = 0;
+  int64_t values = 0;
+  int64_t comparisons = 0;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (c == '"') {
+      for (++i; i < text.size() && text[i] != '"'; ++i) i += text[i] == '\\' ? 1 : 0;
+    } else if (c == '[' || c == '{') {
+      check(++depth, limits::kJsonDepth, "levels of JSON nesting");
+      check(++values, limits::kJsonValues, "JSON values");
+      keys[depth] = 0;
+    } else if (c == ']' || c == '}') {
+      depth = std::max(depth - 1, 0);
+    } else if (c == ',') {
+      check(++values, limits::kJsonValues, "JSON values");
+    } else if (c == ':' && ordered) {
+      comparisons += keys[depth]++;
+      if (comparisons > kOrderedKeyComparisons) fail(ErrorKind::bad_file, "{} has objects with too many keys", source);
+    } else if (c == 'N' || c == 'I' || c == '-') {
+      for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
+        if (!text.substr(i).starts_with(word)) continue;
+        clean.append(text.substr(copied, i - copied)).append("null");
+        copied = i + word.size();
+        i = copied - 1;
+        break;
+      }
+    }
+  }
+  return clean.append(text.substr(copied));
+}
+
+template <class Value>
+Value parse(std::string_view text, std::string_view source) {
+  if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
+  refuse_impostor(text, source);
+  const std::string clean = screen(text, source, std::is_same_v<Value, OrderedJson>);
+  try {
+    return Value::parse(clean);
+  } catch (const Json::exception& error) {
+    fail(ErrorKind::bad_file, "{} is not valid JSON: {}", source, reason(error));
+  }
+}
+
+}  // namespace
+
+std::string read_file(const std::filesystem::path& path) { return read_at_most(path, limits::kTextBytes); }
+
+std::string read_text_file(const std::filesystem::path& path) {
+  std::string text = read_file(path);
+  size_t kept = 0;
+  for (size_t i = text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0; i < text.size(); ++i) {
+    if (text[i] != '\r' || text[i + 1] != '\n') text[kept++] = text[i];
+  }
+  text.resize(kept);
+  return text;
+}
+
+Json parse_json(std::string_view text, std::string_view source) { return parse<Json>(text, source); }
+
+OrderedJson parse_ordered_json(std::string_view text, std::string_view source) {
+  return parse<OrderedJson>(text, source);
+}
+
+Json read_json_file(const std::filesystem::path& path) {
+  return parse_json(read_at_most(path, limits::kJsonBytes), path.string());
+}
+
+void reading_json(std::string_view source, const std::function<void()>& body) {
+  try {
+    body();
+  } catch (const Json::exception& error) {
+    fail(ErrorKind::bad_file, "{} is malformed: {}", source, reason(error));
+  }
+}
+
+}  // namespace bitmill

@@ -1,0 +1,76 @@
+#include "io/shards.h"
+
+#include <algorithm>
+#include <charconv>
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "io/limits.h"
+
+namespace bitmill {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kPattern = "-00000-of-00000";
+
+/// 0 unless all of `digits` is a number.
+int number_in(std::string_view digits) {
+  int value = 0;
+  const char* const end = digits.data() + digits.size();
+  return std::from_chars(digits.data(), end, value).ptr == end ? value : 0;
+}
+
+}  // namespace
+
+std::optional<ShardName> ShardName::parse(std::string_view name) {
+  const size_t dot = name.rfind('.');
+  if (dot == std::string_view::npos || dot < kPattern.size()) return std::nullopt;
+  const size_t start = dot - kPattern.size();
+  ShardName shard{std::string(name.substr(0, start)), number_in(name.substr(start + 1, 5)),
+                  number_in(name.substr(dot - 5, 5)), std::string(name.substr(dot))};
+  const bool valid = shard.number >= 1 && shard.number <= shard.count && shard.count <= limits::kShards;
+  return valid && shard.sibling(shard.number) == name ? std::optional(shard) : std::nullopt;
+}
+
+std::string ShardName::sibling(int sibling_number) const {
+  return fmt::format("{}-{:05}-of-{:05}{}", stem, sibling_number, count, extension);
+}
+
+std::vector<fs::path> all_shards(const fs::path& folder, const ShardName& name) {
+  std::vector<fs::path> paths;
+  for (int number = 1; number <= name.count; ++number) {
+    paths.push_back(folder / name.sibling(number));
+    if (std::error_code ignored; !fs::exists(paths.back(), ignored)) {
+      fail(ErrorKind::bad_file, "{} is missing (shard {} of {}); download it into the same folder",
+           paths.back().string(), number, name.count);
+    }
+  }
+  return paths;
+}
+
+std::vector<std::string> names_in(const fs::path& folder, std::string_view extension) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
+    std::string name = entry->path().filename().string();
+    if (name.ends_with(extension) && !name.starts_with('.')) names.push_back(std::move(name));
+  }
+  if (error) fail(ErrorKind::bad_file, "cannot list {}: {}", folder.string(), error.message());
+  std::sort(names.begin(), names.end());
+  return names;
+}
+
+std::vector<std::string> gguf_models(const std::vector<std::string>& names) {
+  std::vector<std::string> models;
+  for (const std::string& name : names) {
+    const std::string lower = lowercase(name);
+    const std::optional<ShardName> shard = ShardName::parse(name);
+    const bool accessory =
+        lower.find("mmproj") != std::string::npos || lower.ends_with("imatrix.gguf") || lower.starts_with("imatrix");
+    if (lower.ends_with(".gguf") && !accessory && (!shard || shard->number == 1)) models.push_back(name);
+  }
+  return models;
+}
+
+}  // namespace bitmill

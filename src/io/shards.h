@@ -1,0 +1,31 @@
+// The names of split files, such as model-00002-of-00003.gguf.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace bitmill {
+
+struct ShardName {
+  std::string stem;  // "model"
+  int number = 1;    // from 1
+  int count = 1;
+  std::string extension;  // ".gguf"
+
+  static std::optional<ShardName> parse(std::string_view name);
+  [[nodiscard]] std::string sibling(int sibling_number) const;
+};
+
+/// Every shard of the set, in order. Throws, naming the first that `folder` lacks.
+std::vector<std::filesystem::path> all_shards(const std::filesystem::path& folder, const ShardName& name);
+
+/// The sorted names of a folder's entries that end in `extension`, but for hidden ones.
+std::vector<std::string> names_in(const std::filesystem::path& folder, std::string_view extension);
+
+/// Of `names`, those that open a GGUF model: no later shards, and no vision projectors or importance matrices.
+std::vector<std::string> gguf_models(const std::vector<std::string>& names);
+
+}  // namespace bitmill
