@@ -1,0 +1,59 @@
+// What the GPU device needs from below: memory, and a way to load and launch kernels. The CUDA driver is one such
+// runtime and the checker another, so that both run exactly the same launches.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "gpu/ir/ir.h"
+#include "ops/device.h"
+
+namespace bitmill::gpu {
+
+/// Each runtime derives its own.
+class LoadedKernel {
+ public:
+  virtual ~LoadedKernel() = default;
+};
+
+struct Launch {
+  const LoadedKernel* kernel = nullptr;
+  std::array<uint32_t, 2> grid{};
+  std::vector<uint64_t> args;  // one for each parameter, in the low bytes
+};
+
+/// Safe to use from several threads. Methods named as Device's mean the same.
+class Runtime {
+ public:
+  virtual ~Runtime() = default;
+
+  [[nodiscard]] virtual std::string name() const = 0;
+  [[nodiscard]] virtual std::string description() const = 0;
+  [[nodiscard]] virtual const Target& target() const = 0;
+  [[nodiscard]] virtual MemoryInfo memory() const = 0;
+  [[nodiscard]] virtual bool can_access(const void* address) const = 0;
+
+  /// Freeing waits for the queued work.
+  virtual Buffer allocate(int64_t bytes) = 0;
+  /// Allocated and freed in the order of `stream`, without waiting, and so also inside a graph capture.
+  virtual Buffer allocate_queued(int64_t bytes, Stream stream) = 0;
+  /// Zeroed memory that the host and kernels can both touch.
+  virtual Buffer allocate_host_visible(int64_t bytes) = 0;
+  virtual void fill_zero(void* to, int64_t bytes, Stream stream) = 0;
+  virtual void upload(void* to, const void* from, int64_t bytes) = 0;
+  virtual void download(void* to, const void* from, int64_t bytes) = 0;
+  /// Its `wait` knows nothing of faults.
+  virtual std::unique_ptr<Readback> make_readback(int64_t bytes) = 0;
+  virtual void synchronize(Stream stream) = 0;
+
+  virtual std::unique_ptr<LoadedKernel> load(const ir::Kernel& kernel) = 0;
+  /// A chain: the first launch starts after all earlier work has ended, and each other may start while any before it
+  /// still runs, until its `await_previous_kernel`.
+  virtual void launch(std::span<const Launch> chain, Stream stream) = 0;
+  /// The same chain, to be launched many times on the device's own stream.
+  virtual std::unique_ptr<Program> record(std::vector<Launch> chain) = 0;
+};
+
+}  // namespace bitmill::gpu

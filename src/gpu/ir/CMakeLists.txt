@@ -1,0 +1,1 @@
+bitmill_layer(ir USES base COLD)

@@ -1,0 +1,1 @@
+bitmill_layer(kernels USES lang ops COLD)

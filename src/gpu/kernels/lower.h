@@ -1,0 +1,24 @@
+// From ops to launches: one function an op, each of which picks its kernels by shape and target.
+#pragma once
+
+#include <span>
+
+#include "gpu/kernels/plan.h"
+#include "ops/ops.h"
+
+namespace bitmill::gpu {
+
+/// The ops have been validated, and their weights are `GpuWeights`.
+void lower(std::span<const Op> ops, Plan& plan);
+
+void lower(const Embed& op, Plan& plan);
+void lower(const GatherRows& op, Plan& plan);
+void lower(const Elementwise& op, Plan& plan);
+void lower(const Norm& op, Plan& plan);
+void lower(const Softmax& op, Plan& plan);
+void lower(const Route& op, Plan& plan);
+void lower(const Rope& op, Plan& plan);
+void lower(const Attention& op, Plan& plan);
+void lower(const Sample& op, Plan& plan);
+
+}  // namespace bitmill::gpu

@@ -1,0 +1,52 @@
+#include "gpu/kernels/plan.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/sizes.h"
+
+namespace bitmill::gpu {
+namespace {
+
+// Stand-in addresses carry a top byte that no real address, count or negative number has.
+constexpr int kTagShift = 56;
+constexpr uint64_t kScratchTag = 0x5C;
+constexpr uint64_t kCounterTag = 0x5D;
+
+std::byte* take(uint64_t tag, int64_t bytes, int64_t& used, int64_t& peak) {
+  const auto address = tag << kTagShift | static_cast<uint64_t>(used);
+  used += bytes;
+  peak = std::max(peak, used);
+  return std::bit_cast<std::byte*>(address);
+}
+
+}  // namespace
+
+uint64_t Args::at(const std::string& name) const {
+  const auto found = values_.find(name);
+  if (found == values_.end()) broken_invariant(("a launch lacks the argument " + name).c_str());
+  return found->second;
+}
+
+std::byte* Plan::scratch(int64_t bytes) {
+  return take(kScratchTag, round_up(bytes, 1024), scratch_used_, scratch_bytes_);
+}
+
+std::byte* Plan::counters(int64_t count) {
+  return take(kCounterTag, round_up(4 * count, 16), counter_bytes_used_, counter_bytes_);
+}
+
+uint64_t Plan::relocate(uint64_t argument, const std::byte* scratch, const std::byte* counters) {
+  const uint64_t tag = argument >> kTagShift;
+  if (tag != kScratchTag && tag != kCounterTag) return argument;
+  return std::bit_cast<uint64_t>(tag == kScratchTag ? scratch : counters) + (argument - (tag << kTagShift));
+}
+
+void Plan::add(PlannedLaunch launch) {
+  const Grid& grid = launch.grid;
+  invariant(grid.x >= 1 && grid.x <= INT32_MAX && grid.y >= 1 && grid.y <= 65535, "a grid is out of range");
+  launch.args.pointer("fault", fault_);
+  launches_.push_back(std::move(launch));
+}
+
+}  // namespace bitmill::gpu

@@ -1,0 +1,1 @@
+bitmill_layer(lang USES ir COLD)

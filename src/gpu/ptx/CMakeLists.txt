@@ -1,0 +1,1 @@
+bitmill_layer(ptx USES ir COLD)
