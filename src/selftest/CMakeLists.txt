@@ -1,0 +1,1 @@
+bitmill_layer(selftest USES ref COLD)

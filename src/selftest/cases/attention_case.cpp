@@ -1,0 +1,121 @@
+#include "selftest/cases/attention_case.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/sizes.h"
+
+namespace bitmill::selftest {
+namespace {
+
+constexpr int32_t kNoPage = -1;
+
+/// A sequence's pages, and the rows that it has in one call.
+struct Stretch {
+  std::span<const int32_t> pages;
+  int64_t first = 0;
+  int64_t rows = 0;
+};
+
+/// Only the pages that the call may touch are in its table.
+Batch make_batch(Rig& rig, std::span<const Stretch> stretches, int64_t window, bool hint) {
+  const size_t width = std::ranges::max(stretches, {}, [](const Stretch& s) { return s.pages.size(); }).pages.size();
+  std::vector<int32_t> positions;
+  std::vector<int32_t> starts{0};
+  std::vector<int32_t> table(stretches.size() * width, kNoPage);
+  for (size_t i = 0; i < stretches.size(); ++i) {
+    const Stretch& s = stretches[i];
+    for (int64_t row = 0; row < s.rows; ++row) positions.push_back(static_cast<int32_t>(s.first + row));
+    starts.push_back(static_cast<int32_t>(positions.size()));
+    const int64_t oldest = window == 0 ? 0 : std::max<int64_t>(0, s.first - window + 1);
+    for (int64_t page = oldest / kPageTokens; page < ceil_div(s.first + s.rows, kPageTokens); ++page) {
+      table[i * width + page] = s.pages[page];
+    }
+  }
+  const auto longer = std::ranges::find_if(stretches, [](const Stretch& s) { return s.rows > 1; });
+  return {rig.ints(1, positions), rig.ints(1, starts), rig.ints(std::ssize(stretches), table),
+          hint ? longer - stretches.begin() : 0};
+}
+
+int64_t pages_of(const SequenceSpec& sequence) { return ceil_div(sequence.history + sequence.rows + 1, kPageTokens); }
+
+void store_history(Rig& rig, const AttentionSpec& s, Attention op, std::span<const Stretch> stretches) {
+  op.batch = make_batch(rig, stretches, s.window, s.hint);
+  op.k = rig.normal(s.type, op.batch.positions.cols, s.kv_heads * s.head_dim);
+  op.v = rig.normal(s.type, op.k.rows, op.k.cols);
+  op.q_norm = {};
+  rig.run(op);
+}
+
+void attend(Rig& rig, const AttentionSpec& s, Attention op, std::span<const Stretch> stretches, const char* name) {
+  op.batch = make_batch(rig, stretches, s.window, s.hint);
+  const int64_t kv_width = s.kv_heads * s.head_dim;
+  const int64_t q_width = s.group * kv_width;
+  const Tensor qkv = rig.normal(s.type, op.batch.positions.cols, q_width + 2 * kv_width);
+  op.k = qkv.col_range(q_width, kv_width);
+  op.v = qkv.col_range(q_width + kv_width, kv_width);
+  if (s.separate) {
+    rig.run(op);
+    op.k = op.v = {};
+  }
+  op.q = qkv.col_range(0, q_width);
+  op.y = rig.output(s.type, qkv.rows, q_width);
+  rig.run(op);
+  rig.expect(name, op.y, attention_tolerance(s.kv));
+}
+
+void run_life(Rig& rig, const AttentionSpec& s) {
+  rig.place(s.placement);
+  int64_t page_count = 2;  // never written
+  for (const SequenceSpec& sequence : s.sequences) page_count += pages_of(sequence);
+  const std::vector<int32_t> shuffled = rig.random().permutation(page_count);
+
+  std::vector<Stretch> history;
+  std::vector<Stretch> step;
+  std::vector<Stretch> next;
+  std::span<const int32_t> unused = shuffled;
+  for (const SequenceSpec& sequence : s.sequences) {
+    const auto pages = unused.first(pages_of(sequence));
+    unused = unused.subspan(pages.size());
+    if (sequence.history > 0) history.push_back({pages, 0, sequence.history});
+    step.push_back({pages, sequence.history, sequence.rows});
+    next.push_back({pages, sequence.history + sequence.rows, 1});
+  }
+
+  // Scores with a deviation of 1.5 let single keys matter, and reach well into the cap.
+  Attention op{.cache = rig.cache(page_count, {s.kv_heads, s.head_dim, s.kv}),
+               .scale = 1.5F / std::sqrt(static_cast<float>(s.head_dim)),
+               .causal = s.causal,
+               .window = s.window,
+               .soft_cap = s.soft_cap ? 3.0F : 0.0F};
+  if (s.norms) op.q_norm = rig.rms_scale(s.head_dim);
+  if (s.norms) op.k_norm = rig.rms_scale(s.head_dim);
+  if (s.pairs > 0) op.rotation = rig.rotation(s.pairs, s.adjacent, 2 * s.pairs < s.head_dim ? 1.1F : 1);
+  if (!history.empty()) store_history(rig, s, op, history);
+  attend(rig, s, op, step, "y");
+  attend(rig, s, op, next, "next y");
+}
+
+std::string name_of(const AttentionSpec& s) {
+  const auto singles = std::ranges::count(s.sequences, 1, &SequenceSpec::rows);
+  const char* mode = singles == std::ssize(s.sequences) ? "decode" : singles == 0 ? "prefill" : "mixed";
+  const SequenceSpec& last = s.sequences.back();
+  return fmt::format("attention/{}/s{}/at{}/m{}/h{}x{}/d{}/{}/", mode, s.sequences.size(), last.history, last.rows,
+                     s.kv_heads, s.group, s.head_dim, bitmill::name_of(s.type)) +
+         tag(s.kv == KvType::int8, "int8") + tag(!s.causal, "bidirectional") + tag("window", s.window) +
+         tag(s.soft_cap, "cap") + tag(s.norms, "norms") + tag("rope", s.pairs) + tag(s.adjacent, "adjacent") +
+         tag(s.separate, "separate") + tag(!s.hint, "unhinted") + tag(s.placement);
+}
+
+}  // namespace
+
+Case attention_case(const AttentionSpec& spec) {
+  int64_t work = 0;
+  for (const SequenceSpec& s : spec.sequences) {
+    const int64_t keys = s.history + s.rows;
+    work += 2 * spec.kv_heads * spec.head_dim * keys * ((s.rows + 1) * spec.group + 2 * kWorkPerValue);
+  }
+  return {name_of(spec), cost_of(work), [spec](Rig& rig) { run_life(rig, spec); }};
+}
+
+}  // namespace bitmill::selftest

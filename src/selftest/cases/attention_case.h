@@ -1,0 +1,33 @@
+// A short life of a KV cache as a case: a history is stored, a step attends, and one more token follows.
+#pragma once
+
+#include "selftest/cases/cases.h"
+
+namespace bitmill::selftest {
+
+struct SequenceSpec {
+  int64_t history = 0;  // tokens already in the cache
+  int64_t rows = 1;
+};
+
+struct AttentionSpec {
+  std::vector<SequenceSpec> sequences;
+  int64_t kv_heads = 2;
+  int64_t group = 2;
+  int64_t head_dim = 64;
+  KvType kv = KvType::f16;
+  DType type = DType::f32;
+  bool causal = true;
+  int64_t window = 0;
+  bool soft_cap = false;
+  bool norms = false;
+  int64_t pairs = 0;  // of the rotation
+  bool adjacent = false;
+  bool separate = false;  // one op stores and another attends
+  bool hint = true;       // `Batch::single_rows` is set
+  Placement placement = Placement::plain;
+};
+
+Case attention_case(const AttentionSpec& spec);
+
+}  // namespace bitmill::selftest

@@ -1,0 +1,86 @@
+// Attention: each option in decode and in prefill, and lengths on both sides of a page and of a tile.
+#include "selftest/cases/attention_case.h"
+
+namespace bitmill::selftest {
+namespace {
+
+using enum DType;
+using enum Placement;
+using Sequences = std::vector<SequenceSpec>;
+using Specs = std::vector<AttentionSpec>;
+
+constexpr KvType kInt8 = KvType::int8;
+
+void add_options(Specs& specs, const Sequences& sequences) {
+  Specs options{
+      {.pairs = 32},
+      {.head_dim = 128, .norms = true, .pairs = 64},
+      {.type = f16, .pairs = 32, .adjacent = true, .placement = strided},
+      {.type = bf16, .norms = true, .pairs = 8, .placement = misaligned},
+      {.kv = kInt8},
+      {.group = 4, .head_dim = 128, .kv = kInt8, .window = 40, .norms = true, .pairs = 64},
+      {.causal = false},
+      {.causal = false, .window = 20},
+      {.window = 1},
+      {.window = 33, .soft_cap = true},
+      {.norms = true, .pairs = 32, .separate = true},
+      {.hint = false},
+  };
+  for (const int64_t group : {1, 3, 7, 8, 16}) options.push_back({.kv_heads = group == 1 ? 3 : 1, .group = group});
+  for (const int64_t head_dim : {16, 80, 96, 256, 512}) {
+    options.push_back({.kv_heads = 1, .head_dim = head_dim, .pairs = head_dim / 2});
+  }
+  for (AttentionSpec& option : options) option.sequences = sequences;
+  specs.insert(specs.end(), options.begin(), options.end());
+}
+
+void add_lengths(Specs& specs) {
+  for (const int64_t history : {0, 1, 30, 31, 32, 63, 64, 255, 600}) specs.push_back({{{history, 1}}});
+  for (const int64_t rows : {2, 16, 17, 32, 33, 64, 65, 128, 129}) specs.push_back({{{0, rows}}});
+  specs.push_back({{{257, 3}}});
+  specs.push_back({.sequences = {{0, 257}}, .kv_heads = 1, .group = 1});
+  specs.push_back({.sequences = {{600, 1}}, .window = 100});
+  specs.push_back({.sequences = {{300, 70}}, .window = 64});
+
+  const Sequences mixed{{40, 1}, {0, 1}, {95, 1}, {0, 35}, {7, 1}, {33, 18}};
+  specs.push_back({.sequences = mixed, .norms = true, .pairs = 32});
+  specs.push_back({.sequences = mixed, .kv = kInt8, .window = 24});
+  specs.push_back({.sequences = mixed, .causal = false, .hint = false});
+  Sequences many;
+  for (int64_t i = 0; i < 40; ++i) many.push_back({i * 7 % 45, 1});
+  specs.push_back({.sequences = many, .kv_heads = 1});
+}
+
+void add_model_sizes(Specs& specs) {
+  const auto add = [&](const Sequences& sequences, int64_t kv_heads, KvType kv = KvType::f16, int64_t window = 0) {
+    specs.push_back({.sequences = sequences,
+                     .kv_heads = kv_heads,
+                     .group = 4,
+                     .head_dim = 128,
+                     .kv = kv,
+                     .window = window,
+                     .pairs = 64});
+  };
+  add({{4095, 1}}, 8);
+  add({{100, 1}, {3000, 1}, {0, 1}, {1023, 1}}, 2, kInt8);
+  add({{0, 520}}, 2);
+  add({{3000, 100}}, 1, KvType::f16, 1024);
+  add({{0, 2100}}, 8);
+  add({{32767, 1}}, 8);
+  add({{131000, 1}}, 1, kInt8);
+  add({{70000, 130}}, 1);
+  specs.push_back({.sequences = {{0, 65600}}, .kv_heads = 1, .group = 1, .head_dim = 16, .window = 8});
+}
+
+}  // namespace
+
+void add_attention_cases(std::vector<Case>& cases) {
+  Specs specs;
+  add_options(specs, {{5, 1}, {140, 1}});
+  add_options(specs, {{0, 19}, {75, 38}});
+  add_lengths(specs);
+  add_model_sizes(specs);
+  for (const AttentionSpec& spec : specs) cases.push_back(attention_case(spec));
+}
+
+}  // namespace bitmill::selftest

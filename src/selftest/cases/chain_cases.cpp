@@ -1,0 +1,143 @@
+// Programs of dependent ops, run several times. These find missing waits and state left over from an earlier run.
+#include <cstring>
+#include <numeric>
+
+#include "base/sizes.h"
+#include "selftest/cases/cases.h"
+
+namespace bitmill::selftest {
+namespace {
+
+using enum DType;
+
+constexpr int kRuns = 3;
+constexpr int64_t kVocab = 96;
+constexpr KvLayout kLayout{2, 64};
+constexpr int64_t kKvWidth = kLayout.heads * kLayout.head_dim;
+
+void add_attention_block(Rig& rig, std::vector<Op>& ops, const Tensor& x, const Batch& batch) {
+  const Tensor qkv = rig.output(f32, x.rows, x.cols + 2 * kKvWidth);
+  const Tensor attended = rig.output(f32, x.rows, x.cols);
+  const WeightView fused = rig.weights({{{"Q4_K", x.cols}, {"Q4_K", kKvWidth}, {"Q6_K", kKvWidth}}, x.cols});
+  ops.emplace_back(Matmul{x, fused, qkv, rig.rms_scale(x.cols)});
+  ops.emplace_back(Attention{.q = qkv.col_range(0, x.cols),
+                             .k = qkv.col_range(x.cols, kKvWidth),
+                             .v = qkv.col_range(x.cols + kKvWidth, kKvWidth),
+                             .y = attended,
+                             .cache = rig.cache(batch.page_table.rows * batch.page_table.cols, kLayout),
+                             .batch = batch,
+                             .scale = 0.125F,
+                             .rotation = rig.rotation(kLayout.head_dim / 2)});
+  ops.emplace_back(Matmul{.x = attended, .w = rig.weights({{{"Q4_K", x.cols}}, x.cols}), .y = x, .accumulate = true});
+}
+
+void add_mlp_block(Rig& rig, std::vector<Op>& ops, const Tensor& x, int64_t experts) {
+  const int64_t slots = experts > 1 ? 2 : 1;
+  Matmul up{.x = x,
+            .w = rig.weights({{{"Q4_K", x.cols}}, x.cols, experts, true}),
+            .y = rig.output(f32, x.rows * slots, x.cols),
+            .norm = rig.rms_scale(x.cols),
+            .activation = Activation::silu};
+  Matmul down{.x = up.y, .w = rig.weights({{{"Q6_K", x.cols}}, x.cols, experts}), .y = x, .accumulate = true};
+  if (experts > 1) {  // The router's logits are given: computed ones could tie within a device's rounding.
+    const Route route{rig.normal(f32, x.rows, experts), rig.output(i32, x.rows, slots), rig.output(f32, x.rows, slots)};
+    ops.emplace_back(route);
+    up.expert_ids = down.expert_ids = route.ids;
+    down.expert_mix = route.mix;
+  }
+  ops.insert(ops.end(), {up, down});
+}
+
+/// Steps of a one-layer model, in which each sequence advances by `chunk` tokens.
+void model_steps(Rig& rig, int64_t sequences, int64_t chunk, int64_t width, int64_t experts) {
+  const int64_t rows = sequences * chunk;
+  std::vector<int32_t> starts;
+  for (int64_t s = 0; s <= sequences; ++s) starts.push_back(static_cast<int32_t>(s * chunk));
+  std::vector<int32_t> ids(rows);
+  std::vector<int32_t> positions(rows);
+  const int64_t pages = sequences * ceil_div(kRuns * chunk, kPageTokens);
+  const Batch batch{rig.ints(1, positions), rig.ints(1, starts), rig.ints(sequences, rig.random().permutation(pages)),
+                    chunk == 1 ? sequences : 0};
+  const Embed embed{rig.weights({{{"Q6_K", kVocab}}, width}), rig.ints(1, ids), rig.output(f32, rows, width), 16};
+  const Tensor logits = rig.output(f32, rows, kVocab);
+  std::vector<Op> ops{embed};
+  add_attention_block(rig, ops, embed.y, batch);
+  add_mlp_block(rig, ops, embed.y, experts);
+  ops.emplace_back(Matmul{embed.y, embed.table, logits, rig.rms_scale(width)});
+
+  const std::unique_ptr<Program> program = rig.device().compile(std::move(ops));
+  for (int run = 0; run < kRuns; ++run) {
+    for (int64_t i = 0; i < rows; ++i) {
+      ids[i] = rig.random().below(kVocab);
+      positions[i] = static_cast<int32_t>(run * chunk + i % chunk);
+    }
+    rig.rewrite(embed.ids, ids);
+    rig.rewrite(batch.positions, positions);
+    program->run();
+    rig.expect("logits", logits, model_tolerance(rig.arithmetic()));
+  }
+  const std::vector<float> before = rig.read(logits);
+  program->run();
+  rig.require(rig.read(logits) == before, "the same step gave other bits the second time");
+}
+
+/// Each op overwrites what the one before it reads, and the runs follow each other with no wait.
+void ping_pong(Rig& rig, int64_t rows) {
+  constexpr int64_t kWidth = 96;
+  const Tensor a = rig.writable(rig.normal(f32, rows, kWidth));
+  const Tensor b = rig.output(f32, rows, kWidth);
+  const WeightView w = rig.weights({{{"F32", kWidth}}, kWidth});
+  const Tensor order = rig.ints(1, rig.random().permutation(rows));
+  const auto program = rig.device().compile({
+      Matmul{a, w, b},
+      Norm{.x = b, .y = a, .centered = true},
+      GatherRows{a, order, b},
+      Elementwise{.a = b, .c = a, .y = a, .scale = 0.5F},
+      Rope{a, b, order, kWidth, rig.rotation(kWidth / 2)},
+      Matmul{.x = b, .w = w, .y = a, .accumulate = true},
+  });
+  for (int run = 0; run < kRuns; ++run) program->run();
+  rig.expect("a", a, kRuns * kF32Tolerance);
+}
+
+/// Each run looks up the tokens that the last one chose, and the host follows one run behind.
+void feedback(Rig& rig) {
+  const Tensor tokens = rig.writable(rig.ints(1, std::array{3, 50}));
+  const Embed embed{.table = rig.weights({{{"F32", kVocab}}, kVocab}),
+                    .ids = rig.ints(1, std::array{-2, -1}),
+                    .y = rig.output(f32, 2, kVocab),
+                    .earlier = tokens};
+  const auto program = rig.device().compile({embed, Sample{embed.y, tokens}});
+  std::vector<int32_t> seen(2 * size_t{kRuns});
+  const int64_t bytes = tokens.cols * size_of(i32);
+  const auto readback = rig.device().make_readback(bytes);
+  program->run();
+  for (size_t at = 0; at < seen.size(); at += 2) {
+    readback->start(tokens.data, bytes);
+    program->run();
+    if (!rig.is_dry()) std::memcpy(&seen[at], readback->wait().data(), bytes);
+  }
+  rig.expect("tokens", rig.ints(1, seen), kExact);
+}
+
+}  // namespace
+
+void add_chain_cases(std::vector<Case>& cases) {
+  const auto add_model = [&](int64_t sequences, int64_t chunk, int64_t width, int64_t experts, Cost cost) {
+    cases.push_back({fmt::format("chain/model/s{}/m{}/d{}/", sequences, chunk, width) + tag(experts > 1, "experts"),
+                     cost, [=](Rig& rig) { model_steps(rig, sequences, chunk, width, experts); }, true});
+  };
+  add_model(1, 1, 256, 1, Cost::tiny);
+  add_model(3, 1, 256, 4, Cost::tiny);
+  add_model(1, 35, 256, 1, Cost::tiny);
+  add_model(2, 40, 256, 4, Cost::ordinary);
+  add_model(1, 1, 2048, 1, Cost::huge);
+  add_model(8, 1, 2048, 1, Cost::huge);
+  add_model(1, 300, 1024, 8, Cost::huge);
+  for (const int64_t rows : {2, 40}) {
+    cases.push_back({"chain/ping_pong/" + tag("m", rows), Cost::tiny, [=](Rig& rig) { ping_pong(rig, rows); }, true});
+  }
+  cases.push_back({"chain/feedback/", Cost::tiny, feedback, true});
+}
+
+}  // namespace bitmill::selftest

@@ -1,0 +1,126 @@
+#include "selftest/cases/matmul_case.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "base/sizes.h"
+
+namespace bitmill::selftest {
+namespace {
+
+/// The relative error of a few dot products is mostly luck, so small problems are repeated on fresh inputs.
+constexpr int64_t kFewestResults = 128;
+constexpr int64_t kLargeStackBytes = int64_t{1} << 30;
+
+bool has_ids(const MatmulSpec& s) { return s.experts.routing != Routing::none && s.experts.routing != Routing::view; }
+
+WeightSpec weight_spec(const MatmulSpec& s) {
+  WeightSpec spec{{{s.format, s.n}}, s.k, s.experts.count, s.gated};
+  spec.parts.insert(spec.parts.end(), s.more_parts.begin(), s.more_parts.end());
+  return spec;
+}
+
+int64_t weight_rows(const MatmulSpec& s) {
+  int64_t rows = s.gated ? 2 * s.n : s.n;
+  for (const PartSpec& part : s.more_parts) rows += part.rows;
+  return rows;
+}
+
+int64_t weight_bytes(const MatmulSpec& s) {
+  return Matrix{&format_named(s.format), weight_rows(s) * s.experts.count, s.k}.bytes();
+}
+
+std::string name_of(const MatmulSpec& s) {
+  constexpr std::array kInputs{"", "large/", "large_sum/", "uneven/"};
+  constexpr std::array kRoutings{"", "scattered/", "crowded/", "sparse/", "out_of_range/", "view/"};
+  std::string name = fmt::format("{}/{}/m{}/n{}/k{}/", has_ids(s) ? "experts" : "matmul", s.format, s.m, s.n, s.k);
+  for (const PartSpec& part : s.more_parts) name += fmt::format("and/{}/n{}/", part.format, part.rows);
+  if (s.experts.routing != Routing::none) name += fmt::format("{}of{}/", s.experts.slots, s.experts.count);
+  return name + kRoutings.at(static_cast<size_t>(s.experts.routing)) + tag(s.experts.row_per_pair, "pairs") +
+         tag(s.experts.mix, "mix") + tag(s.x, s.y) + tag(s.norm, "norm") + tag(s.gated, "gated") + tag(s.bias, "bias") +
+         tag(s.activation) + tag(s.accumulate, "accumulate") + kInputs.at(static_cast<size_t>(s.inputs)) +
+         tag(s.residence) + tag(s.placement);
+}
+
+std::vector<float> activations(const MatmulSpec& s, int64_t rows, Random& random) {
+  std::vector<float> values = random.normals(rows * s.k, s.norm ? 0.4F : 1);
+  for (int64_t i = 0; i < rows; ++i) {
+    const auto row = std::span(values).subspan(i * s.k, s.k);
+    if (s.inputs == Inputs::large) {
+      for (const float value : {1e5F, -1e5F, 1e5F}) row[random.below(s.k)] = value;
+    } else if (s.inputs == Inputs::large_sum) {
+      std::ranges::fill(row.subspan(32 * int64_t{random.below(s.k / 32)}, 32), 3000.0F);
+    } else if (s.inputs == Inputs::uneven) {
+      for (float& value : row) value *= std::array{1e5F, 1e-5F, 0.0F, 1.0F}[i % 4];
+    }
+  }
+  return values;
+}
+
+std::vector<int32_t> expert_ids(const MatmulSpec& s, Random& random) {
+  const auto count = static_cast<int32_t>(s.experts.count);
+  std::vector<int32_t> ids;
+  for (int64_t token = 0; token < s.m; ++token) {
+    const std::vector<int32_t> order = random.permutation(count);
+    ids.insert(ids.end(), order.begin(), order.begin() + s.experts.slots);
+  }
+  const std::array invalid{count, -1, std::numeric_limits<int32_t>::max(), std::numeric_limits<int32_t>::min()};
+  for (size_t i = 0; i < ids.size(); ++i) {
+    if (s.experts.routing == Routing::crowded) ids[i] = count - 1;
+    if (s.experts.routing == Routing::sparse) ids[i] = std::array{count - 1, 0, count / 2}[i % 3];
+    if (s.experts.routing == Routing::out_of_range && i % 3 == 0) ids[i] = invalid[i / 3 % invalid.size()];
+  }
+  return ids;
+}
+
+double tolerance_of(const MatmulSpec& s, Arithmetic arithmetic) {
+  const bool outliers = s.inputs == Inputs::large || s.inputs == Inputs::large_sum;
+  double tolerance = 0;
+  for (const PartSpec& part : weight_spec(s).parts) {
+    tolerance = std::max(tolerance, matmul_tolerance(arithmetic, format_named(part.format), s.x, outliers));
+  }
+  return s.gated ? 2 * tolerance : tolerance;  // The relative errors of a product's two factors add.
+}
+
+void multiply(const MatmulSpec& s, WeightView w, Rig& rig) {
+  const int64_t pairs = s.m * s.experts.slots;
+  const int64_t x_rows = s.experts.row_per_pair ? pairs : s.m;
+  const int64_t y_rows = s.experts.mix ? s.m : pairs;
+  const int64_t outputs = w.weights->shape().outputs();
+  for (int64_t results = 0; results < kFewestResults; results += y_rows * outputs) {
+    Matmul op{.w = w, .activation = s.activation, .accumulate = s.accumulate};
+    op.x = rig.floats(s.x, x_rows, activations(s, x_rows, rig.random()));
+    op.y = s.accumulate ? rig.writable(rig.normal(s.y, y_rows, outputs, 0.5F)) : rig.output(s.y, y_rows, outputs);
+    if (s.norm) op.norm = rig.rms_scale(s.k);
+    if (s.bias) op.bias = rig.normal(DType::f32, 1, outputs, 0.5F);
+    if (has_ids(s)) op.expert_ids = rig.ints(s.m, expert_ids(s, rig.random()));
+    if (s.experts.mix) op.expert_mix = rig.normal(DType::f32, s.m, s.experts.slots, 0.15F, 0.5F);
+    if (s.experts.routing == Routing::out_of_range) {
+      rig.run_faulting(op);
+    } else {
+      rig.run(op);
+    }
+    rig.expect("y", op.y, tolerance_of(s, rig.arithmetic()));
+  }
+}
+
+}  // namespace
+
+Case matmul_case(const MatmulSpec& spec) {
+  const bool large = weight_bytes(spec) > kLargeStackBytes;
+  const auto body = [spec, large](Rig& rig) {
+    if (large) rig.require_memory(2 * weight_bytes(spec));
+    rig.place(spec.placement);
+    // The reference would expand prepared weights to f32.
+    const bool must_borrow = large && rig.arithmetic() == Arithmetic::exact;
+    WeightView w = rig.weights(weight_spec(spec), must_borrow ? Residence::borrowed : spec.residence);
+    if (spec.experts.routing == Routing::view) w.expert = spec.experts.count - 1;
+    multiply(spec, w, rig);
+  };
+  const int64_t pairs = spec.m * spec.experts.slots;
+  const int64_t work = (pairs + kWorkPerValue * spec.experts.count) * weight_rows(spec) * spec.k +
+                       kWorkPerValue * pairs * (weight_rows(spec) + spec.k);
+  return {name_of(spec), cost_of(work), body, large || spec.experts.routing == Routing::out_of_range};
+}
+
+}  // namespace bitmill::selftest

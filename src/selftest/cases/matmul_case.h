@@ -1,0 +1,58 @@
+// One matmul as a case. The list and the property tests both build on this.
+#pragma once
+
+#include "selftest/cases/cases.h"
+
+namespace bitmill::selftest {
+
+enum class Inputs {
+  normal,
+  large,      // a few of 1e5, beyond the range of f16
+  large_sum,  // 32 neighbours of 3,000, whose sum is beyond it
+  uneven,     // rows of about 1e5, 1e-5, 0 and 1 in turn
+};
+
+enum class Routing {
+  none,
+  scattered,     // distinct random experts for each token
+  crowded,       // every pair on the last expert
+  sparse,        // only the first, middle and last experts
+  out_of_range,  // scattered, with some ids that do not exist
+  view,          // no ids: the last expert as a matrix
+};
+
+struct ExpertSpec {
+  Routing routing = Routing::none;
+  int64_t count = 1;
+  int64_t slots = 1;
+  bool row_per_pair = false;  // x has a row for each pair, as in a down projection
+  bool mix = false;
+};
+
+struct MatmulProblem {
+  std::string format;
+  int64_t m = 0;
+  int64_t n = 0;
+  int64_t k = 0;
+  DType x = DType::f32;
+  DType y = DType::f32;
+};
+
+struct MatmulVariant {
+  std::vector<PartSpec> more_parts;
+  bool norm = false;
+  bool gated = false;
+  bool bias = false;
+  Activation activation = Activation::none;
+  bool accumulate = false;
+  ExpertSpec experts;
+  Inputs inputs = Inputs::normal;
+  Residence residence = Residence::prepared;
+  Placement placement = Placement::plain;
+};
+
+struct MatmulSpec : MatmulProblem, MatmulVariant {};
+
+Case matmul_case(const MatmulSpec& spec);
+
+}  // namespace bitmill::selftest

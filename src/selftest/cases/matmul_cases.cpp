@@ -1,0 +1,162 @@
+// Matmuls: every format, both sides of each tile size and dispatch threshold, and each prologue and epilogue.
+#include <algorithm>
+
+#include "base/sizes.h"
+#include "selftest/cases/matmul_case.h"
+
+namespace bitmill::selftest {
+namespace {
+
+using enum DType;
+using enum Activation;
+using enum Placement;
+using enum Residence;
+using Specs = std::vector<MatmulSpec>;
+
+constexpr const char* kMlx4 = "mlx-4-g64-bf16";
+
+/// MLX's affine formats are a cross product. These take in each width, group and type of scale.
+bool stands_for_others(const Format& format) {
+  constexpr std::array kAffine{"mlx-2-g32-f16",  "mlx-3-g64-bf16", "mlx-4-g32-f32", kMlx4,
+                               "mlx-4-g128-f16", "mlx-5-g128-f32", "mlx-6-g64-f16", "mlx-8-g128-bf16"};
+  return format.min.stream != 2 || std::ranges::find(kAffine, format.name) != kAffine.end();
+}
+
+void add_formats(Specs& specs) {
+  size_t turn = 0;
+  for (const Format& format : all_formats()) {
+    const std::string& name = format.name;
+    const int64_t k = round_up<int64_t>(600, std::max(format.block, 32));  // a short last tile, where blocks allow
+    ++turn;
+    if (!stands_for_others(format)) {
+      specs.push_back({{name, std::array{1, 11, 70, 2}[turn % 4], 80, k}});
+      continue;
+    }
+    for (const int64_t m : {1, 11, 70}) specs.push_back({{name, m, 80, k}});
+    specs.push_back({{name, turn % 2 == 0 ? 1 : 3, 77, k}, {.residence = borrowed, .placement = misaligned}});
+    specs.push_back({{name, 70, 77, k}, {.residence = borrowed}});
+  }
+}
+
+void add_shapes(Specs& specs) {
+  for (const int64_t m : {1, 2, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257}) {
+    specs.push_back({{"Q4_K", m, 129, 256}});
+    specs.push_back({{kMlx4, m, 48, 576}});
+  }
+  for (const int64_t m : {2, 9, 17, 33, 129}) {
+    specs.push_back({{"F32", m, 65, 96}});
+    specs.push_back({{"F16", m, 65, 96, f16, f16}});
+    specs.push_back({{"Q8_0", m, 65, 96}, {.residence = borrowed}});
+  }
+  for (const int64_t n : {1, 15, 16, 17, 63, 64, 65, 127, 128, 255, 256, 257}) {
+    specs.push_back({{"Q4_0", n == 1 ? 8 : 1, n, 288}});
+    specs.push_back({{"Q4_0", 40, n, 288}});
+  }
+  for (const int64_t k : {32, 64, 96, 576, 896, 2880, 4096, 14336}) {
+    const char* format = k % 256 == 0 ? "Q4_K" : k == 2880 ? "MXFP4" : "Q5_0";
+    for (const int64_t m : {1, 12, 48}) specs.push_back({{format, m, k > 4096 ? 16 : 48, k}});
+  }
+  for (const int64_t m : {1, 5, 70}) {
+    specs.push_back({{"mlx-nvfp4", m, 40, 48}});
+    specs.push_back({{"F32", m, 33, 7}});
+    specs.push_back({{"F16", m, 33, 301}});
+    specs.push_back({{"BF16", m, 33, 301}, {.residence = borrowed}});
+    specs.push_back({{"Q8_0", m, 2100, 64}});  // more tiles than a small chip has blocks
+  }
+}
+
+void add_variants(Specs& specs, int64_t m) {
+  const Specs variants{
+      {{"Q4_K", m, 72, 512, f16, f16}, {.placement = strided}},
+      {{"Q6_K", m, 71, 512, bf16, bf16}, {.placement = misaligned}},
+      {{"Q8_0", m, 71, 160, f32, f16}, {.bias = true, .activation = gelu_erf, .placement = misaligned}},
+      {{"BF16", m, 72, 320, bf16, f32}},
+      {{"BF16", m, 71, 320, f16, bf16}, {.bias = true, .activation = tanh, .placement = misaligned}},
+      {{"F32", m, 71, 200}, {.norm = true, .bias = true, .activation = sigmoid, .accumulate = true}},
+      {{"F32", m, 24, 200, bf16}, {.gated = true, .activation = silu, .placement = misaligned}},
+      {{"Q4_K", m, 64, 512}, {.more_parts = {{"Q4_K", 32}, {"Q6_K", 32}}, .norm = true}},
+      {{"Q5_0", m, 21, 96}, {.more_parts = {{"Q8_0", 7}, {"F16", 38}}, .norm = true, .bias = true}},
+      {{"mlx-nvfp4", m, 24, 64}, {.more_parts = {{kMlx4, 40}}}},
+      {{"Q4_K", m, 96, 512}, {.norm = true, .gated = true, .activation = silu}},
+      {{kMlx4, m, 43, 320, bf16, bf16}, {.gated = true, .activation = gelu_tanh, .placement = strided}},
+      {{"Q6_K", m, 72, 768}, {.accumulate = true}},
+      {{"Q4_1", m, 71, 96, f16}, {.bias = true, .accumulate = true, .placement = misaligned}},
+      {{"Q5_K", m, 40, 256, f16},
+       {.norm = true,
+        .bias = true,
+        .activation = silu,
+        .accumulate = true,
+        .residence = borrowed,
+        .placement = strided}},
+      {{"Q4_K", m, 64, 512}, {.inputs = Inputs::large}},
+      {{"F16", m, 64, 512}, {.inputs = Inputs::large}},
+      {{"Q4_K", m, 64, 512}, {.norm = true, .inputs = Inputs::large}},
+      {{"Q4_K", m, 64, 512}, {.inputs = Inputs::large_sum}},
+      {{kMlx4, m, 64, 512, bf16}, {.inputs = Inputs::large_sum, .residence = borrowed}},
+      {{"Q4_K", m, 64, 512}, {.inputs = Inputs::uneven}},
+  };
+  specs.insert(specs.end(), variants.begin(), variants.end());
+}
+
+void add_model_sizes(Specs& specs) {
+  for (const int64_t m : {1, 8, 512}) {
+    specs.push_back({{"Q4_K", m, 4096, 4096}, {.more_parts = {{"Q4_K", 1024}, {"Q6_K", 1024}}, .norm = true}});
+    specs.push_back({{"Q6_K", m, 4096, 14336}, {.accumulate = true}});
+  }
+  specs.push_back({{"Q4_K", 1, 14336, 4096}, {.norm = true, .gated = true, .activation = silu}});
+  specs.push_back({{kMlx4, 300, 3584, 1024}, {.norm = true, .gated = true, .activation = silu}});
+  specs.push_back({{"Q8_0", 1, 70001, 64}});
+  specs.push_back({{"Q8_0", 65600, 17, 32}});
+  specs.push_back({{"F32", 65600, 17, 32}, {.residence = borrowed}});
+  specs.push_back({{"BF16", 1030, 1100, 1024, bf16, bf16}});
+  specs.push_back({{"F32", 1030, 1100, 1024}});
+}
+
+/// A gate and up projection, and the down projection that combines the experts.
+void add_expert_pair(Specs& specs, MatmulSpec spec) {
+  MatmulSpec up = spec;
+  up.norm = up.gated = true;
+  up.activation = silu;
+  specs.push_back(up);
+  spec.experts.row_per_pair = spec.experts.mix = spec.accumulate = true;
+  specs.push_back(spec);
+}
+
+void add_experts(Specs& specs) {
+  using enum Routing;
+  for (const int64_t m : {1, 5, 70}) {
+    for (const Routing routing : {scattered, crowded, sparse, out_of_range}) {
+      add_expert_pair(specs, {{"Q4_K", m, 32, 256}, {.experts = {routing, 8, 2}}});
+    }
+    specs.push_back({{kMlx4, m, 37, 192, bf16, bf16}, {.experts = {scattered, 5, 3}, .placement = misaligned}});
+    specs.push_back(
+        {{"MXFP4", m, 37, 96, f16, f16}, {.experts = {scattered, 5, 3, false, true}, .placement = strided}});
+    specs.push_back({{"F32", m, 24, 72}, {.experts = {scattered, 4, 2, true}}});
+    specs.push_back({{"Q6_K", m, 21, 256}, {.experts = {scattered, 6, 2}, .residence = borrowed}});
+    specs.push_back({{kMlx4, m, 21, 64}, {.experts = {out_of_range, 6, 2, true, true}, .residence = borrowed}});
+    specs.push_back({{"Q8_0", m, 37, 96}, {.experts = {view, 3}}});
+    specs.push_back({{kMlx4, m, 37, 64}, {.experts = {view, 3}, .residence = borrowed}});
+  }
+  specs.push_back({{"Q8_0", 300, 16, 64}, {.experts = {crowded, 4, 1}}});
+  specs.push_back({{"Q4_0", 9, 16, 32}, {.experts = {scattered, 128, 8, true, true}}});
+  specs.push_back({{"Q4_0", 40, 16, 32}, {.experts = {scattered, 1024, 32}}});
+  specs.push_back({{"Q8_0", 33000, 16, 32}, {.experts = {scattered, 4, 2}}});
+  for (const int64_t m : {1, 8, 256}) add_expert_pair(specs, {{"Q4_K", m, 768, 2048}, {.experts = {scattered, 32, 8}}});
+  // Stacks over 4 GiB.
+  for (const int64_t m : {1, 48}) specs.push_back({{"Q8_0", m, 2048, 4096}, {.experts = {sparse, 512, 3}}});
+  specs.push_back({{"Q8_0", 2, 2048, 4096}, {.experts = {sparse, 512, 3}, .residence = borrowed}});
+}
+
+}  // namespace
+
+void add_matmul_cases(std::vector<Case>& cases) {
+  Specs specs;
+  add_formats(specs);
+  add_shapes(specs);
+  for (const int64_t m : {1, 13, 67}) add_variants(specs, m);
+  add_model_sizes(specs);
+  add_experts(specs);
+  for (const MatmulSpec& spec : specs) cases.push_back(matmul_case(spec));
+}
+
+}  // namespace bitmill::selftest

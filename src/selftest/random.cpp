@@ -1,0 +1,180 @@
+#include "selftest/random.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <numbers>
+#include <numeric>
+
+#include "base/error.h"
+#include "base/half.h"
+#include "base/sizes.h"
+
+namespace bitmill::selftest {
+namespace {
+
+constexpr int64_t kPoolWeights = 1 << 17;
+/// E4M3 scales take the patterns below this, subnormals too, and a tensor scale brings them to size.
+constexpr uint32_t kE4m3Scales = 0x40;
+
+struct Moments {
+  float mean = 0;
+  float square = 0;
+
+  [[nodiscard]] float variance() const { return square - mean * mean; }
+};
+
+/// Of a field whose bits are uniform below `end`.
+Moments moments_of(const Field& field, uint32_t end) {
+  Moments moments;
+  for (uint32_t bits = 0; bits < end; ++bits) {
+    const float value = std::isnan(field.value(bits)) ? 0 : field.value(bits);
+    moments.mean += value / static_cast<float>(end);
+    moments.square += value * value / static_cast<float>(end);
+  }
+  return moments;
+}
+
+uint32_t bits_near(Encoding encoding, float value) {
+  switch (encoding) {
+    case Encoding::f16: return float_to_f16(value);
+    case Encoding::bf16: return float_to_bf16(value);
+    case Encoding::e8m0: return static_cast<uint32_t>(127 + std::lround(std::log2(std::abs(value))));
+    default: return std::bit_cast<uint32_t>(value);
+  }
+}
+
+/// Turns a block of random bytes into a valid one. Any bits make a valid integer, so only the floats need setting, and
+/// those lie in whole bytes.
+class BlockMaker {
+ public:
+  BlockMaker(const Format& format, float deviation, Random& random) : f_(format), random_(random), step_(deviation) {
+    if (f_.is_dense()) return;
+    code_ = moments_of(f_.code, 1U << f_.code.bits());
+    float variance = code_.variance();
+    if (f_.outer_scale || f_.scale.encoding == Encoding::e4m3) {
+      const Moments scale = moments_of(f_.scale, f_.outer_scale ? 1U << f_.scale.bits() : kE4m3Scales);
+      variance = code_.square * scale.square - std::pow(code_.mean * scale.mean, 2.0F);
+      if (f_.outer_min) variance += code_.mean * code_.mean * scale.variance();
+    }
+    step_ = deviation / std::sqrt(variance);
+  }
+
+  [[nodiscard]] float tensor_scale() const { return f_.scale.encoding == Encoding::e4m3 ? step_ : 1; }
+
+  void make(const std::array<std::byte*, kMaxStreams>& block) {
+    const auto set_bits = [&](const Field& field, int index, uint32_t bits) {
+      std::memcpy(block[field.stream] + field.low.position(index) / 8, &bits, field.bits() / 8);
+    };
+    const auto set = [&](const Field& field, int index, float value) {
+      if (field) set_bits(field, index, bits_near(field.encoding, value));
+    };
+    const auto set_pair = [&](const Field& scale, const Field& min, int index) {
+      const float sign = f_.outer_min || random_.below(2) == 0 ? 1 : -1;
+      const float value = sign * step_ * random_.uniform(0.5F, 1.5F);
+      set(scale, index, value);
+      set(min, index, -f_.min_sign * value * code_.mean * random_.uniform(0.8F, 1.2F));
+    };
+    if (f_.is_dense()) return set(f_.code, 0, step_ * random_.normal());
+    for (int i = 0; f_.code.encoding == Encoding::e4m3 && i < f_.block; ++i) {
+      if (std::isnan(f_.code.value(f_.code.read(block[f_.code.stream], i)))) set_bits(f_.code, i, 0);
+    }
+    if (f_.outer_scale) return set_pair(f_.outer_scale, f_.outer_min, 0);
+    for (int group = 0; group < f_.block / f_.group; ++group) {
+      if (f_.scale.encoding == Encoding::e4m3) {
+        set_bits(f_.scale, group, random_.below(kE4m3Scales));
+      } else {
+        set_pair(f_.scale, f_.min, group);
+      }
+    }
+  }
+
+ private:
+  const Format& f_;
+  Random& random_;
+  float step_;  // the typical outermost scale
+  Moments code_;
+};
+
+}  // namespace
+
+uint64_t Random::bits() {
+  uint64_t z = state_ += 0x9E3779B97F4A7C15U;
+  z = (z ^ z >> 30U) * 0xBF58476D1CE4E5B9U;
+  z = (z ^ z >> 27U) * 0x94D049BB133111EBU;
+  return z ^ z >> 31U;
+}
+
+float Random::uniform(float low, float high) {
+  return low + (high - low) * static_cast<float>(bits() >> 40U) * 0x1p-24F;
+}
+
+float Random::normal() {
+  const float radius = std::sqrt(-2 * std::log(1 - uniform(0, 1)));
+  return radius * std::cos(uniform(0, 2 * std::numbers::pi_v<float>));
+}
+
+std::vector<float> Random::normals(int64_t count, float deviation, float mean) {
+  std::vector<float> values(count);
+  for (float& value : values) value = mean + deviation * normal();
+  return values;
+}
+
+std::vector<int32_t> Random::permutation(int64_t count) {
+  std::vector<int32_t> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  for (int64_t i = count - 1; i > 0; --i) std::swap(order[i], order[below(i + 1)]);
+  return order;
+}
+
+const Format& format_named(std::string_view name) {
+  const Format* format = find_format(name);
+  if (format == nullptr) fail(ErrorKind::invalid_argument, "unknown format '{}'", name);
+  return *format;
+}
+
+RandomMatrix::RandomMatrix(const Format& format, int64_t rows, int64_t cols, float deviation, Random& random)
+    : matrix_{&format, rows, cols} {
+  const int64_t blocks = checked_mul(rows, cols / format.block);
+  const int64_t pool = std::min(blocks, kPoolWeights / format.block + 1);
+  for (int s = 0; s < kMaxStreams; ++s) streams_[s].resize(blocks * format.block_bytes[s]);
+
+  BlockMaker maker(format, deviation, random);
+  matrix_.scale = maker.tensor_scale();
+  for (int64_t i = 0; i < pool; ++i) {
+    std::array<std::byte*, kMaxStreams> block{};
+    for (int s = 0; s < kMaxStreams; ++s) {
+      block[s] = streams_[s].data() + i * format.block_bytes[s];
+      std::generate_n(block[s], format.block_bytes[s], [&] { return static_cast<std::byte>(random.bits()); });
+    }
+    maker.make(block);
+  }
+  for (int s = 0; s < kMaxStreams; ++s) {
+    std::vector<std::byte>& bytes = streams_[s];
+    const size_t period = pool * format.block_bytes[s];
+    for (size_t at = period; at < bytes.size(); at += period) {
+      std::memcpy(&bytes[at], bytes.data(), std::min(period, bytes.size() - at));
+    }
+    matrix_.streams[s] = bytes.data();
+  }
+}
+
+RandomWeights::RandomWeights(const WeightSpec& spec, Random& random)
+    : source_{.experts = spec.experts, .gated = spec.gated} {
+  constexpr int64_t kExpertStep = 3;
+  std::vector<PartSpec> parts = spec.parts;
+  if (spec.gated) parts.push_back(spec.parts.front());
+  const float deviation = 1 / std::sqrt(static_cast<float>(spec.cols));
+  for (const PartSpec& part : parts) {
+    const int64_t rows = part.rows + (spec.experts - 1) * kExpertStep;
+    matrices_.emplace_back(format_named(part.format), rows, spec.cols, deviation, random);
+  }
+  for (int64_t expert = 0; expert < spec.experts; ++expert) {
+    for (size_t i = 0; i < parts.size(); ++i) {
+      source_.parts.push_back(matrices_[i].matrix().row_range(expert * kExpertStep, parts[i].rows));
+    }
+  }
+}
+
+}  // namespace bitmill::selftest
