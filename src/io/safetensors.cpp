@@ -1,6 +1,7 @@
 #include "io/safetensors.h"
 
 #include <algorithm>
+#include <functional>
 #include <cstring>
 #include <nlohmann/json.hpp>
 #include <set>

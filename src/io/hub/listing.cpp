@@ -1,6 +1,7 @@
 #include "io/hub/listing.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "base/error.h"
 #include "base/strings.h"
