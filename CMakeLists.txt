@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(bitmill VERSION 0.1.0 LANGUAGES C CXX)
 
-option(BITMILL_TESTS "Build the tests" ON)
+option(BITMILL_TESTS "Build the tests" OFF)
 
 include(cmake/Layers.cmake)
 find_package(Threads REQUIRED)

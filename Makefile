@@ -1,0 +1,39 @@
+# A few lines over the CMake presets. Each target first installs what it needs and the machine lacks.
+
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Why is the sky blue? Answer in two sentences.
+export BITMILL_VENV ?= $(HOME)/.cache/bitmill/venv
+export PROMPT
+
+.PHONY: all run test sanitize lint clean
+.NOTPARALLEL:
+
+all:
+	@scripts/setup.sh build
+	cmake --preset release -DBITMILL_TESTS=OFF
+	cmake --build --preset release
+
+run: all
+	build/bitmill run "$(MODEL)" -p "$$PROMPT" -n 200
+
+test:
+	@scripts/setup.sh build test
+	cmake --preset release
+	cmake --build --preset release
+	@"$(BITMILL_VENV)/bin/python" scripts/run_tests.py build
+
+# The C++ tests and those that feed the program bad input, under ASan and UBSan.
+sanitize:
+	@scripts/setup.sh build test
+	cmake --preset sanitize
+	cmake --build --preset sanitize
+	@ASAN_OPTIONS=exitcode=70:allocator_may_return_null=1 UBSAN_OPTIONS=exitcode=70:print_stacktrace=1 \
+	  "$(BITMILL_VENV)/bin/python" scripts/run_tests.py build-sanitize -k "bad_ or hub or formats"
+
+lint:
+	@scripts/setup.sh build test lint
+	cmake --preset release
+	@"$(BITMILL_VENV)/bin/python" scripts/lint.py
+
+clean:
+	rm -rf build build-sanitize

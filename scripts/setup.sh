@@ -1,0 +1,78 @@
+#!/usr/bin/env bash
+# Usage: setup.sh [build] [test] [lint]
+# Installs what those need and this machine lacks. Without apt, names what is missing instead.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+groups=" $* "
+venv=${BITMILL_VENV:-$HOME/.cache/bitmill/venv}
+
+# Who needs it, its Debian package, and how to tell that it is there.
+needs() {
+  cat <<EOF
+build g++                   program ${CXX:-c++}
+build cmake                 program cmake
+build ninja-build           program ninja
+build pkg-config            program pkg-config
+build ca-certificates       certificates
+build libfmt-dev            header fmt/core.h
+build nlohmann-json3-dev    header nlohmann/json.hpp
+build libcli11-dev          header CLI/CLI.hpp
+build libpcre2-dev          header pcre2.h
+build libutf8proc-dev       header utf8proc.h
+build libcurl4-openssl-dev  header curl/curl.h
+build libedit-dev           header histedit.h
+test  libgtest-dev          header gtest/gtest.h
+test  libgmock-dev          header gmock/gmock.h
+test  librapidcheck-dev     header rapidcheck.h
+test  python3-venv          python3 -c __import__('ensurepip')
+lint  git                   program git
+lint  clang-format-19       program clang-format-19
+lint  clang-tidy-19         program clang-tidy-19
+EOF
+}
+
+program() { command -v "$1"; }
+certificates() { ! program apt-get || [ -s /etc/ssl/certs/ca-certificates.crt ]; }
+header() { printf '#if !__has_include(<%s>)\n#error\n#endif\n' "$1" | ${CXX:-c++} -I/opt/homebrew/include -E -x c++ -; }
+wanted() { [[ $groups == *" $1 "* ]]; }
+die() {
+  echo "error: $*" >&2
+  exit 1
+}
+
+missing_packages() {
+  needs | while read -r group package check; do
+    # shellcheck disable=SC2086  # the check is a command with arguments
+    if wanted "$group" && ! $check >/dev/null 2>&1 </dev/null; then printf '%s ' "$package"; fi
+  done
+}
+
+install_packages() {
+  program apt-get >/dev/null || die "install your system's equivalents of these Debian packages: $*"
+  local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120)
+  if [ "$(id -u)" != 0 ]; then
+    program sudo >/dev/null || die "as root, run: apt-get install $*"
+    apt=(sudo "${apt[@]}")
+  fi
+  echo "Installing $*" >&2
+  "${apt[@]}" update >&2 || true # one broken source should not stop us
+  "${apt[@]}" install -y --no-install-recommends "$@" >/dev/null || die "apt-get could not install: $*"
+}
+
+# A copy of the list in the environment records that it has been installed.
+install_python() {
+  local list=$1 stamp=$venv/installed-$2.txt
+  cmp -s "$list" "$stamp" && return
+  if [ ! -x "$venv/bin/pip" ]; then
+    python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' || die "the tests need python3 to be 3.11 or later"
+    python3 -m venv "$venv"
+  fi
+  echo "Installing $list into $venv" >&2
+  "$venv/bin/python" -m pip install --quiet --disable-pip-version-check -r "$list" >&2
+  cp "$list" "$stamp"
+}
+
+read -ra missing <<<"$(missing_packages)"
+if ((${#missing[@]} > 0)); then install_packages "${missing[@]}"; fi
+if wanted test; then install_python tests/python/requirements.txt test; fi
+if wanted lint; then install_python scripts/requirements.txt lint; fi

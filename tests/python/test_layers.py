@@ -1,0 +1,71 @@
+"""Each layer includes only the layers that it is allowed to know."""
+
+import re
+
+import pytest
+from program import ROOT
+
+# Besides itself, base and the public headers. A name covers the folders under it.
+MAY_USE = {
+    "base": [],
+    "quant": [],
+    "io": ["quant"],
+    "ops": ["quant"],
+    "text": ["io"],
+    "gpu/ir": [],
+    "gpu/lang": ["gpu/ir"],
+    "gpu/ptx": ["gpu/ir"],
+    "gpu/msl": ["gpu/ir"],
+    "gpu/checker": ["gpu/ir"],
+    "gpu/kernels": ["gpu/ir", "gpu/lang", "quant", "ops"],
+    "backends/ref": ["ops", "quant"],
+    "backends/cpu": ["ops", "quant"],
+    "backends/gpu": ["ops", "quant", "gpu"],
+    "backends/cuda": ["ops", "quant", "gpu", "backends/gpu"],
+    "backends/sim": ["ops", "quant", "gpu", "backends/gpu"],
+    "models": ["ops", "io", "quant"],
+    "engine": ["models", "text", "ops", "io"],
+    "selftest": ["ops", "quant", "backends/ref"],
+    "api": ["quant", "io", "ops", "text", "gpu", "backends", "models", "engine"],
+}
+# These two are the public API alone, so that it is shown to be enough.
+PUBLIC_COMMANDS = ["run", "serve"]
+
+
+def includes(path):
+    return re.findall(r'^\s*#\s*include\s*"([^"]+)"', path.read_text(), re.MULTILINE)
+
+
+def strays(paths, allowed):
+    prefixes = tuple(f"{layer}/" for layer in allowed)
+    return [
+        f"{path.relative_to(ROOT)} includes {header}"
+        for path in paths
+        for header in includes(path)
+        if not header.startswith(prefixes) or ".." in header
+    ]
+
+
+def sources(folder):
+    return sorted(path for path in (ROOT / folder).rglob("*") if path.suffix in (".h", ".cpp"))
+
+
+def test_every_source_belongs_to_a_layer():
+    layered = {path for layer in MAY_USE for path in sources(f"src/{layer}")}
+    assert layered
+    assert set(sources("src")) == layered
+
+
+@pytest.mark.parametrize("layer", [layer for layer in MAY_USE if (ROOT / "src" / layer).exists()])
+def test_layer_includes_only_what_it_may_use(layer):
+    assert strays(sources(f"src/{layer}"), [layer, "base", "bitmill", *MAY_USE[layer]]) == []
+
+
+def test_public_headers_stand_alone():
+    assert strays(sources("include"), ["bitmill"]) == []
+
+
+def test_run_and_serve_use_only_the_public_api():
+    commands = [path for path in sources("apps/commands") if path.stem in PUBLIC_COMMANDS]
+    assert commands
+    assert strays(commands, ["apps", "base", "bitmill"]) == []
