@@ -8,4 +8,6 @@ target_compile_definitions(bitmill_cli PRIVATE BITMILL_VERSION="${PROJECT_VERSIO
 target_compile_options(bitmill_cli PRIVATE $<$<CONFIG:Release>:-O1>)
 target_link_libraries(bitmill_cli PRIVATE
   bitmill_base
+  bitmill_api
+  bitmill_selftest
   CLI11::CLI11)
