@@ -1,1 +1,1 @@
-bitmill_layer(api USES ref COLD)
+bitmill_layer(api USES ref cpu COLD)

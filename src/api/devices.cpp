@@ -4,6 +4,7 @@
 #include <charconv>
 #include <string>
 
+#include "backends/cpu/cpu_device.h"
 #include "backends/ref/ref_device.h"
 #include "base/error.h"
 
@@ -33,7 +34,8 @@ struct Backend {
 };
 
 constexpr std::array kBackends{
-    Backend{"ref", false, true, [](const Request&) { return make_ref_device(); }},
+    Backend{"cpu", true, true, [](const Request& r) { return make_cpu_device({r.threads, r.option}); }},
+    Backend{"ref", false, false, [](const Request&) { return make_ref_device(); }},
 };
 
 std::unique_ptr<Device> open_fastest(int threads) {

@@ -9,8 +9,6 @@
 
 namespace bitmill {
 
-int usable_cores() { return std::max(1, static_cast<int>(std::thread::hardware_concurrency())); }
-
 void parallel_for(int64_t count, const std::function<void(int64_t)>& body, int threads) {
   std::atomic<int64_t> next = 0;
   std::mutex mutex;

@@ -6,7 +6,7 @@
 
 namespace bitmill {
 
-/// The cores that this process may use.
+/// The physical cores that this process may use, given its affinity and any container quota.
 int usable_cores();
 
 /// Calls `body(i)` for each i in [0, count), in any order, and rethrows the first exception.

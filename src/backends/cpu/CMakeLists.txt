@@ -1,0 +1,1 @@
+bitmill_layer(cpu USES ops)

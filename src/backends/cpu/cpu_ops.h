@@ -1,0 +1,30 @@
+// Each op says how much scratch memory it needs, and then runs to its end without allocating.
+#pragma once
+
+#include "backends/cpu/context.h"
+
+namespace bitmill::cpu {
+
+ScratchSize scratch_size(const Matmul& op);
+ScratchSize scratch_size(const Embed& op);
+ScratchSize scratch_size(const Norm& op);
+ScratchSize scratch_size(const Softmax& op);
+ScratchSize scratch_size(const Rope& op);
+ScratchSize scratch_size(const Attention& op);
+ScratchSize scratch_size(const Sample& op);
+inline ScratchSize scratch_size(const GatherRows& /*op*/) { return {}; }
+inline ScratchSize scratch_size(const Elementwise& /*op*/) { return {}; }
+inline ScratchSize scratch_size(const Route& /*op*/) { return {}; }
+
+void execute(const Matmul& op, Context& context);
+void execute(const Embed& op, Context& context);
+void execute(const GatherRows& op, Context& context);
+void execute(const Elementwise& op, Context& context);
+void execute(const Norm& op, Context& context);
+void execute(const Softmax& op, Context& context);
+void execute(const Route& op, Context& context);
+void execute(const Rope& op, Context& context);
+void execute(const Attention& op, Context& context);
+void execute(const Sample& op, Context& context);
+
+}  // namespace bitmill::cpu

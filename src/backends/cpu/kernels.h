@@ -1,0 +1,134 @@
+// The kernels of one instruction set. They are written once, under kernels/, and compiled for each file of levels/.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "backends/cpu/tile_format.h"
+#include "ops/ops.h"
+
+namespace bitmill::cpu {
+
+constexpr int kMaxLanes = 16;
+/// Tiles are stored and multiplied in pairs. In gated weights a panel is a tile of the gate and the same tile of up.
+constexpr int kPanelTiles = 2;
+
+/// One row of a tensor of any float type.
+struct Row {
+  void* data = nullptr;
+  DType dtype = DType::f32;
+
+  explicit operator bool() const { return data != nullptr; }
+  [[nodiscard]] Row from(int64_t col) const { return {static_cast<std::byte*>(data) + col * size_of(dtype), dtype}; }
+};
+
+/// A tensor with one row gives that row for every index, and an absent tensor an absent row.
+inline Row row_of(const Tensor& tensor, int64_t index) {
+  const Row first{tensor.data, tensor.dtype};
+  return tensor && tensor.rows > 1 ? first.from(index * tensor.stride) : first;
+}
+
+/// One chunk of one token's activations. An activation is `scale * group_scales[g] * code`; one of the two scales is 1.
+struct QuantizedChunk {
+  int8_t codes[kChunkCols];
+  int32_t offsets[kMaxGroups];  // where a group's dot product starts, to cancel the weights' bias
+  float sums[kMaxGroups];       // of `group_scales[g] * code`, for the weights' mins
+  float group_scales[kMaxGroups];
+  float scale;
+};
+
+struct FloatChunk {
+  float values[kChunkCols];
+};
+
+/// sums = x W^T for consecutive panels and consecutive tokens.
+struct Product {
+  const TileFormat* format;
+  const std::byte* weights;
+  int64_t panels;
+  int64_t cols;      // padded to whole units
+  const void* x;     // [chunk][x_stride] of QuantizedChunk or FloatChunk
+  int64_t x_stride;  // at least `tokens`
+  int64_t tokens;
+  float* sums;  // [panel][token][row of the panel]
+};
+
+/// Turns one token's sums into `count` outputs.
+struct Epilogue {
+  const float* sums;
+  int64_t panel_stride;
+  int64_t count;
+  float scale;
+  bool gated;
+  Row bias;
+  Activation activation;
+  bool accumulate;
+  Row y;
+};
+
+/// One KV head's share of a page: keys as [dim][token], values as [token][dim], then for int8 each token's key scale
+/// and each token's value scale.
+struct HeadPage {
+  std::byte* keys;
+  std::byte* values;
+  float* key_scales;  // null for f16
+  float* value_scales;
+  int64_t next = 0;  // bytes from here to the page that will be read next
+};
+
+/// Queries that share a KV head, with the state of their running softmax.
+struct QueryBlock {
+  int64_t rows;
+  int64_t dim;
+  float scale;
+  float soft_cap;
+  const float* queries;       // [rows][dim]
+  const int64_t* first_keys;  // [rows], the positions that each row sees; neither bound ever decreases with the row
+  const int64_t* end_keys;
+  float* outputs;  // [rows][dim], not yet divided by the total
+  float* maxima;   // [rows]
+  float* totals;   // [rows][kMaxLanes], to be summed
+  float* scores;   // scratch, [rows][kPageTokens]
+  float* widened;  // scratch, [kPageTokens * dim]
+};
+
+struct Kernels {
+  VectorShape shape;
+
+  /// Lays out at most one tile's rows, perhaps none, as a tile.
+  void (*repack)(const TileFormat&, const Matrix& rows, std::byte* tile);
+  /// Gives one chunk of a tile as [col][lane], without the code's unit.
+  void (*decode)(const TileFormat&, const std::byte* chunk, int cols, float* out);
+  void (*quantize)(const InputLayout&, const float* x, int cols, QuantizedChunk& out);
+  void (*multiply_int8)(const Product&);
+  void (*multiply_float)(const Product&);
+  void (*finish)(const Epilogue&);
+
+  void (*attend)(const QueryBlock&, const HeadPage&, int64_t page_start);
+  /// `cosines` and `sines` have room for whole vectors.
+  void (*angles)(const Rotation&, int32_t position, float* cosines, float* sines);
+  void (*rotate)(const Rotation&, const float* cosines, const float* sines, float* head);
+
+  void (*convert)(Row from, Row to, int64_t count);
+  void (*rms_scale)(const RmsScale&, float* x, int64_t count);
+  void (*elementwise)(const Elementwise&, int64_t row, int64_t first, int64_t count);
+  /// `scratch` has room for a row in f32.
+  void (*norm)(const Norm&, int64_t row, float* scratch);
+  void (*softmax)(const Softmax&, int64_t row, float* scratch);
+  int64_t (*argmax)(Row, int64_t count);
+
+  [[nodiscard]] int panel_rows() const { return kPanelTiles * shape.lanes; }
+};
+
+struct Level {
+  const char* name;
+  const char* description;
+  bool (*supported)();
+  Kernels (*kernels)();  // only if supported
+};
+
+/// Those that this build has, fastest first.
+std::span<const Level> all_levels();
+
+}  // namespace bitmill::cpu

@@ -1,0 +1,113 @@
+// One page of flash attention. Keys are stored transposed, so scores come out a token to a lane.
+#pragma once
+
+#include "backends/cpu/kernels/float_product.h"
+#include "backends/cpu/kernels/functions.h"
+
+namespace bitmill::cpu::BITMILL_LEVEL {
+
+constexpr int kPageVectors = kPageTokens / kLanes;
+/// A weight below e to this power changes no sum, and its products could be subnormal, which is slow.
+constexpr float kNegligibleScore = -40;
+
+template <Encoding Type>
+void multiply_cached(FloatBlock m, int64_t rows, int64_t width) {
+  m.b_stride = width * bytes_of(Type);
+  m.b_between = kLanes * bytes_of(Type);
+  for (; width >= 2 * kLanes; width -= 2 * kLanes, m.b += 2 * m.b_between, m.c += 2 * kLanes) {
+    multiply_block<Type, 2>(m, rows);
+  }
+  if constexpr (kLanes == 16) {  // Heads are multiples of 16.
+    if (width > 0) multiply_block<Type, 1>(m, rows);
+  }
+}
+
+/// c += a b, where b is [depth][width] in the cache.
+inline void multiply_cached(FloatBlock m, int64_t rows, int64_t width, Encoding type, float* widened) {
+  if (rows > kRowsWithoutWidening) {
+    widen(type, m.b, m.depth * width / kLanes, splat(1.0F), reinterpret_cast<F*>(widened));
+    m.b = reinterpret_cast<const std::byte*>(widened);
+    multiply_cached<Encoding::f32>(m, rows, width);
+  } else if (type == Encoding::f16) {
+    multiply_cached<Encoding::f16>(m, rows, width);
+  } else {
+    multiply_cached<Encoding::twos_complement>(m, rows, width);
+  }
+}
+
+/// Turns a row's scores into weights for the values, of which it sees tokens [first, end), and moves its softmax on.
+/// The other tokens may hold NaN, so they are selected away, never multiplied by zero.
+inline void weigh(const QueryBlock& block, int64_t row, const HeadPage& page, int32_t first, int32_t end) {
+  float* scores = block.scores + row * kPageTokens;
+  const bool sees_all = first == 0 && end == kPageTokens;
+  const auto seen = [&](int v, F value, float otherwise) __attribute__((always_inline)) {
+    if (sees_all) return value;
+    const U token = U(lane_numbers() + (v * kLanes - first));
+    return token < static_cast<uint32_t>(end - first) ? value : splat(otherwise);
+  };
+  F values[kPageVectors];
+  F highest = splat(block.maxima[row]);
+  BITMILL_UNROLL for (int v = 0; v < kPageVectors; ++v) {
+    F score = load<F>(scores + v * kLanes) * block.scale;
+    if (page.key_scales != nullptr) score *= load<F>(page.key_scales + v * kLanes);
+    if (block.soft_cap != 0) score = block.soft_cap * activate_rarer(Activation::tanh, score / block.soft_cap);
+    values[v] = seen(v, score, -kInfinity);
+    highest = larger(values[v], highest);
+  }
+  highest = max_across(highest);
+  F total = load<F>(block.totals + row * kMaxLanes);
+  if (highest[0] > block.maxima[row]) {
+    const F fade = exp(block.maxima[row] - highest, kNegligibleScore);
+    float* output = block.outputs + row * block.dim;
+    for (int64_t i = 0; i < block.dim; i += kLanes) store(output + i, load<F>(output + i) * fade);
+    total *= fade;
+    block.maxima[row] = highest[0];
+  }
+  BITMILL_UNROLL for (int v = 0; v < kPageVectors; ++v) {
+    F weight = exp(values[v] - highest, kNegligibleScore);
+    total += weight;
+    if (page.value_scales != nullptr) weight = seen(v, weight * load<F>(page.value_scales + v * kLanes), 0);
+    store(scores + v * kLanes, weight);
+  }
+  store(block.totals + row * kMaxLanes, total);
+}
+
+inline void attend(const QueryBlock& block, const HeadPage& page, int64_t page_start) {
+  const auto token = [&](int64_t key) {
+    return static_cast<int32_t>(std::clamp<int64_t>(key - page_start, 0, kPageTokens));
+  };
+  // The rows that see anything of this page are consecutive, and so are the tokens that they see.
+  int64_t first_row = 0;
+  int64_t end_row = block.rows;
+  while (first_row < end_row && token(block.end_keys[first_row]) == 0) ++first_row;
+  while (first_row < end_row && token(block.first_keys[end_row - 1]) == kPageTokens) --end_row;
+  const int64_t rows = end_row - first_row;
+  if (rows == 0) return;
+  const Encoding type = page.key_scales != nullptr ? Encoding::twos_complement : Encoding::f16;
+  const int64_t dim = block.dim;
+  float* scores = block.scores + first_row * kPageTokens;
+
+  std::memset(scores, 0, rows * kPageTokens * sizeof(float));
+  multiply_cached({.a = block.queries + first_row * dim,
+                   .a_stride = dim,
+                   .b = page.keys,
+                   .depth = dim,
+                   .c = scores,
+                   .c_stride = kPageTokens,
+                   .fetch_ahead = page.next},
+                  rows, kPageTokens, type, block.widened);
+  for (int64_t row = first_row; row < end_row; ++row) {
+    weigh(block, row, page, token(block.first_keys[row]), token(block.end_keys[row]));
+  }
+  const int32_t first = token(block.first_keys[first_row]);
+  multiply_cached({.a = scores + first,
+                   .a_stride = kPageTokens,
+                   .b = page.values + first * dim * bytes_of(type),
+                   .depth = token(block.end_keys[end_row - 1]) - first,
+                   .c = block.outputs + first_row * dim,
+                   .c_stride = dim,
+                   .fetch_ahead = page.next},
+                  rows, dim, type, block.widened);
+}
+
+}  // namespace bitmill::cpu::BITMILL_LEVEL

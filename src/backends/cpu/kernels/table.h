@@ -1,0 +1,34 @@
+// Every kernel, compiled for the level that includes this.
+#pragma once
+
+#include "backends/cpu/kernels/attend.h"
+#include "backends/cpu/kernels/float_product.h"
+#include "backends/cpu/kernels/int8_product.h"
+#include "backends/cpu/kernels/quantize.h"
+#include "backends/cpu/kernels/repack.h"
+#include "backends/cpu/kernels/rows.h"
+
+namespace bitmill::cpu::BITMILL_LEVEL {
+
+Kernels kernels();
+
+constexpr Kernels all_kernels() {
+  return {.shape = {kLanes, kSignedFullBytes},
+          .repack = repack,
+          .decode = decode,
+          .quantize = quantize,
+          .multiply_int8 = multiply_int8,
+          .multiply_float = multiply_float,
+          .finish = finish,
+          .attend = attend,
+          .angles = angles,
+          .rotate = rotate,
+          .convert = convert,
+          .rms_scale = rms_scale,
+          .elementwise = elementwise,
+          .norm = norm,
+          .softmax = softmax,
+          .argmax = argmax};
+}
+
+}  // namespace bitmill::cpu::BITMILL_LEVEL

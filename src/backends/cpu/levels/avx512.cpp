@@ -1,0 +1,58 @@
+// AVX-512 with VNNI: Intel from Cascade Lake and Ice Lake on, AMD from Zen 4 on.
+#if defined(__x86_64__)
+#if !defined(__clang__)
+// The intrinsics of g++ 12 trip these with their own undefined vectors.
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+
+#include "backends/cpu/levels/prelude.h"
+
+#define BITMILL_LEVEL avx512
+BITMILL_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx2,fma,f16c")
+
+namespace bitmill::cpu::avx512 {
+
+constexpr int kLanes = 16;
+constexpr int kPanelTokens = 6;
+constexpr bool kSignedFullBytes = false;
+
+using F = float __attribute__((vector_size(64)));
+using I = int32_t __attribute__((vector_size(64)));
+using U = uint32_t __attribute__((vector_size(64)));
+
+BITMILL_INLINE F fma(F a, F b, F c) { return _mm512_fmadd_ps(a, b, c); }
+
+BITMILL_INLINE F load_f16(const void* p) { return _mm512_cvtph_ps(_mm256_loadu_epi16(p)); }
+BITMILL_INLINE I load_i8(const void* p) { return I(_mm512_cvtepi8_epi32(_mm_loadu_epi8(p))); }
+BITMILL_INLINE U load_u16(const void* p) { return U(_mm512_cvtepu16_epi32(_mm256_loadu_epi16(p))); }
+
+BITMILL_INLINE void store_f16(void* p, F v) { _mm256_storeu_epi16(p, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+BITMILL_INLINE void store_8(void* p, U v) { _mm_storeu_epi8(p, _mm512_cvtepi32_epi8(__m512i(v))); }
+BITMILL_INLINE void store_16(void* p, U v) { _mm256_storeu_epi16(p, _mm512_cvtepi32_epi16(__m512i(v))); }
+
+BITMILL_INLINE U lookup(const uint8_t* table, U bytes) {
+  return U(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_epi8(table)), __m512i(bytes)));
+}
+
+template <int Bits>
+struct Dot {
+  static constexpr int kRun = kUnitQuads;
+  BITMILL_INLINE static I begin(I total) { return total; }
+  // With the intrinsic, g++ 12 copies the accumulator before and after every product.
+  BITMILL_INLINE static I add(I partial, U w, I x) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(partial) : "v"(w), "v"(x));
+    return partial;
+  }
+  BITMILL_INLINE static I end(I /*total*/, I partial) { return partial; }
+};
+
+}  // namespace bitmill::cpu::avx512
+
+#include "backends/cpu/kernels/table.h"
+
+bitmill::cpu::Kernels bitmill::cpu::avx512::kernels() { return all_kernels(); }
+
+BITMILL_END_TARGET
+#endif

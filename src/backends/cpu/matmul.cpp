@@ -1,0 +1,256 @@
+// A matmul in three steps: order the rows by expert, quantize them, and multiply blocks of them by blocks of panels.
+#include <algorithm>
+#include <utility>
+
+#include "backends/cpu/cpu_ops.h"
+#include "backends/cpu/cpu_weights.h"
+
+namespace bitmill::cpu {
+namespace {
+
+using Part = CpuWeights::Part;
+
+// A task's sums, and one chunk of its activations, stay in the second-level cache.
+constexpr int64_t kMaxTaskTokens = 264;
+constexpr int64_t kMaxTaskRows = 128;
+constexpr int64_t kTokenMultiple = 12;  // of every level's tokens in a pass
+// With fewer tokens than this the weights are the larger stream, and a task reads them in the order of memory.
+constexpr int64_t kStreamingTokens = 16;
+constexpr int64_t kTasksPerThread = 12;
+
+/// Consecutive slots that use one expert. A slot is a row of x, or with experts a (token, choice) pair.
+struct Segment {
+  int64_t expert;
+  int64_t first;
+  int64_t count;
+};
+
+int64_t slot_count(const Matmul& op) { return op.expert_ids ? op.expert_ids.rows * op.expert_ids.cols : op.x.rows; }
+
+/// The activations in one layout, as [chunk][slot].
+struct Input {
+  InputLayout layout;
+  std::byte* chunks;
+
+  [[nodiscard]] int64_t chunk_bytes() const { return layout.integer ? sizeof(QuantizedChunk) : sizeof(FloatChunk); }
+};
+
+struct SharedScratch {
+  Input* inputs;  // for each part; parts with one layout have the same chunks
+  Segment* segments;
+  int64_t* expert_ends = nullptr;
+  int64_t* pairs = nullptr;  // of each slot
+  Tensor unmixed;            // each pair's result
+
+  SharedScratch(Carver& carver, const Matmul& op) {
+    const CpuWeights& w = weights_of(op.w);
+    const int64_t slots = slot_count(op);
+    inputs = carver.take<Input>(std::ssize(w.parts()));
+    for (const Part& part : w.parts()) {
+      const auto same = std::ranges::find(w.parts(), part.format.input, [](const Part& p) { return p.format.input; });
+      Input input{part.format.input, nullptr};
+      const int64_t bytes = checked_mul(slots, ceil_div(w.padded_cols(), kChunkCols) * input.chunk_bytes());
+      if (same->index == part.index) input.chunks = carver.take<std::byte>(bytes);
+      if (inputs != nullptr) inputs[part.index] = same->index == part.index ? input : inputs[same->index];
+    }
+    segments = carver.take<Segment>(slots / kMaxTaskTokens + w.shape().experts);
+    if (op.expert_ids) {
+      expert_ends = carver.take<int64_t>(w.shape().experts + 1);
+      pairs = carver.take<int64_t>(slots);
+    }
+    if (op.expert_mix) unmixed = {carver.take<float>(checked_mul(slots, op.y.cols)), DType::f32, slots, op.y.cols};
+  }
+};
+
+struct ThreadScratch {
+  float* row;
+  float* sums;
+  std::byte* panels;
+
+  ThreadScratch(Carver& carver, const Matmul& op) {
+    const CpuWeights& w = weights_of(op.w);
+    int64_t repacked = 0;
+    for (const Part& part : w.parts()) {
+      repacked = std::max(repacked, part.panel_bytes * kMaxTaskRows / (kPanelTiles * part.format.lanes));
+    }
+    row = carver.take<float>(w.padded_cols());
+    sums = carver.take<float>(kMaxTaskRows * std::min(kMaxTaskTokens, slot_count(op)));
+    panels = carver.take<std::byte>(w.borrowed() ? repacked : 0);
+  }
+};
+
+class MatmulRun {
+ public:
+  MatmulRun(const Matmul& op, Context& context)
+      : op_(op),
+        context_(context),
+        kernels_(context.kernels),
+        w_(weights_of(op.w)),
+        shared_(context.carve_shared<SharedScratch>(op)) {}
+
+  void run() {
+    if (op_.expert_ids) {
+      sort_by_expert();
+    } else {
+      add_segments(op_.w.expert, op_.x.rows);
+    }
+    if (slots_ > 0) {
+      context_.for_each_row(slots_, op_.x.cols, [&](int64_t slot, int thread) { prepare_input(slot, thread); });
+      multiply();
+    }
+    if (op_.expert_mix) {
+      context_.for_each_row(op_.y.rows, op_.y.cols * op_.expert_ids.cols,
+                            [&](int64_t token, int /*thread*/) { mix(token); });
+    }
+  }
+
+ private:
+  [[nodiscard]] ThreadScratch scratch_of(int thread) const {
+    return context_.carve_for_thread<ThreadScratch>(thread, op_);
+  }
+
+  [[nodiscard]] int64_t pair_of(int64_t slot) const { return op_.expert_ids ? shared_.pairs[slot] : slot; }
+  [[nodiscard]] Row result_of(int64_t pair) const { return row_of(op_.expert_mix ? shared_.unmixed : op_.y, pair); }
+  [[nodiscard]] bool accumulates_at_once() const { return op_.accumulate && !op_.expert_mix; }
+
+  /// Gives an expert the next `count` slots, in segments of about equal size.
+  void add_segments(int64_t expert, int64_t count) {
+    if (count == 0) return;
+    const int64_t step = round_up(ceil_div(count, ceil_div(count, kMaxTaskTokens)), kTokenMultiple);
+    for (int64_t done = 0; done < count; done += step) {
+      shared_.segments[segments_++] = {expert, slots_ + done, std::min(step, count - done)};
+    }
+    slots_ += count;
+  }
+
+  /// A counting sort. Pairs whose expert does not exist get no slot.
+  void sort_by_expert() {
+    const int64_t experts = w_.shape().experts;
+    const auto for_each_pair = [&](const auto& body) {
+      for (int64_t token = 0, pair = 0; token < op_.expert_ids.rows; ++token) {
+        for (int64_t j = 0; j < op_.expert_ids.cols; ++j, ++pair) {
+          const int64_t id = element<int32_t>(op_.expert_ids, token, j);
+          body(pair, context_.check(id, experts) ? id : experts);
+        }
+      }
+    };
+    int64_t* ends = shared_.expert_ends;
+    std::fill_n(ends, experts + 1, 0);
+    for_each_pair([&](int64_t /*pair*/, int64_t expert) { ++ends[expert]; });
+    for (int64_t expert = 0; expert < experts; ++expert) add_segments(expert, std::exchange(ends[expert], slots_));
+    for_each_pair([&](int64_t pair, int64_t expert) {
+      if (expert < experts) {
+        shared_.pairs[ends[expert]++] = pair;
+      } else if (!accumulates_at_once()) {
+        clear(result_of(pair), op_.y.cols);
+      }
+    });
+  }
+
+  void prepare_input(int64_t slot, int thread) const {
+    const bool shared_by_choices = op_.expert_ids && op_.x.rows == op_.expert_ids.rows;
+    const Row x = row_of(op_.x, pair_of(slot) / (shared_by_choices ? op_.expert_ids.cols : 1));
+    auto* values = static_cast<float*>(x.data);
+    if (op_.norm || x.dtype != DType::f32 || op_.x.cols != w_.padded_cols()) {
+      values = scratch_of(thread).row;
+      kernels_.convert(x, {values}, op_.x.cols);
+      if (op_.norm) kernels_.rms_scale(op_.norm, values, op_.x.cols);
+      std::fill(values + op_.x.cols, values + w_.padded_cols(), 0.0F);
+    }
+    for (const Input* input = shared_.inputs; input < shared_.inputs + w_.parts().size(); ++input) {
+      if (std::ranges::find(shared_.inputs, input, input->chunks, &Input::chunks) != input) continue;
+      for (int64_t first = 0; first < w_.padded_cols(); first += kChunkCols) {
+        std::byte* out = input->chunks + (first / kChunkCols * slots_ + slot) * input->chunk_bytes();
+        const int cols = chunk_cols(w_.padded_cols(), first);
+        if (input->layout.integer) {
+          kernels_.quantize(input->layout, values + first, cols, *reinterpret_cast<QuantizedChunk*>(out));
+        } else {
+          std::copy_n(values + first, cols, reinterpret_cast<FloatChunk*>(out)->values);
+        }
+      }
+    }
+  }
+
+  /// As many as fit, while there are still enough tasks for threads of unequal speed to end together.
+  [[nodiscard]] int64_t panels_per_task() const {
+    const int64_t panels = segments_ * ceil_div(w_.shape().rows, kernels_.panel_rows());
+    const int64_t share = panels / (kTasksPerThread * context_.pool.threads());
+    const int64_t tokens = slots_ / segments_;
+    const bool one_integer_token = tokens == 1 && w_.parts()[0].format.input.integer;
+    if (tokens < kStreamingTokens && !one_integer_token) return 1;
+    return std::clamp<int64_t>(share, 1, kMaxTaskRows / kernels_.panel_rows());
+  }
+
+  void multiply() {
+    const int64_t step = panels_per_task();
+    int64_t blocks = 0;
+    for (const Part& part : w_.parts()) blocks += ceil_div(part.panels, step);
+    context_.pool.run(segments_ * blocks, [&](int64_t task, int thread) {
+      const Part* part = w_.parts().data();
+      int64_t block = task % blocks;
+      for (; block * step >= part->panels; ++part) block -= ceil_div(part->panels, step);
+      const int64_t first = block * step;
+      multiply(shared_.segments[task / blocks], *part, first, std::min(step, part->panels - first), scratch_of(thread));
+    });
+  }
+
+  void multiply(const Segment& segment, const Part& part, int64_t first_panel, int64_t panels,
+                const ThreadScratch& scratch) const {
+    const Input& input = shared_.inputs[part.index];
+    const Product product{.format = &part.format,
+                          .weights = w_.panels(part, segment.expert, first_panel, panels, scratch.panels),
+                          .panels = panels,
+                          .cols = w_.padded_cols(),
+                          .x = input.chunks + segment.first * input.chunk_bytes(),
+                          .x_stride = slots_,
+                          .tokens = segment.count,
+                          .sums = scratch.sums};
+    (input.layout.integer ? kernels_.multiply_int8 : kernels_.multiply_float)(product);
+
+    const int64_t first = first_panel * part.panel_outputs;
+    const int64_t column = part.first_output + first;
+    Epilogue epilogue{.panel_stride = segment.count * kernels_.panel_rows(),
+                      .count = std::min(panels * part.panel_outputs, part.outputs - first),
+                      .scale = part.scale,
+                      .gated = w_.shape().gated,
+                      .bias = op_.bias ? row_of(op_.bias, 0).from(column) : Row{},
+                      .activation = op_.activation,
+                      .accumulate = accumulates_at_once()};
+    for (int64_t t = 0; t < segment.count; ++t) {
+      epilogue.sums = scratch.sums + t * kernels_.panel_rows();
+      epilogue.y = result_of(pair_of(segment.first + t)).from(column);
+      kernels_.finish(epilogue);
+    }
+  }
+
+  /// Sums in the order of the choices, in f32, in the row of the first.
+  void mix(int64_t token) const {
+    const int64_t choices = op_.expert_ids.cols;
+    const Tensor y = op_.y.row_range(token, 1);
+    const Tensor sum = shared_.unmixed.row_range(token * choices, 1);
+    for (int64_t j = 0; j < choices; ++j) {
+      const Tensor start = op_.accumulate ? y : Tensor{};
+      const Elementwise step{.a = shared_.unmixed.row_range(token * choices + j, 1),
+                             .c = j == 0 ? start : sum,
+                             .y = j + 1 == choices ? y : sum,
+                             .scale = element<float>(op_.expert_mix, token, j)};
+      kernels_.elementwise(step, 0, 0, y.cols);
+    }
+  }
+
+  const Matmul& op_;
+  Context& context_;
+  const Kernels& kernels_;
+  const CpuWeights& w_;
+  SharedScratch shared_;
+  int64_t slots_ = 0;
+  int64_t segments_ = 0;
+};
+
+}  // namespace
+
+ScratchSize scratch_size(const Matmul& op) { return {measure<SharedScratch>(op), measure<ThreadScratch>(op)}; }
+
+void execute(const Matmul& op, Context& context) { MatmulRun(op, context).run(); }
+
+}  // namespace bitmill::cpu

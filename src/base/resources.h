@@ -1,0 +1,25 @@
+// What the machine, and any container around this process, let it use.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+
+namespace bitmill {
+
+struct ContainerLimits {
+  std::optional<int> cores;  // a share of a core counts as a whole one
+  std::optional<int64_t> memory_bytes;
+};
+
+/// The tightest limits on this process's control group and those above it, version 1 or 2. `root` holds proc and sys.
+ContainerLimits container_limits(const std::filesystem::path& root = "/");
+
+struct HostMemory {
+  int64_t available = 0;  // counts cached files, which the system gives back on demand
+  int64_t total = 0;
+};
+
+HostMemory host_memory();
+
+}  // namespace bitmill
