@@ -1,0 +1,1 @@
+bitmill_layer(sim USES checker gpu COLD)
