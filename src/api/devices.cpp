@@ -6,6 +6,7 @@
 
 #include "backends/cpu/cpu_device.h"
 #include "backends/ref/ref_device.h"
+#include "backends/sim/sim_device.h"
 #include "base/error.h"
 
 namespace bitmill {
@@ -36,6 +37,9 @@ struct Backend {
 constexpr std::array kBackends{
     Backend{"cpu", true, true, [](const Request& r) { return make_cpu_device({r.threads, r.option}); }},
     Backend{"ref", false, false, [](const Request&) { return make_ref_device(); }},
+#ifdef BITMILL_HAS_SIM
+    Backend{"sim", true, false, [](const Request& r) { return make_sim_device({.profile = r.option}); }},
+#endif
 };
 
 std::unique_ptr<Device> open_fastest(int threads) {
