@@ -36,6 +36,17 @@ std::byte* Plan::counters(int64_t count) {
   return take(kCounterTag, round_up(4 * count, 16), counter_bytes_used_, counter_bytes_);
 }
 
+void Plan::note_write(const void* start, int64_t bytes) {
+  const auto first = std::bit_cast<uint64_t>(start);
+  written_.emplace_back(first, first + bytes);
+}
+
+bool Plan::was_written(const void* start, int64_t bytes) const {
+  const auto first = std::bit_cast<uint64_t>(start);
+  return std::ranges::any_of(written_,
+                             [&](const auto& range) { return first < range.second && range.first < first + bytes; });
+}
+
 uint64_t Plan::relocate(uint64_t argument, const std::byte* scratch, const std::byte* counters) {
   const uint64_t tag = argument >> kTagShift;
   if (tag != kScratchTag && tag != kCounterTag) return argument;

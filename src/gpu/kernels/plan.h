@@ -84,6 +84,10 @@ class Plan {
   /// Frees the op's scratch and counters for the next.
   void end_op() { scratch_used_ = counter_bytes_used_ = 0; }
 
+  /// For memory that a kernel reads before its wait unless an earlier op of the plan has written it: a KV cache.
+  void note_write(const void* start, int64_t bytes);
+  [[nodiscard]] bool was_written(const void* start, int64_t bytes) const;
+
   [[nodiscard]] const std::vector<PlannedLaunch>& launches() const { return launches_; }
   [[nodiscard]] int64_t scratch_bytes() const { return scratch_bytes_; }
   [[nodiscard]] int64_t counter_bytes() const { return counter_bytes_; }
@@ -111,6 +115,7 @@ class Plan {
   Target target_;
   const void* fault_;
   std::vector<PlannedLaunch> launches_;
+  std::vector<std::pair<uint64_t, uint64_t>> written_;  // from the first address up to the second
   int64_t scratch_used_ = 0;
   int64_t scratch_bytes_ = 0;
   int64_t counter_bytes_used_ = 0;

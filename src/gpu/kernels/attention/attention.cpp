@@ -1,0 +1,68 @@
+// Picks the kernels for an Attention op: one launch for a decode step, up to three for any other.
+#include "gpu/kernels/attention/attention.h"
+
+#include "gpu/kernels/common/math.h"
+#include "gpu/kernels/lower.h"
+
+namespace bitmill::gpu {
+namespace {
+
+constexpr int64_t kMostPositions = int64_t{1} << 30;  // leaves room for 32-bit sums of positions
+
+Args arguments(const Attention& op) {
+  const Batch& batch = op.batch;
+  Args args;
+  args.tensor("q", op.q).tensor("k", op.k).tensor("v", op.v).tensor("y", op.y);
+  args.tensor("q_norm", op.q_norm.weight).real("q_norm_eps", op.q_norm.eps);
+  args.tensor("k_norm", op.k_norm.weight).real("k_norm_eps", op.k_norm.eps);
+  args.pointer("frequencies", op.rotation.frequencies.data).real("magnitude", op.rotation.magnitude);
+  args.pointer("cache", op.cache.data).integer("pages", op.cache.pages).tensor("page_table", batch.page_table);
+  args.integer("capacity", std::min(batch.page_table.cols * kPageTokens, kMostPositions));
+  args.pointer("positions", batch.positions.data).integer("rows", batch.positions.cols);
+  args.pointer("starts", batch.starts.data).integer("sequences", batch.page_table.rows);
+  args.integer("single_rows", batch.single_rows).integer("causal", op.causal ? 1 : 0);
+  args.integer("window", op.window > 0 ? std::min(op.window, kMostPositions) : kMostPositions);
+  // Scores are kept as powers of two.
+  args.real("scale", op.scale * kLog2E).real("soft_cap", op.soft_cap * kLog2E);
+  return args;
+}
+
+AttentionInputs inputs(const Attention& op) {
+  const KvPage page(op.cache.layout);
+  return {.page = page,
+          .group = op.q ? static_cast<int>(op.q.cols / page.head_dim / page.heads) : 0,
+          .q = op.q,
+          .k = op.k,
+          .v = op.v,
+          .q_norm = op.q_norm.weight,
+          .k_norm = op.k_norm.weight,
+          .rotated_pairs = op.rotation ? static_cast<int>(op.rotation.frequencies.cols) : 0,
+          .adjacent_pairs = op.rotation.adjacent};
+}
+
+}  // namespace
+
+void lower(const Attention& op, Plan& plan) {
+  const int64_t rows = op.batch.positions.cols;
+  const int64_t single_rows = op.batch.single_rows;
+  if (rows == 0) return;
+  AttentionInputs in = inputs(op);
+  Args args = arguments(op);
+  const int64_t cache_bytes = op.cache.pages * in.page.bytes();
+  const bool settled = !plan.was_written(op.cache.data, cache_bytes);
+  if (op.k) plan.note_write(op.cache.data, cache_bytes);
+  const bool soft_cap = op.soft_cap != 0;
+
+  if (!op.q) return launch_attention_inputs(in, rows, args, plan);
+  if (single_rows == rows) return launch_decode_attention({in, op.y, soft_cap, settled}, args, plan);
+
+  // All stores come first, so that a sequence may read a shared prefix that another one fills in this step.
+  args.pointer("queries", plan.scratch(rows * op.q.cols * size_of(DType::f16)));
+  launch_attention_inputs(in, rows, args, plan);
+  in.k = in.v = in.k_norm = {};
+  if (single_rows > 0) launch_decode_attention({in, op.y, soft_cap, false}, args, plan);
+  launch_flash_attention({in.page, in.group, op.y, soft_cap}, rows - single_rows,
+                         op.batch.page_table.rows - single_rows, args, plan);
+}
+
+}  // namespace bitmill::gpu

@@ -1,0 +1,53 @@
+// The kernels that an Attention op becomes. All of them take the arguments that its `lower` names.
+#pragma once
+
+#include <compare>
+
+#include "gpu/kernels/common/kv_page.h"
+#include "gpu/kernels/common/tensor_ref.h"
+#include "gpu/kernels/plan.h"
+
+namespace bitmill::gpu {
+
+/// What is done to q, k and v on their way in. An absent tensor is not read.
+struct AttentionInputs {
+  KvPage page;
+  int group = 0;  // query heads for each KV head
+  TensorKind q, k, v;
+  TensorKind q_norm, k_norm;
+  int rotated_pairs = 0;
+  bool adjacent_pairs = false;
+
+  auto operator<=>(const AttentionInputs&) const = default;
+};
+
+struct DecodeAttentionProblem {
+  AttentionInputs in;
+  TensorKind y;
+  bool soft_cap = false;
+  bool cache_is_settled = false;  // no earlier launch of the plan writes it, so it may be read before the wait
+
+  auto operator<=>(const DecodeAttentionProblem&) const = default;
+};
+
+struct FlashAttentionProblem {
+  KvPage page;
+  int group = 0;
+  TensorKind y;
+  bool soft_cap = false;
+
+  auto operator<=>(const FlashAttentionProblem&) const = default;
+};
+
+/// Stores every row's key and value in the cache, and its scaled queries in the argument "queries", as f16
+/// [KV head][row][group][head_dim].
+void launch_attention_inputs(const AttentionInputs& problem, int64_t rows, const Args& args, Plan& plan);
+
+/// The whole op for the sequences of one row.
+void launch_decode_attention(const DecodeAttentionProblem& problem, Args args, Plan& plan);
+
+/// Attends with "queries" for the other `sequences`, which have `rows` rows in all.
+void launch_flash_attention(const FlashAttentionProblem& problem, int64_t rows, int64_t sequences, const Args& args,
+                            Plan& plan);
+
+}  // namespace bitmill::gpu
