@@ -13,7 +13,7 @@ struct Target {
   int sm_count = 0;
   int shared_bytes_per_block = 0;  // the most that one block may have
 
-  [[nodiscard]] bool is_hopper() const { return arch == Arch::sm_90a; }
+  [[nodiscard]] constexpr bool is_hopper() const { return arch == Arch::sm_90a; }
 };
 
 constexpr int kWarpSize = 32;

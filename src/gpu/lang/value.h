@@ -9,6 +9,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "base/sizes.h"
 #include "gpu/lang/recorder.h"
 
 namespace bitmill::gpu {
@@ -116,6 +117,7 @@ inline U64 mul_wide(U32 a, U32 b) { return record<uint64_t>(ir::Op::mul_wide, a,
 inline U32 permute(U32 low, U32 high, U32 selector) { return record<uint32_t>(ir::Op::permute, low, high, selector); }
 inline U32 count_bits(U32 v) { return record<uint32_t>(ir::Op::count_bits, v); }
 inline U32 count_leading_zeros(U32 v) { return record<uint32_t>(ir::Op::count_leading_zeros, v); }
+using bitmill::ceil_div;  // which the overload below would hide
 inline U32 ceil_div(U32 v, U32 step) { return (v + (step - 1)) / step; }
 
 inline F32 round(F32 v) { return record<float>(ir::Op::round, v); }

@@ -61,7 +61,7 @@ void for_each_piece(KernelBuilder& k, const PagedCache& cache, U32 team, int tea
       piece.end_chunk = select(uncut, piece.position / kChunkTokens + 1, min(stop, end) + shift);
       piece.first_team = start / stretch;
       piece.count = select(uncut, U32(1), (stop - 1) / stretch - piece.first_team + 1);
-      k.when(!uncut | (start >= begin), [&] { body(piece); });
+      k.when((start >= begin) | !uncut, [&] { body(piece); });
       next_sequence.add(1);
       next_start.set(stop);
       return stop < end;
