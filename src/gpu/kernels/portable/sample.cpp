@@ -1,0 +1,294 @@
+// Argmax and sampling, in one launch and without a sort.
+//
+// A row is cut into at most one piece for each thread of a block. Warps all over the chip summarise the pieces: the
+// largest logit, the probability mass, and the winner of a draw with no filter. The row's last block joins the
+// summaries. Each filter is a floor on the logit, so if that winner passes them it is also the filtered draw's winner;
+// if not, the block draws again among the logits above it. Those later scans skip every piece whose largest logit is
+// under the floor, which leaves few. Sums have a fixed order, and only counts are atomic.
+#include "base/sizes.h"
+#include "gpu/kernels/common/order_key.h"
+#include "gpu/kernels/common/radix_select.h"
+#include "gpu/kernels/lower.h"
+#include "gpu/kernels/portable/row_sweep.h"
+
+namespace bitmill::gpu {
+namespace {
+
+constexpr int kThreads = 512;
+constexpr int kWarps = kThreads / kWarpSize;
+constexpr int kSummaryWords = 8;
+constexpr uint32_t kNoToken = UINT32_MAX;
+constexpr float kLn2 = std::numbers::ln2_v<float>;
+
+struct SampleProblem {
+  int vocabulary = 0;
+  int run = 1;
+  TensorKind logits;
+  bool has_settings = false;
+
+  auto operator<=>(const SampleProblem&) const = default;
+
+  /// The logits that a lane loads at once.
+  [[nodiscard]] int batch() const {
+    return std::min(round_up(bitmill::ceil_div(vocabulary, kThreads * kWarpSize), run), 16);
+  }
+  [[nodiscard]] int piece() const { return round_up(bitmill::ceil_div(vocabulary, kThreads), batch() * kWarpSize); }
+  [[nodiscard]] int pieces() const { return bitmill::ceil_div(vocabulary, piece()); }
+};
+
+struct Choice {
+  U32 key;
+  U32 token;
+};
+
+Choice best_in_warp(const Choice& mine) {
+  const U32 key = warp_max(mine.key);
+  return {key, warp_min(select(mine.key == key, mine.token, kNoToken))};
+}
+
+Choice best_in_block(KernelBuilder& k, const Choice& mine) {
+  const Ptr<uint32_t> slots = k.shared<uint32_t>(2 * kWarps);
+  const Choice best = best_in_warp(mine);
+  k.when(k.lane() == 0, [&] { (slots + k.warp() * 2).store({best.key, best.token}); });
+  k.sync_block();
+  const Vals<uint32_t> other = (slots + k.lane() % kWarps * 2).load(2);
+  return best_in_warp({other[0], other[1]});
+}
+
+/// A thread's best so far. Tokens are offered in rising order, and NaN never wins.
+class Leader {
+ public:
+  Leader(KernelBuilder& k, U32 fallback) : score_(k.variable<float>(-kInfinity)), token_(k.variable(fallback)) {}
+
+  void offer(F32 score, U32 token) const {
+    token_.set(select(score > *score_, token, *token_));
+    score_.set(max(score, *score_));
+  }
+  [[nodiscard]] Choice choice() const { return {order_key(*score_), *token_}; }
+
+ private:
+  Var<float> score_;
+  Var<uint32_t> token_;
+};
+
+/// A row's `SampleSettings`. Scores are powers of two here, relative to a logit `top`.
+struct Settings {
+  F32 temperature;
+  U32 top_k;
+  F32 top_p, min_p;
+  U32 seed_low, seed_high;
+
+  explicit Settings(const Vals<uint32_t>& words)
+      : temperature(bitcast<float>(words[0])),
+        top_k(words[1]),
+        top_p(bitcast<float>(words[2])),
+        min_p(bitcast<float>(words[3])),
+        seed_low(words[4]),
+        seed_high(words[5]) {}
+
+  [[nodiscard]] F32 score(F32 logit, F32 top) const {
+    return max((logit - top) * (reciprocal(max(temperature, 1e-30F)) * kLog2E), -kInfinity);
+  }
+
+  [[nodiscard]] F32 noise(U32 token) const {
+    const F32 u = bitcast<float>(sample_hash(seed_low, seed_high, token) >> 9 | 0x3F800000) - (1 - 0x1p-24F);
+    // Winners have u near 1, where the hardware's logarithm has few good digits, so a series takes over.
+    const F32 v = 1.0F - u;
+    const F32 series = v * fma(fma(fma(v, 0.25F, 1.0F / 3), v, 0.5F), v, 1.0F);
+    return -log2(select(v < 1.0F / 32, series, log2(u) * -kLn2));
+  }
+};
+
+class Sampler {
+ public:
+  Sampler(KernelBuilder& k, const SampleProblem& p)
+      : k_(k),
+        p_(p),
+        logits_(TensorRef(k, "logits", p.logits).row(k.block_index())),
+        summaries_(k.global<uint32_t>("summaries") + mul_wide(k.block_index(), p.pieces() * kSummaryWords)),
+        settings_(load_settings()) {}
+
+  void summarize(U32 piece) const {
+    const Ptr<uint32_t> summary = summaries_ + piece * kSummaryWords;
+    const Leader largest(k_, piece * p_.piece());
+    visit(piece, [&](F32 logit, U32 token) { largest.offer(logit, token); });
+    const Choice top = best_in_warp(largest.choice());
+    k_.when(k_.lane() == 0, [&] { summary.store({top.key, top.token}); });
+    k_.when(draws(), [&] {
+      const Leader leader(k_, top.token);
+      const Var<float> mass = k_.variable<float>();
+      visit(piece, [&](F32 logit, U32 token) {
+        const F32 score = settings_.score(logit, score_of_key(top.key));
+        mass.add(exp2(score));
+        leader.offer(score + settings_.noise(token), token);
+      });
+      const Choice drawn = best_in_warp(leader.choice());
+      const U32 total = bitcast<uint32_t>(warp_sum(*mass));
+      k_.when(k_.lane() == 0, [&] { (summary + 4).store({drawn.key, drawn.token, total, 0}); });
+    });
+  }
+
+  /// By a whole block, once every piece has its summary.
+  U32 decide() {
+    const auto read = [&](int first, int count) {
+      const Ptr<uint32_t> at = summaries_.with(ir::Cache::coherent) + piece_of(k_.lane()) * kSummaryWords + first;
+      return k_.values_if<uint32_t>(has_piece(), count, [&] { return at.load(count); });
+    };
+    const Vals<uint32_t> largest = read(0, 2);
+    const Choice best = best_in_block(k_, {largest[0], largest[1]});
+    const Var<uint32_t> token = k_.variable(best.token);
+    top_ = score_of_key(best.key);
+    k_.when(draws() & (abs(top_) < kInfinity), [&] {
+      const Vals<uint32_t> drawn = read(4, 4);
+      piece_top_ = select(has_piece(), score_of_key(largest[0]), -kInfinity);
+      const F32 offset = settings_.score(piece_top_, top_);
+      token.set(best_in_block(k_, {order_key(score_of_key(drawn[0]) + offset), drawn[1]}).token);
+      filter(token, bitcast<float>(drawn[2]) * exp2(offset));
+    });
+    return *token;
+  }
+
+ private:
+  using Visitor = std::function<void(F32, U32)>;
+
+  [[nodiscard]] Settings load_settings() const {
+    Vals<uint32_t> words(kSampleSettingsWords);
+    if (!p_.has_settings) return Settings(words);
+    const U64 start = k_.scalar<uint64_t>("settings_stride") * convert<uint64_t>(k_.block_index());
+    for (int i = 0; i < kSampleSettingsWords; ++i) words[i] = (k_.global<uint32_t>("settings") + start + i).load();
+    return Settings(words);
+  }
+
+  [[nodiscard]] Bool draws() const { return p_.has_settings ? settings_.temperature > 0.0F : Bool(false); }
+  /// Neighbouring pieces go to different warps, since the likely tokens tend to have low ids.
+  [[nodiscard]] U32 piece_of(U32 lane) const { return lane * kWarps + k_.warp(); }
+  [[nodiscard]] Bool has_piece() const { return piece_of(k_.lane()) < p_.pieces(); }
+
+  /// A warp's walk over one piece. Past the row's end it sees minus infinity.
+  void visit(U32 piece, const Visitor& visitor) const {
+    k_.loop(0, p_.piece(), p_.batch() * kWarpSize, [&](U32 start) {
+      const U32 first = piece * p_.piece() + start + k_.lane() * p_.run;
+      const int runs = p_.batch() / p_.run;
+      const auto token = [&](int run) { return first + run * p_.run * kWarpSize; };
+      std::vector<Vals<float>> loaded;
+      for (int i = 0; i < runs; ++i) loaded.push_back((logits_ + min(token(i), p_.vocabulary - p_.run)).load(p_.run));
+      for (int i = 0; i < runs; ++i) {
+        for (int j = 0; j < p_.run; ++j) {
+          visitor(select(token(i) < p_.vocabulary, loaded[i][j], -kInfinity), token(i) + j);
+        }
+      }
+    });
+  }
+
+  /// The block's walk over the pieces that have a logit of `floor` or more.
+  void scan(F32 floor, const Visitor& visitor) const {
+    const Var<uint32_t> pending = k_.variable(ballot(has_piece() & (piece_top_ >= floor)));
+    k_.when(*pending != 0, [&] {
+      k_.repeat([&] {
+        const U32 lanes = *pending;
+        visit(piece_of(count_bits(~lanes & (lanes - 1))), visitor);
+        pending.set(lanes & (lanes - 1));
+        return *pending != 0;
+      });
+    });
+  }
+
+  [[nodiscard]] F32 mass_from(F32 floor) const {
+    const Var<float> mass = k_.variable<float>();
+    scan(floor, [&](F32 logit, U32) { mass.add(select(logit >= floor, exp2(settings_.score(logit, top_)), 0.0F)); });
+    return block_sum(k_, *mass);
+  }
+
+  [[nodiscard]] U32 draw_from(F32 floor) const {
+    const Leader leader(k_, kNoToken);
+    scan(floor, [&](F32 logit, U32 token) {
+      leader.offer(select(logit >= floor, settings_.score(logit, top_) + settings_.noise(token), -kInfinity), token);
+    });
+    return best_in_block(k_, leader.choice()).token;
+  }
+
+  [[nodiscard]] F32 kth_largest(U32 rank) const {
+    // At least `rank` logits reach the `rank`-th largest of the pieces' maxima, or its first two bytes.
+    const Var<float> bound = k_.variable<float>(-kInfinity);
+    k_.when(rank <= p_.pieces(), [&] {
+      bound.set(score_of_key(
+          radix_select(k_, rank, 2, [&](const KeyCounter& count) { count(order_key(piece_top_), true); })));
+    });
+    const F32 floor = *bound;
+    return score_of_key(radix_select(k_, rank, 4, [&](const KeyCounter& count) {
+      scan(floor, [&](F32 logit, U32) { count(order_key(logit), max(logit, -kInfinity) >= floor); });
+    }));
+  }
+
+  /// Draws again until `token` passes the filters. The likeliest token always does.
+  void filter(const Var<uint32_t>& token, F32 piece_mass) const {
+    const Var<float> floor = k_.variable<float>(-kInfinity);
+    const Var<float> mass = k_.variable(block_sum(k_, piece_mass));
+    const Bool has_top_p = settings_.top_p < 1.0F;
+    k_.when(settings_.top_k - 1 < p_.vocabulary - 1, [&] {
+      floor.set(kth_largest(settings_.top_k));
+      k_.when(has_top_p, [&] { mass.set(mass_from(*floor)); });
+    });
+    const F32 least_likely = fma(log2(min(settings_.min_p, 1.0F)) * kLn2, settings_.temperature, top_);
+    floor.set(select(settings_.min_p > 0.0F, max(*floor, min(least_likely, top_)), *floor));
+
+    k_.repeat([&] {
+      const F32 logit = (logits_ + *token).load();
+      const F32 next_up = score_of_key(order_key(logit) + 1);
+      const Var<bool> passes = k_.variable(logit >= *floor);
+      k_.when(*passes & has_top_p & (logit < top_), [&] { passes.set(mass_from(next_up) < settings_.top_p * *mass); });
+      k_.sync_block();
+      k_.when(!*passes, [&] {
+        floor.set(max(*floor, next_up));
+        token.set(draw_from(*floor));
+      });
+      return !*passes;
+    });
+  }
+
+  KernelBuilder& k_;
+  const SampleProblem& p_;
+  TensorRef logits_;
+  Ptr<uint32_t>
+      summaries_;  // for each piece: key and token of its largest logit; from word 4, of its draw, and its mass
+  Settings settings_;
+  F32 top_;        // the row's largest logit
+  F32 piece_top_;  // the largest of this thread's piece
+};
+
+Kernel sample(const SampleProblem& p, const Target& target) {
+  KernelBuilder k(p.has_settings ? "sample" : "argmax", target, {.threads = kThreads, .blocks_per_sm = 2});
+  k.release_next_kernel();
+  k.await_previous_kernel();
+  Sampler sampler(k, p);
+  const U32 row = k.block_index();
+  const U32 blocks = k.block_count(1);
+  k.loop(k.warp() * blocks + k.block_index(1), p.pieces(), blocks * kWarps,
+         [&](U32 piece) { sampler.summarize(piece); });
+  k.when(is_last_to_arrive(k, k.global<uint32_t>("arrivals") + row, blocks, kThreads), [&] {
+    const U32 token = sampler.decide();
+    k.when(k.thread_index() == 0, [&] { (k.global<uint32_t>("tokens") + row).store(token); });
+  });
+  return k.finish();
+}
+
+}  // namespace
+
+void lower(const Sample& op, Plan& plan) {
+  constexpr int64_t kLargestVocabulary = 1 << 30;
+  constexpr int kFewestPiecesPerBlock = 4;
+  if (op.logits.cols > kLargestVocabulary) {
+    fail(ErrorKind::unsupported, "sample: logits has {} columns, more than {}", op.logits.cols, kLargestVocabulary);
+  }
+  const int64_t rows = op.logits.rows;
+  const SampleProblem problem{static_cast<int>(op.logits.cols), std::min(widest_run({op.logits}), 4), op.logits,
+                              static_cast<bool>(op.settings)};
+  const int64_t blocks = std::clamp<int64_t>(2 * plan.target().sm_count / rows, 1,
+                                             bitmill::ceil_div(problem.pieces(), kFewestPiecesPerBlock));
+  Args args;
+  args.tensor("logits", op.logits).tensor("settings", op.settings).tensor("tokens", op.tokens);
+  args.pointer("summaries", plan.scratch(rows * problem.pieces() * kSummaryWords * 4));
+  plan.launch(sample, problem, {rows, blocks}, args.pointer("arrivals", plan.counters(rows)));
+}
+
+}  // namespace bitmill::gpu
