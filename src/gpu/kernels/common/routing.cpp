@@ -32,7 +32,7 @@ void sort_front(std::vector<Candidate>& list, int count) {
 
 /// A lane's experts are adjacent, so that among equals the lowest lane has the lowest index.
 std::vector<Candidate> load_candidates(KernelBuilder& k, const Routing& routing, Ptr<float> logits) {
-  const int per_lane = bitmill::ceil_div(routing.experts, kWarpSize);
+  const int per_lane = ceil_div(routing.experts, kWarpSize);
   const int run = routing.aligned ? std::gcd(std::gcd(per_lane, routing.experts), 4) : 1;
   const bool full = routing.experts % kWarpSize == 0;
   std::vector<Candidate> list;

@@ -50,7 +50,7 @@ void launch_slabs(Plan& plan, Generator<Problem> generator, const Problem& probl
       const Slab slab{row, std::min(rows, y.rows - row), column, std::min(columns, y.cols - column)};
       const int64_t per_row = slab.columns / problem.run;
       const int64_t runs = slab.rows * per_row;
-      plan.launch(generator, problem, {bitmill::ceil_div(runs, kBlock.threads * runs_per_thread(problem.run))},
+      plan.launch(generator, problem, {ceil_div(runs, kBlock.threads * runs_per_thread(problem.run))},
                   inputs(slab).tensor("y", slab.of(y)).integer("runs", runs).integer("runs_per_row", per_row));
     }
   }

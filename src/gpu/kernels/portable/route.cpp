@@ -43,7 +43,7 @@ Kernel route(const RouteProblem& p, const Target& target) {
 void lower(const Route& op, Plan& plan) {
   const int64_t tokens = op.logits.rows;
   const int64_t sm_count = plan.target().sm_count;
-  const int64_t blocks = std::max(sm_count, bitmill::ceil_div(tokens, kWarps));
+  const int64_t blocks = std::max(sm_count, ceil_div(tokens, kWarps));
   plan.launch(route, RouteProblem{Routing(op), blocks == sm_count}, {blocks},
               Args().tensor("logits", op.logits).tensor("ids", op.ids).tensor("mix", op.mix).integer("tokens", tokens));
 }

@@ -27,9 +27,9 @@ int widest_run(std::initializer_list<Tensor> tensors) {
 RowShape::RowShape(int64_t row_width, int widest) : width(row_width), run(widest) {
   if (width > INT32_MAX) fail(ErrorKind::unsupported, "a row of {} elements is too long for the GPU", width);
   const int64_t all_runs = width / run;
-  const int64_t wanted = std::min<int64_t>(bitmill::ceil_div(all_runs, kUsualRuns), kLargestBlock);
+  const int64_t wanted = std::min<int64_t>(ceil_div(all_runs, kUsualRuns), kLargestBlock);
   threads = static_cast<int>(wanted > kWarpSize ? round_up(wanted, kWarpSize) : std::bit_ceil<uint64_t>(wanted));
-  const int64_t needed = bitmill::ceil_div(all_runs, threads);
+  const int64_t needed = ceil_div(all_runs, threads);
   runs = needed * run <= kMostValues && needed <= 2 * kUsualRuns ? static_cast<int>(needed) : std::min(16 / run, 8);
 }
 
@@ -38,7 +38,7 @@ BlockShape RowShape::block() const {
   return {.threads = size, .blocks_per_sm = kLargestBlock / size};
 }
 
-Grid RowShape::grid(int64_t rows) const { return {bitmill::ceil_div(rows, block().threads / threads)}; }
+Grid RowShape::grid(int64_t rows) const { return {ceil_div(rows, block().threads / threads)}; }
 
 RowSweep::RowSweep(KernelBuilder& k, const RowShape& shape) : k_(&k), shape_(shape) {
   const int rows = k.threads() / shape.threads;

@@ -29,11 +29,9 @@ struct SampleProblem {
   auto operator<=>(const SampleProblem&) const = default;
 
   /// The logits that a lane loads at once.
-  [[nodiscard]] int batch() const {
-    return std::min(round_up(bitmill::ceil_div(vocabulary, kThreads * kWarpSize), run), 16);
-  }
-  [[nodiscard]] int piece() const { return round_up(bitmill::ceil_div(vocabulary, kThreads), batch() * kWarpSize); }
-  [[nodiscard]] int pieces() const { return bitmill::ceil_div(vocabulary, piece()); }
+  [[nodiscard]] int batch() const { return std::min(round_up(ceil_div(vocabulary, kThreads * kWarpSize), run), 16); }
+  [[nodiscard]] int piece() const { return round_up(ceil_div(vocabulary, kThreads), batch() * kWarpSize); }
+  [[nodiscard]] int pieces() const { return ceil_div(vocabulary, piece()); }
 };
 
 struct Choice {
@@ -283,8 +281,8 @@ void lower(const Sample& op, Plan& plan) {
   const int64_t rows = op.logits.rows;
   const SampleProblem problem{static_cast<int>(op.logits.cols), std::min(widest_run({op.logits}), 4), op.logits,
                               static_cast<bool>(op.settings)};
-  const int64_t blocks = std::clamp<int64_t>(2 * plan.target().sm_count / rows, 1,
-                                             bitmill::ceil_div(problem.pieces(), kFewestPiecesPerBlock));
+  const int64_t blocks =
+      std::clamp<int64_t>(2 * plan.target().sm_count / rows, 1, ceil_div(problem.pieces(), kFewestPiecesPerBlock));
   Args args;
   args.tensor("logits", op.logits).tensor("settings", op.settings).tensor("tokens", op.tokens);
   args.pointer("summaries", plan.scratch(rows * problem.pieces() * kSummaryWords * 4));

@@ -1,0 +1,226 @@
+// True f32 matmul for many rows. Both operands go to shared memory as they lie, K along a row, through a ring of
+// asynchronous copies; a thread reads four values of K at a time and keeps up to 8x8 sums. Where large tiles would
+// leave SMs idle, a block's warps share out K instead of the tile.
+#include <array>
+
+#include "base/sizes.h"
+#include "gpu/kernels/common/chain.h"
+#include "gpu/kernels/common/math.h"
+#include "gpu/kernels/common/tensor_ref.h"
+#include "gpu/kernels/lower.h"
+#include "gpu/kernels/portable/file_matmul.h"
+#include "gpu/lang/async.h"
+
+namespace bitmill::gpu {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kLanesM = 4;
+constexpr int kLanesN = 8;
+constexpr int kChunk = 4;  // floats in one copy or shared load
+
+struct Tiling {
+  int thread_m, thread_n;
+  int warps_m, warps_n;  // the remaining warps split K
+  int depth;             // of K in one stage
+  int cost;              // of one multiply-add, in percent
+
+  auto operator<=>(const Tiling&) const = default;
+
+  [[nodiscard]] int m() const { return thread_m * kLanesM * warps_m; }
+  [[nodiscard]] int n() const { return thread_n * kLanesN * warps_n; }
+  [[nodiscard]] int splits() const { return kThreads / kWarpSize / (warps_m * warps_n); }
+  /// The padding puts the same chunk of eight successive rows in different banks.
+  [[nodiscard]] int pitch() const { return depth + kChunk; }
+  [[nodiscard]] int stage_floats() const { return (m() + n()) * pitch(); }
+};
+
+constexpr std::array<Tiling, 5> kTilings{{{8, 8, 4, 2, 16, 100},
+                                          {8, 8, 2, 1, 64, 110},
+                                          {8, 8, 1, 1, 64, 120},
+                                          {8, 4, 1, 1, 64, 140},
+                                          {4, 4, 1, 1, 128, 180}}};
+
+struct GemmProblem {
+  Tiling tiling;
+  int64_t cols = 0;
+  TensorKind x, w, y;
+  bool bias = false;
+  bool gated = false;
+  bool accumulate = false;
+  Activation activation = Activation::none;
+
+  auto operator<=>(const GemmProblem&) const = default;
+
+  [[nodiscard]] int outputs() const { return gated ? tiling.n() / 2 : tiling.n(); }
+};
+
+/// Copies one operand's rows of a stage, with zeros past the end of K.
+class StageLoader {
+ public:
+  /// `source_row` says which of the tensor's rows each of the tile's `rows` is.
+  StageLoader(KernelBuilder& k, const GemmProblem& p, const TensorRef& tensor, TensorKind kind, int rows,
+              const std::function<U32(U32)>& source_row)
+      : p_(p), asynchronous_(kind.aligned && p.cols % kChunk == 0) {
+    const int per_row = p.tiling.depth / kChunk;
+    const U32 row = k.thread_index() / per_row;
+    column_ = k.thread_index() % per_row * kChunk;
+    place_ = row * p.tiling.pitch() + column_;
+    row_step_ = kThreads / per_row;
+    for (int r = 0; r < rows; r += row_step_) sources_.push_back(tensor.row(source_row(row + r)));
+  }
+
+  void load(Ptr<float> stage, U32 start) const {
+    const U32 column = start + column_;
+    const Bool inside = p_.cols % p_.tiling.depth == 0 ? Bool(true) : column < p_.cols;
+    for (int i = 0; i < std::ssize(sources_); ++i) {
+      const Ptr<float> to = stage + place_ + i * row_step_ * p_.tiling.pitch();
+      if (asynchronous_) {
+        copy_async(to.as<uint8_t>(), (sources_[i] + select(inside, column, 0)).bytes(), inside);
+      } else {
+        to.store(sources_[i].load_within(column, kChunk, p_.cols));
+      }
+    }
+  }
+
+ private:
+  const GemmProblem& p_;
+  bool asynchronous_;
+  int row_step_;
+  U32 column_;
+  U32 place_;
+  std::vector<TensorRef> sources_;
+};
+
+/// `a` and `b` are the thread's first rows in a stage, at its warp's part of K.
+void multiply_stage(const Tiling& t, Ptr<float> a, Ptr<float> b, const Vars<float>& totals) {
+  Vals<float> sums = read(totals);
+  for (int depth = 0; depth < t.depth / t.splits(); depth += kChunk) {
+    std::vector<Vals<float>> rows;
+    for (int i = 0; i < t.thread_m; ++i) rows.push_back((a + depth + i * kLanesM * t.pitch()).load(kChunk));
+    for (int j = 0; j < t.thread_n; ++j) {
+      const Vals<float> column = (b + depth + j * kLanesN * t.pitch()).load(kChunk);
+      for (int c = 0; c < kChunk; ++c) {
+        for (int i = 0; i < t.thread_m; ++i)
+          sums[i * t.thread_n + j] = fma(rows[i][c], column[c], sums[i * t.thread_n + j]);
+      }
+    }
+  }
+  assign(totals, sums);
+}
+
+/// Adds up the splits' tiles of sums, which lie one after another in shared memory, and finishes them.
+void store_tile(KernelBuilder& k, const GemmProblem& p, Ptr<float> sums, int pitch, U32 first_row, U32 first_output) {
+  const Tiling& t = p.tiling;
+  const U32 column = k.thread_index() % p.outputs();
+  const U32 output = first_output + column;
+  k.when(output < k.scalar<uint32_t>("outputs"), [&] {
+    const F32 bias = p.bias ? (k.constant<float>("bias") + output).load() : 0.0F;
+    const U32 rows = min(k.scalar<uint32_t>("rows") - first_row, U32(t.m()));
+    k.loop(k.thread_index() / p.outputs(), rows, kThreads / p.outputs(), [&](U32 row) {
+      const auto total = [&](int offset) {
+        Vals<float> parts;
+        for (int s = 0; s < t.splits(); ++s)
+          parts.push_back((sums + row * pitch + column + (s * t.m() * pitch + offset)).load());
+        return sum(parts) * k.scalar<float>("scale");
+      };
+      F32 result = activate(p.activation, total(0) + bias);
+      if (p.gated) result = result * total(p.outputs());
+      const TensorRef y = TensorRef(k, "y", p.y).row(first_row + row) + output;
+      y.store(p.accumulate ? y.load() + result : result);
+    });
+  });
+}
+
+Kernel f32_matmul(const GemmProblem& p, const Target& target) {
+  const Tiling& t = p.tiling;
+  KernelBuilder k("f32_matmul", target,
+                  {.threads = kThreads,
+                   .blocks_per_sm = t.splits() == 1 && p.x.aligned && p.w.aligned && p.cols % kChunk == 0 ? 2 : 1});
+  k.release_next_kernel();
+  const int stages = std::min(4, chain_shared_bytes(target) / (4 * t.stage_floats()));
+  const int sums_pitch = t.n() + kLanesN;
+  const Ptr<float> memory = k.shared<float>(std::max(stages * t.stage_floats(), t.splits() * t.m() * sums_pitch));
+
+  const U32 rows = k.scalar<uint32_t>("rows");
+  const U32 outputs = k.scalar<uint32_t>("outputs");
+  const U32 first_row = k.block_index() % ceil_div(rows, t.m()) * t.m();
+  const U32 first_output = k.block_index() / ceil_div(rows, t.m()) * p.outputs();
+  const StageLoader x(k, p, {k, "x", p.x}, p.x, t.m(), [&](U32 r) { return min(first_row + r, rows - 1); });
+  const StageLoader w(k, p, {k, "w", p.w, ir::Cache::constant}, p.w, t.n(), [&](U32 r) {
+    return p.gated ? min(first_output + r % p.outputs(), outputs - 1) + r / p.outputs() * outputs
+                   : min(first_output + r, outputs - 1);
+  });
+  const auto stage = [&](U32 step) { return memory + step % stages * t.stage_floats(); };
+  const int64_t steps = ceil_div(p.cols, t.depth);
+  const auto fetch = [&](U32 step) {
+    k.when(step < steps, [&] {
+      x.load(stage(step), step * t.depth);
+      w.load(stage(step) + t.m() * t.pitch(), step * t.depth);
+    });
+    commit_copies(k);
+  };
+
+  // A 16-byte shared load costs half if every lane has the same address as lane ^ 1, or every lane as lane ^ 2.
+  const U32 lane_m = (k.lane() >> 1 & 1) | (k.lane() >> 3 & 2);
+  const U32 lane_n = (k.lane() & 1) | (k.lane() >> 1 & 6);
+  const U32 row = k.warp() % t.warps_m * (t.thread_m * kLanesM) + lane_m;
+  const U32 column = k.warp() / t.warps_m % t.warps_n * (t.thread_n * kLanesN) + lane_n;
+  const U32 split = t.splits() == 1 ? 0 : k.warp() / (t.warps_m * t.warps_n);
+  const U32 a = row * t.pitch() + split * (t.depth / t.splits());
+  const U32 b = (column + t.m()) * t.pitch() + split * (t.depth / t.splits());
+  const Vars<float> sums = k.variables<float>(t.thread_m * t.thread_n);
+
+  k.await_previous_kernel();
+  k.loop(stages - 1, fetch);
+  k.loop(steps, [&](U32 step) {
+    await_copies(k, stages - 2);
+    k.sync_block();
+    fetch(step + (stages - 1));
+    multiply_stage(t, stage(step) + a, stage(step) + b, sums);
+  });
+
+  k.sync_block();
+  const Ptr<float> mine = memory + (split * t.m() + row) * sums_pitch + column;
+  for (int i = 0; i < t.thread_m; ++i) {
+    for (int j = 0; j < t.thread_n; ++j)
+      (mine + (i * kLanesM * sums_pitch + j * kLanesN)).store(*sums[i * t.thread_n + j]);
+  }
+  k.sync_block();
+  store_tile(k, p, memory, sums_pitch, first_row, first_output);
+  return k.finish();
+}
+
+/// x as f32 with aligned rows, normalised if the op asks.
+Tensor prepare_x(const Matmul& op, Plan& plan) {
+  if (!op.norm && op.x.dtype == DType::f32 && TensorKind(op.x).aligned) return op.x;
+  const Tensor x = plan.scratch_tensor(DType::f32, op.x.rows, round_up(op.x.cols, kChunk)).col_range(0, op.x.cols);
+  if (op.norm) {
+    lower(Norm{.x = op.x, .y = x, .weight = op.norm.weight, .eps = op.norm.eps}, plan);
+  } else {
+    lower(Elementwise{.a = op.x, .y = x}, plan);
+  }
+  return x;
+}
+
+}  // namespace
+
+void lower_f32_matmul(const Matmul& op, const FileWeights& weights, Plan& plan) {
+  const Matrix& matrix = weights.first;
+  // Nothing says that a caller's f32 weights lie on four bytes, and only the other kernel can read them otherwise.
+  if (std::bit_cast<uintptr_t>(matrix.streams[0]) % 4 != 0) return lower_file_matvec(op, weights, plan);
+  const Tensor w{std::bit_cast<void*>(matrix.streams[0]), DType::f32, matrix.rows, matrix.cols};
+  const Tensor x = prepare_x(op, plan);
+
+  const auto tiles = [&](const Tiling& t) { return ceil_div(x.rows, t.m()) * ceil_div(matrix.rows, t.n()); };
+  const Tiling tiling = std::ranges::min(kTilings, {}, [&](const Tiling& t) {
+    return ceil_div(tiles(t), plan.target().sm_count) * t.m() * t.n() * t.cost;
+  });
+  const GemmProblem problem{tiling,        matrix.cols,  x, w, op.y, static_cast<bool>(op.bias), weights.gated,
+                            op.accumulate, op.activation};
+  Args args;
+  args.tensor("x", x).tensor("w", w).tensor("y", op.y).tensor("bias", op.bias).real("scale", matrix.scale);
+  plan.launch(f32_matmul, problem, {tiles(tiling)}, args.integer("rows", x.rows).integer("outputs", op.y.cols));
+}
+
+}  // namespace bitmill::gpu

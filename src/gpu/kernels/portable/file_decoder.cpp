@@ -1,0 +1,93 @@
+#include "gpu/kernels/portable/file_decoder.h"
+
+#include <numeric>
+
+#include "base/sizes.h"
+
+namespace bitmill::gpu {
+namespace {
+
+constexpr int kWidestLoad = 16;
+constexpr int kMostWeights = 32;
+
+enum FieldIndex { kCode, kScale, kMin, kOuterScale, kOuterMin };
+
+}  // namespace
+
+FileLayout::FileLayout(const Matrix& matrix) : format(matrix.format), cols(matrix.cols), block(format->block) {
+  const BitRun& codes = format->code.low;
+  if (format->is_dense()) block = static_cast<int>(std::gcd(cols, 8 * kWidestLoad / codes.width));
+  for (int s = 0; s < kMaxStreams; ++s) {
+    const auto misplacement = static_cast<int>(std::bit_cast<uintptr_t>(matrix.streams[s]) % kWidestLoad);
+    alignment[s] = block_bytes(s) == 0 ? 1 : std::gcd(std::gcd(misplacement, block_bytes(s)), kWidestLoad);
+  }
+  // Narrow loads each walk over all the cache lines that the warp's units touch, so those units are shorter.
+  const int bytes = alignment[0] >= 4 || format->is_dense() ? kWidestLoad : kWidestLoad / 2;
+  const int weights = std::min({static_cast<int>(std::bit_ceil(8U * bytes / codes.width)), kMostWeights, block});
+  std::vector<int> digits(std::countr_zero(static_cast<unsigned>(block)));
+  std::iota(digits.begin(), digits.end(), 0);
+  std::ranges::sort(digits, {}, [&](int d) { return codes.strides[d]; });
+  for (int i = 0; 1 << i < weights; ++i) unit_digits |= 1U << digits[i];
+}
+
+int FileLayout::unit_registers() const {
+  const int part_bits = 8 * std::min(alignment[0], 4);
+  const auto parts = [&](int bits) { return ceil_div(unit_weights() * bits, part_bits); };
+  const int codes = parts(format->code.low.width);
+  const int high_codes = format->code.high.width == 0 ? 0 : format->code.high.strides[0] < 8 ? 2 : codes;
+  return codes + high_codes + (format->is_dense() ? 0 : format->outer_scale ? 4 : format->min ? 2 : 1);
+}
+
+std::vector<int> FileLayout::unit_columns() const {
+  std::vector<int> columns;
+  for (uint32_t i = 0; i <= unit_digits; ++i) {
+    if ((i & ~unit_digits) == 0) columns.push_back(static_cast<int>(i));
+  }
+  return columns;
+}
+
+U32 FileLayout::first_column(U32 unit) const {
+  U32 column = 0;
+  for (int digit = 0, used = 0; 1 << digit < block; ++digit) {
+    if ((unit_digits >> digit & 1) != 0) continue;
+    column = column | (unit & 1 << used) << (digit - used);
+    ++used;
+  }
+  return column;
+}
+
+LoadedUnit::LoadedUnit(const FileLayout& layout, const FileRow& row, U32 block, U32 unit) : format_(layout.format) {
+  std::vector<BlockBytes> streams;
+  for (int s = 0; s < kMaxStreams; ++s) {
+    streams.emplace_back(row[s] + mul_wide(block, layout.block_bytes(s)), layout.alignment[s]);
+  }
+  const auto load = [&](const Field& field, int weights_per_element) {
+    Elements elements{layout.unit_columns(), (~layout.unit_digits & (layout.block - 1)) / weights_per_element,
+                      layout.first_column(unit) / weights_per_element};
+    for (int& i : elements.fixed) i /= weights_per_element;
+    fields_.emplace_back(field, streams[field.stream], elements);
+  };
+  load(format_->code, 1);
+  load(format_->scale, format_->group);
+  load(format_->min, format_->group);
+  load(format_->outer_scale, layout.block);
+  load(format_->outer_min, layout.block);
+}
+
+F32 LoadedUnit::weight(int column) const {
+  const BiasedNumber code = fields_[kCode].number(column);
+  if (format_->is_dense()) return code.value();
+  const auto product = [&](FieldIndex inner, FieldIndex outer) {
+    return fields_[inner].number(column / format_->group).value() * fields_[outer].number(0).value();
+  };
+  const F32 scale = product(kScale, kOuterScale) * code.unit;
+  const F32 min = format_->min ? product(kMin, kOuterMin) * format_->min_sign : 0.0F;
+  if (code.offset == 0) return fma(code.raw, scale, min);
+  // Taking the offset away once for the group saves an instruction a weight. That is safe if the offset is not much
+  // larger than the codes, or if its product with the scale is exact, as it is for a lone 16-bit scale.
+  const bool exact = !format_->min && !format_->outer_scale && format_->scale.bits() <= 16 && code.offset < 0x1p16F;
+  if (code.offset < 256 || exact) return fma(code.raw, scale, fma(scale, -code.offset, min));
+  return fma(code.raw - code.offset, scale, min);
+}
+
+}  // namespace bitmill::gpu
