@@ -26,17 +26,17 @@ class FieldWriter {
 
   /// The block starts out as zeros.
   void write(const Streams& block, int index, uint32_t bits) const {
-    if (!field_) return;
-    put(block[field_.stream], places_[index].first, bits & ((uint64_t{1} << field_.low.width) - 1));
-    put(block[field_.stream], places_[index].second, uint64_t{bits} >> field_.low.width);
+    put(block[field_.stream], places_[index].first, field_.low.width, bits & ((uint64_t{1} << field_.low.width) - 1));
+    put(block[field_.stream], places_[index].second, field_.high.width, uint64_t{bits} >> field_.low.width);
   }
 
   Levels levels;
 
  private:
-  static void put(std::byte* block, int position, uint64_t bits) {
-    std::byte* byte = block + position / 8;
-    for (bits <<= position % 8; bits != 0; bits >>= 8) *byte++ |= static_cast<std::byte>(bits);
+  static void put(std::byte* block, unsigned position, unsigned width, uint64_t bits) {
+    bits <<= position % 8;
+    for (unsigned byte = position / 8; 8 * byte < position + width; ++byte, bits >>= 8)
+      block[byte] |= static_cast<std::byte>(bits);
   }
 
   const Field& field_;
@@ -115,8 +115,9 @@ class BlockEncoder {
     min_.write(block, index, min.bits);
     const float inverse = inverse_of(unit.scale * scale.value);
     const float offset = unit.offset * min.value;
-    for (int i = 0; i < format_.group; ++i) {
-      code_.write(block, index * format_.group + i, code_.levels.nearest((weights[i] - offset) * inverse).bits);
+    for (int i = 0; i < format_.group; i += kLanes) {
+      const auto codes = code_.levels.nearest_bits((load_lanes(&weights[i]) - offset) * inverse);
+      for (int lane = 0; lane < kLanes; ++lane) code_.write(block, index * format_.group + i + lane, codes[lane]);
     }
   }
 

@@ -5,43 +5,48 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <limits>
 
 namespace bitmill {
 namespace {
 
-constexpr int kStarts = 5;       // on each side of the line that spans the range exactly
-constexpr int kPolishSteps = 3;  // further steps from the best of them
+constexpr int kPolishSteps = 3;  // further steps from the best start
 
-Lanes load(std::span<const float> weights, size_t first) {
-  Lanes lanes;
-  std::memcpy(&lanes, &weights[first], sizeof(lanes));
-  return lanes;
-}
+/// On each side of the line that spans the range exactly. 8-bit codes are too fine for a search to be worth its time.
+int starts_for(const Levels& codes) { return codes.count() > 64 ? 0 : 5; }
 
 float sum(Lanes lanes) { return (lanes[0] + lanes[1]) + (lanes[2] + lanes[3]); }
+
+/// Over a group, of the codes q and the residuals r.
+struct Sums {
+  float q, qq, r, qr, rr;
+};
+
+template <class Round>
+[[gnu::always_inline]] inline Sums sums_of(std::span<const float> weights, Line line, Round round) {
+  const float inverse = inverse_of(line.scale);
+  Lanes q{}, qq{}, r{}, qr{}, rr{};
+  for (size_t i = 0; i < weights.size(); i += kLanes) {
+    const Lanes x = load_lanes(&weights[i]) - line.offset;
+    const Lanes code = round(x * inverse);
+    const Lanes residual = x - code * line.scale;
+    q += code;
+    qq += code * code;
+    r += residual;
+    qr += code * residual;
+    rr += residual * residual;
+  }
+  return {sum(q), sum(qq), sum(r), sum(qr), sum(rr)};
+}
 
 class Search {
  public:
   Search(std::span<const float> weights, const Levels& codes, Freedom freedom, Line fallback)
       : weights_(weights), codes_(codes), freedom_(freedom), best_(fallback) {}
 
-  /// Regresses the residuals r, not the weights, on the codes q: that keeps the error precise at 8 bits.
+  /// Regresses the residuals, not the weights, on the codes: that keeps the error precise at 8 bits.
   void step_from(Line line) {
-    const float inverse = inverse_of(line.scale);
-    Lanes q_lanes{}, qq_lanes{}, r_lanes{}, qr_lanes{}, rr_lanes{};
-    for (size_t i = 0; i < weights_.size(); i += kLanes) {
-      const Lanes x = load(weights_, i) - line.offset;
-      const Lanes code = codes_.round(x * inverse);
-      const Lanes residual = x - code * line.scale;
-      q_lanes += code;
-      qq_lanes += code * code;
-      r_lanes += residual;
-      qr_lanes += code * residual;
-      rr_lanes += residual * residual;
-    }
-    const float q = sum(q_lanes), qq = sum(qq_lanes), r = sum(r_lanes), qr = sum(qr_lanes);
+    const auto [q, qq, r, qr, rr] = codes_.with_rounding([&](auto round) { return sums_of(weights_, line, round); });
     const auto n = static_cast<float>(weights_.size());
 
     float shift = 0;
@@ -50,7 +55,7 @@ class Search {
       if (freedom_.offset == Freedom::Offset::negative) shift = std::min(shift, -line.offset);
     }
     const float tilt = qq > 0 ? (qr - shift * q) / qq : 0;
-    const float error = sum(rr_lanes) - tilt * tilt * qq - shift * (2 * r - n * shift);
+    const float error = rr - tilt * tilt * qq - shift * (2 * r - n * shift);
     if (error < least_) {
       least_ = error;
       best_ = {line.scale + tilt, line.offset + shift};
@@ -78,11 +83,12 @@ Line fit_with_offset(std::span<const float> weights, const Levels& codes, Freedo
   if (freedom.offset == Freedom::Offset::negative) low = std::min(low, 0.0F);
   const float steps = codes.highest();  // such codes start at 0
   Search search(weights, codes, freedom, {(high - low) / steps, low});
-  for (int start = -kStarts; start <= kStarts; ++start) {
+  const int starts = starts_for(codes);
+  for (int start = -starts; start <= starts; ++start) {
     const float excess = 0.25F + 0.2F * static_cast<float>(start);  // in codes; clipping pays more often than not
     const float scale = (high - low) / (steps + excess);
     // The excess goes to the low end, both ends and the high end in turn.
-    const float offset = low + scale * excess * 0.5F * static_cast<float>((start + kStarts) % 3);
+    const float offset = low + scale * excess * 0.5F * static_cast<float>((start + starts) % 3);
     search.step_from({scale, freedom.offset == Freedom::Offset::negative ? std::min(offset, 0.0F) : offset});
   }
   return search.polished();
@@ -93,10 +99,11 @@ Line fit_through_zero(std::span<const float> weights, const Levels& codes, Freed
   const float step = (codes.highest() - codes.lowest()) / static_cast<float>(codes.count() - 1);
   const float end = freedom.negative_scale ? codes.extreme() : std::copysign(codes.highest(), peak);
   Search search(weights, codes, freedom, {peak / end, 0});
-  for (int start = -kStarts; start <= kStarts; ++start) {
+  const int starts = starts_for(codes);
+  for (int start = -starts; start <= starts; ++start) {
     // With many codes, giving up a few costs little, and each start is a fresh draw of the rounding errors.
     const float inward =
-        static_cast<float>(start) * 0.2F + (codes.count() > 32 ? 0.3F * static_cast<float>(start + kStarts) : 0);
+        static_cast<float>(start) * 0.2F + (codes.count() > 32 ? 0.3F * static_cast<float>(start + starts) : 0);
     search.step_from({peak / (end - std::copysign(step, end) * inward), 0});
     // A lopsided table may suit the group better the other way round.
     if (!codes.is_uniform() && freedom.negative_scale && start % 2 == 0) {
@@ -109,14 +116,7 @@ Line fit_through_zero(std::span<const float> weights, const Levels& codes, Freed
 }  // namespace
 
 float line_error(std::span<const float> weights, const Levels& codes, Line line) {
-  const float inverse = inverse_of(line.scale);
-  Lanes squares{};
-  for (size_t i = 0; i < weights.size(); i += kLanes) {
-    const Lanes x = load(weights, i) - line.offset;
-    const Lanes residual = x - codes.round(x * inverse) * line.scale;
-    squares += residual * residual;
-  }
-  return sum(squares);
+  return codes.with_rounding([&](auto round) { return sums_of(weights, line, round).rr; });
 }
 
 Line fit_line(std::span<const float> weights, const Levels& codes, Freedom freedom) {

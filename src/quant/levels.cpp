@@ -25,7 +25,6 @@ Levels::Levels(const Field& field, float if_absent) : encoding_(field.encoding) 
 }
 
 Level Levels::nearest(float x) const {
-  if (uniform_) return levels_[static_cast<size_t>(round(Lanes{x})[0] - lowest())];
   if (is_listed()) return levels_[std::ranges::lower_bound(midpoints_, x) - midpoints_.begin()];
   if (encoding_ == Encoding::f32) return {x, std::bit_cast<uint32_t>(x)};
   const uint16_t bits = encoding_ == Encoding::f16 ? float_to_f16(x) : float_to_bf16(x);
@@ -38,14 +37,12 @@ void Levels::around(float x, int reach, std::vector<Level>& out) const {
   out.assign(levels_.begin() + std::max(above - reach, 0), levels_.begin() + std::min(above + reach, count()));
 }
 
-Lanes Levels::round_to_table(Lanes x) const {
-  Lanes rounded = Lanes{} + lowest();
-  if (count() > 16) {
-    for (int lane = 0; lane < kLanes; ++lane) rounded[lane] = nearest(x[lane]).value;
-  } else {
-    for (int i = 1; i < count(); ++i) rounded = x > midpoints_[i - 1] ? Lanes{} + levels_[i].value : rounded;
-  }
-  return rounded;
+std::array<uint32_t, kLanes> Levels::nearest_bits(Lanes x) const {
+  if (!uniform_ && count() > 16)
+    return {nearest(x[0]).bits, nearest(x[1]).bits, nearest(x[2]).bits, nearest(x[3]).bits};
+  const Indices index =
+      uniform_ ? __builtin_convertvector(round_between(x, lowest(), highest()) - lowest(), Indices) : index_in_table(x);
+  return {levels_[index[0]].bits, levels_[index[1]].bits, levels_[index[2]].bits, levels_[index[3]].bits};
 }
 
 }  // namespace bitmill
