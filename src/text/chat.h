@@ -20,7 +20,7 @@ struct ChatMessage {
 /// Immutable, cheap to copy, and safe to share between threads. It keeps no reference to the checkpoint.
 ///
 /// A prompt's text is `prompt.str()`, and its ids are `tokenizer.encode_prompt(prompt)`: there, text from the
-/// messages never becomes a control token, and the only BOS is the one that the template writes.
+/// messages never becomes a control token, and a model that wants a BOS gets one, whoever writes it.
 class ChatTemplate {
  public:
   /// Whether the checkpoint has a template. Base models have none.

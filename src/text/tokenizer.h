@@ -30,7 +30,7 @@ class Tokenizer {
 
   /// Invalid UTF-8 is read as U+FFFD.
   [[nodiscard]] std::vector<int32_t> encode(std::string_view text, EncodeOptions options = {}) const;
-  /// For a rendered chat prompt, which holds its own BOS: adds nothing, and finds control tokens only outside the marks.
+  /// For a rendered chat prompt: finds control tokens only outside the marks, and adds only a BOS that is missing.
   [[nodiscard]] std::vector<int32_t> encode_prompt(const MarkedText& prompt) const;
   /// A whole text, without its control tokens.
   [[nodiscard]] std::string decode(std::span<const int32_t> ids) const;

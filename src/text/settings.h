@@ -1,0 +1,27 @@
+// What a checkpoint says about text besides its tokenizer: the tokens that have a role, and the chat templates.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace bitmill {
+class Checkpoint;
+}
+
+namespace bitmill::text {
+
+using NamedTexts = std::map<std::string, std::string, std::less<>>;
+
+/// The text of "bos_token", "eos_token" and their like, for those that the model has.
+NamedTexts read_named_tokens(const Checkpoint& checkpoint);
+
+/// Jinja sources by name: "default", and for some models "tool_use".
+NamedTexts read_chat_templates(const Checkpoint& checkpoint);
+
+/// Every `eos_token_id` of a folder's config and generation config.
+std::vector<int64_t> read_end_tokens(const Checkpoint& checkpoint);
+
+}  // namespace bitmill::text

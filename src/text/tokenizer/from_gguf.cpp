@@ -1,0 +1,221 @@
+// A GGUF file stores the tokens, but only names the rest of its tokenizer. This file knows what the names stand for.
+#include <algorithm>
+#include <array>
+
+#include "base/error.h"
+#include "io/checkpoint.h"
+#include "text/tokenizer/spec.h"
+
+namespace bitmill {
+namespace {
+
+using namespace text;
+
+std::string llama3_words(std::string_view letters, std::string_view digits) {
+  return fmt::format(R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{0}]+|{1}|)"
+                     R"( ?[^\s{0}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)",
+                     letters, digits);
+}
+
+/// Cuts where lower case turns to upper.
+std::string cased_words(std::string_view ending, std::string_view digits) {
+  return fmt::format(R"({0}{1}*{2}+{3}|{0}{1}+{2}*{3}|{4}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+)",
+                     R"([^\r\n\p{L}\p{N}]?)", R"([\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}])", R"([\p{Ll}\p{Lm}\p{Lo}\p{M}])",
+                     ending, digits);
+}
+
+/// A byte-level tokenizer's steps. The file's own keys override `nfc` and `add_bos`.
+struct Recipe {
+  std::vector<std::string_view> names;  // values of tokenizer.ggml.pre
+  std::vector<std::string> patterns;    // each cuts the words of the one before
+  bool nfc = false;
+  bool whole_words = false;
+  bool add_bos = false;
+};
+
+Recipe find_recipe(std::string_view name) {
+  constexpr std::string_view kLetter = R"(\p{L})";
+  constexpr std::string_view kDigit = R"(\p{N})";
+  constexpr std::string_view kThreeDigits = R"(\p{N}{1,3})";
+  const std::string gpt2(kGpt2Words);
+  const std::string llama3 = llama3_words(kLetter, kThreeDigits);
+  const std::string qwen2 = llama3_words(kLetter, kDigit);
+  const std::vector<Recipe> recipes = {
+      {{"gpt-2", "phi-2", "roberta-bpe", "exaone4"}, {gpt2}},
+      {{"mpt", "olmo"}, {gpt2}, /*nfc=*/true},
+      {{"smollm", "starcoder", "refact", "command-r", "exaone", "minerva-7b"}, {std::string(kDigit), gpt2}},
+      {.names = {"llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2"},
+       .patterns = {llama3},
+       .whole_words = true,
+       .add_bos = true},
+      {{"smaug-bpe", "dbrx"}, {llama3}},
+      {{"qwen2", "deepseek-r1-qwen"}, {qwen2}, /*nfc=*/true},
+      {{"stablelm2"}, {qwen2}},
+      {{"qwen35"}, {llama3_words(R"(\p{L}\p{M})", kDigit)}, /*nfc=*/true},
+      {.names = {"tekken", "pixtral"}, .patterns = {cased_words("", kDigit)}, .whole_words = true, .add_bos = true},
+      {{"gpt-4o", "llama4"}, {cased_words("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", kThreeDigits)}},
+      {{"deepseek-coder"},
+       {R"([\r\n])", R"(\s?\p{L}+)", R"(\s?\p{P}+)", R"([\u0800-\u9FA5\uAC00-\uD7FF]+)", std::string(kDigit)}},
+  };
+  for (const Recipe& recipe : recipes) {
+    if (std::ranges::count(recipe.names, name) > 0) return recipe;
+  }
+  fail(ErrorKind::unsupported, "the pre-tokenizer \"{}\" (tokenizer.ggml.pre) is not supported", name);
+}
+
+/// A conversion keeps one end token and loses the others of generation_config.json, so they are known by their text.
+constexpr std::array kEndTokens = {"<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>",      "<|eom_id|>",
+                                   "<end_of_turn>", "<eos>",      "<turn|>",         "<|tool_response>"};
+
+TokenKind kind_of(int64_t type) {
+  switch (type) {
+    case 2:  // unknown
+    case 3: return TokenKind::control;
+    case 4: return TokenKind::added;
+    case 5: return TokenKind::unused;
+    default: return TokenKind::normal;  // or a byte
+  }
+}
+
+class Reader {
+ public:
+  explicit Reader(const GgufMetadata& metadata) : metadata_(metadata) {}
+
+  TokenizerSpec read() && {
+    const std::string_view model = metadata_.string(key("model")).value_or("none");
+    if (model == "none" || model == "no_vocab") fail(ErrorKind::bad_file, "the file holds no tokenizer");
+    read_tokens();
+    if (model == "gpt2") {
+      read_byte_level();
+    } else if (model == "llama") {
+      read_sentence_piece();
+    } else if (model == "gemma4") {
+      read_gemma4();
+    } else if (model == "bert") {
+      read_word_piece();
+    } else {
+      fail(ErrorKind::unsupported, "the tokenizer \"{}\" (tokenizer.ggml.model) is not supported", model);
+    }
+    for (const std::optional<int32_t> end : {spec_.eos, id("eot"), id("eom")}) {
+      if (end) spec_.end_tokens.push_back(*end);
+    }
+    return std::move(spec_);
+  }
+
+ private:
+  static std::string key(std::string_view name) { return fmt::format("tokenizer.ggml.{}", name); }
+
+  [[nodiscard]] bool flag(std::string_view name, bool fallback) const {
+    return metadata_.boolean(key(name)).value_or(fallback);
+  }
+
+  /// Converters write -1, signed or not, for a token that is missing.
+  [[nodiscard]] std::optional<int32_t> id(std::string_view role, int64_t fallback = kNoToken) const {
+    const int64_t value = metadata_.integer(key(role) + "_token_id").value_or(fallback);
+    return vocabulary_->contains(value) ? std::optional(static_cast<int32_t>(value)) : std::nullopt;
+  }
+
+  void check_count(std::string_view name, int64_t count, int64_t tokens) const {
+    if (count != tokens) fail(ErrorKind::bad_file, "{} has {} entries for {} tokens", key(name), count, tokens);
+  }
+
+  void read_tokens() {
+    const std::vector<std::string_view> tokens = metadata_.strings(key("tokens"));
+    if (tokens.empty()) fail(ErrorKind::bad_file, "{} is missing or empty", key("tokens"));
+    std::vector<int64_t> types = metadata_.integers(key("token_type"));
+    if (types.empty()) types.assign(tokens.size(), 1);
+    check_count("token_type", std::ssize(types), std::ssize(tokens));
+    vocabulary_->reserve(tokens.size());
+    for (int32_t i = 0; i < std::ssize(tokens); ++i) vocabulary_->set(i, tokens[i], kind_of(types[i]));
+    for (const std::string_view text : kEndTokens) {
+      const int32_t end = vocabulary_->find(text);
+      if (end == kNoToken || vocabulary_->kind(end) < TokenKind::added) continue;
+      vocabulary_->set_kind(end, TokenKind::control);
+      spec_.end_tokens.push_back(end);
+    }
+    for (int32_t i = 0; i < vocabulary_->size(); ++i) {
+      const TokenKind kind = vocabulary_->kind(i);
+      if (kind >= TokenKind::added) spec_.added.push_back({.id = i, .control = kind == TokenKind::control});
+    }
+    spec_.vocabulary = vocabulary_;
+    spec_.bos = id("bos");
+    spec_.eos = id("eos");
+  }
+
+  void read_framing(bool add_bos, bool add_eos = false) {
+    if (spec_.bos && flag("add_bos_token", add_bos)) spec_.before = {*spec_.bos};
+    if (spec_.eos && flag("add_eos_token", add_eos)) spec_.after = {*spec_.eos};
+  }
+
+  void read_merges(BpeOptions options) {
+    if (!metadata_.contains(key("merges"))) fail(ErrorKind::bad_file, "{} is missing", key("merges"));
+    std::vector<MergeRule> merges;
+    for (const std::string_view line : metadata_.strings(key("merges"))) merges.push_back(parse_merge(line));
+    spec_.model = bpe_from_merges(vocabulary_, merges, options);
+  }
+
+  void read_byte_level() {
+    std::optional<std::string_view> name = metadata_.string(key("pre"));
+    if (!name && metadata_.string("general.architecture") == "gpt2") name = "gpt-2";
+    if (!name) fail(ErrorKind::unsupported, "{} is missing; convert the model again with current tools", key("pre"));
+    const Recipe recipe = find_recipe(*name);
+    if (flag("normalizer.nfc", recipe.nfc)) spec_.normalizers.push_back(normal_form(unicode::Form::nfc));
+    if (flag("add_space_prefix", false)) spec_.pre_tokenizers.push_back(ensure_prefix(" ", Prefix::always));
+    for (const std::string& pattern : recipe.patterns) spec_.pre_tokenizers.push_back(split(Pattern(pattern)));
+    spec_.pre_tokenizers.push_back(spell_bytes());
+    read_merges({.whole_words = recipe.whole_words});
+    read_framing(recipe.add_bos);
+  }
+
+  BpeOptions read_space_marks(bool add_space) {
+    spec_.spelling = Spelling::space_mark;
+    spec_.adds_space = flag("add_space_prefix", add_space);
+    if (spec_.adds_space) spec_.normalizers.push_back(prepend(" "));
+    spec_.normalizers.push_back(replace(Pattern::literal(" "), std::string(kSpaceMark)));
+    const int32_t unknown = id("unknown", vocabulary_->find("<unk>")).value_or(kNoToken);
+    return {.unknown = unknown, .fuse_unknown = true, .byte_fallback = true};
+  }
+
+  void read_sentence_piece() {
+    const std::vector<double> stored = metadata_.reals(key("scores"));
+    check_count("scores", std::ssize(stored), vocabulary_->size());
+    if (flag("remove_extra_whitespaces", false)) {
+      spec_.normalizers.push_back(replace(Pattern(R"(\A +| (?= |\z))"), ""));
+    }
+    const std::vector<float> scores(stored.begin(), stored.end());
+    spec_.model = bpe_from_scores(vocabulary_, scores, read_space_marks(/*add_space=*/true));
+    spec_.bos = id("bos", vocabulary_->find("<s>"));
+    spec_.eos = id("eos", vocabulary_->find("</s>"));
+    read_framing(/*add_bos=*/true);
+  }
+
+  void read_gemma4() {
+    read_merges(read_space_marks(/*add_space=*/false));
+    read_framing(/*add_bos=*/true);
+    if (spec_.bos) spec_.before = {*spec_.bos};  // the model needs it, and early files say otherwise
+  }
+
+  /// The conversion turns "word" into "▁word" and "##s" into "s".
+  void read_word_piece() {
+    spec_.spelling = Spelling::space_mark;
+    spec_.adds_space = true;
+    const bool lower = flag("normalizer.lowercase", vocabulary_->find("▁A") == kNoToken);  // older files do not say
+    spec_.normalizers = {
+        bert_normalizer({.strip_accents = flag("normalizer.strip_accents", lower), .lowercase = lower})};
+    spec_.pre_tokenizers = {bert_words()};
+    spec_.model = word_piece(vocabulary_, {.unknown = id("unknown", vocabulary_->find("[UNK]")).value_or(kNoToken),
+                                           .first_prefix = std::string(kSpaceMark)});
+    if (const auto cls = id("cls", spec_.bos.value_or(vocabulary_->find("[CLS]")))) spec_.before = {*cls};
+    if (const auto sep = id("seperator", vocabulary_->find("[SEP]"))) spec_.after = {*sep};  // GGUF's spelling
+  }
+
+  const GgufMetadata& metadata_;
+  std::shared_ptr<Vocabulary> vocabulary_ = std::make_shared<Vocabulary>();
+  TokenizerSpec spec_;
+};
+
+}  // namespace
+
+TokenizerSpec read_gguf_tokenizer(const Checkpoint& checkpoint) { return Reader(checkpoint.metadata()).read(); }
+
+}  // namespace bitmill

@@ -1,0 +1,269 @@
+// Reads tokenizer.json, the format of the `tokenizers` library. Its truncation and padding are left out on purpose.
+#include <charconv>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "io/checkpoint.h"
+#include "text/settings.h"
+#include "text/tokenizer/spec.h"
+
+namespace bitmill {
+namespace {
+
+using namespace text;
+
+/// Null if absent. Unlike `Json::value`, it copies nothing.
+const Json& field(const Json& object, const char* name) {
+  static const Json null;
+  return object.contains(name) ? object[name] : null;
+}
+
+const std::string& string_of(const Json& value) { return value.get_ref<const std::string&>(); }
+
+std::string string_or(const Json& value, const char* fallback) { return value.is_null() ? fallback : string_of(value); }
+
+bool flag(const Json& object, const char* name, bool fallback = false) {
+  const Json& value = field(object, name);
+  return value.is_null() ? fallback : value.get<bool>();
+}
+
+[[noreturn]] void refuse(std::string_view part, std::string_view name) {
+  fail(ErrorKind::unsupported, "the {} \"{}\" in tokenizer.json is not supported", part, name);
+}
+
+/// Calls `body(type, step)` for each step of a stage, which is null, one step, or a Sequence under the key `list`.
+void for_each_step(const Json& stage, const char* list,
+                   const std::function<void(const std::string&, const Json&)>& body) {
+  if (stage.is_null()) return;
+  const std::string& type = string_of(stage.at("type"));
+  if (type != "Sequence") return body(type, stage);
+  for (const Json& step : stage.at(list)) for_each_step(step, list, body);
+}
+
+Pattern read_pattern(const Json& step) {
+  const Json& pattern = step.at("pattern");
+  if (pattern.contains("Regex")) return Pattern(string_of(pattern["Regex"]));
+  return Pattern::literal(string_of(pattern.at("String")));
+}
+
+Delimiter read_delimiter(const Json& step) {
+  const std::string name = string_or(field(step, "behavior"), "Isolated");
+  if (name == "Isolated") return Delimiter::isolated;
+  if (name == "Removed") return Delimiter::removed;
+  if (name == "MergedWithPrevious") return Delimiter::merged_with_previous;
+  if (name == "MergedWithNext") return Delimiter::merged_with_next;
+  if (name == "Contiguous") return Delimiter::contiguous;
+  refuse("split behavior", name);
+}
+
+Prefix read_prefix(const Json& step) {
+  if (!flag(step, "add_prefix_space", true)) return Prefix::never;
+  const std::string name = string_or(field(step, "prepend_scheme"), "always");
+  if (name == "always") return Prefix::always;
+  if (name == "first") return Prefix::first;
+  if (name == "never") return Prefix::never;
+  refuse("prepend scheme", name);
+}
+
+Normalizer read_normalizer(const std::string& type, const Json& step) {
+  if (type == "NFC") return normal_form(unicode::Form::nfc);
+  if (type == "NFD") return normal_form(unicode::Form::nfd);
+  if (type == "NFKC") return normal_form(unicode::Form::nfkc);
+  if (type == "NFKD") return normal_form(unicode::Form::nfkd);
+  if (type == "Lowercase") return lowercase();
+  if (type == "StripAccents") return strip_marks();
+  if (type == "Strip") return strip_spaces(flag(step, "strip_left"), flag(step, "strip_right"));
+  if (type == "Prepend") return prepend(string_of(step.at("prepend")));
+  if (type == "Replace") return replace(read_pattern(step), string_of(step.at("content")));
+  if (type != "BertNormalizer") refuse("normalizer", type);
+  const bool lower = flag(step, "lowercase", true);
+  return bert_normalizer({.clean = flag(step, "clean_text", true),
+                          .space_han = flag(step, "handle_chinese_chars", true),
+                          .strip_accents = flag(step, "strip_accents", lower),
+                          .lowercase = lower});
+}
+
+/// The pre-tokenizers that only cut.
+PreTokenizer read_splitter(const std::string& type, const Json& step) {
+  if (type == "Split") return split(read_pattern(step), read_delimiter(step), flag(step, "invert"));
+  if (type == "Digits") return split(Pattern(flag(step, "individual_digits") ? R"(\p{N})" : R"(\p{N}+)"));
+  if (type == "Punctuation") return split(Pattern(kPunctuation), read_delimiter(step));
+  if (type == "Whitespace") return split(Pattern(R"(\w+|[^\w\s]+)"), Delimiter::removed, /*invert=*/true);
+  if (type == "WhitespaceSplit") return split(Pattern(R"(\s+)"), Delimiter::removed);
+  if (type == "CharDelimiterSplit") return split(Pattern::literal(string_of(step.at("delimiter"))), Delimiter::removed);
+  if (type == "BertPreTokenizer") return bert_words();
+  refuse("pre-tokenizer", type);
+}
+
+class Reader {
+ public:
+  TokenizerSpec read(const Checkpoint& checkpoint, const Json& file, const Json& config) && {
+    spec_.vocabulary = vocabulary_;
+    spec_.spelling = Spelling::space_mark;
+    const Json& model = file.at("model");
+    const std::string type = string_or(field(model, "type"), guess_model_type(model));
+    if (type != "BPE" && type != "WordPiece") refuse("model", type);
+    read_vocabulary(model.at("vocab"));
+    for (const Json& token : field(file, "added_tokens")) add_token(token.at("id").get<int64_t>(), token);
+    read_later_tokens(field(config, "added_tokens_decoder"));
+    read_roles(checkpoint);
+
+    for_each_step(field(file, "normalizer"), "normalizers", [&](const std::string& name, const Json& step) {
+      spec_.normalizers.push_back(read_normalizer(name, step));
+      if (name == "Prepend" && step.at("prepend") == kSpaceMark) spec_.adds_space = true;
+    });
+    for_each_step(field(file, "pre_tokenizer"), "pretokenizers", std::bind_front(&Reader::read_pre_tokenizer, this));
+    for_each_step(field(file, "post_processor"), "processors", std::bind_front(&Reader::read_post_processor, this));
+    type == "BPE" ? read_bpe(model) : read_word_piece(model);
+    return std::move(spec_);
+  }
+
+ private:
+  /// Files from 2020 do not say.
+  static const char* guess_model_type(const Json& model) {
+    if (model.contains("merges")) return "BPE";
+    if (model.contains("max_input_chars_per_word")) return "WordPiece";
+    return field(model, "vocab").is_array() ? "Unigram" : "WordLevel";
+  }
+
+  void read_vocabulary(const Json& tokens) {
+    vocabulary_->reserve(tokens.size());
+    for (const auto& [text, id] : tokens.get_ref<const Json::object_t&>()) {
+      vocabulary_->set(id.get<int64_t>(), text, TokenKind::normal);
+    }
+  }
+
+  void add_token(int64_t id, const Json& token) {
+    const bool control = flag(token, "special");
+    vocabulary_->set(id, string_of(token.at("content")), control ? TokenKind::control : TokenKind::added);
+    spec_.added.push_back({.id = static_cast<int32_t>(id),
+                           .control = control,
+                           .normalized = flag(token, "normalized", !control),
+                           .single_word = flag(token, "single_word"),
+                           .lstrip = flag(token, "lstrip"),
+                           .rstrip = flag(token, "rstrip")});
+  }
+
+  /// Fine-tunes often list their new tokens in tokenizer_config.json alone.
+  void read_later_tokens(const Json& tokens) {
+    if (tokens.is_null()) return;
+    for (const auto& [key, token] : tokens.get_ref<const Json::object_t&>()) {
+      int64_t id = kNoToken;
+      std::from_chars(key.data(), key.data() + key.size(), id);
+      if (!vocabulary_->contains(id) || vocabulary_->kind(static_cast<int32_t>(id)) == TokenKind::unused) {
+        add_token(id, token);
+      }
+    }
+  }
+
+  void read_roles(const Checkpoint& checkpoint) {
+    for (const auto& [role, text] : read_named_tokens(checkpoint)) {
+      const int32_t id = vocabulary_->find(text);
+      if (id != kNoToken && role == "bos_token") spec_.bos = id;
+      if (id != kNoToken && role == "eos_token") spec_.eos = id;
+    }
+    if (spec_.eos) spec_.end_tokens.push_back(*spec_.eos);
+    for (const int64_t id : read_end_tokens(checkpoint)) {
+      if (vocabulary_->contains(id)) spec_.end_tokens.push_back(static_cast<int32_t>(id));
+    }
+  }
+
+  void read_pre_tokenizer(const std::string& type, const Json& step) {
+    std::vector<PreTokenizer>& steps = spec_.pre_tokenizers;
+    if (type == "ByteLevel") {
+      if (flag(step, "add_prefix_space", true)) steps.push_back(ensure_prefix(" ", Prefix::always));
+      if (flag(step, "use_regex", true)) steps.push_back(split(Pattern(kGpt2Words)));
+      steps.push_back(spell_bytes());
+      spec_.spelling = Spelling::bytes;
+    } else if (type == "Metaspace") {
+      const std::string& mark = string_of(step.at("replacement"));
+      if (mark != kSpaceMark) refuse("Metaspace replacement", mark);
+      steps.push_back(rewrite(replace(Pattern::literal(" "), mark)));
+      steps.push_back(ensure_prefix(mark, read_prefix(step)));
+      if (flag(step, "split", true)) steps.push_back(split(Pattern::literal(mark), Delimiter::merged_with_next));
+      spec_.adds_space = read_prefix(step) != Prefix::never;
+    } else {
+      steps.push_back(read_splitter(type, step));
+    }
+  }
+
+  [[nodiscard]] int32_t read_id(const Json& value) const {
+    const auto id = value.get<int64_t>();
+    if (!vocabulary_->contains(id)) fail(ErrorKind::bad_file, "the post-processor's token {} does not exist", id);
+    return static_cast<int32_t>(id);
+  }
+
+  void read_post_processor(const std::string& type, const Json& step) {
+    std::vector<int32_t> before;
+    if (type == "TemplateProcessing") {
+      std::vector<int32_t>* side = &before;
+      for (const Json& item : step.at("single")) {
+        if (item.contains("Sequence")) {
+          side = &spec_.after;
+          continue;
+        }
+        const Json& token = step.at("special_tokens").at(string_of(item.at("SpecialToken").at("id")));
+        for (const Json& id : token.at("ids")) side->push_back(read_id(id));
+      }
+    } else if (type == "BertProcessing" || type == "RobertaProcessing") {
+      before.push_back(read_id(step.at("cls").at(1)));
+      spec_.after.push_back(read_id(step.at("sep").at(1)));
+    } else if (type != "ByteLevel") {  // which only adjusts offsets
+      refuse("post-processor", type);
+    }
+    spec_.before.insert(spec_.before.begin(), before.begin(), before.end());
+  }
+
+  [[nodiscard]] int32_t read_unknown(const Json& model) const {
+    const Json& token = field(model, "unk_token");
+    return token.is_null() ? kNoToken : vocabulary_->find(string_of(token));
+  }
+
+  void read_bpe(const Json& model) {
+    for (const char* affix : {"continuing_subword_prefix", "end_of_word_suffix"}) {
+      if (!string_or(field(model, affix), "").empty()) refuse("BPE option", affix);
+    }
+    if (const Json& dropout = field(model, "dropout"); !dropout.is_null() && dropout.get<double>() != 0) {
+      refuse("BPE option", "dropout");
+    }
+    std::vector<MergeRule> merges;
+    for (const Json& merge : model.at("merges")) {
+      merges.push_back(merge.is_string() ? parse_merge(string_of(merge))
+                                         : MergeRule(string_of(merge.at(0)), string_of(merge.at(1))));
+    }
+    spec_.model = bpe_from_merges(vocabulary_, merges,
+                                  {.unknown = read_unknown(model),
+                                   .fuse_unknown = flag(model, "fuse_unk"),
+                                   .byte_fallback = flag(model, "byte_fallback"),
+                                   .whole_words = flag(model, "ignore_merges")});
+  }
+
+  void read_word_piece(const Json& model) {
+    const std::string prefix = string_or(field(model, "continuing_subword_prefix"), "##");
+    if (prefix != "##") refuse("WordPiece prefix", prefix);
+    spec_.spelling = Spelling::continuing_mark;
+    spec_.adds_space = true;
+    spec_.model = word_piece(vocabulary_, {.unknown = read_unknown(model),
+                                           .later_prefix = prefix,
+                                           .max_characters = model.value("max_input_chars_per_word", size_t{100})});
+  }
+
+  std::shared_ptr<Vocabulary> vocabulary_ = std::make_shared<Vocabulary>();
+  TokenizerSpec spec_;
+};
+
+}  // namespace
+
+TokenizerSpec read_json_tokenizer(const Checkpoint& checkpoint) {
+  const std::filesystem::path path = checkpoint.folder() / "tokenizer.json";
+  if (!std::filesystem::exists(path)) {
+    fail(ErrorKind::bad_file, "the folder has no tokenizer.json; `save_pretrained` in transformers writes one");
+  }
+  const std::filesystem::path config_path = checkpoint.folder() / "tokenizer_config.json";
+  const Json config = std::filesystem::exists(config_path) ? read_json_file(config_path) : Json();
+  TokenizerSpec spec;
+  reading_json("tokenizer.json", [&] { spec = Reader().read(checkpoint, read_json_file(path), config); });
+  return spec;
+}
+
+}  // namespace bitmill

@@ -1,0 +1,44 @@
+// A tokenizer as parts. Text passes through them in the order of the fields. GGUF and tokenizer.json both load into it.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "text/tokenizer/added_tokens.h"
+#include "text/tokenizer/steps.h"
+#include "text/tokenizer/vocabulary.h"
+#include "text/tokenizer/word_model.h"
+
+namespace bitmill {
+
+class Checkpoint;
+
+/// How a normal token spells its text.
+enum class Spelling : uint8_t {
+  bytes,            // "Ġword": a character a byte
+  space_mark,       // "▁word", and "<0x0A>" for a byte
+  continuing_mark,  // "word", then "##s"
+};
+
+struct TokenizerSpec {
+  std::vector<text::AddedToken> added;
+  std::vector<text::Normalizer> normalizers;
+  std::vector<text::PreTokenizer> pre_tokenizers;
+  text::WordModel model;
+  std::vector<int32_t> before;  // what `add_special` puts around a text
+  std::vector<int32_t> after;
+
+  std::shared_ptr<const text::Vocabulary> vocabulary;
+  Spelling spelling = Spelling::bytes;
+  bool adds_space = false;  // decoding a whole text gives a space before it
+  std::optional<int32_t> bos;
+  std::optional<int32_t> eos;
+  std::vector<int32_t> end_tokens;
+};
+
+TokenizerSpec read_gguf_tokenizer(const Checkpoint& checkpoint);
+TokenizerSpec read_json_tokenizer(const Checkpoint& checkpoint);
+
+}  // namespace bitmill
