@@ -10,4 +10,5 @@ target_link_libraries(bitmill_cli PRIVATE
   bitmill_base
   bitmill_api
   bitmill_selftest
+  bitmill_text
   CLI11::CLI11)

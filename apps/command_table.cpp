@@ -7,9 +7,13 @@ namespace bitmill::cli {
 
 // Each is defined in commands/NAME.cpp.
 std::unique_ptr<Command> make_selftest();
+std::unique_ptr<Command> make_template();
+std::unique_ptr<Command> make_tokenize();
 
 std::span<const CommandEntry> command_table() {
   static const std::vector<CommandEntry> table = {
+      {"tokenize", "Print the token ids of a text", make_tokenize},
+      {"template", "Print the prompt that a chat request becomes", make_template},
       {"selftest", "Run every op and format on a device against the reference", make_selftest},
   };
   return table;

@@ -15,7 +15,8 @@ using OrderedJson = nlohmann::ordered_json;
 
 /// The exact bytes of a file or a pipe.
 std::string read_file(const std::filesystem::path& path);
-/// The same without a UTF-8 byte order mark, and with CRLF turned into LF.
+/// The same without a UTF-8 byte order mark, and with CRLF turned into LF if every line ends so. In a file that
+/// mixes the two, a CR is content.
 std::string read_text_file(const std::filesystem::path& path);
 
 /// Accepts a byte order mark, and the `NaN` and `Infinity` that Python writes, which become null.
