@@ -11,6 +11,7 @@ namespace bitmill::gpu {
 /// The ops have been validated, and their weights are `GpuWeights`.
 void lower(std::span<const Op> ops, Plan& plan);
 
+void lower(const Matmul& op, Plan& plan);
 void lower(const Embed& op, Plan& plan);
 void lower(const GatherRows& op, Plan& plan);
 void lower(const Elementwise& op, Plan& plan);

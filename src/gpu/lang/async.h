@@ -14,6 +14,7 @@ void await_copies(KernelBuilder& k, int pending, Where where = Where::current())
 /// A barrier in shared memory. A phase ends when it has had its count of arrivals and all the bytes it expects.
 class Mbarrier {
  public:
+  explicit Mbarrier(Bytes at) : at_(at) {}
   /// The first of `count`.
   static Mbarrier allocate(KernelBuilder& k, int count) { return Mbarrier(k.shared<uint8_t>(8 * count, 8)); }
   Mbarrier operator[](U32 index) const { return Mbarrier(at_ + index * 8); }
@@ -31,7 +32,6 @@ class Mbarrier {
   void bulk_copy(Bytes to, Bytes from, U32 bytes, Where where = Where::current()) const;
 
  private:
-  explicit Mbarrier(Bytes at) : at_(at) {}
   void emit(ir::Op op, std::vector<ir::Value> operands, Where where, ir::Cache cache = {}) const;
 
   Bytes at_;

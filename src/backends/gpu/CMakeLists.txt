@@ -1,0 +1,1 @@
+bitmill_layer(gpu USES kernels COLD)

@@ -1,0 +1,14 @@
+// Puts weights on the GPU.
+#pragma once
+
+#include "backends/gpu/launcher.h"
+#include "gpu/kernels/tiles/weights.h"
+
+namespace bitmill::gpu {
+
+/// Uploads slabs of rows from several threads, and repacks each into tiles as it lands. F32 keeps its file layout.
+std::unique_ptr<Weights> prepare_weights(const Device& device, Launcher& launcher, const WeightSource& source);
+
+std::unique_ptr<Weights> borrow_weights(const Device& device, const WeightSource& source);
+
+}  // namespace bitmill::gpu

@@ -1,0 +1,110 @@
+// Which kernels a matmul becomes.
+//
+//   weights        rows    kernels
+//   tiles          1       streaming
+//   tiles          more    (sort,) pack, tiled (, combine)
+//   file layout    few     file matvec
+//   file layout    many    f32: f32 matmul; others: repack a slab into scratch, then as for tiles
+#include <algorithm>
+
+#include "gpu/kernels/common/knob.h"
+#include "gpu/kernels/lower.h"
+#include "gpu/kernels/matmul/streaming.h"
+#include "gpu/kernels/matmul/tiled.h"
+#include "gpu/kernels/portable/file_matmul.h"
+
+namespace bitmill::gpu {
+namespace {
+
+constexpr int64_t kMostFileMatvecRows = 8;
+constexpr int64_t kMostF32MatvecRows = 32;
+constexpr int64_t kSlabBytes = 128 << 20;
+
+Matmul narrowed(Matmul op, int64_t first_output, int64_t outputs) {
+  op.y = op.y.col_range(first_output, outputs);
+  if (op.bias) op.bias = op.bias.col_range(first_output, outputs);
+  return op;
+}
+
+bool is_tiled(const Segment& segment) { return segment.tiles.has_value(); }
+
+/// Whether the op is one of the two forms of expert matmul that the streaming kernel has, on few enough tokens that
+/// they seldom share an expert.
+bool streams_experts(const Matmul& op, const Segment& segment) {
+  const Tensor& ids = op.expert_ids;
+  const int64_t pairs = ids.rows * ids.cols;
+  if (ids.cols > kWarpSize || (ids.rows > 1 && 100 * pairs > knob("BM_PAIRS", 25) * segment.experts)) return false;
+  if (!op.expert_mix) return op.x.rows == ids.rows;
+  return op.x.rows == pairs && !op.norm && !segment.gated && op.activation == Activation::none;
+}
+
+class MatmulLowering {
+ public:
+  explicit MatmulLowering(Plan& plan) : plan_(plan) {}
+
+  /// The op's y and bias are the segment's own.
+  void lower(const Matmul& op, Segment segment) {
+    segment.first_output = 0;
+    if (!segment.tiles) return from_file_layout(op, segment);
+    const bool streams = op.expert_ids ? streams_experts(op, segment) : op.x.rows == 1;
+    if (streams && lower_streaming(op, {&segment, 1}, plan_)) return;
+    if (!op.expert_mix) return tiled(op, segment);
+    Matmul each = op;
+    each.y = plan_.scratch_tensor(DType::f32, op.expert_ids.rows * op.expert_ids.cols, op.y.cols);
+    each.expert_mix = {};
+    each.accumulate = false;
+    tiled(each, segment);
+    lower_combine(each.y, op.expert_mix, op.y, op.accumulate, plan_);
+  }
+
+ private:
+  void tiled(const Matmul& op, const Segment& segment) {
+    const bool all_bf16 = op.x.dtype == DType::bf16 && segment.matrix.format->code.encoding == Encoding::bf16;
+    const ir::MmaKind kind = all_bf16 ? ir::MmaKind::bf16 : ir::MmaKind::f16;
+    const int cols = segment.tiles->cols();
+    const bool reuse = packed_ && !op.expert_ids && packed_->format.tile_cols == cols && packed_->format.kind == kind;
+    const TiledShape shape = choose_tiled_shape(segment, op.y.rows, bool(op.expert_ids),
+                                                reuse ? packed_->format.block_tokens : 0, plan_.target());
+    if (!reuse) packed_ = lower_pack(op, segment.experts, {cols, shape.block_tokens, kind}, plan_);
+    lower_tiled(op, segment, *packed_, shape, plan_);
+  }
+
+  void from_file_layout(const Matmul& op, const Segment& segment) {
+    const Matrix& matrix = segment.matrix;
+    const FileWeights weights{matrix, segment.experts, segment.gated};
+    const bool is_f32 = matrix.format->code.encoding == Encoding::f32;
+    if (op.expert_ids || op.x.rows <= (is_f32 ? kMostF32MatvecRows : kMostFileMatvecRows)) {
+      return lower_file_matvec(op, weights, plan_);
+    }
+    if (is_f32) return lower_f32_matmul(op, weights, plan_);
+
+    Segment slab{matrix, TileLayout(*matrix.format, matrix.cols)};
+    const int64_t slab_rows = round_up(ceil_div(kSlabBytes, slab.row_tile_bytes()), 16) * kTileRows;
+    slab.matrix.rows = std::min(matrix.rows, slab_rows);
+    std::byte* tiles = plan_.scratch(slab.expert_tile_bytes());
+    slab.matrix.streams[0] = tiles;
+    slab.transient = true;
+    for (int64_t first = 0; first < matrix.rows; first += slab_rows) {
+      slab.matrix.rows = std::min(matrix.rows - first, slab_rows);
+      lower_repack(matrix.row_range(first, slab.matrix.rows), nullptr, *slab.tiles, tiles, plan_);
+      tiled(narrowed(op, first, slab.matrix.rows), slab);
+    }
+  }
+
+  Plan& plan_;
+  std::optional<Packed> packed_;  // segments share it where they can
+};
+
+}  // namespace
+
+void lower(const Matmul& op, Plan& plan) {
+  std::vector<Segment> segments = segments_of(op.w);
+  if (!op.expert_ids) {
+    for (Segment& segment : segments) segment = segment.expert(op.w.expert);
+    if (op.x.rows == 1 && std::ranges::all_of(segments, is_tiled) && lower_streaming(op, segments, plan)) return;
+  }
+  MatmulLowering lowering(plan);
+  for (const Segment& segment : segments) lowering.lower(narrowed(op, segment.first_output, segment.outputs()), segment);
+}
+
+}  // namespace bitmill::gpu

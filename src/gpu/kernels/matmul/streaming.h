@@ -1,0 +1,16 @@
+// The matmul for one row of activations, which runs at the speed at which the weights arrive.
+#pragma once
+
+#include <span>
+
+#include "gpu/kernels/tiles/weights.h"
+#include "ops/ops.h"
+
+namespace bitmill::gpu {
+
+/// One launch, in which each row of x reads its weights for itself. With expert ids there is one segment, and x has
+/// one row a token; or with a mix one row a pair, and then nothing but the product may precede the mix.
+/// Returns false, having planned nothing, if a row of x does not fit in shared memory.
+bool lower_streaming(const Matmul& op, std::span<const Segment> segments, Plan& plan);
+
+}  // namespace bitmill::gpu

@@ -1,0 +1,136 @@
+#include "gpu/kernels/matmul/tile_dot.h"
+
+#include <bit>
+
+#include "gpu/kernels/common/math.h"
+#include "gpu/kernels/tiles/reader.h"
+
+namespace bitmill::gpu {
+namespace {
+
+constexpr float kLargestStep = 127 * 256;
+// Adding this rounds to an integer q and leaves q + 128 in the low 16 bits, so that q = 256 * high + (low - 128).
+constexpr float kRoundingBias = 0x1.8p23F + 128;
+
+}  // namespace
+
+int TileDot::shared_bytes(const TileLayout& layout, int k_tiles) {
+  return k_tiles * (layout.has_byte_codes() ? 2 * layout.cols() + 16 * (1 + layout.groups()) : 4 * layout.cols());
+}
+
+TileDot::TileDot(KernelBuilder& k, const TileLayout& layout, int k_tiles, Bytes shared)
+    : k_(&k),
+      layout_(layout),
+      values_(shared),
+      scales_((shared + k_tiles * 2 * layout.cols()).as<float>()),
+      sums_(scales_ + 4 * k_tiles),
+      b_(k.variables<uint32_t>(layout.span() / 4)) {}
+
+// The 16 bytes for columns 16 * index on of a span. The eight chunks of one index fill the banks once, in an order
+// that also keeps the chunks that a half warp stores apart.
+Bytes TileDot::chunk(U32 k_tile, U32 span, U32 index, U32 is_low) const {
+  const U32 place = (span % 2 * 4 + span / 2 + is_low * 2) ^ index;
+  return values_ + (index * 8 + place) * 16 + k_tile * (2 * layout_.cols());
+}
+
+void TileDot::stage(U32 run, const Vals<float>& values, Bool in_range) const {
+  const int runs_a_span = layout_.span() / kRun;
+  const U32 span = run / runs_a_span;  // counted along the whole row
+  const U32 within = run % runs_a_span;
+  if (!layout_.has_byte_codes()) {  // [k tile][step][span][4]
+    const Ptr<float> at = values_.as<float>() + (span / 4 * layout_.cols() + within * 32 + span % 4 * 4);
+    return k_->when(in_range, [&] {
+      at.store(slice(values, 0, 4));
+      (at + 16).store(slice(values, 4, 4));
+    });
+  }
+
+  // Magnitudes are compared as integers so that a NaN wins, and reaches the result through the scale.
+  U32 largest = std::bit_cast<uint32_t>(1e-30F);
+  for (const F32& v : values) largest = max(largest, bitcast<uint32_t>(v) & 0x7FFFFFFF);
+  const F32 scale = bitcast<float>(warp_max(largest, {runs_a_span})) * (1 / kLargestStep);
+  Vals<uint32_t> steps;
+  U32 total = -kRun * std::bit_cast<uint32_t>(kRoundingBias);
+  for (const F32& v : values) {
+    steps.push_back(bitcast<uint32_t>(fma(v, reciprocal(scale), kRoundingBias)));
+    total = total + steps.back();
+  }
+  const int runs_a_group = layout_.group_cols() / kRun;
+  const F32 group_sum = convert<float>(bitcast<int32_t>(warp_sum(total, {runs_a_group})));
+  Vals<uint32_t> high;
+  Vals<uint32_t> low;
+  for (int i = 0; i < kRun; i += 4) {
+    const U32 first = permute(steps[i], steps[i + 1], 0x5140);
+    const U32 second = permute(steps[i + 2], steps[i + 3], 0x5140);
+    high.push_back(permute(first, second, 0x7632));
+    low.push_back(permute(first, second, 0x5410) ^ 0x80808080U);
+  }
+  const auto place = [&](int is_low) {
+    return (chunk(span / 4, span % 4, within / 2, is_low) + within % 2 * kRun).as<uint32_t>();
+  };
+  k_->when(in_range, [&] {
+    place(0).store(high);
+    place(1).store(low);
+  });
+  const Ptr<float> scale_at = scales_ + span;
+  const Ptr<float> sum_at = sums_ + run / runs_a_group;
+  k_->when(in_range & (within == 0), [&] { scale_at.store(scale); });
+  k_->when(in_range & (run % runs_a_group == 0), [&] { sum_at.store(group_sum); });
+}
+
+std::array<F32, 2> TileDot::multiply(Bytes tile, U32 k_tile) const {
+  if (!layout_.has_byte_codes()) return multiply_floats(tile, k_tile);
+  const U32 g = k_->lane() / 4;
+  const U32 t = k_->lane() % 4;
+  std::vector<Bytes> chunks;
+  for (int i = 0; i < layout_.span() / 16; ++i) chunks.push_back(chunk(k_tile, t, i, g % 2));
+  k_->when(g / 2 == t, [&] {
+    for (int i = 0; i < std::ssize(chunks); ++i) assign(slice(b_, 4 * i, 4), chunks[i].as<uint32_t>().load(4));
+  });
+
+  const Format& f = layout_.format();
+  TileReader reader(layout_, tile, k_->lane());
+  const Vals<uint32_t> b = read(b_);
+  const Vals<float> sums = (sums_ + (k_tile * 4 + t) * layout_.groups()).load(layout_.groups());
+  std::array<F32, 2> scaled{};
+  std::array<F32, 2> offsets{};
+  for (int group = 0, steps = layout_.group_cols() / 4; group < layout_.groups(); ++group) {
+    Vals<int32_t> c(4);
+    for (int step = group * steps; step < (group + 1) * steps; step += 2) {
+      c = mma({reader.bytes(step, 0), reader.bytes(step, 1), reader.bytes(step + 1, 0), reader.bytes(step + 1, 1)},
+              slice(b, step, 2), c);
+    }
+    for (int half = 0; half < 2; ++half) {
+      F32 dot = convert<float>(fma(c[2 * half], 256, c[2 * half + 1]));
+      const int bias = layout_.code_bias() * reader.byte_factor(half);
+      if (bias != 0) dot = fma(sums[group], static_cast<float>(-bias), dot);
+      scaled[half] = fma(reader.number(f.scale, half, group), dot, scaled[half]);
+      if (f.min) offsets[half] = fma(reader.number(f.min, half, group), sums[group], offsets[half]);
+    }
+  }
+  const F32 x_scale = (scales_ + (k_tile * 4 + t)).load();
+  for (int half = 0; half < 2; ++half) {
+    const float unit = f.code.unit / static_cast<float>(reader.byte_factor(half));
+    F32 total = scaled[half] * (reader.number(f.outer_scale, half) * unit);
+    if (f.min) total = fma(offsets[half], reader.number(f.outer_min, half) * f.min_sign, total);
+    scaled[half] = total * x_scale;
+  }
+  return scaled;
+}
+
+std::array<F32, 2> TileDot::multiply_floats(Bytes tile, U32 k_tile) const {
+  TileReader reader(layout_, tile, k_->lane());
+  const Ptr<float> x = values_.as<float>() + (k_tile * layout_.cols() + k_->lane() % 4 * 4);
+  std::array<F32, 2> totals{};
+  for (int group = 0, steps = layout_.group_cols() / 4; group < layout_.groups(); ++group) {
+    std::array<F32, 2> dots{};
+    for (int step = group * steps; step < (group + 1) * steps; ++step) {
+      const Vals<float> values = (x + 16 * step).load(4);
+      for (int i = 0; i < 8; ++i) dots[i % 2] = fma(reader.code(4 * step + i / 2, i % 2), values[i / 2], dots[i % 2]);
+    }
+    for (int half = 0; half < 2; ++half) totals[half] = fma(reader.scale(half, group), dots[half], totals[half]);
+  }
+  return totals;
+}
+
+}  // namespace bitmill::gpu

@@ -1,0 +1,85 @@
+// Embedding lookup and dequantize, from tiles or from the file layout.
+#include "gpu/kernels/common/math.h"
+#include "gpu/kernels/common/tensor_ref.h"
+#include "gpu/kernels/lower.h"
+#include "gpu/kernels/tiles/fields.h"
+#include "gpu/kernels/tiles/reader.h"
+#include "gpu/kernels/tiles/weights.h"
+
+namespace bitmill::gpu {
+namespace {
+
+constexpr int kThreads = 128;
+
+struct EmbedProblem {
+  const Format* format;
+  bool tiled;
+  int64_t cols;
+  bool has_ids;
+  bool has_earlier;
+  TensorKind y;
+
+  auto operator<=>(const EmbedProblem&) const = default;
+  /// A thread takes a lane's span of a tile, or one weight of a file's row.
+  [[nodiscard]] int cols_a_thread() const { return tiled ? TileLayout(*format, cols).span() : 1; }
+};
+
+/// Out of range unless it names a row.
+U32 read_id(KernelBuilder& k, const EmbedProblem& p, U32 index) {
+  if (!p.has_ids) return index;
+  const Var<uint32_t> id = k.variable((k.global<uint32_t>("ids") + index).load());
+  if (p.has_earlier) {
+    const U32 slot = ~*id;
+    k.when(slot < k.scalar<uint32_t>("earlier_count"), [&] { id.set((k.global<uint32_t>("earlier") + slot).load()); });
+  }
+  return *id;
+}
+
+Vals<float> decode_span(KernelBuilder& k, const EmbedProblem& p, U32 row, U32 span) {
+  const TileLayout layout(*p.format, p.cols);
+  const U64 tile = mul_wide(row / kTileRows, layout.k_tiles(p.cols)) + convert<uint64_t>(span / 4);
+  TileReader reader(layout, k.constant<uint8_t>("table0") + tile * layout.bytes(), row % 8 * 4 + span % 4);
+  Vals<float> weights;
+  for (int column = 0; column < layout.span(); ++column) {
+    const auto weight = [&](int half) {
+      const int group = column / layout.group_cols();
+      return fma(reader.scale(half, group), reader.code(column, half), reader.min(half, group));
+    };
+    weights.push_back(select(row % kTileRows < 8, weight(0), weight(1)));
+  }
+  return weights;
+}
+
+Kernel embed(const EmbedProblem& p, const Target& target) {
+  KernelBuilder k("embed", target, {kThreads});
+  k.release_next_kernel();
+  k.await_previous_kernel();
+  const int run = p.cols_a_thread();
+  const U32 piece = k.block_index(1) * kThreads + k.thread_index();
+  k.when(piece * run < p.cols, [&] {
+    const U32 id = read_id(k, p, k.block_index());
+    const Bool exists = id < k.scalar<uint32_t>("rows");
+    k.when(!exists, [&] { report_fault(k); });
+    const U32 row = select(exists, id, U32(0));
+    Vals<float> weights = p.tiled ? decode_span(k, p, row, piece)
+                                  : Vals<float>{FileRow(k, "table", *p.format, row, ir::Cache::constant).weight(piece)};
+    for (F32& w : weights) w = select(exists, w * k.scalar<float>("table_scale") * k.scalar<float>("scale"), F32(0.0F));
+    TensorRef(k, "y", p.y).row(k.block_index()).store_within(piece * run, weights, p.cols);
+  });
+  return k.finish();
+}
+
+}  // namespace
+
+void lower(const Embed& op, Plan& plan) {
+  const Segment table = segments_of(op.table)[0].expert(op.table.expert);
+  const Matrix& matrix = table.matrix;
+  const EmbedProblem problem{matrix.format, table.tiles.has_value(), matrix.cols, bool(op.ids), bool(op.earlier), op.y};
+  Args args;
+  FileRow::pass(args, "table", matrix);
+  args.integer("rows", matrix.rows).real("table_scale", matrix.scale).real("scale", op.scale).tensor("y", op.y);
+  args.pointer("ids", op.ids.data).pointer("earlier", op.earlier.data).integer("earlier_count", op.earlier.cols);
+  plan.launch(embed, problem, {op.y.rows, ceil_div(matrix.cols, kThreads * problem.cols_a_thread())}, std::move(args));
+}
+
+}  // namespace bitmill::gpu
