@@ -61,7 +61,9 @@ void lower(const Attention& op, Plan& plan) {
   launch_attention_inputs(in, rows, args, plan);
   in.k = in.v = in.k_norm = {};
   if (single_rows > 0) launch_decode_attention({in, op.y, soft_cap, false}, args, plan);
-  launch_flash_attention({in.page, in.group, op.y, soft_cap}, rows - single_rows,
+  const int variant = std::getenv("BITMILL_FLASH") ? std::atoi(std::getenv("BITMILL_FLASH")) : 0;
+const bool has_wgmma = plan.target().is_hopper() && flash_sm90_supports(in.page.head_dim) && variant != 80;
+(has_wgmma ? launch_flash_sm90 : launch_flash_sm80)({in.page, in.group, op.y, soft_cap, variant}, rows - single_rows,
                          op.batch.page_table.rows - single_rows, args, plan);
 }
 

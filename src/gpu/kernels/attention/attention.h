@@ -35,8 +35,9 @@ struct FlashAttentionProblem {
   int group = 0;
   TensorKind y;
   bool soft_cap = false;
+int variant = 0;
 
-  auto operator<=>(const FlashAttentionProblem&) const = default;
+auto operator<=>(const FlashAttentionProblem&) const = default;
 };
 
 /// Stores every row's key and value in the cache, and its scaled queries in the argument "queries", as f16
@@ -46,8 +47,10 @@ void launch_attention_inputs(const AttentionInputs& problem, int64_t rows, const
 /// The whole op for the sequences of one row.
 void launch_decode_attention(const DecodeAttentionProblem& problem, Args args, Plan& plan);
 
-/// Attends with "queries" for the other `sequences`, which have `rows` rows in all.
-void launch_flash_attention(const FlashAttentionProblem& problem, int64_t rows, int64_t sequences, const Args& args,
-                            Plan& plan);
+// These two attend with "queries" for the other `sequences`, which have `rows` rows in all.
+void launch_flash_sm80(const FlashAttentionProblem& problem, int64_t rows, int64_t sequences, Args args, Plan& plan);
+void launch_flash_sm90(const FlashAttentionProblem& problem, int64_t rows, int64_t sequences, Args args, Plan& plan);
+
+constexpr bool flash_sm90_supports(int head_dim) { return head_dim == 64 || head_dim == 128 || head_dim == 256; }
 
 }  // namespace bitmill::gpu

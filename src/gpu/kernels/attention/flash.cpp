@@ -10,17 +10,16 @@ U32 clamp(U32 key, const KeyRange& range) { return min(max(key, range.first), ra
 }  // namespace
 
 int64_t FlashBlock::count(const FlashAttentionProblem& problem, int block_rows, int64_t rows, int64_t sequences) {
-  return (rows * problem.group / block_rows + sequences) * problem.page.heads;
+  return (rows * problem.group + sequences * (block_rows - 1)) / block_rows * problem.page.heads;
 }
 
-FlashBlock::FlashBlock(KernelBuilder& k, const FlashAttentionProblem& problem, int block_rows)
-    : k_(k), p_(problem), cache_(k, problem.page), kv_head_(k.block_index() % problem.page.heads) {
-  const U32 index = (k.block_count() - 1 - k.block_index()) / p_.page.heads;
+FlashBlock::FlashBlock(KernelBuilder& k, const FlashAttentionProblem& problem, int block_rows, U32 number) : k_(k), p_(problem), cache_(k, problem.page), kv_head_(number % problem.page.heads) {
+  const U32 index = (k.scalar<uint32_t>("blocks") - 1 - number) / p_.page.heads;
   const U32 single_rows = k.scalar<uint32_t>("single_rows");
   const U32 rows = k.scalar<uint32_t>("rows");
-  // Counting one more block for each sequence leaves room for all of its rows, and needs no sum over the others.
+  // Giving each sequence the most padding that it could need spares a sum over the others.
   const auto first_block = [&](U32 sequence, U32 start) {
-    return (start - single_rows) * p_.group / block_rows + (sequence - single_rows);
+    return ((start - single_rows) * p_.group + (sequence - single_rows) * (block_rows - 1)) / block_rows;
   };
   sequence_ = find_sequence(k, single_rows, [&](U32 s, U32 start) { return first_block(s, start) <= index; });
 
@@ -50,9 +49,14 @@ KeyRange FlashBlock::keys_of(U32 row) const {
   return {cache_.window_start(position), select(k_.scalar<uint32_t>("causal") != 0, position, last_position_)};
 }
 
-Bytes FlashBlock::query(U32 row) const {
-  const U32 index = kv_head_ * k_.scalar<uint32_t>("rows") * p_.group + min(first_ + row, end_ - 1);
-  return k_.global<uint8_t>("queries") + mul_wide(index, 2 * p_.page.head_dim);
+void FlashBlock::fetch_queries(U32 thread, const SharedRows& to, U32 first_row, int count) const {
+  const int row_bytes = 2 * p_.page.head_dim;
+  const U32 chunk = thread % SharedRows::kLineChunks;
+  const Bytes from = k_.global<uint8_t>("queries") + mul_wide(kv_head_ * k_.scalar<uint32_t>("rows"), p_.group * row_bytes) + chunk * 16;
+  k_.loop(thread / SharedRows::kLineChunks, count, kRowsAtOnce, [&](U32 row) {
+    const U32 index = min(first_ + first_row + row, end_ - 1);
+    copy_row(k_, thread, to.at(row, chunk), to.line_pitch, from + mul_wide(index, row_bytes), row_bytes, true);
+  });
 }
 
 void FlashBlock::with_output(U32 row, const std::function<void(const TensorRef&)>& write) const {

@@ -24,10 +24,10 @@ struct KeyRange {
 /// One block's work. Blocks are numbered from the end of the batch, so that a sequence's longest ones start first.
 class FlashBlock {
  public:
-  /// The grid's x. Where the sequences begin is known only on the device, so each may leave one block a head empty.
+  /// The argument "blocks". Where the sequences begin is known only on the device, so some may have no rows.
   static int64_t count(const FlashAttentionProblem& problem, int block_rows, int64_t rows, int64_t sequences);
 
-  FlashBlock(KernelBuilder& k, const FlashAttentionProblem& problem, int block_rows);
+  FlashBlock(KernelBuilder& k, const FlashAttentionProblem& problem, int block_rows, U32 number);
 
   [[nodiscard]] Bool has_rows() const { return first_ < end_; }
   /// The keys that some row sees, and those that all rows see.
@@ -36,13 +36,15 @@ class FlashBlock {
 
   // Rows past the sequence's end repeat its last one, and are not written.
   [[nodiscard]] KeyRange keys_of(U32 row) const;
-  [[nodiscard]] Bytes query(U32 row) const;
+  
   void with_output(U32 row, const std::function<void(const TensorRef&)>& write) const;
 
-  /// The page table's entries for `count` keys.
+  /// Starts the copy of `count` rows of queries. `thread` is below kCopyThreads.
+void fetch_queries(U32 thread, const SharedRows& to, U32 first_row, int count) const;
+/// The page table's entries for `count` keys.
   [[nodiscard]] Vals<uint32_t> pages(U32 first_key, int count) const;
   /// Brings some columns of `count` keys or values to `to` as f16, with finite numbers for those that no row sees.
-  /// An f16 cache comes by `copy_async`, and bytes by plain stores. `thread` is below kCopyThreads.
+  /// An f16 cache comes by `copy_async`, and bytes by plain stores.
   void fetch(U32 thread, const SharedRows& to, KvPage::Side side, U32 first_key, int count, const Vals<uint32_t>& pages,
              U32 first_column, int columns) const;
 

@@ -74,14 +74,6 @@ void add_values(KernelBuilder& k, const FlashShape& shape, const std::vector<Fla
   for (int r = 0; r < shape.row_tiles; ++r) assign(rows[r].sums(), sums[r]);
 }
 
-void fetch_queries(KernelBuilder& k, const FlashShape& shape, const FlashBlock& block, const SharedRows& queries) {
-  const U32 thread = k.thread_index();
-  const U32 chunk = thread % SharedRows::kLineChunks;
-  k.loop(thread / SharedRows::kLineChunks, shape.rows, kCopyThreads / SharedRows::kLineChunks, [&](U32 row) {
-    copy_row(k, thread, queries.at(row, chunk), queries.line_pitch, block.query(row) + chunk * 16, 2 * shape.dim, true);
-  });
-}
-
 Kernel flash_attention(const FlashAttentionProblem& p, const Target& target) {
   const FlashShape shape(p, target);
   KernelBuilder k("flash_attention", target, {.threads = kCopyThreads, .blocks_per_sm = 2});
@@ -89,7 +81,7 @@ Kernel flash_attention(const FlashAttentionProblem& p, const Target& target) {
   const SharedRows queries = SharedRows::padded(k, shape.rows, 2 * shape.dim);
   const SharedRows keys = SharedRows::padded(k, shape.keys, 2 * shape.dim);
   const SharedRows values = SharedRows::padded(k, shape.keys, 2 * shape.columns);
-  const FlashBlock block(k, p, shape.rows);
+  const FlashBlock block(k, p, shape.rows, k.block_index());
   const U32 slice_index = shape.slices > 1 ? k.block_index(1) : U32(0);
   const U32 first_column = slice_index * (shape.dim - shape.columns);
   const auto await_tile = [&] {
@@ -102,7 +94,7 @@ Kernel flash_attention(const FlashAttentionProblem& p, const Target& target) {
   k.when(block.has_rows(), [&] {
     const U32 begin = block.keys().first / shape.keys * shape.keys;
     const U32 end = block.keys().last + 1;
-    fetch_queries(k, shape, block, queries);
+    block.fetch_queries(k.thread_index(), queries, 0, shape.rows);
     Vars<uint32_t> pages;
     for (const U32& page : block.pages(begin, shape.keys)) pages.push_back(k.variable(page));
     block.fetch(k.thread_index(), keys, KvPage::keys, begin, shape.keys, read(pages), 0, shape.dim);
@@ -137,10 +129,11 @@ Kernel flash_attention(const FlashAttentionProblem& p, const Target& target) {
 
 }  // namespace
 
-void launch_flash_attention(const FlashAttentionProblem& problem, int64_t rows, int64_t sequences, const Args& args,
+void launch_flash_sm80(const FlashAttentionProblem& problem, int64_t rows, int64_t sequences, Args args,
                             Plan& plan) {
   const FlashShape shape(problem, plan.target());
-  plan.launch(flash_attention, problem, {FlashBlock::count(problem, shape.rows, rows, sequences), shape.slices}, args);
+  const int64_t blocks = FlashBlock::count(problem, shape.rows, rows, sequences);
+plan.launch(flash_attention, problem, {blocks, shape.slices}, args.integer("blocks", blocks));
 }
 
 }  // namespace bitmill::gpu
