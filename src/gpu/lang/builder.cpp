@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/sizes.h"
+#include "gpu/ir/verify.h"
 #include "gpu/lang/warp.h"
 
 namespace bitmill::gpu {
@@ -73,6 +74,7 @@ Kernel KernelBuilder::finish() {
     fail(ErrorKind::unsupported, "{}: this shape needs {} bytes of shared memory, and the GPU gives a block {}",
          kernel.name, kernel.shared_bytes, target_.shared_bytes_per_block);
   }
+  ir::verify(kernel);
   ir::tidy(kernel);
   return kernel;
 }

@@ -1,0 +1,1 @@
+bitmill_test(checker USES checker lang ptx)
