@@ -85,6 +85,25 @@ std::optional<Value> fold(Op op, Type type, const std::vector<Value>& src) {
   return std::nullopt;
 }
 
+/// ptxas spends a dozen dependent instructions on any division, even by a power of two. Other constants become
+/// Granlund and Montgomery's multiplication, which is exact for every u32.
+Value divide_by_constant(Recorder* recorder, Op op, const Value& n, uint32_t divisor) {
+  const auto constant = [](uint64_t bits) { return Value{Type::u32, -1, bits}; };
+  const auto apply = [&](Op step, const Value& a, const Value& b) {
+    return Recorder::pure(recorder, step, step == Op::mul_wide ? Type::u64 : a.type, {a, b});
+  };
+  const int log = std::bit_width(divisor - 1);
+  if (std::has_single_bit(divisor)) {
+    return op == Op::div ? apply(Op::shr, n, constant(log)) : apply(Op::bit_and, n, constant(divisor - 1));
+  }
+  const uint64_t multiplier = (((uint64_t{1} << log) - divisor) << 32) / divisor + 1;
+  const Value wide = apply(Op::shr, apply(Op::mul_wide, n, constant(multiplier)), constant(32));
+  const Value high = Recorder::pure(recorder, Op::convert, Type::u32, {wide});
+  const Value middle = apply(Op::add, high, apply(Op::shr, apply(Op::sub, n, high), constant(1)));
+  const Value quotient = apply(Op::shr, middle, constant(log - 1));
+  return op == Op::div ? quotient : apply(Op::sub, n, apply(Op::mul, quotient, constant(divisor)));
+}
+
 bool commutes(Op op) {
   return op == Op::add || op == Op::mul || op == Op::bit_and || op == Op::bit_or || op == Op::bit_xor;
 }
@@ -96,6 +115,9 @@ Value Recorder::pure(Recorder* recorder, Op op, Type type, std::initializer_list
   if (commutes(op) && sources[0].is_constant()) std::swap(sources[0], sources[1]);
   if (const auto folded = fold(op, type, sources)) return *folded;
   invariant(recorder != nullptr, "this op on constants alone does not fold: work it out in C++");
+  if ((op == Op::div || op == Op::rem) && type == Type::u32 && sources[1].is_constant() && sources[1].bits != 0) {
+    return divide_by_constant(recorder, op, sources[0], static_cast<uint32_t>(sources[1].bits));
+  }
   Expression expression{op, type, sources, imm};
   for (const auto& scope : recorder->scopes_) {
     if (const auto found = scope.find(expression); found != scope.end()) return found->second;

@@ -202,7 +202,9 @@ class Printer {
 
   void load(const Inst& inst) {
     static constexpr std::array kCacheHints{"", ".nc", ".nc.L1::no_allocate.L2::cache_hint", ".cg"};
-    const auto cache = inst.src[0].type == Type::u64 ? static_cast<Cache>(inst.mode) : Cache::normal;
+    // ptxas moves read-only loads down past the wait for the previous kernel, and leaves plain ones where they are.
+    const bool plain = inst.src[0].type != Type::u64 || (hopper_ && !awaited_);
+    const auto cache = plain ? Cache::normal : static_cast<Cache>(inst.mode);
     expand(fmt::format("ld.$m{}.{} {}, $a{}", kCacheHints[static_cast<int>(cache)], access_shape(inst, inst.dst.size()),
                        inst.dst.size() == 1 ? "$d" : "$D", cache == Cache::once ? ", %evict_first" : ""),
            inst);
@@ -283,6 +285,7 @@ class Printer {
       case Op::release_next_kernel:
       case Op::await_previous_kernel:
         if (!hopper_) return;
+        awaited_ |= inst.op == Op::await_previous_kernel;
         [[fallthrough]];
       default: return expand(pattern(inst), inst);
     }
@@ -290,6 +293,7 @@ class Printer {
 
   const ir::Kernel& kernel_;
   bool hopper_;
+  bool awaited_ = false;
   std::string body_;
   std::vector<int> labels_;  // of the open ifs and loops
   int next_label_ = 0;
