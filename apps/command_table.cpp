@@ -6,12 +6,16 @@
 namespace bitmill::cli {
 
 // Each is defined in commands/NAME.cpp.
+std::unique_ptr<Command> make_bench();
+std::unique_ptr<Command> make_logits();
 std::unique_ptr<Command> make_selftest();
 std::unique_ptr<Command> make_template();
 std::unique_ptr<Command> make_tokenize();
 
 std::span<const CommandEntry> command_table() {
   static const std::vector<CommandEntry> table = {
+      {"bench", "Measure prefill and decode speed", make_bench},
+      {"logits", "Write the logits for a list of token ids", make_logits},
       {"tokenize", "Print the token ids of a text", make_tokenize},
       {"template", "Print the prompt that a chat request becomes", make_template},
       {"selftest", "Run every op and format on a device against the reference", make_selftest},

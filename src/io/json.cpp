@@ -20,24 +20,41 @@ constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 // An ordered object compares each new key with all before it. This many comparisons take about a second.
 constexpr int64_t kOrderedKeyComparisons = 200'000'000;
 
-std::string read_at_most(const std::filesystem::path& path, int64_t limit) {
-  const auto cannot_read = [&] {
-    const int cause = errno;
-    fail(ErrorKind::bad_file, "cannot read {}: {}", path.string(), std::generic_category().message(cause));
-  };
-  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "rb"), &std::fclose);
-  if (!file) cannot_read();
+[[noreturn]] void cannot_read(const std::string& name) {
+  const int cause = errno;
+  fail(ErrorKind::bad_file, "cannot read {}: {}", name, std::generic_category().message(cause));
+}
+
+std::string read_stream(FILE* file, const std::string& name, int64_t limit) {
   std::string content;
   std::vector<char> chunk(1 << 16);
-  while (std::feof(file.get()) == 0) {
-    const size_t count = std::fread(chunk.data(), 1, chunk.size(), file.get());
-    if (std::ferror(file.get()) != 0) cannot_read();
+  while (std::feof(file) == 0) {
+    const size_t count = std::fread(chunk.data(), 1, chunk.size(), file);
+    if (std::ferror(file) != 0) cannot_read(name);
     if (static_cast<int64_t>(content.size() + count) > limit) {
-      fail(ErrorKind::bad_file, "{} is larger than the limit of {} MiB", path.string(), limit >> 20);
+      fail(ErrorKind::bad_file, "{} is larger than the limit of {} MiB", name, limit >> 20);
     }
     content.append(chunk.data(), count);
   }
   return content;
+}
+
+std::string read_at_most(const std::filesystem::path& path, int64_t limit) {
+  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "rb"), &std::fclose);
+  if (!file) cannot_read(path.string());
+  return read_stream(file.get(), path.string(), limit);
+}
+
+std::string plain_text(std::string text) {
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == '\n' && (i == 0 || text[i - 1] != '\r')) return text;
+  }
+  size_t kept = 0;
+  for (size_t i = text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0; i < text.size(); ++i) {
+    if (text[i] != '\r' || text[i + 1] != '\n') text[kept++] = text[i];
+  }
+  text.resize(kept);
+  return text;
 }
 
 /// The library's message without its "[json.exception...]" tag.
@@ -102,19 +119,9 @@ Value parse(std::string_view text, std::string_view source) {
 
 std::string read_file(const std::filesystem::path& path) { return read_at_most(path, limits::kTextBytes); }
 
-std::string read_text_file(const std::filesystem::path& path) {
-  std::string text = read_file(path);
-  if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
-  for (size_t i = 0; i < text.size(); ++i) {
-    if (text[i] == '\n' && (i == 0 || text[i - 1] != '\r')) return text;
-  }
-  size_t kept = 0;
-  for (size_t i = 0; i < text.size(); ++i) {
-    if (text[i] != '\r' || text[i + 1] != '\n') text[kept++] = text[i];
-  }
-  text.resize(kept);
-  return text;
-}
+std::string read_text_file(const std::filesystem::path& path) { return plain_text(read_file(path)); }
+
+std::string read_standard_input() { return plain_text(read_stream(stdin, "standard input", limits::kTextBytes)); }
 
 Json parse_json(std::string_view text, std::string_view source) { return parse<Json>(text, source); }
 

@@ -18,6 +18,7 @@ std::string read_file(const std::filesystem::path& path);
 /// The same without a UTF-8 byte order mark, and with CRLF turned into LF if every line ends so. In a file that
 /// mixes the two, a CR is content.
 std::string read_text_file(const std::filesystem::path& path);
+std::string read_standard_input();
 
 /// Accepts a byte order mark, and the `NaN` and `Infinity` that Python writes, which become null.
 Json parse_json(std::string_view text, std::string_view source);

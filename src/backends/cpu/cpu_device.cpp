@@ -47,6 +47,7 @@ class CpuDevice final : public Device {
     return fmt::format("{} thread{}, {}", threads, threads == 1 ? "" : "s", level_.description);
   }
   [[nodiscard]] int64_t preferred_step_rows() const override { return 512; }
+  [[nodiscard]] bool is_asynchronous() const override { return false; }
   [[nodiscard]] int64_t kv_page_bytes(const KvLayout& layout) const override { return cpu::kv_page_bytes(layout); }
   [[nodiscard]] bool can_access(const void* address) const override { return address != nullptr; }
 

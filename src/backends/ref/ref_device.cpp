@@ -49,6 +49,7 @@ class RefDevice final : public Device {
   [[nodiscard]] std::string name() const override { return "ref"; }
   [[nodiscard]] std::string description() const override { return "plain loops in f64"; }
   [[nodiscard]] int64_t preferred_step_rows() const override { return 128; }
+  [[nodiscard]] bool is_asynchronous() const override { return false; }
   [[nodiscard]] int64_t kv_page_bytes(const KvLayout& layout) const override { return ref::kv_page_bytes(layout); }
   [[nodiscard]] bool can_access(const void* address) const override { return address != nullptr; }
 

@@ -1,0 +1,165 @@
+// `bitmill bench`: tokens a second by the wall clock, on the engine that `run` uses.
+#include <algorithm>
+#include <chrono>
+#include <numeric>
+#include <random>
+
+#include "api/loaded_model.h"
+#include "apps/command.h"
+#include "apps/model_options.h"
+#include "apps/output.h"
+#include "base/error.h"
+
+namespace bitmill::cli {
+namespace {
+
+constexpr double kMaxTokens = 1 << 28;
+
+struct Test {
+  bool decode = false;
+  int64_t tokens = 0;
+  int64_t batch = 0;
+  int64_t depth = 0;
+
+  [[nodiscard]] const char* name() const { return decode ? "decode" : "prefill"; }
+  /// A decode test feeds one token and draws `tokens`, so that it is exactly that many steps of single rows.
+  [[nodiscard]] int64_t fed() const { return decode ? 1 : tokens; }
+  [[nodiscard]] int64_t drawn() const { return decode ? tokens : 1; }
+};
+
+/// Times one test. Each sequence has random tokens of its own, the first `depth` of them already in the cache.
+class Trial {
+ public:
+  Trial(const LoadedModel& model, const Test& test, int64_t context, const Sampling& sampling)
+      : engine_(model.make_engine(context > 0 ? context : test.depth + test.fed() + test.drawn(), test.batch)),
+        test_(test),
+        sampling_(sampling),
+        any_token_(0, static_cast<int32_t>(model.network().vocab - 1)),
+        prompts_(test.batch) {
+    if (test.depth == 0) return;
+    fill_prompts(0, test.depth);
+    generate(1);
+  }
+
+  double tokens_per_second() {
+    fill_prompts(test_.depth, test_.fed());
+    const auto start = std::chrono::steady_clock::now();
+    const int64_t cached = generate(test_.drawn());
+    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+    invariant(cached == test_.depth * test_.batch, "a timed run finds exactly its depth in the cache");
+    return static_cast<double>(test_.tokens * test_.batch) / elapsed.count();
+  }
+
+ private:
+  void fill_prompts(int64_t kept, int64_t added) {
+    for (int64_t slot = 0; slot < test_.batch; ++slot) {
+      engine_->stop(slot, kept);
+      prompts_[slot].resize(kept);
+      for (int64_t i = 0; i < added; ++i) prompts_[slot].push_back(any_token_(random_));
+    }
+  }
+
+  /// Returns how many tokens came from the cache.
+  int64_t generate(int64_t tokens) {
+    int64_t cached = 0;
+    for (int64_t slot = 0; slot < test_.batch; ++slot) {
+      ++sampling_.seed;
+      cached += engine_->start(slot, {.prompt = prompts_[slot], .max_tokens = tokens, .sampling = sampling_});
+    }
+    int64_t drawn = 0;
+    while (engine_->busy()) drawn += std::ssize(engine_->step());
+    if (drawn != tokens * test_.batch) {
+      fail(ErrorKind::invalid_argument, "a context of {} tokens is too short for {} at depth {}", engine_->context(),
+           tokens, test_.depth);
+    }
+    return cached;
+  }
+
+  std::unique_ptr<Engine> engine_;
+  Test test_;
+  Sampling sampling_;
+  std::mt19937 random_;
+  std::uniform_int_distribution<int32_t> any_token_;
+  std::vector<std::vector<int32_t>> prompts_;
+};
+
+class Bench final : public Command {
+ public:
+  void declare(Options& options) override {
+    model_.declare(options);
+    options.add("-p,--prompt-tokens", prompts_, "Prompt lengths to time; 0 skips prefill", {0, kMaxTokens});
+    options.add("-n,--new-tokens", answers_, "Answer lengths to time; 0 skips decode", {0, kMaxTokens});
+    options.add("-d,--depth", depths_, "Tokens already in each sequence's cache", {0, kMaxTokens});
+    options.add("-b,--batch", batches_, "Sequences at once", {1, 4096});
+    options.add("-r,--repetitions", repetitions_, "Timed runs of each test, after one to warm up", {1, 1e6});
+    options.flag("--json", json_, "Print a JSON array instead of a table");
+    add_sampling_options(options, sampling_);
+  }
+
+  void run() override {
+    const ModelOptions options = model_.complete();
+    LoadedModel model(model_.model, options);
+    model.load(options);
+    const std::string device = model.device().name();
+    note(fmt::format("{}: {}; {} of weights", device, model.device().description(),
+                     memory_text(model.network().weights.bytes())));
+    if (!json_) print("test      tokens  batch   depth    tokens/s     slowest     fastest\n");
+    std::string entries;
+    for (const Test& test : tests()) {
+      const std::vector<double> rates = measure(model, test);
+      const double median = std::midpoint(rates[(rates.size() - 1) / 2], rates[rates.size() / 2]);
+      entries += fmt::format(
+          R"({}  {{"test": "{}", "tokens": {}, "batch": {}, "depth": {}, "tok_per_s": {:.7g}, "device": "{}"}})",
+          entries.empty() ? "" : ",\n", test.name(), test.tokens, test.batch, test.depth, median, device);
+      if (json_) continue;
+      print(fmt::format("{:8}{:8}{:7}{:8}{:12.1f}{:12.1f}{:12.1f}\n", test.name(), test.tokens, test.batch, test.depth,
+                        median, rates.front(), rates.back()));
+    }
+    if (json_) print(fmt::format("[\n{}\n]\n", entries));
+  }
+
+ private:
+  [[nodiscard]] std::vector<Test> tests() const {
+    std::vector<Test> all;
+    for (const bool decode : {false, true}) {
+      for (const int64_t tokens : decode ? answers_ : prompts_) {
+        for (const int64_t batch : batches_) {
+          for (const int64_t depth : depths_) all.push_back({decode, tokens, batch, depth});
+        }
+      }
+    }
+    std::erase_if(all, [](const Test& test) { return test.tokens == 0; });
+    return all;
+  }
+
+  /// Sorted.
+  [[nodiscard]] std::vector<double> measure(const LoadedModel& model, const Test& test) const {
+    const Sampling sampling{sampling_.temperature.value_or(0), sampling_.top_k.value_or(0), sampling_.top_p.value_or(1),
+                            sampling_.min_p.value_or(0), sampling_.seed.value_or(0)};
+    ProgressBar bar(fmt::format("{} {}", test.name(), test.tokens));
+    Trial trial(model, test, model_.options.context, sampling);
+    trial.tokens_per_second();  // compiles the kernels and touches the memory
+    std::vector<double> rates;
+    for (int64_t i = 0; i < repetitions_; ++i) {
+      bar.update(i, repetitions_);
+      rates.push_back(trial.tokens_per_second());
+    }
+    std::ranges::sort(rates);
+    return rates;
+  }
+
+  ModelArguments model_;
+  GenerateOptions sampling_;
+  std::vector<int64_t> prompts_{512};
+  std::vector<int64_t> answers_{128};
+  std::vector<int64_t> depths_{0};
+  std::vector<int64_t> batches_{1};
+  int64_t repetitions_ = 5;
+  bool json_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_bench() { return std::make_unique<Bench>(); }
+
+}  // namespace bitmill::cli

@@ -1,0 +1,46 @@
+// Declares the shared options, and shows a model's loading on standard error.
+#include "apps/model_options.h"
+
+#include <memory>
+
+#include "apps/output.h"
+#include "io/json.h"
+
+namespace bitmill::cli {
+
+void ModelArguments::declare(Options& parser) {
+  add_model_argument(parser, model);
+  device.declare(parser);
+  parser.add("-c,--context", options.context, "Tokens in one sequence (default: the model's, if memory allows)", {0});
+  parser.choice("--kv-type", options.kv_type, "How the KV cache is stored", {"f16", "int8"});
+  parser.add("--quantize", options.quantize, "Quantize float weights to this format at load: Q4_K, Q8_0, mlx-4, ...");
+}
+
+void ModelArguments::declare_template(Options& parser) {
+  parser.add("--template", template_file, "A Jinja file to use instead of the model's chat template");
+}
+
+ModelOptions ModelArguments::complete() const {
+  ModelOptions result = options;
+  result.device = device.device;
+  result.threads = device.threads;
+  if (!template_file.empty()) result.chat_template = read_text_file(template_file);
+  result.on_note = [](std::string_view text) { note("note: " + std::string(text)); };
+  result.on_progress = [bar = std::shared_ptr<ProgressBar>()](std::string_view task, int64_t done,
+                                                              int64_t total) mutable {
+    if (!bar) bar = std::make_shared<ProgressBar>(std::string(task));
+    bar->update(done, total, std::to_string(done >> 20) + " MiB");
+    if (done == total) bar.reset();
+  };
+  return result;
+}
+
+void add_sampling_options(Options& parser, GenerateOptions& options) {
+  parser.add("--temp", options.temperature, "Temperature; 0 is greedy", {0, 1e6});
+  parser.add("--top-k", options.top_k, "Keep the K likeliest tokens; 0 keeps all", {0});
+  parser.add("--top-p", options.top_p, "Keep the likeliest tokens up to this share", {0, 1});
+  parser.add("--min-p", options.min_p, "Keep tokens at least this likely, relative to the likeliest", {0, 1});
+  parser.add("--seed", options.seed, "Makes sampling repeatable");
+}
+
+}  // namespace bitmill::cli

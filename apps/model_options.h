@@ -1,0 +1,28 @@
+// The options that every command which runs a model shares.
+#pragma once
+
+#include <string>
+
+#include "apps/options.h"
+#include "bitmill/model.h"
+
+namespace bitmill::cli {
+
+/// MODEL, `--device`, `-t`, `-c`, `--kv-type` and `--quantize`.
+struct ModelArguments {
+  std::string model;
+  DeviceOptions device;
+  ModelOptions options;
+  std::string template_file;
+
+  void declare(Options& parser);
+  void declare_template(Options& parser);
+  /// With a progress bar and notes on standard error.
+  [[nodiscard]] ModelOptions complete() const;
+  [[nodiscard]] Model load() const { return Model(model, complete()); }
+};
+
+/// `--temp`, `--top-k`, `--top-p`, `--min-p` and `--seed`.
+void add_sampling_options(Options& parser, GenerateOptions& options);
+
+}  // namespace bitmill::cli

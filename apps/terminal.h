@@ -1,0 +1,32 @@
+// What a chat needs from the terminal: edited lines and Ctrl-C.
+#pragma once
+
+#include <csignal>
+#include <optional>
+#include <string>
+
+namespace bitmill::cli {
+
+/// All of standard input, or nothing if that is a terminal.
+std::optional<std::string> read_piped_input();
+
+/// The next line without its newline, or nothing at the end of input. Editing and history come from libedit, if this
+/// machine has it. Ctrl-C gives an empty line while a `CtrlC` lives.
+std::optional<std::string> read_line(const char* prompt);
+
+/// While one lives, Ctrl-C sets a flag instead of ending the program. A second one before `reset` exits with 1.
+class CtrlC {
+ public:
+  CtrlC();
+  ~CtrlC();
+  CtrlC(const CtrlC&) = delete;
+  CtrlC& operator=(const CtrlC&) = delete;
+
+  static bool pressed();
+  static void reset();
+
+ private:
+  struct sigaction previous_{};
+};
+
+}  // namespace bitmill::cli

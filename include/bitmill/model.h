@@ -1,0 +1,99 @@
+// Loads a language model and generates text with it. Every failure throws `bitmill::Error`.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "bitmill/error.h"
+
+namespace bitmill {
+
+struct ModelOptions {
+  std::string device = "auto";  // auto, cuda[:N], cpu, ref or sim
+  int threads = 0;              // 0: all cores
+  int64_t context = 0;          // tokens; 0: the model's own, cut to what memory allows
+  std::string kv_type = "f16";  // or "int8"
+  std::string quantize;         // a format for float weights, such as "Q4_K"; empty: keep them
+  std::string chat_template;    // Jinja source; empty: the model's own
+  /// Reads the tokenizer while the weights load. Either way, a missing or bad one is an error only on first use.
+  bool preload_tokenizer = true;
+  /// Both are optional, and are called only during construction, by one thread at a time. Progress is in bytes.
+  std::function<void(std::string_view task, int64_t done, int64_t total)> on_progress;
+  std::function<void(std::string_view note)> on_note;
+};
+
+struct Message {
+  std::string role;  // "system", "user" or "assistant"
+  std::string content;
+};
+
+/// Sampling settings that are left empty come from the checkpoint.
+struct GenerateOptions {
+  std::optional<int64_t> max_tokens;  // empty: until an end token or the end of the context
+  std::optional<float> temperature;   // 0 is greedy
+  std::optional<int> top_k;           // 0 keeps all
+  std::optional<float> top_p;
+  std::optional<float> min_p;
+  std::optional<uint64_t> seed;  // empty: a random one
+  bool ignore_end_tokens = false;
+};
+
+enum class StopReason { end_token, max_tokens, context_full, cancelled };
+
+struct Generation {
+  std::string text;
+  std::vector<int32_t> tokens;  // with the end token, if one came
+  StopReason stop = StopReason::max_tokens;
+  int64_t cached_tokens = 0;  // of the prompt, that an earlier call had left in the cache
+  double prompt_seconds = 0;  // until the first token
+  double decode_seconds = 0;  // from then on
+};
+
+/// Safe to use from several threads; calls that run the model take turns. Their callbacks must not run it again.
+class BITMILL_API Model {
+ public:
+  /// Gets the text of each step: whole UTF-8 characters, often none. Returning false cancels.
+  using TextCallback = std::function<bool(std::string_view text)>;
+  /// Gets `[rows, vocab_size()]` floats for the tokens from `position` on.
+  using LogitsCallback = std::function<void(int64_t position, std::span<const float> logits)>;
+
+  /// `model` is a GGUF file, a folder of MLX or Hugging Face safetensors, or a hub name: `owner/repo[:Q4_K_M]`.
+  explicit Model(std::string_view model, const ModelOptions& options = {});
+  ~Model();
+  Model(Model&&) noexcept;
+  Model& operator=(Model&&) noexcept;
+
+  /// As `ModelOptions::device` spells it; never "auto".
+  [[nodiscard]] std::string device() const;
+  [[nodiscard]] int64_t context() const;
+  /// The width of the logits, which may be more than the tokenizer has tokens.
+  [[nodiscard]] int64_t vocab_size() const;
+
+  /// With `special`, adds the model's BOS or EOS and reads the text of a control token as that token.
+  [[nodiscard]] std::vector<int32_t> tokenize(std::string_view text, bool special = true) const;
+  /// Leaves out control tokens.
+  [[nodiscard]] std::string detokenize(std::span<const int32_t> tokens) const;
+  [[nodiscard]] bool has_chat_template() const;
+  /// The prompt that asks for the assistant's next message. Text in the messages never becomes a control token.
+  [[nodiscard]] std::vector<int32_t> chat_prompt(std::span<const Message> messages) const;
+
+  /// Whatever the prompt shares with the start of the last call's prompt and answer is not computed again.
+  Generation generate(std::span<const int32_t> prompt, const GenerateOptions& options = {},
+                      const TextCallback& on_text = {});
+
+  /// The logits after each token, in order. A step feeds at most `chunk` tokens; 0 is as many as is fastest.
+  /// Needs no tokenizer.
+  void logits(std::span<const int32_t> tokens, const LogitsCallback& on_logits, int64_t chunk = 0);
+
+ private:
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace bitmill

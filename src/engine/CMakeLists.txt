@@ -1,0 +1,1 @@
+bitmill_layer(engine USES models ops)

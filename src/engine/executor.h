@@ -1,0 +1,74 @@
+// Runs steps on a device: one upload, one compiled program and one small copy back for each.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "engine/step_layout.h"
+#include "models/network.h"
+
+namespace bitmill {
+
+/// The largest step.
+struct StepLimits {
+  int64_t rows = 0;
+  int64_t sequences = 0;  // and so draws
+  int64_t pages = 0;      // of one sequence
+};
+
+class Executor {
+ public:
+  static constexpr size_t kMaxQueued = 2;
+
+  /// All three arguments must outlive it.
+  Executor(Device& device, const Network& network, std::span<const KvCache> caches, const StepLimits& limits);
+
+  /// The activations of the largest step that draws tokens.
+  static int64_t scratch_bytes(const Network& network, const StepLimits& limits);
+
+  /// Queues a step that draws among the ids below `candidates`. At most `kMaxQueued` may await `collect`.
+  void queue(std::span<const Segment> segments, int64_t candidates);
+  /// Waits for the oldest queued step, and returns its draws. They last until the next call.
+  std::span<const int32_t> collect();
+  /// Forgets the queued steps, after an error.
+  void abandon() { collected_ = queued_; }
+
+  /// Runs a step with no draws, and returns its logits, [rows that have them, vocab].
+  void compute_logits(const Segment& segment, std::vector<float>& logits);
+
+ private:
+  struct Compiled {
+    std::unique_ptr<Program> program;
+    Tensor logits;
+    uint64_t last_use = 0;
+  };
+
+  const Compiled& launch(std::span<const Segment> segments, const StepShape& shape);
+  Compiled compile(const StepShape& shape);
+  void grow(Buffer& buffer, int64_t& size, int64_t needed);
+
+  Device* device_;
+  const Network* network_;
+  std::span<const KvCache> caches_;
+  StepLimits limits_;
+
+  Buffer scratch_;
+  int64_t scratch_size_ = 0;
+  Buffer metadata_;
+  int64_t metadata_size_ = 0;
+  Buffer draws_;
+  std::map<StepShape, Compiled> programs_;
+  uint64_t launches_ = 0;
+
+  std::array<std::unique_ptr<Readback>, kMaxQueued> readbacks_;
+  size_t queued_ = 0;
+  size_t collected_ = 0;
+  std::vector<int32_t> host_metadata_;
+  std::vector<int32_t> host_draws_;
+};
+
+}  // namespace bitmill

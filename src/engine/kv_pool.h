@@ -1,0 +1,32 @@
+// The KV cache of every layer, lent to sequences a page at a time. A page number means the same tokens in each layer.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "models/network.h"
+
+namespace bitmill {
+
+class KvPool {
+ public:
+  /// The memory is neither touched nor cleared, so a host pays only for the pages that get used.
+  KvPool(Device& device, const Network& network, KvType type, int64_t pages);
+
+  /// Of one page in all layers.
+  static int64_t page_bytes(const Device& device, const Network& network, KvType type);
+
+  [[nodiscard]] std::span<const KvCache> caches() const { return caches_; }
+  [[nodiscard]] int64_t free_pages() const { return std::ssize(free_); }
+
+  /// Takes or gives back pages at the end of a sequence's list, until it has just enough for `tokens`.
+  void fit(std::vector<int32_t>& pages, int64_t tokens);
+
+ private:
+  Buffer memory_;
+  std::vector<KvCache> caches_;
+  std::vector<int32_t> free_;  // a stack, so that pages which were already touched go out first
+};
+
+}  // namespace bitmill

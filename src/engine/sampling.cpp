@@ -1,0 +1,60 @@
+// Sampling settings: their range, their defaults, and the seed of each draw.
+#include "engine/sampling.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <optional>
+
+#include "base/error.h"
+
+namespace bitmill {
+namespace {
+
+// For a checkpoint that recommends nothing.
+constexpr Sampling kFallback{.temperature = 0.7F, .min_p = 0.05F};
+
+}  // namespace
+
+void Sampling::check() const {
+  if (temperature >= 0 && temperature < 1e30F && top_k >= 0 && top_p >= 0 && top_p <= 1 && min_p >= 0 && min_p <= 1) {
+    return;
+  }
+  fail(ErrorKind::invalid_argument,
+       "the temperature ({}) and top-k ({}) must be 0 or more, and top-p ({}) and min-p ({}) from 0 to 1", temperature,
+       top_k, top_p, min_p);
+}
+
+SampleSettings Sampling::at(int64_t position) const {
+  // Each of these leaves only the likeliest token, and a greedy step is cheaper.
+  if (temperature < 1e-6F || top_k == 1 || top_p == 0) return {};
+  uint64_t bits = seed + 0x9E3779B97F4A7C15U * static_cast<uint64_t>(position);  // SplitMix64
+  bits = (bits ^ bits >> 30U) * 0xBF58476D1CE4E5B9U;
+  bits = (bits ^ bits >> 27U) * 0x94D049BB133111EBU;
+  bits ^= bits >> 31U;
+  return {temperature, top_k, top_p, min_p, static_cast<uint32_t>(bits), static_cast<uint32_t>(bits >> 32U)};
+}
+
+Sampling default_sampling(const Checkpoint& checkpoint) {
+  const bool gguf = checkpoint.kind() == CheckpointKind::gguf;
+  const std::filesystem::path file = checkpoint.folder() / "generation_config.json";
+  std::error_code ignored;
+  const Json config = !gguf && exists(file, ignored) ? read_json_file(file) : Json::object();
+  if (const auto sample = config.find("do_sample"); sample != config.end() && *sample == false) return {};
+
+  bool any = false;
+  const auto read = [&](const std::string& gguf_key, const char* json_key, double neutral, double most) {
+    std::optional<double> value = checkpoint.metadata().real("general.sampling." + gguf_key);
+    if (const auto found = config.find(json_key); found != config.end() && found->is_number()) {
+      value = found->get<double>();
+    }
+    any |= value.has_value();
+    return value >= 0 ? std::min(*value, most) : neutral;  // some publishers write -1 for "off"
+  };
+  const Sampling stated{.temperature = static_cast<float>(read("temp", "temperature", 1, 1e3)),
+                        .top_k = static_cast<int32_t>(read("top_k", "top_k", 0, INT32_MAX)),
+                        .top_p = static_cast<float>(read("top_p", "top_p", 1, 1)),
+                        .min_p = static_cast<float>(read("min_p", "min_p", 0, 1))};
+  return any ? stated : kFallback;
+}
+
+}  // namespace bitmill

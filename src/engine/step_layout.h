@@ -1,0 +1,64 @@
+// From the sequences of a step to the few hundred bytes that tell the device about them.
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "models/graph.h"
+
+namespace bitmill {
+
+/// One sequence's share of a step. The views need last only until the step is queued.
+struct Segment {
+  std::span<const int32_t> tokens;  // an id of -1 - j stands for draw j of the step before
+  int64_t position = 0;             // of the first token
+  std::span<const int32_t> pages;   // of the sequence, up to its last token here
+  int64_t logit_rows = 0;           // this many rows at the end get logits, and a draw each
+  SampleSettings sampling;
+};
+
+/// All that a step's ops depend on. Steps of one shape run the same program, and differ only in their metadata.
+struct StepShape {
+  int64_t rows = 0;
+  int64_t sequences = 0;
+  int64_t single_rows = 0;
+  int64_t logit_rows = 0;
+  int64_t table_width = 0;  // pages
+  int64_t candidates = 0;   // draws pick among the ids below this; 0 makes no draws
+  bool greedy = true;
+
+  auto operator<=>(const StepShape&) const = default;
+};
+
+/// The table's width grows in powers of two up to `max_pages`: few shapes, and little to upload for a short sequence.
+StepShape shape_of(std::span<const Segment> segments, int64_t max_pages, int64_t candidates);
+
+/// Where each array of a step's metadata lies in one buffer of 32-bit words.
+class StepLayout {
+ public:
+  explicit StepLayout(const StepShape& shape);
+
+  [[nodiscard]] int64_t bytes() const { return words_ * 4; }
+  void pack(std::span<const Segment> segments, std::vector<int32_t>& words) const;
+
+  /// Views of a copy of those words on the device. `earlier` and `caches` are left to the caller.
+  [[nodiscard]] Step step(std::byte* metadata) const;
+  /// Absent if the step is greedy.
+  [[nodiscard]] Tensor sample_settings(std::byte* metadata) const;
+
+ private:
+  int64_t place(int64_t words);
+
+  StepShape shape_;
+  int64_t words_ = 0;
+  int64_t ids_ = place(shape_.rows);
+  int64_t positions_ = place(shape_.rows);
+  int64_t starts_ = place(shape_.sequences + 1);
+  int64_t logit_rows_ = place(shape_.logit_rows);
+  int64_t settings_ = place(shape_.greedy ? 0 : shape_.logit_rows * kSampleSettingsWords);
+  int64_t page_table_ = place(shape_.sequences * shape_.table_width);
+};
+
+}  // namespace bitmill

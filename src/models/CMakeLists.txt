@@ -1,0 +1,1 @@
+bitmill_layer(models USES ops io COLD)

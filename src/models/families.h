@@ -1,0 +1,14 @@
+// The model families. Each has one file in families/ and its rows in registry.cpp.
+#pragma once
+
+#include "models/blocks.h"
+
+namespace bitmill {
+
+void describe_llama(Builder& model);
+void describe_mixtral(Builder& model);
+void describe_qwen2(Builder& model);
+void describe_qwen3(Builder& model);
+void describe_qwen3_moe(Builder& model);
+
+}  // namespace bitmill

@@ -1,0 +1,71 @@
+// Collects the ops of one step, and hands out the memory for its activations.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "base/sizes.h"
+#include "models/weight_store.h"
+#include "ops/ops.h"
+
+namespace bitmill {
+
+/// The inputs of a step, in device memory.
+struct Step {
+  Tensor ids;      // i32 [1, M]
+  Tensor earlier;  // see `Embed`
+  Batch batch;
+  Tensor logit_rows;  // i32 [1, L]: the rows that need logits, in order; L may be 0
+  std::span<const KvCache> caches;
+};
+
+struct RmsWeight {
+  VectorId weight;
+  float eps = 0;
+};
+
+/// Activations are stacked from `scratch` upwards with no check: the ops may run only if `scratch_bytes()` fits there.
+class Graph {
+ public:
+  Graph(const WeightStore& weights, const Step& step, std::byte* scratch)
+      : weights_(&weights), step_(step), scratch_(scratch) {}
+
+  [[nodiscard]] const Step& step() const { return step_; }
+  [[nodiscard]] WeightView operator[](WeightId id) const { return (*weights_)[id]; }
+  [[nodiscard]] Tensor operator[](VectorId id) const { return (*weights_)[id]; }
+  [[nodiscard]] RmsScale operator[](RmsWeight norm) const { return {(*weights_)[norm.weight], norm.eps}; }
+
+  void add(const Op& op) { ops_.push_back(op); }
+
+  Tensor activation(int64_t rows, int64_t cols, DType type = DType::f32) {
+    const Tensor tensor{scratch_ + top_, type, rows, cols};
+    top_ += round_up(rows * cols * size_of(type), 256);
+    peak_ = std::max(peak_, top_);
+    return tensor;
+  }
+
+  /// The activations that `emit` makes are free again afterwards.
+  template <class Emit>
+  void scoped(const Emit& emit) {
+    const int64_t top = top_;
+    emit();
+    top_ = top;
+  }
+
+  [[nodiscard]] int64_t scratch_bytes() const { return peak_; }
+  std::vector<Op> take_ops() { return std::exchange(ops_, {}); }
+
+ private:
+  const WeightStore* weights_;
+  Step step_;
+  std::byte* scratch_;
+  int64_t top_ = 0;
+  int64_t peak_ = 0;
+  std::vector<Op> ops_;
+};
+
+}  // namespace bitmill

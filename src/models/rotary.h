@@ -1,0 +1,19 @@
+// Rotary position embeddings: from a model's settings to the frequency of each pair.
+#pragma once
+
+#include <cstdint>
+
+#include "models/builder.h"
+
+namespace bitmill {
+
+struct Rotary {
+  VectorId frequencies;
+  bool adjacent = false;
+  float magnitude = 1;
+};
+
+/// Pairs are (i, i + d/2) unless the config says otherwise. YaRN also extends the network's context.
+Rotary read_rotary(Builder& model, int64_t head_dim, double default_base);
+
+}  // namespace bitmill
