@@ -57,13 +57,13 @@ class Device {
   [[nodiscard]] virtual MemoryInfo memory() const = 0;
   /// The number of rows in a step beyond which larger steps are no faster.
   [[nodiscard]] virtual int64_t preferred_step_rows() const = 0;
-  /// False if queued work is done by the time the call returns, so that nothing is gained by queueing ahead.
-  [[nodiscard]] virtual bool is_asynchronous() const { return true; }
   [[nodiscard]] virtual int64_t kv_page_bytes(const KvLayout& layout) const = 0;
   /// False if `address` is certainly not memory that this device can use.
   [[nodiscard]] virtual bool can_access(const void* address) const = 0;
 
   virtual Buffer allocate(int64_t bytes) = 0;
+  /// For ops on `stream` alone: allocated and freed in its order, without waiting, and so also inside a graph capture.
+  virtual Buffer allocate_queued(int64_t bytes, Stream /*stream*/) { return allocate(bytes); }
   /// Queued; `from` may be reused as soon as this returns.
   virtual void upload(void* to, const void* from, int64_t bytes) = 0;
   /// Waits for all queued work first, like `synchronize`.
@@ -85,5 +85,6 @@ class Device {
 
 /// Throws an error that names the op and the operand unless shapes, types and devices are as ops.h says.
 void validate(const Op& op, const Device& device);
+void validate(const KvLayout& layout);
 
 }  // namespace bitmill

@@ -6,12 +6,11 @@
 #include <cstdint>
 #include <variant>
 
+#include "bitmill/activation.h"
 #include "bitmill/tensor.h"
 #include "ops/weights.h"
 
 namespace bitmill {
-
-enum class Activation { none, silu, gelu_erf, gelu_tanh, sigmoid, tanh };
 
 /// `x * weight / sqrt(mean(x^2) + eps)` as a step inside another op. Absent when `weight` is.
 struct RmsScale {

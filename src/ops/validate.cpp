@@ -12,6 +12,7 @@ constexpr int64_t kAny = Operands::kAny;
 constexpr int64_t kMaxExperts = 1024;
 constexpr int64_t kMaxChosenExperts = 32;
 constexpr int64_t kMaxHeadDim = 512;
+constexpr int64_t kMaxKvHeads = 65535;
 
 void check_activation(const Operands& in, Activation activation) {
   in.require(activation >= Activation::none && activation <= Activation::tanh, "activation {} is unknown",
@@ -130,15 +131,6 @@ void check(const Rope& op, const Device& device) {
   in.output("y", op.y, {floating, op.x.rows, op.x.cols}, {"x"});
 }
 
-void check_cache(const Operands& in, const KvCache& cache) {
-  const KvLayout& layout = cache.layout;
-  in.memory("cache", cache.data, 16);
-  in.require(cache.pages > 0 && layout.heads > 0, "cache has {} pages of {} heads", cache.pages, layout.heads);
-  in.require(layout.head_dim > 0 && layout.head_dim % 16 == 0 && layout.head_dim <= kMaxHeadDim,
-             "cache has heads of {}, which must be a multiple of 16 and at most {}", layout.head_dim, kMaxHeadDim);
-  in.require(layout.type == KvType::f16 || layout.type == KvType::int8, "cache is of an unknown type");
-}
-
 void check_batch(Operands& in, const Batch& batch, int64_t rows) {
   in.input("positions", batch.positions, {i32, 1, rows});
   in.input("page_table", batch.page_table, {i32});
@@ -152,7 +144,9 @@ void check_batch(Operands& in, const Batch& batch, int64_t rows) {
 
 void check(const Attention& op, const Device& device) {
   Operands in("attention", device);
-  check_cache(in, op.cache);
+  validate(op.cache.layout);
+  in.memory("cache", op.cache.data, 16);
+  in.require(op.cache.pages > 0, "cache has {} pages", op.cache.pages);
   const int64_t head_dim = op.cache.layout.head_dim;
   const int64_t kv_width = op.cache.layout.heads * head_dim;
   const bool attends = op.q || op.y;
@@ -185,6 +179,16 @@ void check(const Sample& op, const Device& device) {
 }
 
 }  // namespace
+
+void validate(const KvLayout& layout) {
+  constexpr auto kInvalid = ErrorKind::invalid_argument;
+  if (layout.heads < 1 || layout.heads > kMaxKvHeads) {
+    fail(kInvalid, "attention: there are {} KV heads, and must be 1 to {}", layout.heads, kMaxKvHeads);
+  }
+  if (layout.head_dim < 1 || layout.head_dim % 16 != 0 || layout.head_dim > kMaxHeadDim) {
+    fail(kInvalid, "attention: head_dim is {}, and must be a multiple of 16 up to {}", layout.head_dim, kMaxHeadDim);
+  }
+}
 
 void validate(const Op& op, const Device& device) {
   std::visit([&](const auto& one) { check(one, device); }, op);
