@@ -57,6 +57,8 @@ class Device {
   [[nodiscard]] virtual MemoryInfo memory() const = 0;
   /// The number of rows in a step beyond which larger steps are no faster.
   [[nodiscard]] virtual int64_t preferred_step_rows() const = 0;
+  /// False if queued work is done by the time the call returns, so that nothing is gained by queueing ahead.
+  [[nodiscard]] virtual bool is_asynchronous() const { return true; }
   [[nodiscard]] virtual int64_t kv_page_bytes(const KvLayout& layout) const = 0;
   /// False if `address` is certainly not memory that this device can use.
   [[nodiscard]] virtual bool can_access(const void* address) const = 0;
