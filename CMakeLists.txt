@@ -7,6 +7,7 @@ include(cmake/Layers.cmake)
 find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
+bitmill_precompile(bitmill_headers)
 
 foreach(folder
     src/base src/quant src/io src/ops src/text

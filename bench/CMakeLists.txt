@@ -2,5 +2,6 @@
 add_executable(ops_bench EXCLUDE_FROM_ALL ops_bench.cpp ops/stage.cpp ops/words.cpp ops/workloads.cpp)
 set_target_properties(ops_bench PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 target_include_directories(ops_bench PRIVATE ${PROJECT_SOURCE_DIR})
-target_compile_options(ops_bench PRIVATE -O0)
+target_compile_options(ops_bench PRIVATE $<$<CONFIG:Release>:-O1>)
+target_precompile_headers(ops_bench REUSE_FROM bitmill_headers)
 target_link_libraries(ops_bench PRIVATE bitmill_api bitmill_selftest)

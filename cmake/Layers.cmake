@@ -1,20 +1,35 @@
-# Compiler settings, and the two functions that declare a layer and its tests.
+# Compiler settings, and the functions that declare a layer and its tests.
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
-set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
 find_program(CCACHE ccache)
 if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${CCACHE})
+  # ccache needs the sloppiness to work with precompiled headers.
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}
+    CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime ${CCACHE})
 endif()
 
-add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers)
+# Programs get -fPIC too, so that they can share the layers' precompiled header.
+add_compile_options(-fPIC -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
+
+# bitmill_precompile(TARGET [HEADER...])
+# Parsing the standard library is half of a typical file's time. Other targets take TARGET's result with REUSE_FROM.
+# The linter does without it, and so still sees a missing include.
+function(bitmill_precompile target)
+  file(CONFIGURE OUTPUT ${target}.cpp CONTENT "")
+  add_library(${target} OBJECT ${CMAKE_CURRENT_BINARY_DIR}/${target}.cpp)
+  target_link_libraries(${target} PRIVATE fmt::fmt)
+  target_precompile_headers(${target} PRIVATE
+    <algorithm> <array> <atomic> <bit> <charconv> <chrono> <cmath> <cstring> <filesystem> <functional> <map> <memory>
+    <mutex> <numeric> <optional> <set> <source_location> <span> <string> <unordered_map> <variant> <vector>
+    <fmt/core.h> ${ARGN})
+endfunction()
 
 # bitmill_layer(NAME [USES layer...] [LINKS target...] [COLD])
 # Makes the static library bitmill_NAME from every source under the current folder.
@@ -25,6 +40,7 @@ function(bitmill_layer name)
   add_library(bitmill_${name} STATIC ${sources})
   list(TRANSFORM ARG_USES PREPEND bitmill_)
   target_link_libraries(bitmill_${name} PUBLIC ${ARG_USES} ${ARG_LINKS})
+  target_precompile_headers(bitmill_${name} REUSE_FROM bitmill_headers)
   if(ARG_COLD)
     target_compile_options(bitmill_${name} PRIVATE $<$<CONFIG:Release>:-O1>)
   endif()
@@ -40,6 +56,7 @@ function(bitmill_test name)
   target_link_libraries(${name}_test PRIVATE ${ARG_USES} ${ARG_LINKS} GTest::gtest_main)
   target_include_directories(${name}_test PRIVATE ${PROJECT_SOURCE_DIR}/tests)
   target_compile_options(${name}_test PRIVATE -O0)
+  target_precompile_headers(${name}_test REUSE_FROM bitmill_test_headers)
   gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
     PROPERTIES ENVIRONMENT BITMILL_SOURCE_DIR=${PROJECT_SOURCE_DIR})
 endfunction()

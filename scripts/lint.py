@@ -15,7 +15,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 PASSES = Path.home() / ".cache" / "bitmill" / "tidy"
-TIDY = ["clang-tidy-19", "-p", "build", "--quiet", "--extra-arg=-Wno-unknown-warning-option"]
+TIDY = ["clang-tidy-19", "--quiet", "--extra-arg=-Wno-unknown-warning-option"]
 
 
 def output_of(command: list[str], folder: Path = ROOT) -> str:
@@ -27,32 +27,46 @@ def digest_of(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
+def flags_of(entry: dict[str, str]) -> list[str]:
+    """The compiler and its flags, without the files and the precompiled header, which only that compiler can read."""
+    words = iter(shlex.split(entry["command"]))
+    kept = []
+    for word in words:
+        if word in ("-o", "-c", "-include", "-Xclang"):
+            next(words)
+        else:
+            kept.append(word)
+    return kept
+
+
 class Tidy:
     def __init__(self) -> None:
         entries = json.loads((ROOT / "build" / "compile_commands.json").read_text())
-        self.entries: dict[Path, dict[str, str]] = {Path(entry["file"]).resolve(): entry for entry in entries}
+        self.flags = {Path(entry["file"]).resolve(): flags_of(entry) for entry in entries}
         self.setup = [*TIDY, output_of([TIDY[0], "--version"]), digest_of(ROOT / ".clang-tidy")]
+
+    def command_of(self, file: str) -> list[str]:
+        """What the build does not compile uses the public headers alone."""
+        compiler = ["cc", "-std=c11"] if file.endswith(".c") else ["c++", "-std=c++20"]
+        return self.flags.get(ROOT / file, [*compiler, "-Wall", "-Wextra", f"-I{ROOT}/include"])
 
     def record_of(self, file: str) -> Path | None:
         """The file whose existence says that `file` passed. None if what it includes is unknown."""
-        entry = self.entries.get(ROOT / file)
-        if entry is None:
-            return None
-        folder, command = Path(entry["directory"]), shlex.split(entry["command"])
-        output = command.index("-o")
+        command = [*self.command_of(file), file]
         try:
-            rule = output_of([*command[:output], *command[output + 2 :], "-M"], folder)
+            rule = output_of([*command, "-M"])
         except subprocess.CalledProcessError:
             return None
         sources = shlex.split(rule.replace("\\\n", " "))[1:]
-        inputs = [*self.setup, *command, *(digest_of(folder / source) for source in sources)]
+        inputs = [*self.setup, *command, *(digest_of(ROOT / source) for source in sources)]
         return PASSES / hashlib.sha256("\n".join(inputs).replace(str(ROOT), "").encode()).hexdigest()
 
     def passes(self, file: str) -> bool:
         record = self.record_of(file)
         if record and record.exists():
             return True
-        result = subprocess.run([*TIDY, file], cwd=ROOT, capture_output=True, text=True, check=False)
+        command = [*TIDY, file, "--", *self.command_of(file)[1:]]
+        result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
         if result.returncode != 0:
             print(result.stdout or result.stderr, end="", flush=True)
         elif record:

@@ -1,3 +1,4 @@
 bitmill_layer(checker USES ir)
 # Lets the loops over lanes vectorise; no result changes.
-target_compile_options(bitmill_checker PRIVATE -fno-trapping-math -fno-math-errno -ffp-contract=off)
+set_source_files_properties(arithmetic.cpp matrix.cpp PROPERTIES
+  COMPILE_OPTIONS "-fno-trapping-math;-fno-math-errno;-ffp-contract=off" SKIP_PRECOMPILE_HEADERS ON)
