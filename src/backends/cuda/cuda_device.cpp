@@ -1,0 +1,268 @@
+#include "backends/cuda/cuda_device.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "backends/cuda/uploader.h"
+#include "backends/gpu/gpu_device.h"
+#include "base/error.h"
+#include "gpu/ptx/printer.h"
+
+namespace bitmill::cuda {
+namespace {
+
+using Scope = Context::Scope;
+
+constexpr int kDependentLaunchInGraphs = 12030;     // the first driver version that has it
+constexpr uint64_t kScratchBytesToKeep = 256 << 20;  // beyond this, the pool gives memory back at each wait
+
+struct CudaKernel final : gpu::LoadedKernel {
+  Owned module;
+  Handle function = nullptr;
+  uint32_t threads = 0;
+  uint32_t shared_bytes = 0;
+};
+
+class Graph final : public Program {
+ public:
+  Graph(const Context& context, Handle stream, Owned instance)
+      : context_(context), stream_(stream), instance_(std::move(instance)) {}
+
+  void run() override {
+    const Scope scope(context_);
+    driver().launch_graph(instance_.get(), stream_);
+  }
+
+ private:
+  const Context& context_;
+  Handle stream_;
+  Owned instance_;
+};
+
+class PinnedReadback final : public Readback {
+ public:
+  PinnedReadback(const Context& context, Handle stream, int64_t capacity)
+      : context_(context),
+        stream_(stream),
+        capacity_(capacity),
+        memory_(context.allocate_pinned(capacity)),
+        copied_(context.new_event()) {}
+
+  void start(const void* from, int64_t bytes) override {
+    invariant(bytes <= capacity_, "a readback is larger than it was made for");
+    const Scope scope(context_);
+    bytes_ = bytes;
+    driver().copy_to_host(memory_.get(), from, bytes, stream_);
+    driver().record_event(copied_.get(), stream_);
+  }
+
+  std::span<const std::byte> wait() override {
+    const Scope scope(context_);
+    driver().await_event(copied_.get());
+    return {memory_.get(), static_cast<size_t>(bytes_)};
+  }
+
+ private:
+  const Context& context_;
+  Handle stream_;
+  int64_t capacity_;
+  int64_t bytes_ = 0;
+  Buffer memory_;
+  Owned copied_;
+};
+
+gpu::Target choose_target(const Context& context, bool force_sm_80) {
+  const bool hopper = context.attribute(DeviceAttribute::major_version) == 9 &&
+                      context.attribute(DeviceAttribute::minor_version) == 0 && !force_sm_80;
+  const int shared_bytes = context.attribute(DeviceAttribute::shared_bytes_per_block);
+  return {hopper ? gpu::Arch::sm_90a : gpu::Arch::sm_80, context.attribute(DeviceAttribute::sm_count),
+          force_sm_80 ? std::min(shared_bytes, gpu::kRtx4090.shared_bytes_per_block) : shared_bytes};
+}
+
+Owned new_pool(const Context& context) {
+  const Scope scope(context);
+  const PoolProperties properties{.ordinal = context.ordinal()};
+  Handle handle = nullptr;
+  driver().create_pool(&handle, &properties);
+  Owned pool = context.own(handle, driver().destroy_pool);
+  driver().set_pool_attribute(handle, PoolAttribute::bytes_to_keep, &kScratchBytesToKeep);
+  return pool;
+}
+
+class CudaRuntime final : public gpu::Runtime {
+ public:
+  explicit CudaRuntime(const CudaOptions& options)
+      : context_(options.ordinal),
+        target_(choose_target(context_, options.force_sm_80)),
+        stream_(context_.new_stream()),
+        pool_(new_pool(context_)),
+        uploader_(context_, stream_.get()) {}
+
+  ~CudaRuntime() override {
+    const Scope scope(context_);
+    driver().await_stream.attempt(stream_.get());
+  }
+
+  [[nodiscard]] std::string name() const override { return fmt::format("cuda:{}", context_.ordinal()); }
+  [[nodiscard]] const gpu::Target& target() const override { return target_; }
+  [[nodiscard]] std::string description() const override {
+    return fmt::format("{}, {} kernels, CUDA {}.{} driver", context_.card_name(), gpu::name_of(target_.arch),
+                       context_.driver_version() / 1000, context_.driver_version() % 1000 / 10);
+  }
+
+  [[nodiscard]] MemoryInfo memory() const override {
+    const Scope scope(context_);
+    size_t free = 0;
+    size_t total = 0;
+    driver().memory_info(&free, &total);
+    return {static_cast<int64_t>(free), static_cast<int64_t>(total)};
+  }
+
+  [[nodiscard]] bool can_access(const void* address) const override {
+    const Scope scope(context_);
+    constexpr std::array kWanted{PointerAttribute::memory_type, PointerAttribute::is_managed, PointerAttribute::ordinal};
+    MemoryType type = MemoryType::unknown;
+    uint32_t is_managed = 0;
+    int ordinal = -1;
+    const std::array<void*, 3> answers{&type, &is_managed, &ordinal};
+    driver().pointer_attributes(kWanted.size(), kWanted.data(), answers.data(), address);
+    return type == MemoryType::host || is_managed != 0 || (type == MemoryType::device && ordinal == context_.ordinal());
+  }
+
+  Buffer allocate(int64_t bytes) override {
+    const Scope scope(context_);
+    void* data = nullptr;
+    check_allocation(driver().allocate.attempt(&data, std::max<int64_t>(bytes, 1)), bytes);
+    return {static_cast<std::byte*>(data), [this](std::byte* owned) {
+              const Scope freeing(context_);
+              driver().await_stream.attempt(stream_.get());
+              driver().free.attempt(owned);
+            }};
+  }
+
+  Buffer allocate_queued(int64_t bytes, Stream stream) override {
+    const Scope scope(context_);
+    void* data = nullptr;
+    Handle on = handle_of(stream);
+    check_allocation(driver().allocate_queued.attempt(&data, std::max<int64_t>(bytes, 1), pool_.get(), on), bytes);
+    return {static_cast<std::byte*>(data), [this, on](std::byte* owned) {
+              const Scope freeing(context_);
+              driver().free_queued.attempt(owned, on);
+            }};
+  }
+
+  Buffer allocate_host_visible(int64_t bytes) override {
+    Buffer buffer = context_.allocate_pinned(bytes);
+    std::memset(buffer.get(), 0, bytes);
+    return buffer;
+  }
+
+  void fill_zero(void* to, int64_t bytes, Stream stream) override {
+    const Scope scope(context_);
+    driver().fill(to, 0, bytes, handle_of(stream));
+  }
+
+  void upload(void* to, const void* from, int64_t bytes) override {
+    const Scope scope(context_);
+    uploader_.upload(static_cast<std::byte*>(to), static_cast<const std::byte*>(from), bytes);
+  }
+
+  void download(void* to, const void* from, int64_t bytes) override {
+    const Scope scope(context_);
+    driver().copy_to_host(to, from, bytes, stream_.get());
+    driver().await_stream(stream_.get());
+  }
+
+  std::unique_ptr<Readback> make_readback(int64_t bytes) override {
+    return std::make_unique<PinnedReadback>(context_, stream_.get(), bytes);
+  }
+
+  void synchronize(Stream stream) override {
+    const Scope scope(context_);
+    driver().await_stream(handle_of(stream));
+  }
+
+  std::unique_ptr<gpu::LoadedKernel> load(const gpu::ir::Kernel& kernel) override {
+    const std::string ptx = gpu::print_ptx(kernel);
+    const Scope scope(context_);
+    std::array<char, 1024> log{};
+    constexpr std::array kOptions{JitOption::error_log, JitOption::error_log_bytes};
+    std::array<void*, 2> values{log.data(), std::bit_cast<void*>(log.size() - 1)};
+    Handle module = nullptr;
+    const Status status =
+        driver().load_module.attempt(&module, ptx.c_str(), kOptions.size(), kOptions.data(), values.data());
+    check(status, fmt::format("compiling the kernel {} ({})", kernel.name, log.data()));
+
+    auto loaded = std::make_unique<CudaKernel>();
+    loaded->module = context_.own(module, driver().unload_module);
+    loaded->threads = kernel.threads;
+    loaded->shared_bytes = kernel.shared_bytes;
+    driver().find_function(&loaded->function, module, kernel.name.c_str());
+    driver().set_function_attribute(loaded->function, FunctionAttribute::dynamic_shared_bytes, kernel.shared_bytes);
+    // An SM must be empty to change its split between L1 and shared memory, so kernels overlap only if all agree.
+    if (target_.is_hopper()) driver().set_function_attribute(loaded->function, FunctionAttribute::shared_percentage, 100);
+    return loaded;
+  }
+
+  void launch(std::span<const gpu::Launch> chain, Stream stream) override {
+    const Scope scope(context_);
+    const bool overlap = target_.is_hopper() && context_.driver_version() >= kDependentLaunchInGraphs;
+    const DependentLaunch dependent;
+    std::vector<const void*> arguments;
+    for (const gpu::Launch& one : chain) {
+      const auto& kernel = static_cast<const CudaKernel&>(*one.kernel);
+      const LaunchConfig config{.grid = {one.grid[0], one.grid[1], 1},
+                                .block = {kernel.threads, 1, 1},
+                                .shared_bytes = kernel.shared_bytes,
+                                .stream = handle_of(stream),
+                                .attributes = &dependent,
+                                .attribute_count = overlap && &one != chain.data() ? 1U : 0U};
+      arguments.clear();
+      for (const uint64_t& argument : one.args) arguments.push_back(&argument);
+      driver().launch(&config, kernel.function, arguments.data(), nullptr);
+    }
+  }
+
+  // Captured on a stream of its own, so that other threads can go on using the device's.
+  std::unique_ptr<Program> record(std::vector<gpu::Launch> chain) override {
+    const Scope scope(context_);
+    const Owned stream = context_.new_stream();
+    driver().begin_capture(stream.get(), CaptureMode::relaxed);
+    launch(chain, stream.get());
+    Handle captured = nullptr;
+    driver().end_capture(stream.get(), &captured);
+    const Owned graph = context_.own(captured, driver().destroy_graph);
+    Handle instance = nullptr;
+    driver().instantiate(&instance, graph.get(), 0);
+    return std::make_unique<Graph>(context_, stream_.get(), context_.own(instance, driver().destroy_instance));
+  }
+
+ private:
+  [[nodiscard]] Handle handle_of(Stream stream) const { return stream.value_or(stream_.get()); }
+
+  void check_allocation(Status status, int64_t bytes) const {
+    if (status == kOutOfMemory) {
+      fail(ErrorKind::out_of_memory, "{} is out of memory: {} MiB more is needed, and {} MiB is free", name(),
+           (bytes >> 20) + 1, memory().free >> 20);
+    }
+    check(status, "allocating memory");
+  }
+
+  Context context_;
+  gpu::Target target_;
+  Owned stream_;
+  Owned pool_;
+  Uploader uploader_;
+};
+
+}  // namespace
+}  // namespace bitmill::cuda
+
+namespace bitmill {
+
+std::unique_ptr<Device> make_cuda_device(const CudaOptions& options) {
+  return gpu::make_gpu_device(std::make_unique<cuda::CudaRuntime>(options));
+}
+
+}  // namespace bitmill
