@@ -7,6 +7,7 @@ namespace bitmill::cli {
 
 // Each is defined in commands/NAME.cpp.
 std::unique_ptr<Command> make_bench();
+std::unique_ptr<Command> make_kernels();
 std::unique_ptr<Command> make_logits();
 std::unique_ptr<Command> make_selftest();
 std::unique_ptr<Command> make_template();
@@ -18,6 +19,7 @@ std::span<const CommandEntry> command_table() {
       {"logits", "Write the logits for a list of token ids", make_logits},
       {"tokenize", "Print the token ids of a text", make_tokenize},
       {"template", "Print the prompt that a chat request becomes", make_template},
+      {"kernels", "Write the generated GPU kernels as text", make_kernels},
       {"selftest", "Run every op and format on a device against the reference", make_selftest},
   };
   return table;

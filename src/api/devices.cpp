@@ -5,6 +5,7 @@
 #include <string>
 
 #include "backends/cpu/cpu_device.h"
+#include "backends/cuda/cuda_device.h"
 #include "backends/ref/ref_device.h"
 #include "backends/sim/sim_device.h"
 #include "base/error.h"
@@ -15,17 +16,21 @@ namespace {
 struct Request {
   std::string option;  // what follows the colon
   int threads = 0;
-
-  [[nodiscard]] int ordinal() const {
-    int number = 0;
-    const char* end = option.data() + option.size();
-    const auto parsed = std::from_chars(option.data(), end, number);
-    if (!option.empty() && (parsed.ec != std::errc() || parsed.ptr != end || number < 0)) {
-      fail(ErrorKind::invalid_argument, "'{}' is not the number of a GPU; write cuda:0, cuda:1 and so on", option);
-    }
-    return number;
-  }
 };
+
+/// A number, "sm_80", or both with a colon between.
+CudaOptions cuda_options(std::string_view text) {
+  CudaOptions options;
+  std::string_view number = text;
+  options.force_sm_80 = text == "sm_80" || text.ends_with(":sm_80");
+  if (options.force_sm_80) number = text == "sm_80" ? "" : text.substr(0, text.rfind(':'));
+  const char* end = number.data() + number.size();
+  const auto parsed = std::from_chars(number.data(), end, options.ordinal);
+  if (!number.empty() && (parsed.ec != std::errc() || parsed.ptr != end || options.ordinal < 0)) {
+    fail(ErrorKind::invalid_argument, "'{}' does not name a GPU; write cuda:0, cuda:1 or cuda:0:sm_80", text);
+  }
+  return options;
+}
 
 struct Backend {
   std::string_view name;
@@ -35,11 +40,10 @@ struct Backend {
 };
 
 constexpr std::array kBackends{
+    Backend{"cuda", true, true, [](const Request& r) { return make_cuda_device(cuda_options(r.option)); }},
     Backend{"cpu", true, true, [](const Request& r) { return make_cpu_device({r.threads, r.option}); }},
     Backend{"ref", false, false, [](const Request&) { return make_ref_device(); }},
-#ifdef BITMILL_HAS_SIM
     Backend{"sim", true, false, [](const Request& r) { return make_sim_device({.profile = r.option}); }},
-#endif
 };
 
 std::unique_ptr<Device> open_fastest(int threads) {

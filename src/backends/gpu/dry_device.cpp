@@ -30,7 +30,7 @@ class DryRuntime final : public Runtime {
   DryRuntime(const Target& target, std::function<void(const ir::Kernel&)> on_kernel)
       : target_(target), on_kernel_(std::move(on_kernel)) {}
 
-  [[nodiscard]] std::string name() const override { return name_of(target_.arch); }
+  [[nodiscard]] std::string name() const override { return "dry"; }
   [[nodiscard]] std::string description() const override { return "kernels generated, not run"; }
   [[nodiscard]] const Target& target() const override { return target_; }
   [[nodiscard]] MemoryInfo memory() const override { return {kMemoryBytes, kMemoryBytes}; }

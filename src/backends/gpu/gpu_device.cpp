@@ -36,6 +36,7 @@ class GpuDevice final : public Device {
   [[nodiscard]] bool can_access(const void* address) const override { return runtime_->can_access(address); }
 
   Buffer allocate(int64_t bytes) override { return runtime_->allocate(bytes); }
+  Buffer allocate_queued(int64_t bytes, Stream stream) override { return runtime_->allocate_queued(bytes, stream); }
   void upload(void* to, const void* from, int64_t bytes) override { runtime_->upload(to, from, bytes); }
   void download(void* to, const void* from, int64_t bytes) override {
     runtime_->download(to, from, bytes);

@@ -1,6 +1,7 @@
 #include "backends/gpu/prepare.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 #include "base/parallel.h"
@@ -126,7 +127,8 @@ std::unique_ptr<Weights> borrow_weights(const Device& device, const WeightSource
       }
     }
   }
-  return std::make_unique<GpuWeights>(device, shape, std::vector<Segment>{{.matrix = first, .experts = source.experts}});
+  return std::make_unique<GpuWeights>(device, shape,
+                                      std::vector<Segment>{{.matrix = first, .experts = source.experts}});
 }
 
 }  // namespace bitmill::gpu

@@ -136,9 +136,9 @@ class Printer {
         "  .reg .pred %p<{count}>, %done;\n  .reg .b32 %r<{count}>, %c<{constants}>;\n"
         "  .reg .f32 %f<{count}>;\n  .reg .b64 %d<{count}>, %evict_first;\n"
         "  createpolicy.fractional.L2::evict_first.b64 %evict_first, 1.0;\n{body}  ret;\n}}\n",
-        kernel_.shared_bytes, hopper_ ? "8.0" : "7.4", hopper_ ? "sm_90a" : "sm_80", kernel_.name, parameters,
-        kernel_.threads, kernel_.blocks_per_sm, fmt::arg("count", kernel_.registers.size() + 1),
-        fmt::arg("constants", constants_ + 1), fmt::arg("body", body_));
+        kernel_.shared_bytes, hopper_ ? "8.0" : "7.4", name_of(kernel_.arch), kernel_.name, parameters, kernel_.threads,
+        kernel_.blocks_per_sm, fmt::arg("count", kernel_.registers.size() + 1), fmt::arg("constants", constants_ + 1),
+        fmt::arg("body", body_));
   }
 
  private:

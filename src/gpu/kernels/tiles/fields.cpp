@@ -13,7 +13,7 @@ U32 position(const BitRun& run, U32 index, int count) {
   for (int digit = 0; 1 << digit < count;) {
     int end = digit + 1;
     while (1 << end < count && run.strides[end] == 2 * run.strides[end - 1]) ++end;
-    bit = bit + (index >> digit & (1 << (end - digit)) - 1) * run.strides[digit];
+    bit = bit + (index >> digit & ((1 << (end - digit)) - 1)) * run.strides[digit];
     digit = end;
   }
   return bit;
@@ -29,7 +29,7 @@ U32 read_run(const BitRun& run, Bytes block, U32 index, int count) {
     return window;
   }
   if (8 % run.width != 0) window = window | (block + (first + (run.width - 1)) / 8).load() << 8;
-  return window >> first % 8 & (1 << run.width) - 1;
+  return window >> first % 8 & ((1 << run.width) - 1);
 }
 
 F32 table_value(const Field& field, U32 index) {
@@ -44,7 +44,7 @@ F32 table_value(const Field& field, U32 index) {
 
 F32 field_value(const Field& field, U32 word, int first) {
   if (field.encoding == Encoding::f32) return bitcast<float>(word);
-  const U32 bits = word >> first & (1U << field.bits()) - 1;
+  const U32 bits = word >> first & ((1U << field.bits()) - 1);
   switch (field.encoding) {
     case Encoding::integer: return convert<float>(bitcast<int32_t>(bits) - field.bias);
     case Encoding::twos_complement:

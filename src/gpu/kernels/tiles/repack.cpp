@@ -46,7 +46,7 @@ class TileWriter {
         U32 bits = word_has_both_halves ? read(code, static_cast<int>(element.raw().bits % 2), column)
                                         : select(first % 2 == 0, read(code, 0, column), read(code, 1, column));
         if (code.encoding == Encoding::twos_complement) bits = bits ^ 0x80;
-        packed = packed | (bits >> plane.first_bit & (1U << width) - 1) << bit;
+        packed = packed | (bits >> plane.first_bit & ((1U << width) - 1)) << bit;
       }
       const int vector = plane.vector_words();
       ((to_ + plane.offset).as<uint32_t>() + ((word / vector * kWarpSize + k_.lane()) * vector + word % vector))

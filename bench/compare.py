@@ -1,0 +1,132 @@
+"""Measures bitmill beside llama.cpp on one NVIDIA GPU, in one run, and prints a Markdown table of tokens/s.
+
+    compare.py MODELS --bitmill build/bitmill --llama-bench A/llama-bench --llama-bench B/llama-bench
+
+MODELS is a folder of files named as in ROWS; a row whose model is missing is skipped. The peer's figure is the best of
+the builds given. Batches use the llama-batched-bench that lies beside the first of them.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from collections import defaultdict
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Row:
+    model: str
+    test: str
+    tokens: int
+    batch: int = 1
+    depth: int = 0
+
+    @property
+    def case(self) -> str:
+        if self.test == "prefill":
+            return f"prefill {self.tokens:,}"
+        if self.batch > 1:
+            return f"decode, batch {self.batch}"
+        return f"decode at depth {self.depth:,}" if self.depth else "decode"
+
+
+LLAMA, LLAMA_Q6, EXPERTS = "llama-8b-Q4_K_M.gguf", "llama-8b-Q6_K.gguf", "qwen3-30b-a3b-Q4_K_M.gguf"
+DECODED = [LLAMA, LLAMA_Q6, "llama-8b-mlx-4", "qwen2-1.5b-Q4_K_M.gguf", "qwen3-0.6b-Q4_K_M.gguf", EXPERTS]
+ROWS = [
+    *(Row(model, "decode", 128) for model in DECODED),
+    Row(LLAMA, "decode", 128, depth=16384),
+    *(Row(model, "decode", 64, batch, 128) for model in (LLAMA, EXPERTS) for batch in (8, 32)),
+    Row(LLAMA, "prefill", 512),
+    *(Row(model, "prefill", 4096) for model in (LLAMA, LLAMA_Q6, EXPERTS)),
+]
+
+Rates = dict[Row, float]
+
+
+def output_of(command: list[object]) -> str:
+    words = [str(word) for word in command]
+    environment = {"GGML_CUDA_GRAPH_OPT": "1", **os.environ}
+    result = subprocess.run(words, capture_output=True, text=True, env=environment, check=False)
+    if result.returncode != 0:
+        sys.exit(f"error: {' '.join(words)} failed:\n{result.stderr[-1000:]}")
+    return result.stdout
+
+
+def listed(numbers: list[int]) -> str:
+    return ",".join(str(number) for number in sorted(set(numbers)))
+
+
+def lengths(rows: list[Row]) -> list[object]:
+    """The options that both programs spell alike. The rows of a group differ only in tokens or in batch."""
+    wanted, skipped = ("-p", "-n") if rows[0].test == "prefill" else ("-n", "-p")
+    return [wanted, listed([row.tokens for row in rows]), skipped, 0, "-d", rows[0].depth]
+
+
+def run_bitmill(program: Path, model: Path, rows: list[Row], repetitions: int) -> Rates:
+    options = [*lengths(rows), "-b", listed([row.batch for row in rows]), "-r", repetitions]
+    results = json.loads(output_of([program, "bench", model, "--device", "cuda", "--json", *options]))
+    return {Row(model.name, r["test"], r["tokens"], r["batch"], r["depth"]): r["tok_per_s"] for r in results}
+
+
+def run_llama_bench(program: Path, model: Path, rows: list[Row], repetitions: int) -> Rates:
+    options = [*lengths(rows), "-fa", 1, "-b", 4096, "-ub", 4096, "-r", repetitions]
+    results = json.loads(output_of([program, "-m", model, "-o", "json", *options]))
+    rates = {r["n_prompt"] + r["n_gen"]: max(r["samples_ts"]) for r in results}
+    return {row: rates[row.tokens] for row in rows}
+
+
+def run_batched_bench(program: Path, model: Path, rows: list[Row]) -> Rates:
+    batches = [row.batch for row in rows]
+    options = ["-npp", rows[0].depth, "-ntg", rows[0].tokens, "-npl", listed(batches), "-fa", "on"]
+    context = max(batches) * 2 * (rows[0].depth + rows[0].tokens)
+    lines = output_of([program, "-m", model, "-c", context, "--output-format", "jsonl", *options]).splitlines()
+    rates = {r["pl"]: r["speed_tg"] for r in (json.loads(line) for line in lines if line.startswith("{"))}
+    return {row: rates[row.batch] for row in rows}
+
+
+def run_peers(programs: list[Path], model: Path, rows: list[Row], repetitions: int) -> Rates:
+    if model.suffix != ".gguf" or not programs:
+        return {}
+    if rows[0].batch > 1:
+        return run_batched_bench(programs[0].with_name("llama-batched-bench"), model, rows)
+    builds = programs if rows[0].test == "prefill" else programs[:1]  # they share their kernels for one row
+    runs = [run_llama_bench(program, model, rows, repetitions) for program in builds]
+    return {row: max(run[row] for run in runs) for row in rows}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", type=Path)
+    parser.add_argument("--bitmill", type=Path, default=Path("build/bitmill"))
+    parser.add_argument("--llama-bench", type=Path, action="append", default=[], help="may be given for several builds")
+    parser.add_argument("--only", default="", help="the rows whose case or model contains this")
+    parser.add_argument("-r", "--repetitions", type=int, default=5)
+    parser.add_argument("--json", type=Path, help="also write the figures here")
+    args = parser.parse_args()
+
+    groups: dict[tuple[str, str, int], list[Row]] = defaultdict(list)
+    for row in ROWS:
+        if args.only in f"{row.case} {row.model}" and (args.models / row.model).exists():
+            groups[row.model, row.test, row.depth].append(row)
+    if not groups:
+        sys.exit(f"error: {args.models} holds none of the models wanted: {', '.join(DECODED)}")
+
+    print("| Case | Model | bitmill | llama.cpp | Ratio |\n|---|---|---:|---:|---:|", flush=True)
+    figures = []
+    for rows in groups.values():
+        model = args.models / rows[0].model
+        ours = run_bitmill(args.bitmill, model, rows, args.repetitions)
+        theirs = run_peers(args.llama_bench, model, rows, args.repetitions)
+        for row in rows:
+            beside = f"{theirs[row]:,.0f} | {ours[row] / theirs[row]:.2f}" if row in theirs else " | "
+            print(f"| {row.case} | {row.model.removesuffix('.gguf')} | {ours[row]:,.0f} | {beside} |", flush=True)
+            figures.append({**asdict(row), "bitmill": ours[row], "llama.cpp": theirs.get(row)})
+    if args.json:
+        args.json.write_text(json.dumps(figures, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
