@@ -65,7 +65,8 @@ struct Pipe {
 
   [[nodiscard]] Bytes at(U32 stage) const { return memory + stage * stage_bytes; }
 
-  void push(KernelBuilder& k, const RingCursor& cursor, Bytes from, int bytes, U32 count = 1, int64_t stride = 0) const {
+  void push(KernelBuilder& k, const RingCursor& cursor, Bytes from, int bytes, U32 count = 1,
+            int64_t stride = 0) const {
     const U32 stage = cursor.stage();
     free[stage].await(cursor.parity() ^ 1);
     fetch(k, full[stage], at(stage), from, bytes, count, stride);
@@ -110,7 +111,8 @@ class TiledProgram {
     if (!starts_early) k_.await_previous_kernel();
     const RingCursor cursor(k_, w_.stages);
     const int bytes = p_.layout.bytes();
-    const Bytes tiles = k_.global<uint8_t>("w").with(p_.in_chain() && !p_.transient ? ir::Cache::once : ir::Cache::normal);
+    const Bytes tiles =
+        k_.global<uint8_t>("w").with(p_.in_chain() && !p_.transient ? ir::Cache::once : ir::Cache::normal);
     for_each_job([&](const Job& job) {
       const U32 first = (job.expert * p_.row_tiles() + job.first_row_tile) * p_.k_tiles;
       const U32 count = min(p_.row_tiles() - job.first_row_tile, p_.job_tiles());
@@ -142,7 +144,7 @@ class TiledProgram {
       const Var<uint32_t> x_stage = k_.variable<uint32_t>();
       const std::vector<Token> early = p_.in_chain() ? load_tokens(job) : std::vector<Token>();
       k_.loop(job.first_k_tile, job.end_k_tile, 1, [&](U32 k_tile) {
-        multiply_tiles(w_.pop(w_cursor), x_cursor, x_stage, k_tile == job.first_k_tile, sums);
+        multiply_tiles(job, w_.pop(w_cursor), x_cursor, x_stage, k_tile == job.first_k_tile, sums);
       });
       if (overlaps()) {
         await_wgmma(k_, 0);
@@ -160,7 +162,8 @@ class TiledProgram {
   // Blocks that run together share what is smaller: the rows of weights, or with experts a token block.
   void for_each_job(const std::function<void(const Job&)>& body) {
     const U32 splits = p_.split ? k_.scalar<uint32_t>("splits") : 1;
-    const U32 token_blocks = p_.grouped ? k_.global<uint32_t>("block_count").load() : k_.scalar<uint32_t>("token_blocks");
+    const U32 token_blocks =
+        p_.grouped ? k_.global<uint32_t>("block_count").load() : k_.scalar<uint32_t>("token_blocks");
     k_.loop(k_.block_index(), token_blocks * p_.row_blocks() * splits, k_.block_count(), [&](U32 index) {
       Job job{.output_block = index / splits, .split = index % splits};
       job.first_k_tile = job.split * p_.k_tiles / splits;
@@ -181,16 +184,19 @@ class TiledProgram {
   }
 
   /// One stage of weights. `x_stage` carries the stage of activations that is still in use from one call to the next.
-  void multiply_tiles(U32 w_stage, const RingCursor& x_cursor, const Var<uint32_t>& x_stage, Bool is_first,
-                      const Vars<float>& sums) {
+  void multiply_tiles(const Job& job, U32 w_stage, const RingCursor& x_cursor, const Var<uint32_t>& x_stage,
+                      Bool is_first, const Vars<float>& sums) {
     std::vector<TileReader> readers;
     for (int i = 0; i < p_.tiles_a_warp; ++i) {
-      readers.emplace_back(p_.layout, w_.at(w_stage) + own_tile(i) * p_.layout.bytes(), k_.lane());
+      const bool all_exist = p_.row_tiles() % p_.job_tiles() == 0;
+      const U32 tile = all_exist ? own_tile(i) : min(own_tile(i), p_.row_tiles() - 1 - job.first_row_tile);
+      readers.emplace_back(p_.layout, w_.at(w_stage) + tile * p_.layout.bytes(), k_.lane());
     }
     for (int piece = 0; piece < p_.pieces_a_tile(); ++piece) {
       std::vector<Vals<uint32_t>> fragments;  // [step][tile]
       for (int step = 0; step < kStepsAPiece; ++step) {
-        for (TileReader& reader : readers) fragments.push_back(reader.fragment(piece * kStepsAPiece + step, p_.packed.kind));
+        for (TileReader& reader : readers)
+          fragments.push_back(reader.fragment(piece * kStepsAPiece + step, p_.packed.kind));
       }
       const bool new_stage = piece % p_.pieces_a_stage() == 0;
       const U32 previous = *x_stage;
@@ -222,7 +228,8 @@ class TiledProgram {
         const Vals<uint32_t> b = load_matrices(chunk + octet * 8 * SwizzledTile::kRowBytes, 4);
         for (int i = 0; i < 2 * p_.tiles_a_warp; ++i) {
           const Vars<float> c = slice(sums, i % p_.tiles_a_warp * p_.sums() + 4 * octet, 4);
-          assign(c, mma(fragments[step * p_.tiles_a_warp + i], slice(b, i / p_.tiles_a_warp * 2, 2), read(c), p_.packed.kind));
+          assign(c, mma(fragments[step * p_.tiles_a_warp + i], slice(b, i / p_.tiles_a_warp * 2, 2), read(c),
+                        p_.packed.kind));
         }
       }
     }
@@ -316,7 +323,8 @@ Kernel tiled_matmul(const Problem& p, const Target& target) {
   KernelBuilder k("tiled_matmul", target, {threads, target.is_hopper() && p.in_chain() ? kChainBlocksPerSm : 1});
 
   // The two rings get about the same reach along K.
-  const int room = std::min(p.ring_kb << 10, (p.in_chain() ? chain_shared_bytes(target) : target.shared_bytes_per_block) - 1024);
+  const int room =
+      std::min(p.ring_kb << 10, (p.in_chain() ? chain_shared_bytes(target) : target.shared_bytes_per_block) - 1024);
   const int x_bytes = p.pieces_a_stage() * p.piece_bytes();
   const int w_bytes = p.job_tiles() * p.layout.bytes();
   const int w_stages = std::clamp(room / (w_bytes + p.pieces_a_tile() * p.piece_bytes()), 2, 8);
