@@ -13,6 +13,9 @@ namespace bitmill::cpu {
 constexpr int kMaxLanes = 16;
 /// Tiles are stored and multiplied in pairs. In gated weights a panel is a tile of the gate and the same tile of up.
 constexpr int kPanelTiles = 2;
+/// The tiles that one token is multiplied by side by side. The hardware's prefetcher runs only so far ahead of each
+/// stream, so a core reads eight of them faster than one, however far ahead software prefetches.
+constexpr int kStreams = 8;
 
 /// One row of a tensor of any float type.
 struct Row {
@@ -29,13 +32,12 @@ inline Row row_of(const Tensor& tensor, int64_t index) {
   return tensor && tensor.rows > 1 ? first.from(index * tensor.stride) : first;
 }
 
-/// One chunk of one token's activations. An activation is `scale * group_scales[g] * code`; one of the two scales is 1.
+/// One chunk of one token's activations, in the weights' groups. An activation is `steps[g] * code`.
 struct QuantizedChunk {
   int8_t codes[kChunkCols];
-  int32_t offsets[kMaxGroups];  // where a group's dot product starts, to cancel the weights' bias
-  float sums[kMaxGroups];       // of `group_scales[g] * code`, for the weights' mins
-  float group_scales[kMaxGroups];
-  float scale;
+  uint32_t starts[kMaxGroups];  // of each group's dot product: see int8_product.h
+  float steps[kMaxGroups];
+  float sums[kMaxGroups];  // of each group's activations, for the weights' mins
 };
 
 struct FloatChunk {
@@ -101,6 +103,7 @@ struct Kernels {
   /// Gives one chunk of a tile as [col][lane], without the code's unit.
   void (*decode)(const TileFormat&, const std::byte* chunk, int cols, float* out);
   void (*quantize)(const InputLayout&, const float* x, int cols, QuantizedChunk& out);
+  void (*stream_int8)(const Product&);  // for one token
   void (*multiply_int8)(const Product&);
   void (*multiply_float)(const Product&);
   void (*finish)(const Epilogue&);

@@ -171,14 +171,14 @@ class MatmulRun {
     }
   }
 
-  /// As many as fit, while there are still enough tasks for threads of unequal speed to end together.
+  /// As many as suit the kernel, in a number of tasks that the threads can share evenly.
   [[nodiscard]] int64_t panels_per_task() const {
-    const int64_t panels = segments_ * ceil_div(w_.shape().rows, kernels_.panel_rows());
-    const int64_t share = panels / (kTasksPerThread * context_.pool.threads());
     const int64_t tokens = slots_ / segments_;
-    const bool one_integer_token = tokens == 1 && w_.parts()[0].format.input.integer;
-    if (tokens < kStreamingTokens && !one_integer_token) return 1;
-    return std::clamp<int64_t>(share, 1, kMaxTaskRows / kernels_.panel_rows());
+    if (tokens > 1 && tokens < kStreamingTokens) return 1;
+    const int64_t panels = segments_ * ceil_div(w_.shape().rows, kernels_.panel_rows());
+    const int64_t share = ceil_div(panels, context_.pool.threads());
+    const int64_t most = tokens == 1 ? kStreams / kPanelTiles : kMaxTaskRows / kernels_.panel_rows();
+    return ceil_div(share, std::max(ceil_div(share, most), tokens == 1 ? 2 : kTasksPerThread));
   }
 
   void multiply() {
@@ -205,7 +205,8 @@ class MatmulRun {
                           .x_stride = slots_,
                           .tokens = segment.count,
                           .sums = scratch.sums};
-    (input.layout.integer ? kernels_.multiply_int8 : kernels_.multiply_float)(product);
+    const auto multiply_int8 = segment.count == 1 ? kernels_.stream_int8 : kernels_.multiply_int8;
+    (input.layout.integer ? multiply_int8 : kernels_.multiply_float)(product);
 
     const int64_t first = first_panel * part.panel_outputs;
     const int64_t column = part.first_output + first;

@@ -74,7 +74,7 @@ TileFormat::TileFormat(const Format& described, VectorShape shape)
   scales = locate<kMaxGroups>(*this, f.scale, f.block / f.group, 1);
   mins = locate<kMaxGroups>(*this, f.min, f.block / f.group, 1);
   if (has_integer_codes(f)) {
-    input = {.integer = true, .group = f.group, .chunk_scale = f.block == kChunkCols};
+    input = {.integer = true, .group = f.group};
     choose_bytes(*this, shape.signed_full_bytes);
     quads = locate<kChunkCols / 4>(*this, f.code, f.block, 4);
   }

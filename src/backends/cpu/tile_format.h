@@ -36,8 +36,7 @@ struct VectorShape {
 struct InputLayout {
   bool integer = false;  // otherwise they stay f32
   int group = 0;
-  bool chunk_scale = false;  // one scale for a chunk, not one for each group
-  int bias = 0;              // the byte that the dot product sees, less this, is the code
+  int bias = 0;  // the byte that the dot product sees, less this, is the code
 
   bool operator==(const InputLayout&) const = default;
 };

@@ -126,7 +126,7 @@ void add_experts(Specs& specs) {
   using enum Routing;
   for (const int64_t m : {1, 5, 70}) {
     for (const Routing routing : {scattered, crowded, sparse, out_of_range}) {
-      add_expert_pair(specs, {{"Q4_K", m, 32, 256}, {.experts = {routing, 8, 2}}});
+      add_expert_pair(specs, {{"Q4_K", m, m == 1 ? 256 : 32, 256}, {.experts = {routing, 8, 2}}});
     }
     specs.push_back({{kMlx4, m, 37, 192, bf16, bf16}, {.experts = {scattered, 5, 3}, .placement = misaligned}});
     specs.push_back(

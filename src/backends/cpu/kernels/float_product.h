@@ -5,51 +5,43 @@
 
 namespace bitmill::cpu::BITMILL_LEVEL {
 
-/// c += a b, where b has one or two vectors of columns.
+/// c += a b, where b has a few vectors of columns.
 struct FloatBlock {
   const float* a;
   int64_t a_stride;
   const std::byte* b;
   int64_t b_stride;   // bytes from one row of b to the next
-  int64_t b_between;  // bytes from its first vector to its second
+  int64_t b_between;  // bytes from one of its vectors to the next
   int64_t depth;
   float* c;
   int64_t c_stride;
-  int64_t fetch_ahead = 0;  // if not 0, what lies this many bytes after b is prefetched
+  int64_t fetch_ahead = 0;  // what lies this many bytes after b is prefetched
 };
 
 constexpr int kFloatRows = 6;
 
 template <Encoding Type, int Rows, int Vectors>
 void multiply_rows(const FloatBlock& block, const float* a, float* c) {
-  // Few rows make few chains of dependent additions, so those are split further.
-  constexpr int kChains = Rows == 1 ? 4 : Rows == 2 ? 2 : 1;
   const FloatBlock m = block;
-  F sums[kChains][Rows][Vectors] = {};
+  F sums[Rows][Vectors] = {};
   const std::byte* b = m.b;
-  const auto step = [&](int64_t k, F(&chain)[Rows][Vectors]) __attribute__((always_inline)) {
+  BITMILL_PRAGMA(GCC unroll 2)
+  for (int64_t k = 0; k < m.depth; ++k, b += m.b_stride) {
     F columns[Vectors];
     BITMILL_UNROLL for (int v = 0; v < Vectors; ++v) {
-      if constexpr (Type != Encoding::f32 || Rows < kFloatRows) prefetch(b, v * m.b_between + m.fetch_ahead);
+      if constexpr (Type != Encoding::f32 || Rows < kFloatRows) prefetch_soon(b, v * m.b_between + m.fetch_ahead);
       columns[v] = load_numbers<Type>(b + v * m.b_between);
     }
     BITMILL_UNROLL for (int r = 0; r < Rows; ++r) {
       BITMILL_UNROLL for (int v = 0; v < Vectors; ++v) {
-        chain[r][v] = fma(splat(a[r * m.a_stride + k]), columns[v], chain[r][v]);
+        sums[r][v] = fma(splat(a[r * m.a_stride + k]), columns[v], sums[r][v]);
       }
     }
-    b += m.b_stride;
-  };
-  int64_t k = 0;
-  for (; k + kChains <= m.depth; k += kChains) {
-    BITMILL_UNROLL for (int i = 0; i < kChains; ++i) step(k + i, sums[i]);
   }
-  for (; k < m.depth; ++k) step(k, sums[0]);
   BITMILL_UNROLL for (int r = 0; r < Rows; ++r) {
     BITMILL_UNROLL for (int v = 0; v < Vectors; ++v) {
       float* out = c + r * m.c_stride + v * kLanes;
-      BITMILL_UNROLL for (int i = 1; i < kChains; ++i) sums[0][r][v] += sums[i][r][v];
-      store(out, load<F>(out) + sums[0][r][v]);
+      store(out, load<F>(out) + sums[r][v]);
     }
   }
 }
@@ -79,15 +71,17 @@ void multiply_block(const FloatBlock& m, int64_t rows) {
 constexpr int64_t kRowsWithoutWidening = 2 * kFloatRows;
 
 inline void decode_integer_codes(const TileFormat& tile, const std::byte* chunk, int cols, F* out) {
-  UnpackedChunk unpacked;
-  unpack(tile, chunk, cols, unpacked);
   const int groups = tile.groups(cols);
+  GroupNumbers numbers;
+  read_header(tile, chunk, groups, numbers);
+  U quads[kChunkCols / 4];
+  unpack_quads(tile, chunk, cols, quads);
   for (int col = 0; col < cols; ++col) {
     const int g = col / tile.input.group;
-    const U top = unpacked.quads[col / 4] << (24 - col % 4 * 8);
+    const U top = quads[col / 4] << (24 - col % 4 * 8);
     const I code = (tile.signed_bytes ? I(top) >> 24 : I(top >> 24)) - tile.input.bias;
-    const F min = tile.format->min ? unpacked.numbers.values[groups + g] : F{};
-    out[col] = fma(to_float(code), unpacked.numbers.values[g], min);
+    const F min = tile.format->min ? numbers.values[groups + g] : F{};
+    out[col] = fma(to_float(code), numbers.values[g], min);
   }
 }
 
@@ -104,31 +98,44 @@ inline void decode(const TileFormat& tile, const std::byte* chunk, int cols, flo
   }
 }
 
+/// One chunk of every panel, for a few tokens, as the weights lie.
+template <Encoding Type>
+void stream_floats(FloatBlock m, int64_t panels, int64_t tokens) {
+  const auto advance = [&](int64_t count) {
+    panels -= count;
+    m.b += count * kPanelTiles * m.b_between;
+    m.c += count * tokens * m.c_stride;
+  };
+  for (; tokens == 1 && panels * kPanelTiles >= kStreams; advance(kStreams / kPanelTiles)) {
+    multiply_rows<Type, 1, kStreams>(m, m.a, m.c);
+  }
+  for (; panels > 0; advance(1)) multiply_block<Type, kPanelTiles>(m, tokens);
+}
+
 inline void multiply_float(const Product& p) {
   constexpr int64_t kRows = kPanelTiles * kLanes;
   const TileFormat& tile = *p.format;
   const Encoding type = tile.format->code.encoding;
-  const bool in_place = tile.format->is_dense() && p.tokens <= kRowsWithoutWidening;
   const int64_t tile_bytes = tile.tile_bytes(p.cols);
   std::memset(p.sums, 0, p.panels * p.tokens * kRows * sizeof(float));
   F decoded[kPanelTiles][kChunkCols];
   for (int64_t index = 0; index * kChunkCols < p.cols; ++index) {
     const int cols = chunk_cols(p.cols, index * kChunkCols);
     const float* x = static_cast<const FloatChunk*>(p.x)[index * p.x_stride].values;
+    const std::byte* chunk = p.weights + index * tile.chunk_bytes;
+    if (tile.format->is_dense() && p.tokens <= kRowsWithoutWidening) {
+      const FloatBlock m{x, kChunkCols, chunk, kLanes * bytes_of(type), tile_bytes, cols, p.sums, kRows, kStreamAhead};
+      if (type == Encoding::f32) stream_floats<Encoding::f32>(m, p.panels, p.tokens);
+      if (type == Encoding::f16) stream_floats<Encoding::f16>(m, p.panels, p.tokens);
+      if (type == Encoding::bf16) stream_floats<Encoding::bf16>(m, p.panels, p.tokens);
+      continue;
+    }
     for (int64_t panel = 0; panel < p.panels; ++panel) {
-      const std::byte* chunk = p.weights + panel * kPanelTiles * tile_bytes + index * tile.chunk_bytes;
-      float* sums = p.sums + panel * p.tokens * kRows;
-      if (in_place) {
-        const FloatBlock m{x, kChunkCols, chunk, kLanes * bytes_of(type), tile_bytes, cols, sums, kRows, 2048};
-        if (type == Encoding::f32) multiply_block<Encoding::f32, kPanelTiles>(m, p.tokens);
-        if (type == Encoding::f16) multiply_block<Encoding::f16, kPanelTiles>(m, p.tokens);
-        if (type == Encoding::bf16) multiply_block<Encoding::bf16, kPanelTiles>(m, p.tokens);
-        continue;
-      }
-      for (int r = 0; r < kPanelTiles; ++r) {
-        decode(tile, chunk + r * tile_bytes, cols, reinterpret_cast<float*>(decoded[r]));
+      for (int r = 0; r < kPanelTiles; ++r, chunk += tile_bytes) {
+        decode(tile, chunk, cols, reinterpret_cast<float*>(decoded[r]));
       }
       const auto* b = reinterpret_cast<const std::byte*>(decoded);
+      float* sums = p.sums + panel * p.tokens * kRows;
       multiply_block<Encoding::f32, kPanelTiles>({x, kChunkCols, b, kVectorBytes, sizeof decoded[0], cols, sums, kRows},
                                                  p.tokens);
     }

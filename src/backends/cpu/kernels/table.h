@@ -3,7 +3,8 @@
 
 #include "backends/cpu/kernels/attend.h"
 #include "backends/cpu/kernels/float_product.h"
-#include "backends/cpu/kernels/int8_product.h"
+#include "backends/cpu/kernels/int8_panel.h"
+#include "backends/cpu/kernels/int8_stream.h"
 #include "backends/cpu/kernels/quantize.h"
 #include "backends/cpu/kernels/repack.h"
 #include "backends/cpu/kernels/rows.h"
@@ -17,6 +18,7 @@ constexpr Kernels all_kernels() {
           .repack = repack,
           .decode = decode,
           .quantize = quantize,
+          .stream_int8 = stream_int8,
           .multiply_int8 = multiply_int8,
           .multiply_float = multiply_float,
           .finish = finish,

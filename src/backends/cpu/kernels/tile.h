@@ -84,6 +84,13 @@ inline void read_header(const TileFormat& tile, const std::byte* p, int groups, 
   if (f.min) widen(f.min.encoding, p + groups * kLanes * bits / 8, groups, min, out.values + groups);
 }
 
+/// For products, whose scales must have at most 22 significant bits. Only those stored as f32 have more.
+inline void read_product_header(const TileFormat& tile, const std::byte* p, int groups, GroupNumbers& out) {
+  read_header(tile, p, groups, out);
+  if (tile.format->scale.encoding != Encoding::f32) return;
+  for (int g = 0; g < groups; ++g) out.values[g] = F(U(out.values[g]) & ~3U);
+}
+
 /// A kind of integer code: its width in the tile, and that of the byte it becomes, which differs if it has a table.
 template <int Bits, int ByteBits = Bits>
 struct Codes {
@@ -129,15 +136,9 @@ void unpack_units(Kind /*kind*/, const TileFormat& tile, const std::byte* unit, 
   }
 }
 
-/// One chunk of a tile with integer codes, ready to be used many times.
-struct UnpackedChunk {
-  U quads[kChunkCols / 4];
-  GroupNumbers numbers;
-};
-
-inline void unpack(const TileFormat& tile, const std::byte* chunk, int cols, UnpackedChunk& out) {
-  read_header(tile, chunk, tile.groups(cols), out.numbers);
-  with_codes(tile, [&](auto kind) { unpack_units(kind, tile, chunk + tile.header_bytes(cols), cols, out.quads); });
+/// Every quad of a chunk with integer codes.
+inline void unpack_quads(const TileFormat& tile, const std::byte* chunk, int cols, U* quads) {
+  with_codes(tile, [&](auto kind) { unpack_units(kind, tile, chunk + tile.header_bytes(cols), cols, quads); });
 }
 
 }  // namespace bitmill::cpu::BITMILL_LEVEL

@@ -36,6 +36,11 @@ BITMILL_INLINE V larger(V a, V b) {
   return a > b ? a : b;
 }
 
+template <class V>
+BITMILL_INLINE V plus(V a, V b) {
+  return a + b;
+}
+
 template <int... Lane>
 BITMILL_INLINE I lane_numbers(std::integer_sequence<int, Lane...> /*lanes*/) {
   return I{Lane...};
@@ -72,9 +77,35 @@ BITMILL_INLINE V max_across(V v) {
   }
 }
 
-/// Into the second-level cache, which can have many more misses in flight than the first. Any address is allowed.
+/// Merges two vectors: lanes whose `Distance` bit is clear get lanes of `a`, the others those of `b`. Each takes its
+/// own lane's value, or with `Far` the one `Distance` away.
+template <int Distance, bool Far, class V, int... Lane>
+BITMILL_INLINE V merge(V a, V b, std::integer_sequence<int, Lane...> /*lanes*/) {
+  return __builtin_shufflevector(a, b, ((Lane & Distance ? kLanes : 0) + (Far ? Lane ^ Distance : Lane))...);
+}
+
+/// Lane i of the result combines all the lanes of `v[i]`: three instructions for each vector, however wide.
+template <auto Combine, int Count = kLanes, class V>
+BITMILL_INLINE V reduce_each(const V* v) {
+  if constexpr (Count == 1) {
+    return v[0];
+  } else {
+    constexpr auto kEveryLane = std::make_integer_sequence<int, kLanes>{};
+    const V a = reduce_each<Combine, Count / 2>(v), b = reduce_each<Combine, Count / 2>(v + Count / 2);
+    return Combine(merge<Count / 2, false>(a, b, kEveryLane), merge<Count / 2, true>(a, b, kEveryLane));
+  }
+}
+
+constexpr int kStreamAhead = 512;  // bytes, in each of `kStreams`
+
+/// Into the second-level cache. Any address is allowed.
 BITMILL_INLINE void prefetch(const void* base, int64_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0, 2);
+}
+
+/// Into the first-level cache.
+BITMILL_INLINE void prefetch_soon(const void* base, int64_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0, 3);
 }
 
 BITMILL_INLINE F load_bf16(const void* p) { return F(load_u16(p) << 16); }

@@ -20,7 +20,8 @@ template <int Bits>
 struct Dot {
   static constexpr int kRun = Bits == 8 ? 1 : std::min(kUnitQuads, 128 >> Bits);
   BITMILL_INLINE static I begin(I /*total*/) { return I{}; }
-  BITMILL_INLINE static I add(I partial, U w, I x) {
+  BITMILL_INLINE static I add(I partial, U w, const int8_t* codes, int q) {
+    const I x = I{} + quad_at(codes, q);
     if constexpr (Bits == 8) {
       return I(_mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(w)), _mm256_sign_epi8(__m256i(x), __m256i(w))));
     }

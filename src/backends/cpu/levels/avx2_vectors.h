@@ -4,6 +4,7 @@
 namespace bitmill::cpu::BITMILL_LEVEL {
 
 constexpr int kLanes = 8;
+constexpr bool kFusedFma = true;
 
 using F = float __attribute__((vector_size(32)));
 using I = int32_t __attribute__((vector_size(32)));

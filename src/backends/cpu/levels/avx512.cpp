@@ -17,6 +17,7 @@ namespace bitmill::cpu::avx512 {
 constexpr int kLanes = 16;
 constexpr int kPanelTokens = 6;
 constexpr bool kSignedFullBytes = false;
+constexpr bool kFusedFma = true;
 
 using F = float __attribute__((vector_size(64)));
 using I = int32_t __attribute__((vector_size(64)));
@@ -41,7 +42,8 @@ struct Dot {
   static constexpr int kRun = kUnitQuads;
   BITMILL_INLINE static I begin(I total) { return total; }
   // With the intrinsic, g++ 12 copies the accumulator before and after every product.
-  BITMILL_INLINE static I add(I partial, U w, I x) {
+  BITMILL_INLINE static I add(I partial, U w, const int8_t* codes, int q) {
+    const I x = I{} + quad_at(codes, q);
     asm("vpdpbusd %2, %1, %0" : "+v"(partial) : "v"(w), "v"(x));
     return partial;
   }

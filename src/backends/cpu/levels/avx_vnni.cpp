@@ -21,7 +21,8 @@ template <int Bits>
 struct Dot {
   static constexpr int kRun = kUnitQuads;
   BITMILL_INLINE static I begin(I total) { return total; }
-  BITMILL_INLINE static I add(I partial, U w, I x) {
+  BITMILL_INLINE static I add(I partial, U w, const int8_t* codes, int q) {
+    const I x = I{} + quad_at(codes, q);
     asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(partial) : "x"(w), "x"(x));
     return partial;
   }
@@ -30,13 +31,15 @@ struct Dot {
 
 }  // namespace bitmill::cpu::avx_vnni
 
-#include "backends/cpu/kernels/int8_product.h"
+#include "backends/cpu/kernels/int8_panel.h"
+#include "backends/cpu/kernels/int8_stream.h"
 
 namespace bitmill::cpu::avx_vnni {
 
 Kernels kernels() {
   Kernels table = avx2::kernels();
   table.shape.signed_full_bytes = false;
+  table.stream_int8 = stream_int8;
   table.multiply_int8 = multiply_int8;
   return table;
 }

@@ -14,8 +14,9 @@ BITMILL_BEGIN_TARGET("arch=armv8.2-a+dotprod")
 namespace bitmill::cpu::neon {
 
 constexpr int kLanes = 4;
-constexpr int kPanelTokens = 6;
+constexpr int kPanelTokens = 4;
 constexpr bool kSignedFullBytes = true;
+constexpr bool kFusedFma = true;
 
 using F = float __attribute__((vector_size(16)));
 using I = int32_t __attribute__((vector_size(16)));
@@ -49,8 +50,14 @@ template <int Bits>
 struct Dot {
   static constexpr int kRun = kUnitQuads;
   BITMILL_INLINE static I begin(I total) { return total; }
-  BITMILL_INLINE static I add(I partial, U w, I x) {
-    return vdotq_s32(partial, vreinterpretq_s8_u32(w), vreinterpretq_s8_s32(x));
+  BITMILL_INLINE static I add(I partial, U w, const int8_t* codes, int q) {
+    const int8x16_t bytes = vreinterpretq_s8_u32(w), four_quads = vld1q_s8(codes + q / 4 * 16);
+    switch (q % 4) {
+      case 0: return vdotq_laneq_s32(partial, bytes, four_quads, 0);
+      case 1: return vdotq_laneq_s32(partial, bytes, four_quads, 1);
+      case 2: return vdotq_laneq_s32(partial, bytes, four_quads, 2);
+      default: return vdotq_laneq_s32(partial, bytes, four_quads, 3);
+    }
   }
   BITMILL_INLINE static I end(I /*total*/, I partial) { return partial; }
 };

@@ -8,6 +8,7 @@ namespace bitmill::cpu::plain {
 constexpr int kLanes = 4;
 constexpr int kPanelTokens = 2;
 constexpr bool kSignedFullBytes = true;
+constexpr bool kFusedFma = false;
 
 using F = float __attribute__((vector_size(16)));
 using I = int32_t __attribute__((vector_size(16)));
@@ -59,7 +60,8 @@ template <int Bits>
 struct Dot {
   static constexpr int kRun = kUnitQuads;
   BITMILL_INLINE static I begin(I total) { return total; }
-  BITMILL_INLINE static I add(I partial, U w, I x) {
+  BITMILL_INLINE static I add(I partial, U w, const int8_t* codes, int q) {
+    const I x = I{} + quad_at(codes, q);
     const auto pairs = I((Shorts(w) >> 8) * (Shorts(x) >> 8) + (Shorts(w << 8) >> 8) * (Shorts(U(x) << 8) >> 8));
     return partial + (pairs >> 16) + (I(U(pairs) << 16) >> 16);
   }

@@ -6,14 +6,14 @@
 //
 // A level defines that name, `kLanes`, the types F, I and U (vectors of float, int32_t and uint32_t), and:
 //
-//   fma(a, b, c)                   a * b + c
+//   fma(a, b, c)                   a * b + c, rounded once if `kFusedFma`
 //   load_f16, load_i8, load_u16    one narrow element for each lane, widened
 //   store_f16, store_8, store_16   the reverse; integers keep their low bits
 //   lookup(table, bytes)           each byte, which is below 16, replaced by its entry
 //   kSignedFullBytes               see VectorShape
 //   Dot<Bits>                      sums of products of weight bytes that have `Bits` bits with activation bytes:
-//                                  `end(total, partial)` adds up to `kRun` steps of `partial = add(partial, w, x)`
-//                                  that started from `begin(total)`
+//                                  `end(total, partial)` adds up to `kRun` steps of
+//                                  `partial = add(partial, w, codes, quad)` that started from `begin(total)`
 //   kPanelTokens                   the tokens that one pass over a panel keeps in registers
 #pragma once
 
@@ -33,6 +33,17 @@
 #define BITMILL_PRAGMA(text) _Pragma(#text)
 #define BITMILL_UNROLL BITMILL_PRAGMA(GCC unroll 16)
 #define BITMILL_INLINE [[gnu::always_inline]] inline
+
+namespace bitmill::cpu {
+
+/// Four activations, as one lane holds them.
+BITMILL_INLINE int32_t quad_at(const int8_t* codes, int quad) {
+  int32_t word = 0;
+  std::memcpy(&word, codes + 4 * quad, sizeof word);
+  return word;
+}
+
+}  // namespace bitmill::cpu
 
 #if defined(__clang__)
 #define BITMILL_BEGIN_TARGET(features) \

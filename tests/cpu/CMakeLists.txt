@@ -1,0 +1,1 @@
+bitmill_test(cpu USES cpu selftest)
