@@ -9,13 +9,17 @@ namespace bitmill::cli {
 std::unique_ptr<Command> make_bench();
 std::unique_ptr<Command> make_kernels();
 std::unique_ptr<Command> make_logits();
+std::unique_ptr<Command> make_perplexity();
+std::unique_ptr<Command> make_run();
 std::unique_ptr<Command> make_selftest();
 std::unique_ptr<Command> make_template();
 std::unique_ptr<Command> make_tokenize();
 
 std::span<const CommandEntry> command_table() {
   static const std::vector<CommandEntry> table = {
+      {"run", "Answer a prompt, or chat", make_run},
       {"bench", "Measure prefill and decode speed", make_bench},
+      {"perplexity", "Measure how well the model predicts a text", make_perplexity},
       {"logits", "Write the logits for a list of token ids", make_logits},
       {"tokenize", "Print the token ids of a text", make_tokenize},
       {"template", "Print the prompt that a chat request becomes", make_template},

@@ -77,6 +77,8 @@ std::optional<std::string> read_line(const char* prompt) {
   return CtrlC::pressed() ? "" : line;
 }
 
+void end_answer_line() { std::fputc('\n', isatty(STDOUT_FILENO) != 0 ? stdout : stderr); }
+
 CtrlC::CtrlC() {
   reset();
   struct sigaction action{};

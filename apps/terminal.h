@@ -14,6 +14,9 @@ std::optional<std::string> read_piped_input();
 /// machine has it. Ctrl-C gives an empty line while a `CtrlC` lives.
 std::optional<std::string> read_line(const char* prompt);
 
+/// Moves a terminal to a new line after an answer, without adding to an answer that goes to a pipe or a file.
+void end_answer_line();
+
 /// While one lives, Ctrl-C sets a flag instead of ending the program. A second one before `reset` exits with 1.
 class CtrlC {
  public:

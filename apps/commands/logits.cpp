@@ -1,5 +1,4 @@
 // `bitmill logits`: the model's raw output for given token ids.
-#include "api/loaded_model.h"
 #include "apps/command.h"
 #include "apps/model_options.h"
 #include "apps/npy.h"
@@ -18,19 +17,15 @@ class Logits final : public Command {
   }
 
   void run() override {
-    const ModelOptions options = model_.complete();
-    LoadedModel model(model_.model, options);
-    model.load(options);
+    Model model = model_.load();
     for (const int64_t id : ids_) {
-      if (id == static_cast<int32_t>(id)) continue;
+      if (id == static_cast<int32_t>(id)) continue;  // the model checks those that fit its type
       fail(ErrorKind::invalid_argument, "the token id {} is out of range: the model has {} ids", id,
-           model.network().vocab);
+           model.vocab_size());
     }
     const std::vector<int32_t> tokens(ids_.begin(), ids_.end());
-    NpyWriter file(output_, {std::ssize(tokens), model.network().vocab});
-    model.make_engine(options.context, 1)
-        ->score(tokens, chunk_ > 0 ? chunk_ : INT64_MAX,
-                [&](int64_t, std::span<const float> rows) { file.write(rows); });
+    NpyWriter file(output_, {std::ssize(tokens), model.vocab_size()});
+    model.logits(tokens, [&](int64_t, std::span<const float> rows) { file.write(rows); }, chunk_);
     file.finish();
   }
 

@@ -21,8 +21,6 @@ struct ModelOptions {
   std::string kv_type = "f16";  // or "int8"
   std::string quantize;         // a format for float weights, such as "Q4_K"; empty: keep them
   std::string chat_template;    // Jinja source; empty: the model's own
-  /// Reads the tokenizer while the weights load. Either way, a missing or bad one is an error only on first use.
-  bool preload_tokenizer = true;
   /// Both are optional, and are called only during construction, by one thread at a time. Progress is in bytes.
   std::function<void(std::string_view task, int64_t done, int64_t total)> on_progress;
   std::function<void(std::string_view note)> on_note;
@@ -64,6 +62,7 @@ class BITMILL_API Model {
   using LogitsCallback = std::function<void(int64_t position, std::span<const float> logits)>;
 
   /// `model` is a GGUF file, a folder of MLX or Hugging Face safetensors, or a hub name: `owner/repo[:Q4_K_M]`.
+  /// A missing or bad tokenizer or chat template is an error only for the calls that need it.
   explicit Model(std::string_view model, const ModelOptions& options = {});
   ~Model();
   Model(Model&&) noexcept;

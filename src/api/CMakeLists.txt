@@ -1,1 +1,1 @@
-bitmill_layer(api USES engine ref cpu cuda sim COLD)
+bitmill_layer(api USES engine text ref cpu cuda sim COLD)

@@ -3,17 +3,10 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
-#include <optional>
 
 #include "base/error.h"
 
 namespace bitmill {
-namespace {
-
-// For a checkpoint that recommends nothing.
-constexpr Sampling kFallback{.temperature = 0.7F, .min_p = 0.05F};
-
-}  // namespace
 
 void Sampling::check() const {
   if (temperature >= 0 && temperature < 1e30F && top_k >= 0 && top_p >= 0 && top_p <= 1 && min_p >= 0 && min_p <= 1) {
@@ -34,12 +27,12 @@ SampleSettings Sampling::at(int64_t position) const {
   return {temperature, top_k, top_p, min_p, static_cast<uint32_t>(bits), static_cast<uint32_t>(bits >> 32U)};
 }
 
-Sampling default_sampling(const Checkpoint& checkpoint) {
+std::optional<Sampling> recommended_sampling(const Checkpoint& checkpoint) {
   const bool gguf = checkpoint.kind() == CheckpointKind::gguf;
   const std::filesystem::path file = checkpoint.folder() / "generation_config.json";
   std::error_code ignored;
   const Json config = !gguf && exists(file, ignored) ? read_json_file(file) : Json::object();
-  if (const auto sample = config.find("do_sample"); sample != config.end() && *sample == false) return {};
+  if (const auto sample = config.find("do_sample"); sample != config.end() && *sample == false) return Sampling{};
 
   bool any = false;
   const auto read = [&](const std::string& gguf_key, const char* json_key, double neutral, double most) {
@@ -54,7 +47,7 @@ Sampling default_sampling(const Checkpoint& checkpoint) {
                         .top_k = static_cast<int32_t>(read("top_k", "top_k", 0, INT32_MAX)),
                         .top_p = static_cast<float>(read("top_p", "top_p", 1, 1)),
                         .min_p = static_cast<float>(read("min_p", "min_p", 0, 1))};
-  return any ? stated : kFallback;
+  return any ? std::optional(stated) : std::nullopt;
 }
 
 }  // namespace bitmill

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "io/checkpoint.h"
 #include "ops/ops.h"
@@ -23,6 +24,6 @@ struct Sampling {
 };
 
 /// What the checkpoint's publisher recommends, in generation_config.json or GGUF's `general.sampling`.
-Sampling default_sampling(const Checkpoint& checkpoint);
+std::optional<Sampling> recommended_sampling(const Checkpoint& checkpoint);
 
 }  // namespace bitmill

@@ -1,0 +1,161 @@
+// The public model: a tokenizer and a chat template around an engine with one slot.
+#include "bitmill/model.h"
+
+#include <chrono>
+#include <future>
+#include <mutex>
+#include <random>
+
+#include "api/loaded_model.h"
+#include "base/error.h"
+#include "text/chat.h"
+#include "text/tokenizer.h"
+
+namespace bitmill {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// For when neither the caller nor the checkpoint says how to sample.
+constexpr Sampling kFallbackSampling{.temperature = 0.7F, .min_p = 0.05F};
+
+uint64_t random_seed() {
+  std::random_device source;
+  return std::uniform_int_distribution<uint64_t>()(source);
+}
+
+Sampling choose_sampling(const GenerateOptions& asked, const std::optional<Sampling>& recommended) {
+  const bool any = asked.temperature || asked.top_k || asked.top_p || asked.min_p;
+  const Sampling rest = recommended.value_or(any ? Sampling{.temperature = 1} : kFallbackSampling);
+  return {asked.temperature.value_or(rest.temperature), asked.top_k.value_or(rest.top_k),
+          asked.top_p.value_or(rest.top_p), asked.min_p.value_or(rest.min_p), asked.seed ? *asked.seed : random_seed()};
+}
+
+StopReason stop_reason(Finish finish) {
+  if (finish == Finish::end_token) return StopReason::end_token;
+  return finish == Finish::context_full ? StopReason::context_full : StopReason::max_tokens;
+}
+
+double seconds(Clock::duration span) { return std::chrono::duration<double>(span).count(); }
+
+/// Ends the slot's request, however its scope is left.
+class RequestScope {
+ public:
+  explicit RequestScope(Engine& engine) : engine_(&engine) {}
+  ~RequestScope() { engine_->stop(0); }
+  RequestScope(const RequestScope&) = delete;
+  RequestScope& operator=(const RequestScope&) = delete;
+
+ private:
+  Engine* engine_;
+};
+
+}  // namespace
+
+struct Model::Impl {
+  Impl(std::string_view model, const ModelOptions& options) : loaded(model, options) {
+    const Checkpoint* files = &loaded.checkpoint();
+    // A large tokenizer takes a good part of the time that the weights do, so the two load side by side.
+    tokenizer = std::async(std::launch::async, [files] { return Tokenizer(*files); });
+    chat = std::async(std::launch::deferred, [files, source = options.chat_template] {
+      return source.empty() ? ChatTemplate(*files) : ChatTemplate(*files, source);
+    });
+    recommended = std::async(std::launch::deferred, [files] { return recommended_sampling(*files); });
+    template_given = !options.chat_template.empty();
+    loaded.load(options);
+    engine = loaded.make_engine(options.context, 1);
+    if (options.on_note) note_context(options);
+  }
+
+  void note_context(const ModelOptions& options) const {
+    const int64_t trained = loaded.network().context;
+    if (engine->context() > trained) {
+      options.on_note(fmt::format("the model was trained for {} tokens, and may write badly beyond them", trained));
+    } else if (options.context == 0 && engine->context() < trained) {
+      options.on_note(fmt::format("memory allows a context of {} of the model's {} tokens", engine->context(), trained));
+    }
+  }
+
+  LoadedModel loaded;
+  // Each holds its result, or the error that a call which needs it throws.
+  std::shared_future<Tokenizer> tokenizer;
+  std::shared_future<ChatTemplate> chat;
+  std::shared_future<std::optional<Sampling>> recommended;
+  bool template_given = false;
+  std::mutex turn;  // for the engine
+  std::unique_ptr<Engine> engine;
+};
+
+Model::Model(std::string_view model, const ModelOptions& options) : impl_(std::make_unique<Impl>(model, options)) {}
+Model::~Model() = default;
+Model::Model(Model&&) noexcept = default;
+Model& Model::operator=(Model&&) noexcept = default;
+
+std::string Model::device() const { return impl_->loaded.device().name(); }
+
+int64_t Model::context() const { return impl_->engine->context(); }
+
+int64_t Model::vocab_size() const { return impl_->loaded.network().vocab; }
+
+std::vector<int32_t> Model::tokenize(std::string_view text, bool special) const {
+  return impl_->tokenizer.get().encode(text, {.add_special = special, .parse_special = special});
+}
+
+std::string Model::detokenize(std::span<const int32_t> tokens) const { return impl_->tokenizer.get().decode(tokens); }
+
+bool Model::has_chat_template() const {
+  return impl_->template_given || ChatTemplate::present_in(impl_->loaded.checkpoint());
+}
+
+std::vector<int32_t> Model::chat_prompt(std::span<const Message> messages) const {
+  std::vector<ChatMessage> conversation;
+  for (const Message& message : messages) conversation.push_back({message.role, message.content});
+  return impl_->tokenizer.get().encode_prompt(impl_->chat.get().render(conversation));
+}
+
+Generation Model::generate(std::span<const int32_t> prompt, const GenerateOptions& options,
+                           const TextCallback& on_text) {
+  const Tokenizer& tokenizer = impl_->tokenizer.get();
+  Request request{.prompt = {prompt.begin(), prompt.end()},
+                  .max_tokens = options.max_tokens.value_or(INT64_MAX),
+                  .sampling = choose_sampling(options, impl_->recommended.get())};
+  if (!options.ignore_end_tokens) request.end_tokens = {tokenizer.end_tokens().begin(), tokenizer.end_tokens().end()};
+
+  const std::scoped_lock lock(impl_->turn);
+  Engine& engine = *impl_->engine;
+  engine.limit_vocabulary(tokenizer.vocab_size());
+  const RequestScope scope(engine);
+  const auto start = Clock::now();
+  auto first_token = start;
+  Generation result{.cached_tokens = engine.start(0, std::move(request))};
+  StreamDecoder decoder(tokenizer);
+  while (engine.busy()) {
+    std::string text;
+    for (const Drawn& drawn : engine.step()) {
+      if (result.tokens.empty()) first_token = Clock::now();
+      result.tokens.push_back(drawn.token);
+      if (drawn.finish != Finish::end_token) text += decoder.push(drawn.token);
+      if (drawn.finish == Finish::not_yet) continue;
+      text += decoder.finish();
+      result.stop = stop_reason(drawn.finish);
+    }
+    result.text += text;
+    if (on_text && !on_text(text) && engine.busy()) {
+      result.stop = StopReason::cancelled;
+      break;
+    }
+  }
+  const auto end = Clock::now();
+  if (result.tokens.empty()) first_token = end;
+  result.prompt_seconds = seconds(first_token - start);
+  result.decode_seconds = seconds(end - first_token);
+  return result;
+}
+
+void Model::logits(std::span<const int32_t> tokens, const LogitsCallback& on_logits, int64_t chunk) {
+  if (!on_logits) fail(ErrorKind::invalid_argument, "logits: the callback is empty");
+  const std::scoped_lock lock(impl_->turn);
+  impl_->engine->score(tokens, chunk == 0 ? INT64_MAX : chunk, on_logits);
+}
+
+}  // namespace bitmill
