@@ -1,0 +1,167 @@
+// Every instruction set that this machine has.
+#include <gtest/gtest.h>
+
+#include <cstring>
+
+#include "backends/cpu/cpu_device.h"
+#include "base/error.h"
+#include "ops/expect_cases.h"
+#include "selftest/rig.h"
+
+namespace bitmill {
+namespace {
+
+using selftest::Cost;
+using selftest::Observation;
+using selftest::Rig;
+
+class Level : public testing::TestWithParam<std::string> {
+ protected:
+  static std::unique_ptr<Device> open(int threads) { return make_cpu_device({threads, GetParam()}); }
+};
+
+bool same_bits(std::span<const float> a, std::span<const float> b) {
+  return a.size() == b.size() && std::memcmp(a.data(), b.data(), a.size_bytes()) == 0;
+}
+
+std::vector<Observation> observe(Device& device, const selftest::Case& test) {
+  Rig rig(device, Rig::Role::tested, 1);
+  test.body(rig);
+  return rig.finish();
+}
+
+std::vector<float> multiply(Device& device, const Matrix& matrix, std::span<float> x) {
+  const int64_t tokens = std::ssize(x) / matrix.cols;
+  std::vector<float> y(tokens * matrix.rows);
+  const std::unique_ptr<Weights> weights = device.prepare({{matrix}});
+  const Op op = Matmul{.x = {x.data(), DType::f32, tokens, matrix.cols},
+                       .w = {weights.get()},
+                       .y = {y.data(), DType::f32, tokens, matrix.rows}};
+  device.run({&op, 1}, {});
+  return y;
+}
+
+/// What is wrong with the device's product, measured against one in double precision.
+std::string fault_in_product(Device& device, const Matrix& matrix, std::span<float> x, double tolerance) {
+  const int64_t tokens = std::ssize(x) / matrix.cols;
+  Observation expected{"y", matrix.rows, tolerance, std::vector<float>(tokens * matrix.rows)};
+  std::vector<float> row(matrix.cols);
+  for (int64_t n = 0; n < matrix.rows; ++n) {
+    decode_row(matrix, n, row);
+    for (int64_t t = 0; t < tokens; ++t) {
+      double sum = 0;
+      for (int64_t k = 0; k < matrix.cols; ++k) sum += double{row[k]} * x[t * matrix.cols + k];
+      expected.values[t * matrix.rows + n] = static_cast<float>(sum);
+    }
+  }
+  return selftest::compare({"y", matrix.rows, tolerance, multiply(device, matrix, x)}, expected).failure;
+}
+
+/// Gives every weight of the matrix the code `bits`.
+void set_codes(const Matrix& matrix, uint32_t bits) {
+  const Format& f = *matrix.format;
+  auto* block = const_cast<std::byte*>(matrix.streams[f.code.stream]);  // NOLINT(*-const-cast): the test owns them
+  for (int64_t i = 0; i < matrix.rows * matrix.cols / f.block; ++i, block += f.block_bytes[f.code.stream]) {
+    for (int index = 0; index < f.block; ++index) {
+      for (int bit = 0; bit < f.code.bits(); ++bit) {
+        const int low = f.code.low.width;
+        const int at = bit < low ? f.code.low.position(index) + bit : f.code.high.position(index) + bit - low;
+        block[at / 8] &= ~(std::byte{1} << at % 8);
+        block[at / 8] |= static_cast<std::byte>(bits >> bit & 1U) << at % 8;
+      }
+    }
+  }
+}
+
+TEST_P(Level, PassesTheTinyCases) { selftest::expect_cases_pass(*open(3), Cost::tiny); }
+
+TEST_P(Level, PassesTheOrdinaryCases) {
+  std::vector<selftest::Case> cases = selftest::find_cases(Cost::ordinary);
+  std::erase_if(cases, [](const selftest::Case& test) { return test.cost == Cost::tiny; });
+  ASSERT_FALSE(cases.empty());
+  for (const selftest::Outcome& outcome : run_cases(*open(2), cases)) {
+    EXPECT_NE(outcome.verdict, selftest::Verdict::failed) << outcome.name << ": " << outcome.message;
+  }
+}
+
+TEST_P(Level, GivesTheSameBitsOnAnyNumberOfThreads) {
+  const auto alone = open(1), crowd = open(5);
+  for (const selftest::Case& test : selftest::find_cases(Cost::ordinary)) {
+    const std::vector<Observation> a = observe(*alone, test), b = observe(*crowd, test);
+    for (size_t i = 0; i < a.size(); ++i) EXPECT_TRUE(same_bits(a[i].values, b.at(i).values)) << test.name;
+  }
+}
+
+TEST_P(Level, GivesATokenTheSameBitsInAnyBatch) {
+  constexpr int64_t kRows = 40, kCols = 512, kTokens = 19;
+  const auto device = open(1);
+  selftest::Random random(2);
+  std::vector<float> x = random.normals(kTokens * kCols);
+  for (const Format& format : all_formats()) {
+    const selftest::RandomMatrix weights(format, kRows, kCols, 1, random);
+    const std::vector<float> all = multiply(*device, weights.matrix(), x);
+    for (const int64_t last : {1, 3, 8}) {
+      const std::vector<float> some = multiply(*device, weights.matrix(), std::span(x).last(last * kCols));
+      EXPECT_TRUE(same_bits(some, std::span(all).last(some.size()))) << format.name << ", " << last << " tokens";
+    }
+  }
+}
+
+// Constant activations quantize exactly, to the largest code, so the only error left would be an overflow.
+TEST_P(Level, DoesNotSaturateOnExtremeCodes) {
+  constexpr int64_t kCols = 256;
+  const auto device = open(1);
+  selftest::Random random(3);
+  for (const Format& format : all_formats()) {
+    if (format.is_dense() || format.code.encoding == Encoding::e4m3) continue;
+    const selftest::RandomMatrix weights(format, 16, kCols, 1, random);
+    const uint32_t half = 1U << (format.code.bits() - 1);
+    for (const uint32_t bits : {0U, half - 1, half, 2 * half - 1}) {
+      set_codes(weights.matrix(), bits);
+      for (const int64_t tokens : {1, 7}) {
+        std::vector<float> x(tokens * kCols, tokens == 1 ? 127.0F : -127.0F);
+        EXPECT_EQ(fault_in_product(*device, weights.matrix(), x, 1e-4), "") << format.name << ", code " << bits;
+      }
+    }
+  }
+}
+
+TEST_P(Level, StaysWithinToleranceWithOutliers) {
+  constexpr int64_t kCols = 1024, kTokens = 4;
+  const auto device = open(1);
+  selftest::Random random(4);
+  for (const Format& format : all_formats()) {
+    const selftest::RandomMatrix weights(format, 32, kCols, 1, random);
+    const double tolerance = selftest::matmul_tolerance(selftest::Arithmetic::int8, format, DType::f32, true);
+    for (const float size : {20.0F, 100.0F, 1e5F}) {
+      std::vector<float> x = random.normals(kTokens * kCols);
+      for (size_t i = 5; i < x.size(); i += 97) x[i] = x[i] < 0 ? -size : size;
+      EXPECT_EQ(fault_in_product(*device, weights.matrix(), x, tolerance), "") << format.name << ", " << size;
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, Level, testing::ValuesIn(cpu_levels()), [](const auto& level) {
+  std::string name = level.param;
+  std::ranges::replace(name, '-', '_');
+  return name;
+});
+
+TEST(Levels, AreTriedFastestFirst) {
+  const std::vector<std::string> levels = cpu_levels();
+  EXPECT_EQ(levels.back(), "plain");
+  EXPECT_EQ(make_cpu_device({1})->description(), make_cpu_device({1, levels.front()})->description());
+}
+
+TEST(Levels, AMissingOneIsAnErrorThatListsTheOthers) {
+  try {
+    make_cpu_device({.level = "mmx"});
+    FAIL() << "it was opened";
+  } catch (const Error& error) {
+    EXPECT_EQ(error.kind(), ErrorKind::device);
+    EXPECT_TRUE(std::string_view(error.what()).ends_with("plain")) << error.what();
+  }
+}
+
+}  // namespace
+}  // namespace bitmill
