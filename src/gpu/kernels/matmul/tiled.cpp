@@ -38,6 +38,9 @@ struct Problem {
   [[nodiscard]] int sums() const { return packed.block_tokens / 2; }  // of one tile, in each lane
   /// A decode batch is bound by memory, and shares each SM with the kernels before and after it.
   [[nodiscard]] bool in_chain() const { return packed.block_tokens <= 32 && tiles_a_warp == 1; }
+  [[nodiscard]] int steps_a_tile() const { return layout.cols() / 16; }
+  /// As many as are decoded together. The registers hold two such batches of four fragments.
+  [[nodiscard]] int steps_at_once() const { return kStepsAPiece / tiles_a_warp; }
   [[nodiscard]] int pieces_a_tile() const { return layout.cols() / 64; }
   [[nodiscard]] int piece_bytes() const { return packed.block_tokens * SwizzledTile::kRowBytes; }
   [[nodiscard]] int pieces_a_stage() const { return packed.block_tokens <= 32 ? pieces_a_tile() : 1; }
@@ -142,7 +145,7 @@ class TiledProgram {
     for_each_job([&](const Job& job) {
       const Vars<float> sums = k_.variables<float>(p_.tiles_a_warp * p_.sums());
       const Var<uint32_t> x_stage = k_.variable<uint32_t>();
-      const std::vector<Token> early = p_.in_chain() ? load_tokens(job) : std::vector<Token>();
+      const std::vector<Token> tokens = load_tokens(job);
       k_.loop(job.first_k_tile, job.end_k_tile, 1, [&](U32 k_tile) {
         multiply_tiles(job, w_.pop(w_cursor), x_cursor, x_stage, k_tile == job.first_k_tile, sums);
       });
@@ -151,13 +154,15 @@ class TiledProgram {
         x_.release(k_, *x_stage);
       }
       const Bool complete = p_.split ? gather_splits(job, sums) : Bool(true);
-      k_.when(complete, [&] { write(job, read(sums), p_.in_chain() ? early : load_tokens(job)); });
+      k_.when(complete, [&] { write(job, read(sums), tokens); });
     });
   }
 
  private:
-  /// Whether a piece is decoded while the tensor cores work on the one before it.
-  [[nodiscard]] bool overlaps() const { return k_.target().is_hopper() && p_.in_flight > 0 && p_.pieces_a_tile() > 1; }
+  /// Whether fragments are decoded while the tensor cores work on those before them.
+  [[nodiscard]] bool overlaps() const {
+    return k_.target().is_hopper() && p_.in_flight > 0 && p_.steps_a_tile() > p_.steps_at_once();
+  }
 
   // Blocks that run together share what is smaller: the rows of weights, or with experts a token block.
   void for_each_job(const std::function<void(const Job&)>& body) {
@@ -177,7 +182,8 @@ class TiledProgram {
       } else {
         job.token_block = job.output_block % token_blocks;
         job.first_row_tile = job.output_block / token_blocks * p_.job_tiles();
-        job.tokens = k_.scalar<uint32_t>("rows") - job.token_block * p_.packed.block_tokens;
+        job.tokens =
+            min(k_.scalar<uint32_t>("rows") - job.token_block * p_.packed.block_tokens, p_.packed.block_tokens);
       }
       body(job);
     });
@@ -192,30 +198,35 @@ class TiledProgram {
       const U32 tile = all_exist ? own_tile(i) : min(own_tile(i), p_.row_tiles() - 1 - job.first_row_tile);
       readers.emplace_back(p_.layout, w_.at(w_stage) + tile * p_.layout.bytes(), k_.lane());
     }
-    for (int piece = 0; piece < p_.pieces_a_tile(); ++piece) {
+    const int steps_a_stage = kStepsAPiece * p_.pieces_a_stage();
+    for (int first = 0; first < p_.steps_a_tile(); first += p_.steps_at_once()) {
+      const int end = first + p_.steps_at_once();
       std::vector<Vals<uint32_t>> fragments;  // [step][tile]
-      for (int step = 0; step < kStepsAPiece; ++step) {
-        for (TileReader& reader : readers)
-          fragments.push_back(reader.fragment(piece * kStepsAPiece + step, p_.packed.kind));
+      for (int step = first; step < end; ++step) {
+        for (TileReader& reader : readers) {
+          fragments.push_back(reader.fragment(step, p_.packed.kind, k_.scalar<uint32_t>("exponents")));
+        }
       }
-      const bool new_stage = piece % p_.pieces_a_stage() == 0;
+      const bool new_stage = first % steps_a_stage == 0;
       const U32 previous = *x_stage;
       if (new_stage) x_stage.set(x_.pop(x_cursor));
-      const Bytes x = x_.at(*x_stage) + piece % p_.pieces_a_stage() * p_.piece_bytes();
-      k_.target().is_hopper() ? multiply_with_wgmma(fragments, x, sums) : multiply_with_mma(fragments, x, sums);
-      if (piece + 1 == p_.pieces_a_tile()) w_.release(k_, w_stage);
+      const Bytes x = x_.at(*x_stage) + first % steps_a_stage / kStepsAPiece * p_.piece_bytes();
+      k_.target().is_hopper() ? multiply_with_wgmma(fragments, x, first % kStepsAPiece, sums)
+                              : multiply_with_mma(fragments, x, sums);
+      if (end == p_.steps_a_tile()) w_.release(k_, w_stage);
       if (k_.target().is_hopper()) await_wgmma(k_, overlaps() ? 1 : 0);
-      if (overlaps() && new_stage) x_.release(k_, previous, piece == 0 ? !is_first : Bool(true));
-      if (!overlaps() && (piece + 1) % p_.pieces_a_stage() == 0) x_.release(k_, *x_stage);
+      if (overlaps() && new_stage) x_.release(k_, previous, first == 0 ? !is_first : Bool(true));
+      if (!overlaps() && end % steps_a_stage == 0) x_.release(k_, *x_stage);
     }
   }
 
-  void multiply_with_wgmma(const std::vector<Vals<uint32_t>>& fragments, Bytes x, const Vars<float>& sums) {
+  void multiply_with_wgmma(const std::vector<Vals<uint32_t>>& fragments, Bytes x, int first_step,
+                           const Vars<float>& sums) {
     const SwizzledTile b(x);
     fence_wgmma(k_);
     for (int i = 0; i < std::ssize(fragments); ++i) {
-      wgmma(slice(sums, i % p_.tiles_a_warp * p_.sums(), p_.sums()), fragments[i], b + i / p_.tiles_a_warp * 32,
-            p_.packed.kind);
+      wgmma(slice(sums, i % p_.tiles_a_warp * p_.sums(), p_.sums()), fragments[i],
+            b + (first_step + i / p_.tiles_a_warp) * 32, p_.packed.kind);
     }
     commit_wgmma(k_);
   }
@@ -268,19 +279,17 @@ class TiledProgram {
     return last;
   }
 
-  /// One of the lane's columns of the C fragments.
   struct Token {
-    Bool exists;
     U32 y_row;
     F32 factor;
   };
 
+  /// The block's tokens, dealt out to the lanes, which hold them through the job and pass them round at its end.
   std::vector<Token> load_tokens(const Job& job) {
     std::vector<Token> tokens;
-    for (int i = 0; i < p_.packed.block_tokens / 4; ++i) {
-      const U32 index = k_.lane() % 4 * 2 + (i / 2 * 8 + i % 2);
-      const U32 place = job.token_block * p_.packed.block_tokens + min(index, job.tokens - 1);
-      tokens.push_back({index < job.tokens, p_.grouped ? (k_.global<uint32_t>("pairs") + place).load() : place,
+    for (int first = 0; first < p_.packed.block_tokens; first += kWarpSize) {
+      const U32 place = job.token_block * p_.packed.block_tokens + min(k_.lane() + first, job.tokens - 1);
+      tokens.push_back({p_.grouped ? (k_.global<uint32_t>("pairs") + place).load() : 0,
                         (k_.global<float>("factors") + place).load()});
     }
     return tokens;
@@ -296,15 +305,20 @@ class TiledProgram {
       biases.push_back(epilogue.load_bias(k_, min(first + row, p_.outputs - 1)));
     }
     const TensorRef y = TensorRef(k_, "y", epilogue.y) + first;
-    for (int i = 0; i < std::ssize(tokens); ++i) {
-      k_.when(tokens[i].exists, [&] {
-        const F32 factor = tokens[i].factor * k_.scalar<float>("w_scale");
+    for (int i = 0; i < p_.packed.block_tokens / 4; ++i) {
+      const int column = i / 2 * 8 + i % 2;  // of the C fragments, in the lanes with t = 0
+      const U32 index = k_.lane() % 4 * 2 + column;
+      const Token& held = tokens[column / kWarpSize];
+      const F32 factor = shuffle(held.factor * k_.scalar<float>("w_scale"), index % kWarpSize);
+      const U32 y_row =
+          p_.grouped ? shuffle(held.y_row, index % kWarpSize) : job.token_block * p_.packed.block_tokens + index;
+      k_.when(index < job.tokens, [&] {
         for (int row = 0; row < p_.tiles_a_warp * per_tile; row += 8) {
           const int upper = row / per_tile * p_.sums() + i / 2 * 4 + i % 2;
           const F32 sum = sums[upper + row % per_tile / 4] * factor;
           const F32 value = epilogue.apply(sum, sums[upper + 2] * factor, biases[row / 8]);
           k_.when(all_exist ? Bool(true) : first + row < p_.outputs,
-                  [&] { epilogue.write(y.row(tokens[i].y_row) + row, value); });
+                  [&] { epilogue.write(y.row(y_row) + row, value); });
         }
       });
     }
@@ -372,6 +386,7 @@ void lower_tiled(const Matmul& op, const Segment& segment, const Packed& packed,
   Args args;
   args.pointer("w", segment.matrix.streams[0]).real("w_scale", segment.matrix.scale).pointer("bias", op.bias.data);
   args.pointer("x", packed.values).pointer("factors", packed.factors).tensor("y", op.y);
+  args.integer("exponents", TileReader::kExponents);
   args.integer("rows", op.y.rows).integer("token_blocks", token_blocks).integer("splits", shape.splits);
   if (packed.groups) {
     args.pointer("block_count", packed.groups->block_count).pointer("blocks", packed.groups->blocks);

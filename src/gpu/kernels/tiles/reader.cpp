@@ -118,7 +118,7 @@ F32 TileReader::min(int half, int group) {
   return outer * number(f.min, half, group);
 }
 
-F16x2 TileReader::weight_pair(int column, int half) {
+F16x2 TileReader::weight_pair(int column, int half, U32 exponents) {
   const Format& f = layout_.format();
   if (f.code.encoding == Encoding::f16) return bitcast<HalfPair>(float_pair(column, half));
   if (f.code.encoding == Encoding::bf16) return pack_f16(code(column, half), code(column + 1, half));
@@ -131,19 +131,19 @@ F16x2 TileReader::weight_pair(int column, int half) {
                                                          : (1 << f.code.bits()) - 1 - layout_.code_bias();
   const auto range = static_cast<float>(std::bit_floor(static_cast<unsigned>(largest)));
   const float step = 1 / (range * static_cast<float>(byte_factor(half)));
-  const U32 biased = permute(bytes(column / 4, half), 0x64 * kEachByte, column % 4 == 0 ? 0x4140 : 0x4342);
+  const U32 biased = permute(bytes(column / 4, half), exponents, column % 4 == 0 ? 0x4140 : 0x4342);
   const F16x2 codes =
       fma(bitcast<HalfPair>(biased), both(step), both(-1024 * step - static_cast<float>(layout_.code_bias()) / range));
   const F16x2 factor = both(scale(half, group) * (range * f.code.unit));
   return f.min ? fma(codes, factor, both(min(half, group))) : codes * factor;
 }
 
-Vals<uint32_t> TileReader::fragment(int step, ir::MmaKind kind) {
+Vals<uint32_t> TileReader::fragment(int step, ir::MmaKind kind, U32 exponents) {
   Vals<uint32_t> registers;
   for (int i = 0; i < 4; ++i) {
     const int column = 4 * step + i / 2 * 2;
     registers.push_back(kind == ir::MmaKind::bf16 ? float_pair(column, i % 2)
-                                                  : bitcast<uint32_t>(weight_pair(column, i % 2)));
+                                                  : bitcast<uint32_t>(weight_pair(column, i % 2, exponents)));
   }
   return registers;
 }

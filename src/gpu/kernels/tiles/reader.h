@@ -27,14 +27,17 @@ class TileReader {
 
   /// The weights of a step as an mma A fragment, in f16 unless the kind and the format are both bf16. The fragment's
   /// k = 2t + i and k = 8 + 2t + i are columns i and 2 + i of the step in span t.
-  Vals<uint32_t> fragment(int step, ir::MmaKind kind);
+  /// `exponents` holds kExponents in a way that ptxas cannot see through. Given the constant, it makes that a permute's
+  /// one immediate, and spends an instruction on the selector of each.
+  Vals<uint32_t> fragment(int step, ir::MmaKind kind, U32 exponents);
+  static constexpr uint32_t kExponents = 0x64646464;  // the high byte of the f16 1,024
 
  private:
   U32 word(const Plane& plane, int index);
   U32 word(const Record& record, int index);
   U32 table_bytes(int step, int half);
   U32 float_pair(int column, int half);
-  F16x2 weight_pair(int column, int half);
+  F16x2 weight_pair(int column, int half, U32 exponents);
 
   TileLayout layout_;
   std::vector<Plane> planes_;
