@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <array>
 #include <span>
 #include <string_view>
@@ -203,7 +204,8 @@ class Printer {
   void load(const Inst& inst) {
     static constexpr std::array kCacheHints{"", ".nc", ".nc.L1::no_allocate.L2::cache_hint", ".cg"};
     // ptxas moves read-only loads down past the wait for the previous kernel, and leaves plain ones where they are.
-    const bool plain = inst.src[0].type != Type::u64 || (hopper_ && !awaited_);
+    const bool early = hopper_ && labels_.size() < awaited_depth_ && static_cast<Cache>(inst.mode) != Cache::coherent;
+    const bool plain = inst.src[0].type != Type::u64 || early;
     const auto cache = plain ? Cache::normal : static_cast<Cache>(inst.mode);
     expand(fmt::format("ld.$m{}.{} {}, $a{}", kCacheHints[static_cast<int>(cache)], access_shape(inst, inst.dst.size()),
                        inst.dst.size() == 1 ? "$d" : "$D", cache == Cache::once ? ", %evict_first" : ""),
@@ -245,6 +247,7 @@ class Printer {
   int close_scope() {
     const int label = labels_.back();
     labels_.pop_back();
+    if (awaited_depth_ > labels_.size()) awaited_depth_ = SIZE_MAX;
     return label;
   }
 
@@ -285,7 +288,7 @@ class Printer {
       case Op::release_next_kernel:
       case Op::await_previous_kernel:
         if (!hopper_) return;
-        awaited_ |= inst.op == Op::await_previous_kernel;
+        if (inst.op == Op::await_previous_kernel) awaited_depth_ = std::min(awaited_depth_, labels_.size());
         [[fallthrough]];
       default: return expand(pattern(inst), inst);
     }
@@ -293,7 +296,7 @@ class Printer {
 
   const ir::Kernel& kernel_;
   bool hopper_;
-  bool awaited_ = false;
+  size_t awaited_depth_ = SIZE_MAX;  // of the outermost open scope that has waited for the previous kernel
   std::string body_;
   std::vector<int> labels_;  // of the open ifs and loops
   int next_label_ = 0;

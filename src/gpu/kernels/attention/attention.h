@@ -51,6 +51,6 @@ void launch_decode_attention(const DecodeAttentionProblem& problem, Args args, P
 void launch_flash_sm80(const FlashAttentionProblem& problem, int64_t rows, int64_t sequences, Args args, Plan& plan);
 void launch_flash_sm90(const FlashAttentionProblem& problem, int64_t rows, int64_t sequences, Args args, Plan& plan);
 
-constexpr bool flash_sm90_supports(int head_dim) { return head_dim == 64 || head_dim == 128 || head_dim == 256; }
+constexpr bool flash_sm90_supports(int head_dim) { return head_dim == 64 || head_dim == 128; }
 
 }  // namespace bitmill::gpu

@@ -332,7 +332,7 @@ class DecodeAttention {
   }
 
   Vals<float> join_pieces(U32 head, U32 column, int run) {
-    const int at_once = std::min(shape_.teams, 48 / (run + 1));  // as many loads in flight as the registers allow
+    const int at_once = ceil_div(shape_.teams, ceil_div(shape_.teams, (shape_.teams <= 16 ? 48 : 36) / (run + 1)));  // as many loads in flight as the registers allow
     const Var<float> peak = k_.variable<float>(kNoScore);
     const Vars<float> sums = k_.variables<float>(run);
     k_.loop(0, piece_.count, at_once, [&](U32 first) {

@@ -13,6 +13,7 @@ constexpr int kGroupRows = 64;
 constexpr int kGroupWarps = 4;
 constexpr int kConsumerWarps = 2 * kGroupWarps;
 constexpr int kBlockRows = 2 * kGroupRows;
+constexpr int kTileKeys = kBlockRows;  // so that the queries are a tile too
 constexpr int kStep = 16;
 constexpr int kLineColumns = SharedRows::kLineBytes / 2;
 
@@ -41,11 +42,13 @@ class TileRing {
   void fill(U32 number, const std::function<void(const SharedRows&)>& copy) const {
     emptied_[number % slots_].await((number / slots_ + 1) % 2);
     copy(tile(number));
+    if (variant & 4) return filled_[number % slots_].arrive_after_copies();
     commit_copies(k_);
     hand_over(number, 1);
   }
   /// Hands over the tile before `number`, after which `pending` more have been started.
   void hand_over(U32 number, int pending) const {
+    if (variant & 4) return;
     await_copies(k_, pending);
     fence_async_proxy(k_);
     k_.when(number > 0, [&] { filled_[(number - 1) % slots_].arrive(); });
@@ -56,6 +59,8 @@ class TileRing {
     k_.sync_warp();
     k_.when(k_.lane() == 0, [&] { emptied_[number % slots_].arrive(); });
   }
+
+  int variant = 0;
 
  private:
   KernelBuilder& k_;
@@ -72,16 +77,16 @@ class FlashAttention {
   FlashAttention(const FlashAttentionProblem& problem, const Target& target)
       : p_(problem),
         dim_(problem.page.head_dim),
-        keys_(dim_ <= 128 ? 128 : 32),  // what the registers leave room for
-        k_("flash_attention_wgmma", target, {.threads = kConsumerWarps * kWarpSize + kCopyThreads}),
-        ring_(k_, keys_, dim_),
+                k_("flash_attention_wgmma", target, {.threads = kConsumerWarps * kWarpSize + kCopyThreads}),
+        ring_(k_, kTileKeys, dim_),
         turns_(Mbarrier::allocate(k_, 2)) {}
 
   Kernel generate() {
+    ring_.variant = p_.variant;
     k_.release_next_kernel();
     k_.when(k_.thread_index() < 2, [&] { turns_[k_.thread_index()].init(kGroupWarps); });
     k_.sync_block();
-    const int producer_registers = dim_ > 128 ? 24 : p_.page.quantized() ? 56 : 40;
+    const int producer_registers = p_.page.quantized() ? 56 : 40;
     k_.when(
         k_.warp() >= kConsumerWarps,
         [&] {
@@ -111,7 +116,7 @@ class FlashAttention {
     });
   }
 
-  [[nodiscard]] U32 first_key(const FlashBlock& block) const { return block.keys().first / keys_ * keys_; }
+  [[nodiscard]] U32 first_key(const FlashBlock& block) const { return block.keys().first / kTileKeys * kTileKeys; }
 
   void produce() {
     const U32 thread = k_.thread_index() % kCopyThreads;
@@ -122,12 +127,11 @@ class FlashAttention {
     };
     for_each_block([&](const FlashBlock& block) {
       k_.when(block.has_rows(), [&] {
-        k_.loop(0, kBlockRows, keys_,
-                [&](U32 row) { fill([&](const SharedRows& to) { block.fetch_queries(thread, to, row, keys_); }); });
-        k_.loop(first_key(block), block.keys().last + 1, keys_, [&](U32 key) {
-          const Vals<uint32_t> pages = block.pages(key, keys_);
+        fill([&](const SharedRows& to) { block.fetch_queries(thread, to, 0, kBlockRows); });
+        k_.loop(first_key(block), block.keys().last + 1, kTileKeys, [&](U32 key) {
+          const Vals<uint32_t> pages = block.pages(key, kTileKeys);
           for (const KvPage::Side side : {KvPage::keys, KvPage::values}) {
-            fill([&](const SharedRows& to) { block.fetch(thread, to, side, key, keys_, pages, 0, dim_); });
+            fill([&](const SharedRows& to) { block.fetch(thread, to, side, key, kTileKeys, pages, 0, dim_); });
           }
         });
       });
@@ -145,8 +149,8 @@ class FlashAttention {
   void attend(const FlashBlock& block, const Var<uint32_t>& next, const Var<uint32_t>& turn) {
     const Vals<uint32_t> queries = take_queries(next);
     const FlashRows rows(k_, p_, block, k_.warp() * kStep, dim_);
-    const Vars<float> scores = k_.variables<float>(keys_ / 2);
-    const Vars<uint32_t> weights = k_.variables<uint32_t>(keys_ / 4);
+    const Vars<float> scores = k_.variables<float>(kTileKeys / 2);
+    const Vars<uint32_t> weights = k_.variables<uint32_t>(kTileKeys / 4);
     const Vars<float> factors = k_.variables<float>(2);
 
     start_scores(*next, queries, scores);
@@ -154,7 +158,7 @@ class FlashAttention {
     ring_.release(*next);
     assign(factors, rows.weigh(scores, first_key(block)));
     assign(weights, weight_fragments(scores));
-    k_.loop(first_key(block) + keys_, block.keys().last + 1, keys_, [&](U32 key) {
+    k_.loop(first_key(block) + kTileKeys, block.keys().last + 1, kTileKeys, [&](U32 key) {
       const U32 earlier_values = *next + 1;
       next.add(2);
       const U32 group = k_.warp() / kGroupWarps;
@@ -169,6 +173,7 @@ class FlashAttention {
       await_wgmma(k_, 1);
       ring_.release(*next);
       assign(factors, rows.weigh(scores, key));
+      if (p_.variant & 2) ring_.await(*next + 1);
       await_wgmma(k_, 0);
       ring_.release(earlier_values);
       assign(weights, weight_fragments(scores));
@@ -183,17 +188,16 @@ class FlashAttention {
 
   /// This warp's rows as A fragments.
   Vals<uint32_t> take_queries(const Var<uint32_t>& next) {
-    const int tiles = kBlockRows / keys_;
     const U32 row = k_.warp() * kStep + k_.lane() % 16;
-    const SharedRows tile = ring_.tile(tiles == 1 ? *next : *next + row / keys_);
-    for (int i = 0; i < tiles; ++i) ring_.await(*next + i);
+    const SharedRows tile = ring_.tile(*next);
+    ring_.await(*next);
     Vals<uint32_t> fragments;
     for (int d = 0; d < dim_; d += kStep) {
-      const Bytes at = tile.at(row % keys_, d % kLineColumns / 8 + k_.lane() / 16) + d / kLineColumns * tile.line_pitch;
+      const Bytes at = tile.at(row, d % kLineColumns / 8 + k_.lane() / 16) + d / kLineColumns * tile.line_pitch;
       for (const U32& v : load_matrices(at, 4)) fragments.push_back(v);
     }
-    for (int i = 0; i < tiles; ++i) ring_.release(*next + i);
-    next.add(tiles);
+    ring_.release(*next);
+    next.add(1);
     return fragments;
   }
 
@@ -214,13 +218,12 @@ class FlashAttention {
     const SwizzledTile values(tile.start, true, tile.line_pitch);
     ring_.await(number);
     fence_wgmma(k_);
-    for (int n = 0; n < keys_; n += kStep) wgmma(sums, slice(weights, n / 4, 4), values + n * tile.pitch);
+    for (int n = 0; n < kTileKeys; n += kStep) wgmma(sums, slice(weights, n / 4, 4), values + n * tile.pitch);
     commit_wgmma(k_);
   }
 
   FlashAttentionProblem p_;
   int dim_;
-  int keys_;  // in a tile
   KernelBuilder k_;
   TileRing ring_;
   Mbarrier turns_;

@@ -2,6 +2,7 @@
 // asynchronous copies; a thread reads four values of K at a time and keeps up to 8x8 sums. Where large tiles would
 // leave SMs idle, a block's warps share out K instead of the tile.
 #include <array>
+#include <cstdio>
 
 #include "base/sizes.h"
 #include "gpu/kernels/common/chain.h"
@@ -14,14 +15,13 @@
 namespace bitmill::gpu {
 namespace {
 
-constexpr int kThreads = 256;
 constexpr int kLanesM = 4;
 constexpr int kLanesN = 8;
 constexpr int kChunk = 4;  // floats in one copy or shared load
 
 struct Tiling {
   int thread_m, thread_n;
-  int warps_m, warps_n;  // the remaining warps split K
+  int warps_m, warps_n, splits;
   int depth;             // of K in one stage
   int cost;              // of one multiply-add, in percent
 
@@ -29,17 +29,14 @@ struct Tiling {
 
   [[nodiscard]] int m() const { return thread_m * kLanesM * warps_m; }
   [[nodiscard]] int n() const { return thread_n * kLanesN * warps_n; }
-  [[nodiscard]] int splits() const { return kThreads / kWarpSize / (warps_m * warps_n); }
+  [[nodiscard]] int threads() const { return warps_m * warps_n * splits * kWarpSize; }
   /// The padding puts the same chunk of eight successive rows in different banks.
   [[nodiscard]] int pitch() const { return depth + kChunk; }
   [[nodiscard]] int stage_floats() const { return (m() + n()) * pitch(); }
 };
 
-constexpr std::array<Tiling, 5> kTilings{{{8, 8, 4, 2, 16, 100},
-                                          {8, 8, 2, 1, 64, 110},
-                                          {8, 8, 1, 1, 64, 120},
-                                          {8, 4, 1, 1, 64, 140},
-                                          {4, 4, 1, 1, 128, 180}}};
+constexpr std::array kTilings{Tiling{8, 16, 4, 1, 1, 16, 100}, Tiling{8, 8, 2, 1, 4, 64, 110},
+  Tiling{8, 8, 1, 1, 8, 64, 120}, Tiling{8, 4, 1, 1, 8, 64, 140}, Tiling{4, 4, 1, 1, 8, 128, 180}};
 
 struct GemmProblem {
   Tiling tiling;
@@ -66,7 +63,7 @@ class StageLoader {
     const U32 row = k.thread_index() / per_row;
     column_ = k.thread_index() % per_row * kChunk;
     place_ = row * p.tiling.pitch() + column_;
-    row_step_ = kThreads / per_row;
+    row_step_ = k.threads() / per_row;
     for (int r = 0; r < rows; r += row_step_) sources_.push_back(tensor.row(source_row(row + r)));
   }
 
@@ -95,7 +92,7 @@ class StageLoader {
 /// `a` and `b` are the thread's first rows in a stage, at its warp's part of K.
 void multiply_stage(const Tiling& t, Ptr<float> a, Ptr<float> b, const Vars<float>& totals) {
   Vals<float> sums = read(totals);
-  for (int depth = 0; depth < t.depth / t.splits(); depth += kChunk) {
+  for (int depth = 0; depth < t.depth / t.splits; depth += kChunk) {
     std::vector<Vals<float>> rows;
     for (int i = 0; i < t.thread_m; ++i) rows.push_back((a + depth + i * kLanesM * t.pitch()).load(kChunk));
     for (int j = 0; j < t.thread_n; ++j) {
@@ -117,10 +114,10 @@ void store_tile(KernelBuilder& k, const GemmProblem& p, Ptr<float> sums, int pit
   k.when(output < k.scalar<uint32_t>("outputs"), [&] {
     const F32 bias = p.bias ? (k.constant<float>("bias") + output).load() : 0.0F;
     const U32 rows = min(k.scalar<uint32_t>("rows") - first_row, U32(t.m()));
-    k.loop(k.thread_index() / p.outputs(), rows, kThreads / p.outputs(), [&](U32 row) {
+    k.loop(k.thread_index() / p.outputs(), rows, k.threads() / p.outputs(), [&](U32 row) {
       const auto total = [&](int offset) {
         Vals<float> parts;
-        for (int s = 0; s < t.splits(); ++s)
+        for (int s = 0; s < t.splits; ++s)
           parts.push_back((sums + row * pitch + column + (s * t.m() * pitch + offset)).load());
         return sum(parts) * k.scalar<float>("scale");
       };
@@ -134,13 +131,11 @@ void store_tile(KernelBuilder& k, const GemmProblem& p, Ptr<float> sums, int pit
 
 Kernel f32_matmul(const GemmProblem& p, const Target& target) {
   const Tiling& t = p.tiling;
-  KernelBuilder k("f32_matmul", target,
-                  {.threads = kThreads,
-                   .blocks_per_sm = t.splits() == 1 && p.x.aligned && p.w.aligned && p.cols % kChunk == 0 ? 2 : 1});
+  KernelBuilder k("f32_matmul", target, {.threads = t.threads(), .blocks_per_sm = t.splits == 1 && t.thread_n == 8 ? 2 : 1});
   k.release_next_kernel();
   const int stages = std::min(4, chain_shared_bytes(target) / (4 * t.stage_floats()));
   const int sums_pitch = t.n() + kLanesN;
-  const Ptr<float> memory = k.shared<float>(std::max(stages * t.stage_floats(), t.splits() * t.m() * sums_pitch));
+  const Ptr<float> memory = k.shared<float>(std::max(stages * t.stage_floats(), t.splits * t.m() * sums_pitch));
 
   const U32 rows = k.scalar<uint32_t>("rows");
   const U32 outputs = k.scalar<uint32_t>("outputs");
@@ -166,9 +161,9 @@ Kernel f32_matmul(const GemmProblem& p, const Target& target) {
   const U32 lane_n = (k.lane() & 1) | (k.lane() >> 1 & 6);
   const U32 row = k.warp() % t.warps_m * (t.thread_m * kLanesM) + lane_m;
   const U32 column = k.warp() / t.warps_m % t.warps_n * (t.thread_n * kLanesN) + lane_n;
-  const U32 split = t.splits() == 1 ? 0 : k.warp() / (t.warps_m * t.warps_n);
-  const U32 a = row * t.pitch() + split * (t.depth / t.splits());
-  const U32 b = (column + t.m()) * t.pitch() + split * (t.depth / t.splits());
+  const U32 split = t.splits == 1 ? 0 : k.warp() / (t.warps_m * t.warps_n);
+  const U32 a = row * t.pitch() + split * (t.depth / t.splits);
+  const U32 b = (column + t.m()) * t.pitch() + split * (t.depth / t.splits);
   const Vars<float> sums = k.variables<float>(t.thread_m * t.thread_n);
 
   k.await_previous_kernel();
@@ -213,9 +208,12 @@ void lower_f32_matmul(const Matmul& op, const FileWeights& weights, Plan& plan) 
   const Tensor x = prepare_x(op, plan);
 
   const auto tiles = [&](const Tiling& t) { return ceil_div(x.rows, t.m()) * ceil_div(matrix.rows, t.n()); };
-  const Tiling tiling = std::ranges::min(kTilings, {}, [&](const Tiling& t) {
+  Tiling tiling = std::ranges::min(kTilings, {}, [&](const Tiling& t) {
     return ceil_div(tiles(t), plan.target().sm_count) * t.m() * t.n() * t.cost;
   });
+  if (const char* t = std::getenv("MM_TILE")) {  // TEMPORARY
+    std::sscanf(t, "%d,%d,%d,%d,%d,%d", &tiling.thread_m, &tiling.thread_n, &tiling.warps_m, &tiling.warps_n, &tiling.splits, &tiling.depth);
+  }
   const GemmProblem problem{tiling,        matrix.cols,  x, w, op.y, static_cast<bool>(op.bias), weights.gated,
                             op.accumulate, op.activation};
   Args args;

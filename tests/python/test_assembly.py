@@ -1,0 +1,50 @@
+"""Every kernel of the self-test's cases goes through ptxas, which alone knows what the PTX will cost."""
+
+import os
+import re
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+PTXAS = shutil.which("ptxas") or shutil.which("ptxas", path="/usr/local/cuda/bin")
+pytestmark = pytest.mark.skipif(PTXAS is None, reason="ptxas is not installed")
+
+# C75xx says that wgmma was serialised or setmaxnreg ignored, and is only an info line.
+COMPLAINT = re.compile(r"\b[1-9]\d* bytes (spill|stack)|\bC75\d\d\b|ptxas.*\b(warning|error|fatal)\b")
+
+
+def complaints(path, target):
+    command = [PTXAS, "--verbose", f"--gpu-name={target}", "--output-file", path.with_suffix(".cubin"), path]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    lines = [line.strip() for line in result.stderr.splitlines() if COMPLAINT.search(line)]
+    if result.returncode != 0:
+        lines.append(f"exit {result.returncode}")
+    return [f"{path.name}: {line}" for line in lines]
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+def test_kernels_assemble_cleanly(bitmill, tmp_path, target):
+    bitmill("kernels", "--target", target, "-o", tmp_path)
+    paths = sorted(tmp_path.glob("*.ptx"))
+    families = {path.name.split("-")[0] for path in paths}
+    assert {"streaming_matmul", "tiled_matmul", "file_matvec", "decode_attention", "flash_attention"} <= families
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        found = [line for lines in pool.map(lambda path: complaints(path, target), paths) for line in lines]
+    assert not found, "\n".join(found)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "expected"),
+    [
+        (r"setmaxnreg[^;]*;", "", "bytes spill"),
+        (r"wgmma\.fence[^;]*;", "", "C75"),
+        (r"wgmma\.fence", "wgmma.hedge", "error"),
+    ],
+)
+def test_a_damaged_kernel_is_noticed(bitmill, tmp_path, pattern, replacement, expected):
+    bitmill("kernels", "--target", "sm_90a", "-o", tmp_path, "--filter", "attention/prefill/,d128/f32/norms/")
+    path = next(tmp_path.glob("flash_attention_wgmma-*.ptx"))
+    path.write_text(re.sub(pattern, replacement, path.read_text()))
+    assert any(expected in line for line in complaints(path, "sm_90a"))
