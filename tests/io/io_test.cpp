@@ -1,0 +1,123 @@
+// What the command line cannot show of base, quant and io. tests/python compares the rest with outside software.
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <cstring>
+#include <filesystem>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "base/digest.h"
+#include "base/error.h"
+#include "base/files.h"
+#include "base/mapped_file.h"
+#include "base/printable.h"
+#include "io/json.h"
+#include "quant/encode.h"
+
+namespace bitmill {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string digest_of(Digest::Kind kind, const std::string& piece, int repeats = 1) {
+  Digest digest(kind);
+  for (int i = 0; i < repeats; ++i) digest.update(piece);
+  return digest.hex();
+}
+
+TEST(Digest, MatchesTheStandardsExamples) {
+  using enum Digest::Kind;
+  const std::string two_blocks = "abcdbcdecdefdefgefghfghighijhijkijkljklmklmnlmnomnopnopq";
+  EXPECT_EQ(digest_of(sha1, "abc"), "a9993e364706816aba3e25717850c26c9cd0d89d");
+  EXPECT_EQ(digest_of(sha1, two_blocks), "84983e441c3bd26ebaae4aa1f95129e5e54670f1");
+  EXPECT_EQ(digest_of(sha256, ""), "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855");
+  EXPECT_EQ(digest_of(sha256, two_blocks), "248d6a61d20638b8e5c026930c3e6039a33ce45964ff2167f6ecedd419db06c1");
+  EXPECT_EQ(digest_of(sha256, std::string(100, 'a'), 10'000),
+            "cdc76e5c9914fb9281a1c7e284d73e67f1809a48a497200e046d39ccc7112cd0");
+}
+
+TEST(Printable, KeepsTextAndEscapesTheRest) {
+  EXPECT_EQ(printable("naïve 日本 🙂"), "naïve 日本 🙂");
+  EXPECT_EQ(printable("\x1b\n\x7f\xff\xc0\x80\xe2\x82"), R"(\x1b\n\x7f\xff\xc0\x80\xe2\x82)");
+  EXPECT_EQ(printable("abcdef", 3), "abc...");
+}
+
+class Files : public testing::Test {
+ protected:
+  void SetUp() override { make_folders(folder_); }
+  void TearDown() override { fs::remove_all(folder_); }
+
+  fs::path write(std::string_view content) {
+    replace_file(folder_ / "file", [&](OutputFile& file) { file.append(content); });
+    return folder_ / "file";
+  }
+
+  fs::path folder_ = fs::temp_directory_path() / ("bitmill-" + std::to_string(std::random_device()()));
+};
+
+TEST_F(Files, TextLosesItsByteOrderMarkAndCarriageReturns) {
+  const std::string content = "\xEF\xBB\xBFone\r\ntwo\rthree\r";
+  EXPECT_EQ(read_text_file(write(content)), "one\ntwo\rthree\r");
+  EXPECT_EQ(read_file(write(content)), content);
+  EXPECT_THROW(read_file(folder_), Error);
+}
+
+TEST_F(Files, AFailedReplacementLeavesNoTrace) {
+  const fs::path path = write("old");
+  const auto give_up = [](OutputFile& file) {
+    file.append("new");
+    fail(ErrorKind::bad_file, "the disk is full");
+  };
+  EXPECT_THROW(replace_file(path, give_up), Error);
+  EXPECT_EQ(read_file(path), "old");
+  EXPECT_EQ(std::distance(fs::directory_iterator(folder_), {}), 1);
+}
+
+TEST_F(Files, ReleasingPagesLosesNothing) {
+  const std::string content(1 << 20, 'x');
+  const MappedFile file(write(content));
+  const std::string elsewhere = std::string(1 << 20, 'x');  // dropping these pages would zero them
+  file.release(file.bytes().subspan(100));
+  file.release(std::as_bytes(std::span(elsewhere)));
+  EXPECT_TRUE(file.text() == content);
+  EXPECT_TRUE(elsewhere == content);
+}
+
+Matrix floats(const std::vector<float>& values, int64_t cols) {
+  return {find_format("F32"), std::ssize(values) / cols, cols, {reinterpret_cast<const std::byte*>(values.data())}};
+}
+
+TEST(Encode, FlatAndLopsidedRowsSurviveEveryFormat) {
+  constexpr int kCols = 256;
+  std::vector<float> weights;
+  for (const float level : {0.0F, 0.75F, -0.75F}) weights.insert(weights.end(), kCols, level);
+  for (int i = 0; i < kCols; ++i) weights.push_back(i == 70 ? -3.0F : 0.0F);
+  for (int i = 0; i < kCols; ++i) weights.push_back(1e-40F * static_cast<float>(i % 7));
+  std::vector<float> row(kCols);
+  for (const Format& format : all_formats()) {
+    const OwnedMatrix encoded = quantize(floats(weights, kCols), format, 1);
+    for (int64_t r = 0; r < encoded.matrix.rows; ++r) {
+      decode_row(encoded.matrix, r, row);
+      for (int i = 0; i < kCols; ++i) ASSERT_NEAR(row[i], weights[r * kCols + i], 0.05) << format.name << " row " << r;
+    }
+  }
+}
+
+TEST(Encode, ThreadsDoNotChangeTheBytes) {
+  std::vector<float> weights(700 * 256);
+  for (size_t i = 0; i < weights.size(); ++i) weights[i] = std::sin(static_cast<float>(i));
+  for (const char* name : {"Q4_K", "mlx-3"}) {
+    const OwnedMatrix one = quantize(floats(weights, 256), parse_format(name), 1);
+    const OwnedMatrix many = quantize(floats(weights, 256), parse_format(name), 3);
+    EXPECT_EQ(std::memcmp(one.storage.get(), many.storage.get(), one.matrix.bytes()), 0) << name;
+  }
+}
+
+TEST(Encode, RefusesRowsOfPartialBlocks) {
+  EXPECT_THROW(quantize(floats(std::vector<float>(96), 96), parse_format("Q4_K")), Error);
+}
+
+}  // namespace
+}  // namespace bitmill

@@ -1,0 +1,184 @@
+"""Downloads, against a hub that the tests start on loopback."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from mock_hub import REPO, MockHub
+from stored import write_gguf
+
+WEIGHTS = safetensors.numpy.save({"w": np.random.default_rng(0).random((300, 1000), np.float32)})
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    hub = MockHub()
+    hub.files = {"config.json": b'{"model_type": "x"}', "tokenizer.json": b"{}", "model.safetensors": WEIGHTS}
+    for name in list(os.environ):
+        if name.upper().startswith(("HF_", "HUGGING", "TRANSFORMERS_")) or name.upper().endswith("_PROXY"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("HF_ENDPOINT", hub.urls["api"])
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    yield hub
+    hub.close()
+
+
+@pytest.fixture
+def fetch(bitmill, hub):
+    return lambda name=REPO: Path(json.loads(bitmill("inspect", name, "--json"))["path"])
+
+
+def status(code, **headers):
+    return lambda handler: handler.reply(code, b"no", {name.replace("_", "-"): text for name, text in headers.items()})
+
+
+def assert_whole(folder):
+    assert (folder / "model.safetensors").read_bytes() == WEIGHTS
+    assert not list(folder.parents[1].glob("blobs/*.incomplete"))
+
+
+def python_client(code):
+    command = [sys.executable, "-c", f"from huggingface_hub import hf_hub_download as get; {code}"]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+
+def test_takes_only_what_is_needed_and_then_needs_no_network(fetch, hub, tmp_path):
+    wanted = dict(hub.files)
+    hub.files |= {"README.md": b"", "pytorch_model.bin": b"", "consolidated.safetensors": b"", "onnx/model.onnx": b""}
+    folder = fetch()
+    assert folder == tmp_path / "hf/hub/models--owner--repo/snapshots" / hub.commit
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == wanted
+    hub.requests.clear()
+    assert fetch() == folder
+    assert hub.requests == []
+
+
+def test_the_cache_is_shared_with_the_python_client(fetch, hub, monkeypatch):
+    folder = fetch()
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert python_client(f"print(get('{REPO}', 'model.safetensors'))") == str(folder / "model.safetensors")
+    for listing in (folder.parents[1] / ".bitmill").iterdir():  # what remains is what that client would have left
+        listing.unlink()
+    hub.requests.clear()
+    assert fetch() == folder
+    assert hub.requests == []
+    monkeypatch.delenv("HF_HUB_OFFLINE")
+    hub.close()
+    assert fetch() == folder
+
+
+def test_offline_without_a_cache(bitmill, hub, monkeypatch):
+    hub.close()
+    assert f"cannot get {REPO} from {hub.urls['api']}" in bitmill.error("inspect", REPO)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert "HF_HUB_OFFLINE is set" in bitmill.error("inspect", REPO)
+
+
+def test_gguf_variants(bitmill, fetch, hub, tmp_path):
+    tensors = {name: np.ones(4, np.float32) for name in "ab"}
+    single = write_gguf(tmp_path / "single", tensors).read_bytes()
+    write_gguf(tmp_path / "m-Q8_0.gguf", tensors, split_max_tensors=1)
+    names = ["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-BF16.gguf", "my m.f16.gguf", "mmproj-F16.gguf"]
+    hub.files = dict.fromkeys(names, single) | {f"Q8_0/{p.name}": p.read_bytes() for p in tmp_path.glob("*.gguf")}
+    assert fetch().name == "m-Q4_K_M.gguf"
+    assert fetch(f"{REPO}:F16").name == "my m.f16.gguf"
+    assert fetch(f"{REPO}:m-UD-Q4_K_M.gguf").name == "m-UD-Q4_K_M.gguf"
+    assert len(list(fetch(f"{REPO}:q8_0").parent.iterdir())) == 2
+    message = bitmill.error("inspect", f"{REPO}:Q4_K")
+    assert "has no Q4_K file" in message
+    assert "m-Q4_K_M" in message
+
+
+def test_the_token_goes_to_the_hub_alone(fetch, hub, tmp_path):
+    (tmp_path / "hf").mkdir()
+    (tmp_path / "hf/token").write_text("made-up\n")
+    fetch()
+    assert {request.headers.get("Authorization") for request in hub.sent_to("api")} == {"Bearer made-up"}
+    assert {request.headers.get("Authorization") for request in hub.sent_to("storage")} == {None}
+
+
+def test_retries_and_resumes(fetch, hub):
+    hub.faults["api"] = [status(429, Retry_After=0), status(503, Retry_After=0)]
+    hub.faults["storage"] = [lambda handler: handler.storage(cut_at=1000), status(500, Retry_After=0)]
+    assert_whole(fetch())
+    assert [request.headers.get("Range") for request in hub.sent_to("storage")] == [None, "bytes=1000-", "bytes=1000-"]
+
+
+def test_a_server_that_ignores_ranges(fetch, hub):
+    hub.faults["storage"] = [lambda handler: handler.storage(cut_at=1000), lambda handler: handler.reply(200, WEIGHTS)]
+    assert_whole(fetch())
+    assert len(hub.sent_to("storage")) == 2
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_resumes_after_a_kill(bitmill, fetch, hub, tmp_path, damaged):
+    killed = threading.Event()
+    hub.faults["storage"] = [lambda handler: (handler.storage(cut_at=5000), killed.wait(60))]
+    with subprocess.Popen([bitmill.path, "inspect", REPO]) as process:
+        while not (partial := [p for p in tmp_path.rglob("*.incomplete") if hub.sent_to("storage") and p.stat().st_size == 5000]):
+            assert process.poll() is None
+            time.sleep(0.02)
+        process.kill()
+    killed.set()
+    if damaged:
+        partial[0].write_bytes(bytes(5000))
+    assert_whole(fetch())
+    ranges = [request.headers.get("Range") for request in hub.sent_to("storage")]
+    assert ranges == [None, "bytes=5000-"] + [None] * damaged
+
+
+def test_several_at_once_download_once(fetch, hub):
+    hub.faults["storage"] = [lambda handler: (time.sleep(0.5), handler.storage())]
+    with ThreadPoolExecutor() as pool:
+        (folder,) = set(pool.map(fetch, [REPO] * 3))
+    assert_whole(folder)
+    assert len(hub.sent_to("storage")) == 1
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [(WEIGHTS[:-1] + b"?", "size and hash"), (WEIGHTS[:-1], "size and hash"), (WEIGHTS + b"?", "runs past its size")],
+    ids=["changed", "short", "long"],
+)
+def test_wrong_content_is_not_kept(bitmill, fetch, hub, tmp_path, body, cause):
+    hub.faults["storage"] = [lambda handler: handler.reply(200, body)] * 2
+    assert cause in bitmill.error("inspect", REPO)
+    assert not list(tmp_path.rglob("model.safetensors"))
+    hub.faults["storage"].clear()
+    assert_whole(fetch())
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (status(401, X_Error_Code="GatedRepo"), "gated model: accept its terms"),
+        (status(404), "owner/repo was not found"),
+        (status(503, Retry_After=0), "HTTP 503"),
+        (status(302, Location="/again"), "redirects more than"),
+        (lambda handler: handler.reply(200, b"<html>Sign in</html>"), "HTML page"),
+        (lambda handler: handler.reply(200, b'{"sha": "../up", "siblings": []}'), "bad commit id"),
+    ],
+)
+def test_refusals(bitmill, hub, fault, cause):
+    hub.faults["api"] = [fault] * 20
+    assert cause in bitmill.error("inspect", REPO)
+
+
+def test_names_never_lead_out_of_the_cache(bitmill, hub, tmp_path):
+    hub.files = {"../../../../../out.gguf": b"x", f"{tmp_path}/out.gguf": b"x"}
+    assert "holds no model" in bitmill.error("inspect", REPO)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("name", ["absent", "models/absent.gguf", "../absent", "a/b/c", "a--b/c", "a/b?c"])
+def test_a_missing_path_is_not_sent_to_the_hub(bitmill, hub, name):
+    assert "does not exist" in bitmill.error("inspect", name)
+    assert hub.requests == []
