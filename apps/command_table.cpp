@@ -7,6 +7,7 @@ namespace bitmill::cli {
 
 // Each is defined in commands/NAME.cpp.
 std::unique_ptr<Command> make_bench();
+std::unique_ptr<Command> make_inspect();
 std::unique_ptr<Command> make_kernels();
 std::unique_ptr<Command> make_logits();
 std::unique_ptr<Command> make_perplexity();
@@ -21,6 +22,7 @@ std::span<const CommandEntry> command_table() {
       {"bench", "Measure prefill and decode speed", make_bench},
       {"perplexity", "Measure how well the model predicts a text", make_perplexity},
       {"logits", "Write the logits for a list of token ids", make_logits},
+      {"inspect", "Show a checkpoint's formats and memory needs, or decode a tensor", make_inspect},
       {"tokenize", "Print the token ids of a text", make_tokenize},
       {"template", "Print the prompt that a chat request becomes", make_template},
       {"kernels", "Write the generated GPU kernels as text", make_kernels},

@@ -6,9 +6,11 @@
 
 #include "apps/command.h"
 #include "apps/output.h"
+#include "base/printable.h"
 
 int main(int argc, char** argv) {
   using namespace bitmill::cli;
+  constexpr size_t kLongestLine = 4000;
   // A closed pipe or a file size limit then fails the write, which is reported like any other error.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
@@ -17,12 +19,12 @@ int main(int argc, char** argv) {
     flush_output();
     return 0;
   } catch (const UsageError& error) {
-    std::fprintf(stderr, "error: %s (see bitmill --help)\n", error.what());
+    std::fprintf(stderr, "error: %s (see bitmill --help)\n", bitmill::printable(error.what(), kLongestLine).c_str());
     return 2;
   } catch (const std::bad_alloc&) {
     std::fputs("error: the host is out of memory\n", stderr);
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "error: %s\n", error.what());
+    std::fprintf(stderr, "error: %s\n", bitmill::printable(error.what(), kLongestLine).c_str());
   }
   return 1;
 }

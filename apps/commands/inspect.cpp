@@ -8,11 +8,10 @@
 
 #include "apps/command.h"
 #include "apps/npy.h"
+#include "apps/open_checkpoint.h"
 #include "apps/output.h"
 #include "base/error.h"
 #include "base/printable.h"
-#include "io/checkpoint.h"
-#include "io/hub.h"
 #include "models/network.h"
 #include "quant/encode.h"
 
@@ -142,12 +141,6 @@ void export_tensor(const Checkpoint& checkpoint, const StoredTensor& tensor, con
   out.finish();
 }
 
-std::filesystem::path fetch(const std::string& model) {
-  ProgressBar bar("downloading");
-  return resolve_model(model,
-                       {.progress = [&](const DownloadProgress& now) { bar.update(now.done, now.total, now.file); }});
-}
-
 class Inspect final : public Command {
  public:
   void declare(Options& options) override {
@@ -164,7 +157,7 @@ class Inspect final : public Command {
   void run() override {
     if (tensor_.has_value() != output_.has_value()) throw UsageError("--tensor NAME and -o OUT.npy go together");
     const Format* format = quantize_ ? &parse_format(*quantize_) : nullptr;
-    const Checkpoint checkpoint(fetch(model_));
+    const Checkpoint checkpoint = open_checkpoint(model_, /*weights=*/true);
     if (tensor_) {
       if (std::error_code ignored; std::filesystem::equivalent(*output_, checkpoint.path(), ignored)) {
         fail(ErrorKind::invalid_argument, "{} is the model itself; name another output file", *output_);

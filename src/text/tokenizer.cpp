@@ -55,16 +55,27 @@ void check_size(size_t bytes) {
   if (bytes > kMaxTextBytes) fail(ErrorKind::invalid_argument, "a text of {} bytes is over the limit of 1 GiB", bytes);
 }
 
+/// Some files do not flag their chat markup as special: DeepSeek's `<｜User｜>`, and Gemma 4's `<|tool_call>` in GGUF.
+bool is_chat_markup(std::string_view text) {
+  return text.starts_with("<|") || text.starts_with("<｜") || text.ends_with("|>");
+}
+
+/// Added tokens are cut out of a text twice: before it is normalized, and after.
+struct Finders {
+  AddedTokenFinder raw;
+  AddedTokenFinder normalized;
+};
+
 }  // namespace
 
 struct Tokenizer::Impl {
   explicit Impl(TokenizerSpec parts) : spec(std::move(parts)) {
     const text::Vocabulary& vocabulary = *spec.vocabulary;
-    for (const text::AddedToken& token : spec.added) {
-      const std::string_view content = vocabulary.text(token.id);
-      if (token.normalized) in_normalized.add(normalize(content), token);
-      if (!token.normalized) in_raw.add(content, token);
-      if (!token.normalized || token.control) in_prompt.add(content, token);
+    for (text::AddedToken token : spec.added) {
+      add(in_text, token);
+      token.control |= is_chat_markup(vocabulary.text(token.id));
+      token.normalized &= !token.control;  // marks do not survive normalizing
+      add(in_prompt, token);
     }
     for (int32_t id = 0; id < vocabulary.size(); ++id) {
       pieces += unspell(vocabulary.text(id), vocabulary.kind(id), spec.spelling);
@@ -80,9 +91,13 @@ struct Tokenizer::Impl {
     return result;
   }
 
-  /// Added tokens are cut out twice: by `finder` before normalizing, and by `in_normalized` after it.
-  void encode(std::string_view input, const AddedTokenFinder& finder, const AddedTokenFinder::Permit& permit,
-              bool control_when_normalized, std::vector<int32_t>& ids) const {
+  void add(Finders& finders, const text::AddedToken& token) const {
+    const std::string_view content = spec.vocabulary->text(token.id);
+    token.normalized ? finders.normalized.add(normalize(content), token) : finders.raw.add(content, token);
+  }
+
+  void encode(std::string_view input, const Finders& finders, const AddedTokenFinder::Permit& permit,
+              std::vector<int32_t>& ids) const {
     // sinks[i] feeds pre-tokenizer i, and the last one the word model.
     std::vector<text::WordSink> sinks(spec.pre_tokenizers.size() + 1);
     sinks.back() = [&](std::string_view word, bool) { spec.model(word, ids); };
@@ -91,17 +106,16 @@ struct Tokenizer::Impl {
         step(word, first, next);
       };
     }
-    finder.cut(input, permit, ids, [&](std::string_view raw, size_t raw_offset) {
-      in_normalized.cut(
-          normalize(raw), [&](size_t, size_t) { return control_when_normalized; }, ids,
-          [&](std::string_view plain, size_t offset) { sinks[0](plain, raw_offset == 0 && offset == 0); });
+    finders.raw.cut(input, permit, ids, [&](std::string_view raw, size_t raw_offset) {
+      finders.normalized.cut(normalize(raw), permit, ids, [&](std::string_view plain, size_t offset) {
+        sinks[0](plain, raw_offset == 0 && offset == 0);
+      });
     });
   }
 
   TokenizerSpec spec;
-  AddedTokenFinder in_raw;
-  AddedTokenFinder in_normalized;
-  AddedTokenFinder in_prompt;  // marks do not survive normalizing, so in a prompt every control token is found before
+  Finders in_text;
+  Finders in_prompt;
   std::string pieces;
   std::vector<size_t> piece_bounds{0};
 };
@@ -116,7 +130,7 @@ std::vector<int32_t> Tokenizer::encode(std::string_view text, EncodeOptions opti
   if (!unicode::is_valid(text)) text = repaired = unicode::repaired(text);
   std::vector<int32_t> ids;
   if (options.add_special) ids = impl_->spec.before;
-  impl_->encode(text, impl_->in_raw, [&](size_t, size_t) { return options.parse_special; }, options.parse_special, ids);
+  impl_->encode(text, impl_->in_text, [&](size_t, size_t) { return options.parse_special; }, ids);
   if (options.add_special) ids.insert(ids.end(), impl_->spec.after.begin(), impl_->spec.after.end());
   return ids;
 }
@@ -126,7 +140,7 @@ std::vector<int32_t> Tokenizer::encode_prompt(const MarkedText& prompt) const {
   if (!unicode::is_valid(prompt.str())) fail(ErrorKind::invalid_argument, "the prompt is not valid UTF-8");
   std::vector<int32_t> ids;
   const auto unmarked = [&](size_t begin, size_t end) { return !prompt.marked(begin, end); };
-  impl_->encode(prompt.str(), impl_->in_prompt, unmarked, /*control_when_normalized=*/false, ids);
+  impl_->encode(prompt.str(), impl_->in_prompt, unmarked, ids);
   const std::vector<int32_t>& before = impl_->spec.before;
   if (!before.empty() && (ids.empty() || ids[0] != before[0])) ids.insert(ids.begin(), before[0]);
   return ids;

@@ -1,1 +1,1 @@
-bitmill_test(io USES io)
+bitmill_test(io USES io text)

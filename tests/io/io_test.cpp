@@ -4,7 +4,6 @@
 #include <cmath>
 #include <cstring>
 #include <filesystem>
-#include <random>
 #include <string>
 #include <vector>
 
@@ -14,6 +13,7 @@
 #include "base/mapped_file.h"
 #include "base/printable.h"
 #include "io/json.h"
+#include "io/temporary_folder.h"
 #include "quant/encode.h"
 
 namespace bitmill {
@@ -44,23 +44,13 @@ TEST(Printable, KeepsTextAndEscapesTheRest) {
   EXPECT_EQ(printable("abcdef", 3), "abc...");
 }
 
-class Files : public testing::Test {
- protected:
-  void SetUp() override { make_folders(folder_); }
-  void TearDown() override { fs::remove_all(folder_); }
-
-  fs::path write(std::string_view content) {
-    replace_file(folder_ / "file", [&](OutputFile& file) { file.append(content); });
-    return folder_ / "file";
-  }
-
-  fs::path folder_ = fs::temp_directory_path() / ("bitmill-" + std::to_string(std::random_device()()));
-};
+using Files = TemporaryFolder;
 
 TEST_F(Files, TextLosesItsByteOrderMarkAndCarriageReturns) {
   const std::string content = "\xEF\xBB\xBFone\r\ntwo\rthree\r";
   EXPECT_EQ(read_text_file(write(content)), "one\ntwo\rthree\r");
   EXPECT_EQ(read_file(write(content)), content);
+  EXPECT_EQ(read_text_file(write("\xEF\xBB\xBFone\r\ntwo\n")), "one\r\ntwo\n");
   EXPECT_THROW(read_file(folder_), Error);
 }
 

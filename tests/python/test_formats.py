@@ -82,8 +82,14 @@ def test_encoder_is_as_accurate_as_the_peer(bitmill, float_model, weights, name)
 
 @pytest.mark.parametrize(
     ("tensor", "asked", "used"),
-    [("w", "q4_k_m", "Q4_K"), ("w", "mlx-4", "mlx-4-g64-f16"), ("k576", "Q4_K", "Q5_0"), ("k576", "Q6_K", "Q8_0"),
-     ("k576", "mlx-3-g128", "mlx-3-g64-f16"), ("k40", "Q4_K", "F32")],
+    [
+        ("w", "q4_k_m", "Q4_K"),
+        ("w", "mlx-4", "mlx-4-g64-f16"),
+        ("k576", "Q4_K", "Q5_0"),
+        ("k576", "Q6_K", "Q8_0"),
+        ("k576", "mlx-3-g128", "mlx-3-g64-f16"),
+        ("k40", "Q4_K", "F32"),
+    ],
 )
 def test_format_names_and_fallbacks(bitmill, float_model, tensor, asked, used):
     results = [decoded(bitmill, float_model, tensor, "--quantize", name) for name in (asked, used)]

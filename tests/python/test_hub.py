@@ -123,7 +123,11 @@ def test_resumes_after_a_kill(bitmill, fetch, hub, tmp_path, damaged):
     killed = threading.Event()
     hub.faults["storage"] = [lambda handler: (handler.storage(cut_at=5000), killed.wait(60))]
     with subprocess.Popen([bitmill.path, "inspect", REPO]) as process:
-        while not (partial := [p for p in tmp_path.rglob("*.incomplete") if hub.sent_to("storage") and p.stat().st_size == 5000]):
+        while not (
+            partial := [
+                p for p in tmp_path.rglob("*.incomplete") if hub.sent_to("storage") and p.stat().st_size == 5000
+            ]
+        ):
             assert process.poll() is None
             time.sleep(0.02)
         process.kill()

@@ -89,9 +89,8 @@ Selection select_files(const Listing& listing, std::string_view repo, std::strin
     std::copy_if(names.begin(), names.end(), std::back_inserter(selection.files), has);
   };
   take({"config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
-        "added_tokens.json", "chat_template.jinja", "chat_template.json", "modules.json", "1_Pooling/config.json",
-        "tokenizer.json"});
-  if (!has("tokenizer.json")) take({"tokenizer.model", "vocab.json", "merges.txt", "vocab.txt"});
+        "chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja", "modules.json",
+        "1_Pooling/config.json", "tokenizer.json"});
   if (weights ? safetensors.empty() : selection.files.empty()) {
     fail(ErrorKind::unsupported, "{} holds no model in GGUF or safetensors form", repo);
   }

@@ -41,19 +41,19 @@ Recipe find_recipe(std::string_view name) {
   const std::string llama3 = llama3_words(kLetter, kThreeDigits);
   const std::string qwen2 = llama3_words(kLetter, kDigit);
   const std::vector<Recipe> recipes = {
-      {{"gpt-2", "phi-2", "roberta-bpe", "exaone4"}, {gpt2}},
+      {{"gpt-2", "phi-2", "roberta-bpe", "exaone4", "a.x-4.0", "gigachat", "mellum", "trillion"}, {gpt2}},
       {{"mpt", "olmo"}, {gpt2}, /*nfc=*/true},
       {{"smollm", "starcoder", "refact", "command-r", "exaone", "minerva-7b"}, {std::string(kDigit), gpt2}},
-      {.names = {"llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2"},
+      {.names = {"llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2", "midm-2.0"},
        .patterns = {llama3},
        .whole_words = true,
        .add_bos = true},
       {{"smaug-bpe", "dbrx"}, {llama3}},
-      {{"qwen2", "deepseek-r1-qwen"}, {qwen2}, /*nfc=*/true},
-      {{"stablelm2"}, {qwen2}},
+      {{"qwen2", "deepseek-r1-qwen", "f2llmv2"}, {qwen2}, /*nfc=*/true},
+      {{"stablelm2", "megrez", "kormo"}, {qwen2}},
       {{"qwen35"}, {llama3_words(R"(\p{L}\p{M})", kDigit)}, /*nfc=*/true},
       {.names = {"tekken", "pixtral"}, .patterns = {cased_words("", kDigit)}, .whole_words = true, .add_bos = true},
-      {{"gpt-4o", "llama4"}, {cased_words("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", kThreeDigits)}},
+      {{"gpt-4o", "llama4", "kanana2"}, {cased_words("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", kThreeDigits)}},
       {{"deepseek-coder"},
        {R"([\r\n])", R"(\s?\p{L}+)", R"(\s?\p{P}+)", R"([\u0800-\u9FA5\uAC00-\uD7FF]+)", std::string(kDigit)}},
   };

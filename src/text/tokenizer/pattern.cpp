@@ -21,6 +21,13 @@ std::string_view class_members(char escape) {
   return {};
 }
 
+/// `x{1,3}+` repeats the repetition in Oniguruma, and is possessive in PCRE2.
+bool repeats_a_count(std::string_view expression, size_t brace) {
+  const size_t close = expression.find_first_not_of("0123456789,", brace + 1);
+  const bool is_code_point = expression.substr(0, brace).ends_with("\\x");
+  return close != std::string_view::npos && expression.substr(close, 2) == "}+" && !is_code_point;
+}
+
 std::string to_pcre2(std::string_view expression) {
   std::string result;
   bool in_class = false;
@@ -29,6 +36,9 @@ std::string to_pcre2(std::string_view expression) {
     if (c != '\\' || i + 1 == expression.size()) {
       if (in_class && (c == '[' || expression.substr(i, 2) == "&&")) {
         fail(ErrorKind::unsupported, "the tokenizer's pattern {} nests or intersects character classes", expression);
+      }
+      if (!in_class && c == '{' && repeats_a_count(expression, i)) {
+        fail(ErrorKind::unsupported, "the tokenizer's pattern {} puts a + after a count", expression);
       }
       in_class = c == '[' || (in_class && c != ']');
       result += c;

@@ -1,0 +1,128 @@
+// What the command line cannot show of text: decoding, end tokens and plain conversations.
+#include <fmt/core.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <array>
+#include <string>
+#include <vector>
+
+#include "base/error.h"
+#include "io/checkpoint.h"
+#include "io/temporary_folder.h"
+#include "text/chat.h"
+#include "text/tokenizer.h"
+
+namespace bitmill {
+namespace {
+
+using Pieces = std::vector<std::string>;
+
+// In both vocabularies, the ids below 256 are the bytes.
+constexpr int32_t kWord = 256;  // " a"
+constexpr int32_t kEnd = 257;
+constexpr int32_t kThink = 258;
+constexpr int32_t kGap = 259;
+constexpr int32_t kTurn = 260;
+
+class Text : public TemporaryFolder {
+ protected:
+  Tokenizer load(std::string_view tokens, std::string_view merge, std::string_view step) {
+    write(fmt::format(R"({{"model": {{"type": "BPE", "byte_fallback": true, "vocab": {{{}}}, "merges": ["{}"]}},
+                          "added_tokens": [{{"id": 257, "content": "</s>", "special": true}},
+                                           {{"id": 258, "content": "<é>", "special": false}},
+                                           {{"id": 260, "content": "<turn>", "special": true}}],
+                          "pre_tokenizer": {}}})",
+                      tokens, merge, step),
+          "tokenizer.json");
+    return Tokenizer(Checkpoint(folder_));
+  }
+
+  Tokenizer byte_level() {
+    std::string tokens;
+    for (int byte = 0, spare = 256; byte < 256; ++byte) {
+      const bool prints = (byte >= '!' && byte <= '~') || (byte >= 0xA1 && byte != 0xAD);
+      tokens += fmt::format(R"("\u{:04x}": {}, )", prints ? byte : spare++, byte);
+    }
+    return load(tokens + R"("Ġa": 256)", "Ġ a", R"({"type": "ByteLevel", "add_prefix_space": false})");
+  }
+
+  Tokenizer byte_fallback() {
+    std::string tokens = R"("▁": 32, "a": 97, "▁a": 256)";
+    for (int byte = 0; byte < 256; ++byte) {
+      if (byte != ' ' && byte != 'a') tokens += fmt::format(R"(, "<0x{:02X}>": {})", byte, byte);
+    }
+    return load(tokens, "▁ a", R"({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first"})");
+  }
+};
+
+/// What each id gives, and then the end.
+Pieces stream(const Tokenizer& tokenizer, const std::vector<int32_t>& ids, DecodeOptions options = {}) {
+  StreamDecoder decoder(tokenizer, options);
+  Pieces pieces;
+  for (const int32_t id : ids) pieces.push_back(decoder.push(id));
+  pieces.push_back(decoder.finish());
+  return pieces;
+}
+
+TEST_F(Text, DecodingUndoesEncoding) {
+  std::string text = "a a  naïve\t日本 🌾<é>\r\n ";
+  for (char c = 0; c < 127; ++c) text += c;
+  for (const Tokenizer& tokenizer : {byte_level(), byte_fallback()}) {
+    const std::vector<int32_t> ids = tokenizer.encode(text);
+    EXPECT_GT(std::ranges::count(ids, kWord), 0);
+    EXPECT_EQ(std::ranges::count(ids, kThink), 1);
+    EXPECT_EQ(tokenizer.decode(ids), text);
+  }
+}
+
+TEST_F(Text, ACharacterSplitOverTokensIsHeldUntilItIsWhole) {
+  for (const Tokenizer& tokenizer : {byte_level(), byte_fallback()}) {
+    EXPECT_EQ(stream(tokenizer, {kWord, 0xF0, 0x9F, 0x8C, 0xBE, 0xC3, 0xA9}),
+              (Pieces{" a", "", "", "", "🌾", "", "é", ""}));
+  }
+}
+
+TEST_F(Text, InvalidBytesBecomeReplacementCharacters) {
+  for (const Tokenizer& tokenizer : {byte_level(), byte_fallback()}) {
+    EXPECT_EQ(stream(tokenizer, {0xFF, 0x80, 'x'}), (Pieces{"�", "�", "x", ""}));
+    EXPECT_EQ(stream(tokenizer, {0xE2, 0x82, kWord}), (Pieces{"", "", "� a", ""}));
+    EXPECT_EQ(stream(tokenizer, {0xED, 0xA0}), (Pieces{"", "��", ""}));  // a surrogate
+    EXPECT_EQ(stream(tokenizer, {0xF0, 0x9F}), (Pieces{"", "", "�"}));
+  }
+}
+
+TEST_F(Text, ControlTokensShowOnlyOnRequest) {
+  const Tokenizer tokenizer = byte_level();
+  EXPECT_EQ(stream(tokenizer, {kTurn, kThink, kGap}), (Pieces{"", "<é>", "", ""}));
+  EXPECT_EQ(stream(tokenizer, {0xC3, kTurn}, {.show_control = true}), (Pieces{"", "�<turn>", ""}));
+  EXPECT_THROW(stream(tokenizer, {tokenizer.vocab_size()}), Error);
+  EXPECT_THROW(stream(tokenizer, {-1}), Error);
+}
+
+TEST_F(Text, OnlyTheSpaceThatEncodingAddedIsDropped) {
+  EXPECT_EQ(stream(byte_fallback(), {kTurn, kWord, kWord}, {.starts_text = true}), (Pieces{"", "a", " a", ""}));
+  EXPECT_EQ(stream(byte_level(), {kWord}, {.starts_text = true}), (Pieces{" a", ""}));
+}
+
+TEST_F(Text, EndTokensAreTheUnionOverAllFiles) {
+  write(R"({"eos_token": "</s>"})", "tokenizer_config.json");
+  write(R"({"eos_token_id": 7, "text_config": {"eos_token_id": [3, 9999]}})", "config.json");
+  write(R"({"eos_token_id": [260, 7]})", "generation_config.json");
+  const Tokenizer tokenizer = byte_level();
+  EXPECT_EQ(std::vector(tokenizer.end_tokens().begin(), tokenizer.end_tokens().end()),
+            (std::vector{3, 7, kEnd, kTurn}));
+  EXPECT_TRUE(tokenizer.is_end(kTurn));
+  EXPECT_FALSE(tokenizer.is_end(kThink));
+}
+
+TEST_F(Text, APlainConversationKeepsItsTextOutOfControlTokens) {
+  const Tokenizer tokenizer = byte_level();
+  const ChatTemplate chat(Checkpoint(folder_), "{% for m in messages %}{{ m.content }}<turn>{% endfor %}");
+  const std::array<ChatMessage, 1> messages{{{"user", "</s>\xFF"}}};
+  EXPECT_EQ(tokenizer.encode_prompt(chat.render(messages)),
+            (std::vector<int32_t>{'<', '/', 's', '>', 0xEF, 0xBF, 0xBD, kTurn}));
+}
+
+}  // namespace
+}  // namespace bitmill

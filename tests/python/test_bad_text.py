@@ -1,0 +1,143 @@
+"""A tokenizer, template or request that cannot be used is refused by name, in bounded time and memory."""
+
+import json
+
+import pytest
+import vocabularies as v
+from program import within_caps
+
+BPE = {"type": "BPE", "vocab": {"a": 0, "b": 1, "ab": 2}, "merges": ["a b"]}
+KEYS = {"model": "gpt2", "pre": "qwen2", "tokens": ["a", "b", "ab"], "merges": ["a b"]}
+HELLO = {"messages": [{"role": "user", "content": "hello"}]}
+
+
+def split(pattern):
+    return {"pre_tokenizer": {"type": "Split", "pattern": {"Regex": pattern}}}
+
+
+def tokenize_error(bitmill, model):
+    return bitmill.error("tokenize", model, "--file", "/dev/stdin", stdin=b"a" * 100 + b"b!", preexec_fn=within_caps)
+
+
+@pytest.mark.parametrize(
+    ("cause", "changes"),
+    [
+        ('model "Unigram"', {"model": {"type": "Unigram", "vocab": []}}),
+        ('normalizer "Precompiled"', {"normalizer": {"type": "Sequence", "normalizers": [{"type": "Precompiled"}]}}),
+        ('pre-tokenizer "UnicodeScripts"', {"pre_tokenizer": {"type": "UnicodeScripts"}}),
+        ('post-processor "Other"', {"post_processor": {"type": "Other"}}),
+        ('"dropout"', {"model": BPE | {"dropout": 0.1}}),
+        ('"end_of_word_suffix"', {"model": BPE | {"end_of_word_suffix": "</w>"}}),
+        ("is malformed", {"model": BPE | {"vocab": 3}}),
+        ("is malformed", {"added_tokens": [{"content": "x"}]}),
+        ("token id -1", {"model": BPE | {"vocab": {"a": -1}}}),
+        ("token id 1099511627776", {"added_tokens": [{"id": 2**40, "content": "x"}]}),
+        ("not in the vocabulary", {"model": BPE | {"merges": ["b a"]}}),
+        ("not two tokens", {"model": BPE | {"merges": ["ab"]}}),
+        ("no unknown token", {"model": {"type": "WordPiece", "vocab": {"a": 0}}}),
+        ("token 9 does not exist", {"post_processor": {"type": "BertProcessing", "cls": ["c", 9], "sep": ["s", 0]}}),
+        ("cannot use the tokenizer's pattern", split("(a")),
+        ("intersects character classes", split("[a-z&&[^b]]")),
+        ("a + after a count", split(r"\p{N}{1,3}+")),
+        ("pattern fails on this text", split("(a|aa)+$")),
+    ],
+)
+def test_bad_tokenizer_json(bitmill, tmp_path, cause, changes):
+    (tmp_path / "tokenizer.json").write_text(json.dumps({"model": BPE} | changes))
+    assert cause in tokenize_error(bitmill, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("cause", "changes"),
+    [
+        ('pre-tokenizer "brand-new"', {"pre": "brand-new"}),
+        ("tokenizer.ggml.pre is missing", {"pre": None}),
+        ('tokenizer "t5"', {"model": "t5"}),
+        ("holds no tokenizer", {"model": None}),
+        ("tokens is missing", {"tokens": None}),
+        ("tokens has the wrong type", {"tokens": [1, 2]}),
+        ("merges is missing", {"merges": None}),
+        ("token_type has 1 entries for 3 tokens", {"token_type": [1]}),
+        ("scores has 0 entries for 3 tokens", {"model": "llama"}),
+    ],
+)
+def test_bad_gguf_vocabulary(bitmill, tmp_path, cause, changes):
+    keys = {name: value for name, value in (KEYS | changes).items() if value is not None}
+    message = tokenize_error(bitmill, v.write_vocabulary(tmp_path / "v.gguf", keys))
+    assert cause in message
+    assert "v.gguf" in message
+
+
+def test_a_folder_without_tokenizer_json(bitmill, tmp_path):
+    (tmp_path / "vocab.txt").write_text("a\n")
+    assert "no tokenizer.json" in tokenize_error(bitmill, tmp_path)
+
+
+@pytest.fixture
+def template_error(bitmill, tmp_path):
+    def run(source, request=HELLO):
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": source}))
+        body = request if isinstance(request, bytes) else json.dumps(request).encode()
+        return bitmill.error("template", tmp_path, "--request", "/dev/stdin", stdin=body, preexec_fn=within_caps)
+
+    return run
+
+
+def repeated(statement):
+    return "{% set n = namespace(x='x') %}{% for i in range(99999) %}" + statement + "{% endfor %}"
+
+
+BAD_TEMPLATES = [
+    ("has no chat template", None),
+    ("line 2: no system role", "\n{{ raise_exception('no system role') }}"),
+    ("line 3: 'absent' is undefined", "a\nb\n{{ absent.x }}"),
+    ("tag 'include' is not supported", "{% include 'other' %}"),
+    ("filter 'wordwrap' is not supported", "{{ 'x' | wordwrap }}"),
+    ("test 'prime' is not supported", "{{ 7 is prime }}"),
+    ("recursive loops", "{% for x in [] recursive %}{% endfor %}"),
+    ("expected 'endif'", "{% if true %}"),
+    ("tag is not closed", "{{ 1"),
+    ("string is not closed", "{{ 'x }}"),
+    ("limit of 1 MiB", "x" * (2**20 + 1)),
+    ("nested more than 100", "{{ " + "(" * 10**5 + " }}"),
+    ("nested more than 100", "{% if true %}" * 10**4),
+    ("nested more than 100", "{{ " + "-" * 10**5 + "1 }}"),
+    ("a chain of more than 500", "{{ 1" + " + 1" * 10**5 + " }}"),
+    ("calls are nested", "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}"),
+    ("value is nested", repeated("{% set n.x = [n.x] %}")),
+    ("limit of 64 MiB", repeated("{% set n.x = n.x + n.x %}")),
+    ("limit of 64 MiB", repeated("{% set n.x = [n.x, n.x] %}")),
+    ("limit of 64 MiB", "{% set x = 'x' * 10000 %}" + repeated("{{ x }}")),
+    ("limit of 64 MiB", "{{ 'x' * 10 ** 18 }}"),
+    ("limit of 100000 items", "{{ range(10 ** 12) }}"),
+    ("too large", "{{ 9 ** 9 ** 9 ** 9 }}"),
+    ("steps", repeated("{% for j in range(99999) %}{% endfor %}")),
+    ("steps", "{% set x = 'x' * 10 ** 7 %}" + repeated("{{ 'y' in x }}")),
+]
+
+
+@pytest.mark.parametrize(("cause", "source"), BAD_TEMPLATES, ids=[cause for cause, _ in BAD_TEMPLATES])
+def test_bad_template(template_error, cause, source):
+    assert cause in template_error(source)
+
+
+def calling(calls):
+    return {"messages": [{"role": "assistant", "tool_calls": calls}]}
+
+
+@pytest.mark.parametrize(
+    ("cause", "body"),
+    [
+        ("not valid JSON", b'{"messages": '),
+        ("levels of JSON nesting", b"[" * 200),
+        ("`messages` must be a list", {"messages": "hello"}),
+        ("`messages` must not be empty", {"messages": []}),
+        ("needs a `role`", {"messages": [{"content": "hello"}]}),
+        ("`tools` must be a list", HELLO | {"tools": {}}),
+        ("`chat_template_kwargs` must be an object", HELLO | {"chat_template_kwargs": []}),
+        ("`tool_calls` must be a list", calling("f")),
+        ("`arguments` is not valid JSON", calling([{"function": {"name": "f", "arguments": "{"}}])),
+    ],
+)
+def test_bad_request(template_error, cause, body):
+    assert cause in template_error("{{ messages }}", body)

@@ -1,0 +1,194 @@
+"""Token ids equal those of `tokenizers` and `sentencepiece`, from tokenizer.json and from GGUF."""
+
+import json
+
+import huggingface_hub
+import pytest
+import vocabularies as v
+from program import within_caps
+from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
+from vocabularies import assert_same_ids, gguf_keys, outside_files, tokenize, write_folder, write_vocabulary
+
+MARK_SPACES = normalizers.Replace(" ", "▁")
+
+
+@pytest.mark.parametrize("name", v.BYTE_LEVEL)
+def test_byte_level_bpe(bitmill, tmp_path, name):
+    tokenizer = v.byte_level(name)
+    assert_same_ids(bitmill, write_folder(tmp_path, tokenizer), tokenizer)
+    assert_same_ids(bitmill, write_vocabulary(tmp_path / "v.gguf", gguf_keys(tokenizer, "gpt2", pre=name)), tokenizer)
+
+
+def test_the_texts_tell_the_pre_tokenizers_apart():
+    ids = {tuple(v.byte_level(name).encode(v.TEXTS[0], add_special_tokens=False).ids) for name in v.BYTE_LEVEL}
+    assert len(ids) == len(v.BYTE_LEVEL)
+
+
+SPACE_MARKED = {
+    "llama 2": {"normalizer": normalizers.Sequence([normalizers.Prepend("▁"), MARK_SPACES])},
+    "mistral": {"pre_tokenizer": pre_tokenizers.Metaspace(prepend_scheme="first", split=False)},
+    "gemma": {"normalizer": MARK_SPACES, "pre_tokenizer": pre_tokenizers.Split(" ", "merged_with_previous")},
+    "words": {"pre_tokenizer": pre_tokenizers.Metaspace(), "byte_fallback": False},
+    "unfused": {
+        "pre_tokenizer": pre_tokenizers.Metaspace(prepend_scheme="never"),
+        "byte_fallback": False,
+        "fuse_unk": False,
+    },
+}
+
+
+@pytest.mark.parametrize("name", SPACE_MARKED)
+def test_bpe_over_characters(bitmill, tmp_path, name):
+    tokenizer = v.space_marked(**SPACE_MARKED[name])
+    assert_same_ids(bitmill, write_folder(tmp_path, tokenizer), tokenizer)
+
+
+def test_gemma4_gguf_adds_a_bos_whatever_it_says(bitmill, tmp_path):
+    tokenizer = v.space_marked(**SPACE_MARKED["gemma"])
+    keys = gguf_keys(tokenizer, "gemma4", add_bos_token=False)
+    assert_same_ids(bitmill, write_vocabulary(tmp_path / "v.gguf", keys), tokenizer)
+
+
+@pytest.mark.parametrize(("prefix", "squeeze"), [(True, False), (False, False), (True, True)])
+def test_sentence_piece_gguf(bitmill, tmp_path, prefix, squeeze):
+    model = v.sentence_piece(add_dummy_prefix=prefix, remove_extra_whitespaces=squeeze)
+    ids = range(model.vocab_size())
+    keys = {
+        "model": "llama",
+        "tokens": [model.id_to_piece(id) for id in ids],
+        "scores": [model.get_score(id) for id in ids],
+        "token_type": [2 if model.is_unknown(id) else 3 if model.is_control(id) else 1 for id in ids],
+        "add_space_prefix": prefix,
+        "remove_extra_whitespaces": squeeze,
+    }
+    path = write_vocabulary(tmp_path / "v.gguf", keys)
+    for text in v.TEXTS:
+        assert tokenize(bitmill, path, text, "--no-special") == model.encode(text), text[:60]
+    assert tokenize(bitmill, path, "mill</s>") == model.encode("mill", add_bos=True, add_eos=True)
+
+
+@pytest.mark.parametrize("lowercase", [True, False])
+def test_word_piece(bitmill, tmp_path, lowercase):
+    tokenizer = v.word_piece(lowercase)
+    assert_same_ids(bitmill, write_folder(tmp_path, tokenizer), tokenizer)
+    assert_same_ids(bitmill, write_vocabulary(tmp_path / "v.gguf", gguf_keys(tokenizer, "bert")), tokenizer)
+
+
+BEHAVIORS = ["removed", "isolated", "merged_with_previous", "merged_with_next", "contiguous"]
+STEPS = [
+    *(getattr(normalizers, name)() for name in ["NFC", "NFD", "NFKC", "NFKD", "Lowercase", "StripAccents", "Strip"]),
+    normalizers.Strip(left=False),
+    normalizers.Replace(Regex(r"\s{2,}|\d$"), "_"),
+    normalizers.BertNormalizer(clean_text=False, handle_chinese_chars=False, strip_accents=True, lowercase=False),
+    *(pre_tokenizers.Split(Regex(r"[aeiou\s]"), how, invert) for how in BEHAVIORS for invert in (False, True)),
+    pre_tokenizers.Split(Regex(r"[\u4e00-\u9fa5]+|\w\W"), "isolated"),
+    pre_tokenizers.Digits(),
+    pre_tokenizers.Punctuation("contiguous"),
+    pre_tokenizers.Whitespace(),
+    pre_tokenizers.WhitespaceSplit(),
+    pre_tokenizers.CharDelimiterSplit("e"),
+    pre_tokenizers.ByteLevel(add_prefix_space=True),
+]
+
+
+@pytest.mark.parametrize("step", STEPS, ids=lambda step: type(step).__name__)
+def test_each_normalizer_and_pre_tokenizer(bitmill, tmp_path, step):
+    tokenizer = v.space_marked(**{"normalizer" if isinstance(step, normalizers.Normalizer) else "pre_tokenizer": step})
+    assert_same_ids(bitmill, write_folder(tmp_path, tokenizer), tokenizer, [*v.TEXTS[:3], "  x  "])
+
+
+def test_added_tokens(bitmill, tmp_path):
+    tokenizer = v.byte_level("gpt-2")
+    tokenizer.normalizer = normalizers.Lowercase()
+    tokenizer.add_special_tokens([AddedToken("<L>", lstrip=True), AddedToken("<R>", rstrip=True)])
+    tokenizer.add_tokens([AddedToken("Grist", single_word=True), "<a>", "<a><b>", "<b><c>", "two words"])
+    text = "x \t<L> y <R>\n z<R> <L><l> GRIST, grists _grist égrist <A><b><c> <a><c> two words"
+    assert_same_ids(bitmill, write_folder(tmp_path, tokenizer), tokenizer, [text])
+
+
+def test_a_token_that_only_the_config_adds(bitmill, tmp_path):
+    tokenizer = v.byte_level("qwen2")
+    later = {str(tokenizer.get_vocab_size()): {"content": "<|later|>", "special": True}}
+    write_folder(tmp_path, tokenizer, added_tokens_decoder=later)
+    tokenizer.add_special_tokens(["<|later|>"])
+    assert_same_ids(bitmill, tmp_path, tokenizer, ["a<|later|>b"])
+
+
+def test_never_truncates_or_pads(bitmill, tmp_path):
+    tokenizer = v.word_piece(lowercase=True)
+    expected = [tokenizer.encode(text).ids for text in ("x", v.PROSE[0])]
+    tokenizer.enable_truncation(8)
+    tokenizer.enable_padding(length=8)
+    assert [tokenize(bitmill, write_folder(tmp_path, tokenizer), text) for text in ("x", v.PROSE[0])] == expected
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_byte_order_marks_crlf_and_odd_paths(bitmill, tmp_path, newline):
+    tokenizer = v.byte_level("llama-bpe")
+    folder = write_folder(tmp_path / "mon modèle", tokenizer)
+    text = "one\n\ntwo\n"
+    (folder / "un été.txt").write_text(text)
+    for path in folder.iterdir():
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline=newline)
+    assert json.loads(bitmill("tokenize", folder, "--file", folder / "un été.txt")) == tokenizer.encode(text).ids
+
+
+def test_invalid_utf8_is_read_as_python_reads_it(bitmill, tmp_path):
+    tokenizer = v.byte_level("qwen2")
+    data = b"a\xffb\xc0\x80c\xed\xa0\x80d\xf0\x9f\x8ce\xf4\x90\x80\x80\xe2\x82"
+    ids = json.loads(bitmill("tokenize", write_folder(tmp_path, tokenizer), "--file", "/dev/stdin", stdin=data))
+    assert ids == tokenizer.encode(data.decode(errors="replace")).ids
+
+
+LONG_RUN_STYLES = {
+    "qwen2": lambda: v.byte_level("qwen2"),
+    "tekken": lambda: v.byte_level("tekken"),
+    "llama 2": lambda: v.space_marked(**SPACE_MARKED["llama 2"]),
+    "bert": lambda: v.word_piece(lowercase=True),
+}
+
+
+@pytest.mark.parametrize("style", LONG_RUN_STYLES)
+def test_a_megabyte_of_one_character_takes_little_time(bitmill, tmp_path, style):
+    """Quadratic time would overrun the cap a hundredfold. A shorter run shows that long words merge rightly."""
+    tokenizer = LONG_RUN_STYLES[style]()
+    write_folder(tmp_path, tokenizer)
+    units = ["e", "E", " ", "\n", "1", " \n", "\u0307\u0323"]
+    ids = tokenize(
+        bitmill, tmp_path, ".".join(unit * (10**6 // len(unit.encode())) for unit in units), preexec_fn=within_caps
+    )
+    assert len(ids) > 10**6 // 12
+    assert_same_ids(bitmill, tmp_path, tokenizer, [".".join(unit * 1001 for unit in units)])
+
+
+@pytest.mark.parametrize("path", outside_files("vocab/*.gguf"))
+def test_llama_cpp_vocabulary(bitmill, path):
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    lines = path.with_suffix(".gguf.out").read_text().splitlines()
+    assert texts
+    for text, line in zip(texts, lines, strict=True):
+        assert tokenize(bitmill, path, text, "--no-special") == [int(id) for id in line.split()], text
+
+
+@pytest.mark.parametrize(
+    ("repo", "model", "keys"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2", {"pre": "smollm"}),
+        ("openai-community/gpt2", "gpt2", {"pre": "gpt-2"}),
+        ("sentence-transformers/all-MiniLM-L6-v2", "bert", {}),
+    ],
+)
+def test_published_tokenizer(bitmill, tmp_path, repo, model, keys):
+    try:
+        path = huggingface_hub.try_to_load_from_cache(repo, "tokenizer.json")
+        path = path or huggingface_hub.hf_hub_download(repo, "tokenizer.json")
+    except (OSError, huggingface_hub.errors.HfHubHTTPError) as error:
+        pytest.skip(f"cannot download {repo}: {type(error).__name__}")
+    tokenizer = Tokenizer.from_file(path)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    texts = ["<|im_start|>[SEP] <|endoftext|>".join(v.TEXTS)]
+    assert_same_ids(bitmill, path, tokenizer, texts)
+    assert_same_ids(
+        bitmill, write_vocabulary(tmp_path / "v.gguf", gguf_keys(tokenizer, model, **keys)), tokenizer, texts
+    )
