@@ -1,10 +1,12 @@
-// Small helpers for ASCII names.
+// Small helpers for strings. Case and padding are ASCII.
 #pragma once
 
 #include <string>
 #include <string_view>
 
 namespace bitmill {
+
+constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 
 inline std::string lowercase(std::string_view text) {
   std::string lower(text);

@@ -10,13 +10,13 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/strings.h"
 #include "io/diagnose.h"
 #include "io/limits.h"
 
 namespace bitmill {
 namespace {
 
-constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 // An ordered object compares each new key with all before it. This many comparisons take about a second.
 constexpr int64_t kOrderedKeyComparisons = 200'000'000;
 
@@ -47,14 +47,6 @@ std::string read_at_most(const std::filesystem::path& path, int64_t limit) {
 
 std::string plain_text(std::string text) {
   if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
-  for (size_t i = 0; i < text.size(); ++i) {
-    if (text[i] == '\n' && (i == 0 || text[i - 1] != '\r')) return text;
-  }
-  size_t kept = 0;
-  for (size_t i = 0; i < text.size(); ++i) {
-    if (text[i] != '\r' || text[i + 1] != '\n') text[kept++] = text[i];
-  }
-  text.resize(kept);
   return text;
 }
 

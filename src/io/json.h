@@ -15,8 +15,7 @@ using OrderedJson = nlohmann::ordered_json;
 
 /// The exact bytes of a file or a pipe.
 std::string read_file(const std::filesystem::path& path);
-/// The same without a UTF-8 byte order mark, and with CRLF turned into LF if every line ends so. In a file that
-/// mixes the two, a CR is content.
+/// The same without a UTF-8 byte order mark. Line ends stay as they are, since a tokenizer tells them apart.
 std::string read_text_file(const std::filesystem::path& path);
 std::string read_standard_input();
 

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "io/checkpoint.h"
+#include "text/tokenizer/json_file.h"
 
 namespace bitmill::text {
 namespace {
@@ -58,9 +59,10 @@ NamedTexts read_named_tokens(const Checkpoint& checkpoint) {
     });
   }
   // Older folders, such as GPT-2's, leave these two to the defaults of a Python class. The config has their ids.
-  if (!tokens.contains("eos_token") && checkpoint.config().contains("eos_token_id")) {
-    with_file(checkpoint, "tokenizer.json", [&](const Json& file) {
-      for (const Json& token : file.value("added_tokens", Json())) {
+  const std::filesystem::path path = checkpoint.folder() / "tokenizer.json";
+  if (!tokens.contains("eos_token") && checkpoint.config().contains("eos_token_id") && std::filesystem::exists(path)) {
+    reading_json(path.string(), [&] {
+      for (const Json& token : TokenizerFile(path).tree.value("added_tokens", Json())) {
         for (const std::string name : {"bos_token", "eos_token"}) {
           if (token.at("id") != checkpoint.config().value(name + "_id", Json())) continue;
           tokens.emplace(name, token.at("content").get<std::string>());

@@ -104,6 +104,11 @@ bool is_space(char32_t code) {
 }
 
 bool is_word(char32_t code) {
+  constexpr std::array<std::pair<char32_t, char32_t>, 5> kJoinersAndEnclosedLetters{
+      {{0x200C, 0x200D}, {0x24B6, 0x24E9}, {0x1F130, 0x1F149}, {0x1F150, 0x1F169}, {0x1F170, 0x1F189}}};
+  for (const auto& [first, last] : kJoinersAndEnclosedLetters) {
+    if (code >= first && code <= last) return true;
+  }
   const std::string_view name = category(code);
   return name[0] == 'L' || name[0] == 'M' || name == "Nd" || name == "Nl" || name == "Pc";
 }

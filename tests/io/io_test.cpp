@@ -46,11 +46,10 @@ TEST(Printable, KeepsTextAndEscapesTheRest) {
 
 using Files = TemporaryFolder;
 
-TEST_F(Files, TextLosesItsByteOrderMarkAndCarriageReturns) {
+TEST_F(Files, TextLosesOnlyItsByteOrderMark) {
   const std::string content = "\xEF\xBB\xBFone\r\ntwo\rthree\r";
-  EXPECT_EQ(read_text_file(write(content)), "one\ntwo\rthree\r");
+  EXPECT_EQ(read_text_file(write(content)), "one\r\ntwo\rthree\r");
   EXPECT_EQ(read_file(write(content)), content);
-  EXPECT_EQ(read_text_file(write("\xEF\xBB\xBFone\r\ntwo\n")), "one\r\ntwo\n");
   EXPECT_THROW(read_file(folder_), Error);
 }
 

@@ -30,6 +30,9 @@ def tokenize_error(bitmill, model):
         ('"end_of_word_suffix"', {"model": BPE | {"end_of_word_suffix": "</w>"}}),
         ("is malformed", {"model": BPE | {"vocab": 3}}),
         ("is malformed", {"added_tokens": [{"content": "x"}]}),
+        ("expected a token id", {"model": BPE | {"vocab": {"a": "0"}}}),
+        ("expected ']'", {"model": BPE | {"merges": [["a", "b", "a"]]}}),
+        ("lacks `vocab` or `merges`", {"model": BPE | {"merges": None}}),
         ("token id -1", {"model": BPE | {"vocab": {"a": -1}}}),
         ("token id 1099511627776", {"added_tokens": [{"id": 2**40, "content": "x"}]}),
         ("not in the vocabulary", {"model": BPE | {"merges": ["b a"]}}),
@@ -45,6 +48,30 @@ def tokenize_error(bitmill, model):
 def test_bad_tokenizer_json(bitmill, tmp_path, cause, changes):
     (tmp_path / "tokenizer.json").write_text(json.dumps({"model": BPE} | changes))
     assert cause in tokenize_error(bitmill, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("cause", "old", "new"),
+    [
+        ("is an HTML page", b"{", b"<html>"),
+        ("line 5", b'"a"', b'"\xff"'),
+        ("line 5", b'"a"', b'"\t"'),
+        ("line 6", b'"b"', b'"\\ud800"'),
+        ("line 8", b"2", b"2,"),
+        ("line 13", b"null", b"nil"),
+    ],
+)
+def test_damaged_tokenizer_json(bitmill, tmp_path, cause, old, new):
+    whole = json.dumps({"model": BPE, "normalizer": None}, indent=1).encode()
+    (tmp_path / "tokenizer.json").write_bytes(whole.replace(old, new, 1))
+    assert cause in tokenize_error(bitmill, tmp_path)
+
+
+def test_tokenizer_json_cut_off_anywhere(bitmill, tmp_path):
+    whole = json.dumps({"decoder": ["\\"], "model": BPE | {"merges": [["a", "b"]]}})
+    for size in range(1, len(whole), 2):
+        (tmp_path / "tokenizer.json").write_text(whole[:size])
+        assert "tokenizer.json is not valid JSON" in tokenize_error(bitmill, tmp_path)
 
 
 @pytest.mark.parametrize(

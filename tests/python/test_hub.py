@@ -149,7 +149,11 @@ def test_several_at_once_download_once(fetch, hub):
 
 @pytest.mark.parametrize(
     ("body", "cause"),
-    [(WEIGHTS[:-1] + b"?", "size and hash"), (WEIGHTS[:-1], "size and hash"), (WEIGHTS + b"?", "runs past its size")],
+    [
+        (WEIGHTS[:-1] + b"\xff", "size and hash"),
+        (WEIGHTS[:-1], "size and hash"),
+        (WEIGHTS + b"?", "runs past its size"),
+    ],
     ids=["changed", "short", "long"],
 )
 def test_wrong_content_is_not_kept(bitmill, fetch, hub, tmp_path, body, cause):

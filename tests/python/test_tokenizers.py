@@ -102,7 +102,7 @@ def test_added_tokens(bitmill, tmp_path):
     tokenizer.normalizer = normalizers.Lowercase()
     tokenizer.add_special_tokens([AddedToken("<L>", lstrip=True), AddedToken("<R>", rstrip=True)])
     tokenizer.add_tokens([AddedToken("Grist", single_word=True), "<a>", "<a><b>", "<b><c>", "two words"])
-    text = "x \t<L> y <R>\n z<R> <L><l> GRIST, grists _grist égrist <A><b><c> <a><c> two words"
+    text = "x \t<L> y <R>\n z<R> <L><l> GRIST, grists _grist égrist Ⓐgrist \u200dgrist <A><b><c> <a><c> two words"
     assert_same_ids(bitmill, write_folder(tmp_path, tokenizer), tokenizer, [text])
 
 
@@ -130,7 +130,19 @@ def test_byte_order_marks_crlf_and_odd_paths(bitmill, tmp_path, newline):
     (folder / "un été.txt").write_text(text)
     for path in folder.iterdir():
         path.write_text(path.read_text(), encoding="utf-8-sig", newline=newline)
-    assert json.loads(bitmill("tokenize", folder, "--file", folder / "un été.txt")) == tokenizer.encode(text).ids
+    ids = json.loads(bitmill("tokenize", folder, "--file", folder / "un été.txt"))
+    assert ids == tokenizer.encode(text.replace("\n", newline)).ids
+
+
+@pytest.mark.parametrize("style", [{"separators": (",", ":")}, {"indent": "\t", "sort_keys": True}])
+def test_tokenizer_json_as_another_writer_leaves_it(bitmill, tmp_path, style):
+    """Escaped characters, surrogate pairs, merges as single strings, and keys in another order."""
+    tokenizer = v.space_marked(**SPACE_MARKED["llama 2"])
+    tokenizer.add_tokens(['"model": {"vocab": [\\'])
+    tree = json.loads(tokenizer.to_str())
+    tree["model"]["merges"] = [" ".join(merge) for merge in tree["model"]["merges"]]
+    (tmp_path / "tokenizer.json").write_text(json.dumps(tree, **style))
+    assert_same_ids(bitmill, tmp_path, tokenizer, v.TEXTS[:3])
 
 
 def test_invalid_utf8_is_read_as_python_reads_it(bitmill, tmp_path):
@@ -157,7 +169,7 @@ def test_a_megabyte_of_one_character_takes_little_time(bitmill, tmp_path, style)
     ids = tokenize(
         bitmill, tmp_path, ".".join(unit * (10**6 // len(unit.encode())) for unit in units), preexec_fn=within_caps
     )
-    assert len(ids) > 10**6 // 12
+    assert len(ids) >= len(units) if style == "bert" else len(ids) > 10**6 // 12  # there, a long word is one unknown
     assert_same_ids(bitmill, tmp_path, tokenizer, [".".join(unit * 1001 for unit in units)])
 
 

@@ -3,9 +3,7 @@
 import functools
 import io
 import json
-import os
 import random
-from pathlib import Path
 
 import gguf
 import pytest
@@ -17,7 +15,7 @@ PROSE = [
     "The miller's daughters weren't home; they'd gone, and I'M SURE she'll say we've LOST 1234567 sacks (3.14%)!",
     "def grindWheat(HTTPServer, n_2=0x1F):\n\tif n_2 >= 100:\n        return '/a/b'  # done?\r\n\r\n}\n/\n",
     "Café naïve Ångström İstanbul STRAẞE ΟΔΥΣΣΕΥΣ мельница",
-    "Cafe\u0301 nai\u0308ve A\u030a q\u0323\u0307 q\u0307\u0323 \u1112\u1161\u11ab \u212b ﬁn ① ｆｕｌｌ ½ ٣٤٥٦",
+    "Cafe\u0301 nai\u0308ve A\u030a q\u0323\u0307 q\u0307\u0323 \u1112\u1161\u11ab \u212b ﬁn ①Ⓐ🅰 ｆｕｌｌ ½ ٣٤٥٦",
     "水車小屋で小麦を挽く。방앗간, चक्की में गेहूँ, โรงสีข้าว, طاحونة «قمح»",
     "🌾👩‍🌾🇫🇷 a\u00a0b\u2003c\u3000d\u200be\u2028f\x85g\u180eh\x1ci \x00\x7f\ufffd\ue000 ▁marked ##tail",
 ]
@@ -111,7 +109,8 @@ def word_piece(lowercase):
     tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     options = {"vocab_size": 900, "special_tokens": ["[UNK]", "[CLS]", "[SEP]", *SPECIAL], "show_progress": False}
-    tokenizer.train_from_iterator(CORPUS, trainers.WordPieceTrainer(**options))
+    lines = [line.replace("▁", "") for line in CORPUS]  # GGUF cannot tell the piece "##▁m" from the piece "m"
+    tokenizer.train_from_iterator(lines, trainers.WordPieceTrainer(**options))
     tokenizer.post_processor = processors.BertProcessing(("[SEP]", 2), ("[CLS]", 1))
     return tokenizer
 
@@ -181,6 +180,6 @@ def assert_same_ids(bitmill, model, tokenizer, texts=TEXTS):
 
 def outside_files(pattern):
     """Test parameters for public files that are kept outside the project, or one that skips."""
-    folder = Path(os.environ.get("BITMILL_TEST_DATA", ROOT.parent / "shared" / "data"))
-    absent = pytest.param(None, marks=pytest.mark.skip(f"there is no {folder / pattern}; set BITMILL_TEST_DATA"))
+    folder = ROOT.parent / "shared" / "data"
+    absent = pytest.param(None, marks=pytest.mark.skip(f"there is no {folder / pattern}"))
     return [pytest.param(path, id=path.name) for path in sorted(folder.glob(pattern))] or [absent]

@@ -140,8 +140,10 @@ Node ExpressionParser::parse_unary(bool with_filters) {
   Node node;
   if (sees("-") || sees("+")) {
     const Nesting nesting(*this);
-    std::string sign = next().text;
-    node = make(Kind::arithmetic, std::move(sign), literal(Value::count(0)), parse_unary(/*with_filters=*/false));
+    // (x - 0) * sign refuses anything but a number and, unlike 0 - x, turns 0.0 into -0.0.
+    const Integer sign = next().text == "-" ? -1 : 1;
+    node = make(Kind::arithmetic, "-", parse_unary(/*with_filters=*/false), literal(Value::count(0)));
+    node = make(Kind::arithmetic, "*", std::move(node), literal(sign));
   } else {
     node = parse_postfix(parse_primary());
   }

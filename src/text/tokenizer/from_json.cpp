@@ -5,12 +5,16 @@
 #include "base/error.h"
 #include "io/checkpoint.h"
 #include "text/settings.h"
+#include "text/tokenizer/json_file.h"
 #include "text/tokenizer/spec.h"
 
 namespace bitmill {
 namespace {
 
 using namespace text;
+
+/// This pre-tokenizer counts the two zero-width joiners as part of a word.
+constexpr std::string_view kWordsOrSigns = R"([\w\x{200C}\x{200D}]+|[^\w\s\x{200C}\x{200D}]+)";
 
 /// Null if absent. Unlike `Json::value`, it copies nothing.
 const Json& field(const Json& object, const char* name) {
@@ -88,7 +92,7 @@ PreTokenizer read_splitter(const std::string& type, const Json& step) {
   if (type == "Split") return split(read_pattern(step), read_delimiter(step), flag(step, "invert"));
   if (type == "Digits") return split(Pattern(flag(step, "individual_digits") ? R"(\p{N})" : R"(\p{N}+)"));
   if (type == "Punctuation") return split(Pattern(kPunctuation), read_delimiter(step));
-  if (type == "Whitespace") return split(Pattern(R"(\w+|[^\w\s]+)"), Delimiter::removed, /*invert=*/true);
+  if (type == "Whitespace") return split(Pattern(kWordsOrSigns), Delimiter::removed, /*invert=*/true);
   if (type == "WhitespaceSplit") return split(Pattern(R"(\s+)"), Delimiter::removed);
   if (type == "CharDelimiterSplit") return split(Pattern::literal(string_of(step.at("delimiter"))), Delimiter::removed);
   if (type == "BertPreTokenizer") return bert_words();
@@ -97,13 +101,18 @@ PreTokenizer read_splitter(const std::string& type, const Json& step) {
 
 class Reader {
  public:
-  TokenizerSpec read(const Checkpoint& checkpoint, const Json& file, const Json& config) && {
+  TokenizerSpec read(const Checkpoint& checkpoint, const TokenizerFile& source, const Json& config) && {
+    const Json& file = source.tree;
     spec_.vocabulary = vocabulary_;
     spec_.spelling = Spelling::space_mark;
     const Json& model = file.at("model");
     const std::string type = string_or(field(model, "type"), guess_model_type(model));
     if (type != "BPE" && type != "WordPiece") refuse("model", type);
-    read_vocabulary(model.at("vocab"));
+    if (!field(model, "vocab").is_object() || (type == "BPE" && !field(model, "merges").is_array())) {
+      fail(ErrorKind::bad_file, "tokenizer.json is malformed: its model lacks `vocab` or `merges`");
+    }
+    vocabulary_->reserve(source.vocabulary.size());
+    for (const auto& [text, id] : source.vocabulary) vocabulary_->set(id, text, TokenKind::normal);
     for (const Json& token : field(file, "added_tokens")) add_token(token.at("id").get<int64_t>(), token);
     read_later_tokens(field(config, "added_tokens_decoder"));
     read_roles(checkpoint);
@@ -114,7 +123,7 @@ class Reader {
     });
     for_each_step(field(file, "pre_tokenizer"), "pretokenizers", std::bind_front(&Reader::read_pre_tokenizer, this));
     for_each_step(field(file, "post_processor"), "processors", std::bind_front(&Reader::read_post_processor, this));
-    type == "BPE" ? read_bpe(model) : read_word_piece(model);
+    type == "BPE" ? read_bpe(model, source.merges) : read_word_piece(model);
     return std::move(spec_);
   }
 
@@ -124,13 +133,6 @@ class Reader {
     if (model.contains("merges")) return "BPE";
     if (model.contains("max_input_chars_per_word")) return "WordPiece";
     return field(model, "vocab").is_array() ? "Unigram" : "WordLevel";
-  }
-
-  void read_vocabulary(const Json& tokens) {
-    vocabulary_->reserve(tokens.size());
-    for (const auto& [text, id] : tokens.get_ref<const Json::object_t&>()) {
-      vocabulary_->set(id.get<int64_t>(), text, TokenKind::normal);
-    }
   }
 
   void add_token(int64_t id, const Json& token) {
@@ -219,17 +221,12 @@ class Reader {
     return token.is_null() ? kNoToken : vocabulary_->find(string_of(token));
   }
 
-  void read_bpe(const Json& model) {
+  void read_bpe(const Json& model, std::span<const MergeRule> merges) {
     for (const char* affix : {"continuing_subword_prefix", "end_of_word_suffix"}) {
       if (!string_or(field(model, affix), "").empty()) refuse("BPE option", affix);
     }
     if (const Json& dropout = field(model, "dropout"); !dropout.is_null() && dropout.get<double>() != 0) {
       refuse("BPE option", "dropout");
-    }
-    std::vector<MergeRule> merges;
-    for (const Json& merge : model.at("merges")) {
-      merges.push_back(merge.is_string() ? parse_merge(string_of(merge))
-                                         : MergeRule(string_of(merge.at(0)), string_of(merge.at(1))));
     }
     spec_.model = bpe_from_merges(vocabulary_, merges,
                                   {.unknown = read_unknown(model),
@@ -262,7 +259,7 @@ TokenizerSpec read_json_tokenizer(const Checkpoint& checkpoint) {
   const std::filesystem::path config_path = checkpoint.folder() / "tokenizer_config.json";
   const Json config = std::filesystem::exists(config_path) ? read_json_file(config_path) : Json();
   TokenizerSpec spec;
-  reading_json("tokenizer.json", [&] { spec = Reader().read(checkpoint, read_json_file(path), config); });
+  reading_json("tokenizer.json", [&] { spec = Reader().read(checkpoint, TokenizerFile(path), config); });
   return spec;
 }
 

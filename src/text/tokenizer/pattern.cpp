@@ -14,11 +14,12 @@
 namespace bitmill::text {
 namespace {
 
-/// PCRE2 counts U+180E as a space, and marks as no part of a word.
-std::string_view class_members(char escape) {
+/// PCRE2 counts U+180E as a space, and marks and enclosed letters as no part of a word.
+std::string class_members(char escape, bool in_class) {
   if (escape == 's' || escape == 'S') return R"(\t-\r\x20\x85\p{Z})";
-  if (escape == 'w' || escape == 'W') return R"(\p{L}\p{M}\p{Nd}\p{Nl}\p{Pc})";
-  return {};
+  if (escape != 'w' && escape != 'W') return {};
+  const std::string word = R"(\p{L}\p{M}\p{Nd}\p{Nl}\p{Pc}Ⓐ-ⓩ🄰-🅉🅐-🅩🅰-🆉)";
+  return word + (in_class ? "" : "²³¹¼-¾");  // Oniguruma has another table for a bare \w
 }
 
 /// `x{1,3}+` repeats the repetition in Oniguruma, and is possessive in PCRE2.
@@ -45,7 +46,7 @@ std::string to_pcre2(std::string_view expression) {
       continue;
     }
     const char escape = expression[++i];
-    const std::string_view members = class_members(escape);
+    const std::string members = class_members(escape, in_class);
     const bool negated = escape < 'a';
     if (escape == 'u') {
       result += fmt::format("\\x{{{}}}", expression.substr(i + 1, 4));
@@ -53,7 +54,7 @@ std::string to_pcre2(std::string_view expression) {
     } else if (members.empty() || (in_class && negated)) {
       result += {c, escape};
     } else {
-      result += in_class ? std::string(members) : fmt::format("[{}{}]", negated ? "^" : "", members);
+      result += in_class ? members : fmt::format("[{}{}]", negated ? "^" : "", members);
     }
   }
   return result;

@@ -25,9 +25,12 @@ class WordPiece {
 
  private:
   bool cover(std::string_view word, std::vector<int32_t>& ids) const {
+    const std::string& mark = options_.first_prefix;
     std::string candidate;
     for (const std::string* prefix = &options_.first_prefix; !word.empty(); prefix = &options_.later_prefix) {
       candidate.assign(*prefix).append(word.substr(0, longest_));
+      // Where only first pieces are marked, that mark in the text must not pass for the start of a word.
+      if (prefix->empty() && !mark.empty() && word.starts_with(mark)) candidate = mark;
       int32_t id = kNoToken;
       while (candidate.size() > prefix->size() && (id = vocabulary_->find_plain(candidate)) == kNoToken) {
         candidate.pop_back();
