@@ -14,10 +14,10 @@ foreach(folder
     src/gpu/ir src/gpu/lang src/gpu/ptx src/gpu/checker src/gpu/kernels
     src/backends/ref src/backends/cpu src/backends/gpu src/backends/cuda src/backends/sim
     src/models src/engine src/api src/selftest apps bench)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-  endif()
+  add_subdirectory(${folder})
 endforeach()
+
+include(cmake/Install.cmake)
 
 if(BITMILL_TESTS)
   enable_testing()

@@ -17,6 +17,9 @@ endif()
 
 # Programs get -fPIC too, so that they can share the layers' precompiled header.
 add_compile_options(-fPIC -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
+if(NOT APPLE)
+  add_link_options(LINKER:--as-needed)
+endif()
 
 # bitmill_precompile(TARGET [HEADER...])
 # Parsing the standard library is half of a typical file's time. Other targets take TARGET's result with REUSE_FROM.

@@ -59,7 +59,9 @@ class Selftest final : public Command {
     options.add("--filter", filter_, "Run the cases whose names contain all of these comma-separated words");
     options.choice("--size", size_, "The largest cases to run; auto is tiny on sim, huge on a GPU, else ordinary",
                    {"auto", "tiny", "ordinary", "huge"});
-    options.add("--seed", seed_, "Another seed gives other data");
+    options.add("--random", random_, "Run this many cases of random shapes and options, instead of the list",
+                {0, 1'000'000});
+    options.add("--seed", seed_, "Another seed gives other data, and other random cases");
     options.add("-j,--jobs", jobs_, "Cases to run at once; 0 is one for each core", {0, 1024});
     options.flag("-v,--verbose", verbose_, "Print each case as it ends");
     options.flag("--list", list_, "Print the names of the cases and run none");
@@ -67,7 +69,9 @@ class Selftest final : public Command {
 
   void run() override {
     const std::unique_ptr<Device> device = open_device(device_.device, device_.threads);
-    const std::vector<selftest::Case> cases = selftest::find_cases(largest(device->name()), filter_);
+    const Cost size = largest(device->name());
+    const std::vector<selftest::Case> cases =
+        random_ > 0 ? selftest::draw_cases(random_, seed_, size, filter_) : selftest::find_cases(size, filter_);
     if (cases.empty()) fail(ErrorKind::invalid_argument, "no case of this size matches '{}'; see --list", filter_);
     if (list_) {
       for (const selftest::Case& test : cases) print(test.name + "\n");
@@ -98,6 +102,7 @@ class Selftest final : public Command {
   std::string filter_;
   std::string size_ = "auto";
   uint64_t seed_ = 0;
+  int random_ = 0;
   int jobs_ = 0;
   bool verbose_ = false;
   bool list_ = false;

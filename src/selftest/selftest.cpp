@@ -17,6 +17,11 @@ bool matches(std::string_view name, std::string_view filter) {
          (comma == std::string_view::npos || matches(name, filter.substr(comma + 1)));
 }
 
+std::vector<Case> selected(std::vector<Case> cases, Cost largest, const std::string& filter) {
+  std::erase_if(cases, [&](const Case& test) { return test.cost > largest || !matches(test.name, filter); });
+  return cases;
+}
+
 /// A case keeps its data when others are added or left out.
 uint64_t seed_of(const Case& test, uint64_t seed) {
   for (const char letter : test.name) seed = Random(seed + static_cast<uint8_t>(letter)).bits();
@@ -60,8 +65,22 @@ std::vector<Case> find_cases(Cost largest, const std::string& filter) {
        {add_embed_cases, add_matmul_cases, add_row_cases, add_attention_cases, add_sample_cases, add_chain_cases}) {
     add(cases);
   }
-  std::erase_if(cases, [&](const Case& test) { return test.cost > largest || !matches(test.name, filter); });
-  return cases;
+  return selected(std::move(cases), largest, filter);
+}
+
+std::span<const Generator> generators() {
+  static constexpr std::array kAll{Generator{"matmul", draw_matmul_case}, Generator{"experts", draw_experts_case},
+                                   Generator{"embed", draw_embed_case}, Generator{"rows", draw_row_case},
+                                   Generator{"attention", draw_attention_case}};
+  return kAll;
+}
+
+std::vector<Case> draw_cases(int64_t count, uint64_t seed, Cost largest, const std::string& filter) {
+  Random random(seed);
+  Chooser choose([&](int64_t end) { return random.below(end); });
+  std::vector<Case> cases;
+  for (int64_t i = 0; i < count; ++i) cases.push_back(generators()[i % generators().size()].draw(choose));
+  return selected(std::move(cases), largest, filter);
 }
 
 Outcome run_case(Device& device, const Case& test, const RunOptions& options) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "ops/device.h"
+#include "selftest/chooser.h"
 
 namespace bitmill::selftest {
 
@@ -29,6 +30,16 @@ struct Case {
 
 /// The cases up to `largest` whose names contain every comma-separated word of `filter`.
 std::vector<Case> find_cases(Cost largest = Cost::huge, const std::string& filter = "");
+
+/// Makes cases of any shape, type and options. Whatever it draws must pass on every device.
+struct Generator {
+  const char* name;
+  Case (*draw)(Chooser&);
+};
+std::span<const Generator> generators();
+
+/// As `find_cases`, among `count` cases that the generators draw in turn.
+std::vector<Case> draw_cases(int64_t count, uint64_t seed, Cost largest = Cost::huge, const std::string& filter = "");
 
 enum class Verdict { passed, failed, skipped };
 

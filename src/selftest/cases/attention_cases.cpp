@@ -74,6 +74,27 @@ void add_model_sizes(Specs& specs) {
 
 }  // namespace
 
+Case draw_attention_case(Chooser& choose) {
+  AttentionSpec spec{.kv_heads = choose.size(3),
+                     .group = choose.size(17),
+                     .head_dim = 16 * choose.size(16),
+                     .kv = choose.one_in(3) ? kInt8 : KvType::f16,
+                     .type = draw_type(choose),
+                     .causal = !choose.one_in(4),
+                     .window = choose.one_in(3) ? choose.size(100) : 0,
+                     .soft_cap = choose.one_in(4),
+                     .norms = choose.one_in(3),
+                     .adjacent = choose.one_in(2),
+                     .separate = choose.one_in(4),
+                     .hint = !choose.one_in(4),
+                     .placement = draw_placement(choose)};
+  spec.pairs = choose.among<int64_t>({0, spec.head_dim / 2, choose.size(spec.head_dim / 2)});
+  for (int64_t count = choose.size(4); count > 0; --count) {
+    spec.sequences.push_back({choose.size(300) - 1, choose.one_in(2) ? choose.size(70) : 1});
+  }
+  return attention_case(spec);
+}
+
 void add_attention_cases(std::vector<Case>& cases) {
   Specs specs;
   add_options(specs, {{5, 1}, {140, 1}});

@@ -23,6 +23,35 @@ void add_attention_cases(std::vector<Case>& cases);
 void add_sample_cases(std::vector<Case>& cases);
 void add_chain_cases(std::vector<Case>& cases);
 
+Case draw_embed_case(Chooser& choose);
+Case draw_matmul_case(Chooser& choose);
+Case draw_experts_case(Chooser& choose);
+Case draw_row_case(Chooser& choose);
+Case draw_attention_case(Chooser& choose);
+
+inline DType draw_type(Chooser& choose) { return choose.among({DType::f32, DType::f16, DType::bf16}); }
+inline Placement draw_placement(Chooser& choose) { return static_cast<Placement>(choose.between(0, 2)); }
+inline Activation draw_activation(Chooser& choose) { return static_cast<Activation>(choose.between(0, 5)); }
+
+/// MLX's affine formats are three quarters of the table, and get one draw in three.
+inline const Format& draw_format(Chooser& choose) {
+  const bool affine = choose.one_in(3);
+  std::vector<const Format*> formats;
+  for (const Format& format : all_formats()) {
+    if ((format.min.stream == 2) == affine) formats.push_back(&format);
+  }
+  return *formats[choose.between(0, std::ssize(formats) - 1)];
+}
+
+/// A K for each width of tile that a GPU can give the format, widest first. The narrowest ends in a short tile, where
+/// the blocks allow one.
+inline std::vector<int64_t> tile_widths(const Format& format) {
+  std::vector<int64_t> widths{512};
+  if (format.block <= 128 && format.code.bits() < 8) widths.push_back(384);
+  if (format.block <= 64) widths.push_back(format.block == 64 ? 320 : 288);
+  return widths;
+}
+
 /// `work` counts multiplications, or their like in time.
 constexpr Cost cost_of(int64_t work) {
   if (work <= 24'000'000) return Cost::tiny;

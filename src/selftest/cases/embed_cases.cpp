@@ -90,10 +90,24 @@ void embed_bad_earlier(Rig& rig) {
 
 }  // namespace
 
+Case draw_embed_case(Chooser& choose) {
+  const Format& format = draw_format(choose);
+  return embed_case({.format = format.name,
+                     .rows = choose.size(100),
+                     .cols = format.block * choose.size(2048 / format.block),
+                     .ids = choose.among({Ids::none, Ids::valid, Ids::earlier, Ids::out_of_range}),
+                     .count = 1 + choose.size(40),
+                     .y = draw_type(choose),
+                     .residence = choose.among({prepared, borrowed}),
+                     .placement = draw_placement(choose),
+                     .scale = choose.among({1.0F, 1.0F, -3.7F}),
+                     .experts = choose.among({1, 1, 3})});
+}
+
 void add_embed_cases(std::vector<Case>& cases) {
   std::vector<EmbedSpec> specs;
   for (const Format& format : all_formats()) {
-    specs.push_back({format.name, 19, round_up<int64_t>(300, format.block)});
+    for (const int64_t cols : tile_widths(format)) specs.push_back({format.name, 19, cols});
   }
   for (const char* format : {"F32", "BF16", "Q5_1", "Q3_K", "Q4_K", "IQ4_XS", "MXFP4", "mlx-3-g64-f16", "mlx-nvfp4"}) {
     specs.push_back({format, 19, 512, Ids::valid, 5, f32, borrowed, misaligned});

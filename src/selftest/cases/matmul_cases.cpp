@@ -26,24 +26,29 @@ void add_formats(Specs& specs) {
   size_t turn = 0;
   for (const Format& format : all_formats()) {
     const std::string& name = format.name;
-    const int64_t k = round_up<int64_t>(600, std::max(format.block, 32));  // a short last tile, where blocks allow
+    const std::vector<int64_t> widths = tile_widths(format);
     ++turn;
     if (!stands_for_others(format)) {
-      specs.push_back({{name, std::array{1, 11, 70, 2}[turn % 4], 80, k}});
+      specs.push_back({{name, std::array{1, 11, 70, 2}[turn % 4], 40, widths[turn % widths.size()]}});
       continue;
     }
-    for (const int64_t m : {1, 11, 70}) specs.push_back({{name, m, 80, k}});
-    specs.push_back({{name, turn % 2 == 0 ? 1 : 3, 77, k}, {.residence = borrowed, .placement = misaligned}});
-    specs.push_back({{name, 70, 77, k}, {.residence = borrowed}});
+    for (const int64_t k : widths) {
+      for (const int64_t m : {1, 11}) specs.push_back({{name, m, 40, k}});
+    }
+    specs.push_back({{name, 70, 80, widths.front()}});
+    specs.push_back({{name, 1, 77, widths.front()}, {.residence = borrowed}});
+    specs.push_back(
+        {{name, turn % 2 == 0 ? 1 : 3, 77, widths.back()}, {.residence = borrowed, .placement = misaligned}});
+    specs.push_back({{name, 20, 45, widths.back()}, {.residence = borrowed}});
   }
 }
 
 void add_shapes(Specs& specs) {
-  for (const int64_t m : {1, 2, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257}) {
+  for (const int64_t m : {1, 2, 8, 9, 16, 17, 32, 33, 64, 65, 96, 97, 128, 129, 256, 257}) {
     specs.push_back({{"Q4_K", m, 129, 256}});
     specs.push_back({{kMlx4, m, 48, 576}});
   }
-  for (const int64_t m : {2, 9, 17, 33, 129}) {
+  for (const int64_t m : {2, 8, 9, 32, 33, 129}) {
     specs.push_back({{"F32", m, 65, 96}});
     specs.push_back({{"F16", m, 65, 96, f16, f16}});
     specs.push_back({{"Q8_0", m, 65, 96}, {.residence = borrowed}});
@@ -52,7 +57,7 @@ void add_shapes(Specs& specs) {
     specs.push_back({{"Q4_0", n == 1 ? 8 : 1, n, 288}});
     specs.push_back({{"Q4_0", 40, n, 288}});
   }
-  for (const int64_t k : {32, 64, 96, 576, 896, 2880, 4096, 14336}) {
+  for (const int64_t k : {32, 64, 96, 576, 896, 2016, 2880, 4096, 14336}) {
     const char* format = k % 256 == 0 ? "Q4_K" : k == 2880 ? "MXFP4" : "Q5_0";
     for (const int64_t m : {1, 12, 48}) specs.push_back({{format, m, k > 4096 ? 16 : 48, k}});
   }
@@ -63,6 +68,7 @@ void add_shapes(Specs& specs) {
     specs.push_back({{"BF16", m, 33, 301}, {.residence = borrowed}});
     specs.push_back({{"Q8_0", m, 2100, 64}});  // more tiles than a small chip has blocks
   }
+  specs.push_back({{"Q4_K", 1, 9, 65536}, {.norm = true}});  // a row of x that no shared memory holds
 }
 
 void add_variants(Specs& specs, int64_t m) {
@@ -106,6 +112,9 @@ void add_model_sizes(Specs& specs) {
   specs.push_back({{"Q4_K", 1, 14336, 4096}, {.norm = true, .gated = true, .activation = silu}});
   specs.push_back({{kMlx4, 300, 3584, 1024}, {.norm = true, .gated = true, .activation = silu}});
   specs.push_back({{"Q8_0", 1, 70001, 64}});
+  specs.push_back({{"Q8_0", 9, 70001, 32}});
+  specs.push_back({{"Q8_0", 2, 70001, 32}, {.residence = borrowed}});
+  specs.push_back({{"Q8_0", 9, 33000, 4096}, {.bias = true, .residence = borrowed}});  // repacked in two slabs
   specs.push_back({{"Q8_0", 65600, 17, 32}});
   specs.push_back({{"F32", 65600, 17, 32}, {.residence = borrowed}});
   specs.push_back({{"BF16", 1030, 1100, 1024, bf16, bf16}});
@@ -137,6 +146,8 @@ void add_experts(Specs& specs) {
     specs.push_back({{"Q8_0", m, 37, 96}, {.experts = {view, 3}}});
     specs.push_back({{kMlx4, m, 37, 64}, {.experts = {view, 3}, .residence = borrowed}});
   }
+  // A few tokens stream their experts, until they begin to share them.
+  for (const int64_t m : {2, 4, 5}) add_expert_pair(specs, {{"Q4_0", m, 16, 64}, {.experts = {scattered, 32, 2}}});
   specs.push_back({{"Q8_0", 300, 16, 64}, {.experts = {crowded, 4, 1}}});
   specs.push_back({{"Q4_0", 9, 16, 32}, {.experts = {scattered, 128, 8, true, true}}});
   specs.push_back({{"Q4_0", 40, 16, 32}, {.experts = {scattered, 1024, 32}}});

@@ -145,6 +145,11 @@ void add_norms(std::vector<Case>& cases) {
   cases.push_back(norm_case({4, 768}, {.centered = true, .deviation = 1, .mean = 20}));
 }
 
+Case softmax_case(const Shape& shape) {
+  return row_case("softmax", shape, "",
+                  [](Rig& rig, const Shape& s) { run_and_expect(rig, Softmax{s.input(rig, 3), s.output(rig)}); });
+}
+
 void add_softmax(std::vector<Case>& cases) {
   for (const Shape& shape : {Shape{5, 1},
                              {9, 33},
@@ -153,9 +158,7 @@ void add_softmax(std::vector<Case>& cases) {
                              {4, 520, bf16, bf16, strided},
                              {1, 50257},
                              {65600, 8}}) {
-    cases.push_back(row_case("softmax", shape, "", [](Rig& rig, const Shape& s) {
-      run_and_expect(rig, Softmax{s.input(rig, 3), s.output(rig)});
-    }));
+    cases.push_back(softmax_case(shape));
   }
   cases.push_back(row_case("softmax", {3, 1025}, "large/masked/in_place/", [](Rig& rig, const Shape& s) {
     std::vector<float> x = rig.random().normals(s.rows * s.cols, 3, 1e5F);
@@ -192,7 +195,54 @@ Case route_case(const Shape& shape, int64_t k, bool use_sigmoid, bool renormaliz
   });
 }
 
+Case draw_elementwise(Chooser& choose, const Shape& shape) {
+  // Of b and of c: none, one to broadcast, or all.
+  const std::array rows{choose.among<int64_t>({0, 1, shape.rows}), choose.among<int64_t>({0, 1, shape.rows})};
+  const DType others = draw_type(choose);
+  const Activation activation = draw_activation(choose);
+  const std::string variant =
+      tag(activation) + tag("times", rows[0]) + tag("plus", rows[1]) + tag(true, name_of(others));
+  return row_case("elementwise", shape, variant, [=](Rig& rig, const Shape& s) {
+    const auto other = [&](int64_t count) { return count == 0 ? Tensor{} : rig.normal(others, count, s.cols); };
+    run_and_expect(rig, Elementwise{s.input(rig), other(rows[0]), other(rows[1]), s.output(rig), activation, 0.7F});
+  });
+}
+
+Case draw_norm(Chooser& choose, const Shape& shape) {
+  NormSpec spec{.centered = choose.one_in(2), .bare = choose.one_in(4), .addend = choose.one_in(2)};
+  spec.addend_scale = spec.addend && choose.one_in(2);
+  spec.in_place = choose.one_in(3);
+  return norm_case(shape, spec);
+}
+
+Case draw_rope(Chooser& choose, Shape shape) {
+  const int64_t head_dim = 1 + choose.size(255);
+  shape.cols = head_dim * choose.size(9);
+  const int64_t pairs = choose.one_in(2) ? choose.size(head_dim / 2) : head_dim / 2;
+  const bool adjacent = choose.one_in(2);
+  return rope_case(shape, head_dim, pairs, adjacent, choose.one_in(2));
+}
+
+Case draw_route(Chooser& choose, const Shape& shape) {
+  const int64_t experts = choose.size(1024);
+  const int64_t k = choose.size(std::min<int64_t>(experts, 32));
+  const std::array flags{choose.one_in(2), choose.one_in(2), choose.one_in(3)};
+  return route_case({shape.rows, experts, f32, f32, shape.placement}, k, flags[0], flags[1], flags[2]);
+}
+
 }  // namespace
+
+Case draw_row_case(Chooser& choose) {
+  const int64_t rows = choose.size(40);
+  const Shape shape{rows, 3 + choose.size(80'000 / rows), draw_type(choose), draw_type(choose), draw_placement(choose)};
+  switch (choose.between(0, 4)) {
+    case 0: return draw_elementwise(choose, shape);
+    case 1: return draw_norm(choose, shape);
+    case 2: return softmax_case(shape);
+    case 3: return draw_rope(choose, shape);
+    default: return draw_route(choose, shape);
+  }
+}
 
 void add_row_cases(std::vector<Case>& cases) {
   add_elementwise(cases);

@@ -1,0 +1,121 @@
+#include "bitmill/weight.h"
+
+#include <array>
+#include <cmath>
+
+#include "api/access.h"
+#include "base/error.h"
+#include "base/sizes.h"
+#include "io/checkpoint.h"
+
+namespace bitmill {
+namespace {
+
+using detail::Access;
+constexpr ErrorKind kInvalid = ErrorKind::invalid_argument;
+constexpr std::array<const char*, kMaxStreams> kArrayNames{"codes", "scales", "biases"};
+
+/// All the experts as one matrix.
+Matrix checked_matrix(const WeightData& data) {
+  const Format* format = find_format(data.format);
+  if (format == nullptr) fail(ErrorKind::unsupported, "weights: the format '{}' is unknown", data.format);
+  if (data.experts < 1 || data.rows < 1 || data.cols < 1) {
+    fail(kInvalid, "weights: the shape [{}, {}, {}] is empty", data.experts, data.rows, data.cols);
+  }
+  if (data.cols % format->block != 0) {
+    fail(kInvalid, "weights: K = {} is not a multiple of {}, the block of {}", data.cols, format->block, format->name);
+  }
+  if (!std::isfinite(data.tensor_scale)) fail(kInvalid, "weights: tensor_scale is {}", data.tensor_scale);
+  Matrix matrix{format, checked_mul(data.experts, data.rows), data.cols, {}, data.tensor_scale};
+  const std::array arrays{data.codes, data.scales, data.biases};
+  for (int s = 0; s < kMaxStreams; ++s) {
+    const int64_t needed = checked_mul(checked_mul(matrix.rows, data.cols / format->block), format->block_bytes[s]);
+    const int64_t given = arrays[s].data() == nullptr ? 0 : std::ssize(arrays[s]);
+    if (given != needed) {
+      fail(kInvalid, "weights: {} has {} bytes, but [{}, {}, {}] in {} has {}", kArrayNames[s], given, data.experts,
+           data.rows, data.cols, format->name, needed);
+    }
+    matrix.streams[s] = needed > 0 ? arrays[s].data() : nullptr;
+  }
+  return matrix;
+}
+
+WeightSource source_of(std::span<const WeightData> parts, Join join) {
+  if (parts.empty()) fail(kInvalid, "weights: there are no parts");
+  if (join != Join::concatenate && join != Join::gate_up) fail(kInvalid, "weights: the join is unknown");
+  WeightSource source{.experts = parts[0].experts, .gated = join == Join::gate_up};
+  std::vector<Matrix> stacks;
+  for (const WeightData& part : parts) {
+    if (part.experts != source.experts) {
+      fail(kInvalid, "weights: parts with {} and {} experts", source.experts, part.experts);
+    }
+    stacks.push_back(checked_matrix(part));
+  }
+  for (int64_t expert = 0; expert < source.experts; ++expert) {
+    for (size_t i = 0; i < parts.size(); ++i) {
+      source.parts.push_back(stacks[i].row_range(expert * parts[i].rows, parts[i].rows));
+    }
+  }
+  return source;
+}
+
+}  // namespace
+
+struct BITMILL_HIDDEN WeightFile::State {
+  Checkpoint checkpoint;
+};
+
+WeightFile::WeightFile(std::string_view path) : state_(new State{Checkpoint(path)}) {}
+
+std::vector<std::string> WeightFile::names() const {
+  std::vector<std::string> names;
+  for (const StoredTensor& tensor : Access::alive(state_)->checkpoint.tensors()) names.push_back(tensor.name);
+  return names;
+}
+
+WeightData WeightFile::operator[](std::string_view name) const {
+  const StoredTensor& tensor = Access::alive(state_)->checkpoint.tensor(name);
+  const Matrix& matrix = tensor.matrix;
+  const int64_t rows = tensor.shape.size() < 2 ? 1 : tensor.shape[tensor.shape.size() - 2];
+  const auto array = [&](int s) { return std::span(matrix.streams[s], matrix.rows * matrix.row_bytes(s)); };
+  return {matrix.format->name, rows == 0 ? 1 : matrix.rows / rows, rows, matrix.cols, array(0), array(1), array(2),
+          matrix.scale};
+}
+
+Weight::Weight(std::shared_ptr<const State> state) : state_(std::move(state)) {}
+
+Weight Weight::prepare(const Context& context, const WeightData& data) {
+  return prepare(context, {&data, 1}, Join::concatenate);
+}
+
+Weight Weight::prepare(const Context& context, std::span<const WeightData> parts, Join join) {
+  Device& device = Access::device(context);
+  Weight weight(std::make_shared<State>(State{context, device.prepare(source_of(parts, join))}));
+  device.synchronize({});  // It is now ready for any stream.
+  return weight;
+}
+
+Weight Weight::in_place(const Context& context, const WeightData& data) {
+  Device& device = Access::device(context);
+  const WeightSource source = source_of({&data, 1}, Join::concatenate);
+  for (int s = 0; s < kMaxStreams; ++s) {
+    const std::byte* array = source.parts[0].streams[s];
+    if (array != nullptr && !device.can_access(array)) {
+      fail(kInvalid, "weights: {} is not in the memory of {}; use prepare", kArrayNames[s], device.name());
+    }
+  }
+  return Weight(std::make_shared<State>(State{context, device.borrow(source)}));
+}
+
+int64_t Weight::experts() const { return expert_ ? 1 : Access::view(*this).weights->shape().experts; }
+int64_t Weight::rows() const { return Access::view(*this).weights->shape().outputs(); }
+int64_t Weight::cols() const { return Access::view(*this).weights->shape().cols; }
+
+Weight Weight::expert(int64_t index) const {
+  if (index < 0 || index >= experts()) fail(kInvalid, "weights: there is no expert {} among {}", index, experts());
+  Weight one = *this;
+  if (experts() > 1) one.expert_ = index;
+  return one;
+}
+
+}  // namespace bitmill
