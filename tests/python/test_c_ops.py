@@ -76,7 +76,13 @@ def test_joined_weights_with_a_norm(on):
     assert error_of(both, torch.cat([gate, up], 1)) < on.matmul_tolerance
 
     w = Handle("weight_prepare_joined", on.context, pointers, 2, c_abi.GATE_UP)
-    on("matmul", x, w, gated, c_abi.matmul_options(norm_weight=scale, norm_eps=0.1, activation=c_abi.SILU, accumulate=1))
+    on(
+        "matmul",
+        x,
+        w,
+        gated,
+        c_abi.matmul_options(norm_weight=scale, norm_eps=0.1, activation=c_abi.SILU, accumulate=1),
+    )
     assert error_of(gated, start + functional.silu(gate) * up) < 2 * on.matmul_tolerance
 
 
@@ -191,9 +197,21 @@ def test_paged_attention_goes_on_from_a_prompt(on, int8, tolerance):
     q, (k, v), y = on.normal(46, 256), on.normal(2, 46, 128), on.output(46, 256)
     table = on.ints([[3, 1], [0, 0]])
     # Both sequences' prompts, and then a token of each.
-    for rows, positions, starts in (slice(44), [*range(40), *range(4)], [0, 40, 44]), (slice(44, 46), [40, 4], [0, 1, 2]):
+    for rows, positions, starts in (
+        (slice(44), [*range(40), *range(4)], [0, 40, 44]),
+        (slice(44, 46), [40, 4], [0, 1, 2]),
+    ):
         tensors = on.ints(positions), on.ints(starts), table
-        on("paged_attention", q[rows], k[rows], v[rows], y[rows], cache, (c_abi.Tensor * 3)(*map(c_abi.view, tensors)), None)
+        on(
+            "paged_attention",
+            q[rows],
+            k[rows],
+            v[rows],
+            y[rows],
+            cache,
+            (c_abi.Tensor * 3)(*map(c_abi.view, tensors)),
+            None,
+        )
     for rows in [*range(40), 44], [40, 41, 42, 43, 45]:
         assert error_of(y[rows], attend(q[rows], k[rows], v[rows])) < tolerance
 

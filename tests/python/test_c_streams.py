@@ -77,7 +77,11 @@ def test_the_very_first_call_can_be_captured(layer, rows):
 def test_a_captured_decode_step_follows_its_positions(layer):
     steps, graph = 40, torch.cuda.CUDAGraph()
     cache = Handle("cache_create", layer.context, 2, 2, 64, None)
-    qkv, step, y = torch.randn(steps, 384, device="cuda"), torch.zeros(1, 384, device="cuda"), torch.zeros(1, 128).cuda()
+    qkv, step, y = (
+        torch.randn(steps, 384, device="cuda"),
+        torch.zeros(1, 384, device="cuda"),
+        torch.zeros(1, 128).cuda(),
+    )
     batch = [torch.tensor(values, dtype=torch.int32, device="cuda") for values in ([0], [0, 1], [1, 0])]
     with torch.cuda.graph(graph):
         context = Handle("context_on_stream", layer.context, torch.cuda.current_stream().cuda_stream)
