@@ -35,17 +35,17 @@ struct FlashAttentionProblem {
   int group = 0;
   TensorKind y;
   bool soft_cap = false;
-int variant = 0;
+  int variant = 0;
 
-auto operator<=>(const FlashAttentionProblem&) const = default;
+  auto operator<=>(const FlashAttentionProblem&) const = default;
 };
 
 /// Stores every row's key and value in the cache, and its scaled queries in the argument "queries", as f16
 /// [KV head][row][group][head_dim].
 void launch_attention_inputs(const AttentionInputs& problem, int64_t rows, const Args& args, Plan& plan);
 
-/// The whole op for the sequences of one row.
-void launch_decode_attention(const DecodeAttentionProblem& problem, Args args, Plan& plan);
+/// The whole op for the leading `sequences`, those of one row.
+void launch_decode_attention(const DecodeAttentionProblem& problem, int64_t sequences, Args args, Plan& plan);
 
 // These two attend with "queries" for the other `sequences`, which have `rows` rows in all.
 void launch_flash_sm80(const FlashAttentionProblem& problem, int64_t rows, int64_t sequences, Args args, Plan& plan);

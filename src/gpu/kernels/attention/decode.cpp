@@ -32,6 +32,9 @@ struct DecodeShape {
     warps = std::min(registers_allow, (chain_shared_bytes(target) - other_bytes) / buffer_bytes);
   }
 
+  /// Of a team's result for one piece.
+  [[nodiscard]] int team_floats() const { return team_size * heads * result_pitch; }
+
   int subgroups;  // blocks for one KV head
   int heads;      // query heads for one block
   int team_size;  // blocks for all heads
@@ -332,15 +335,18 @@ class DecodeAttention {
   }
 
   Vals<float> join_pieces(U32 head, U32 column, int run) {
-    const int at_once = ceil_div(shape_.teams, ceil_div(shape_.teams, (shape_.teams <= 16 ? 48 : 36) / (run + 1)));  // as many loads in flight as the registers allow
+    constexpr int kWordsInFlight = 48;
+    const int at_once = ceil_div(shape_.teams, ceil_div(shape_.teams, kWordsInFlight / (run + 1)));
     const Var<float> peak = k_.variable<float>(kNoScore);
     const Vars<float> sums = k_.variables<float>(run);
     k_.loop(0, piece_.count, at_once, [&](U32 first) {
       std::vector<PartialResult> parts{{*peak, 1.0F, read(sums)}};
       for (int i = 0; i < at_once; ++i) {
-        const Ptr<float> from = piece_result(piece_.first_team + min(first + i, piece_.count - 1), head);
-        parts.push_back(
-            {select(first + i < piece_.count, (from + dim_).load(), -kInfinity), 1.0F, (from + column).load(run)});
+        const Ptr<float> from = piece_result(piece_.first_team + first, head) + i * shape_.team_floats();
+        const Bool exists = first + i < piece_.count;
+        parts.push_back({k_.values_if<float>(
+                             exists, 1, [&] { return (from + dim_).load(1); }, -kInfinity)[0],
+                         1.0F, k_.values_if<float>(exists, run, [&] { return (from + column).load(run); })});
       }
       const PartialResult joined = join(parts);
       peak.set(joined.peak);
@@ -349,10 +355,11 @@ class DecodeAttention {
     return read(sums);
   }
 
-  /// A team has at most two pieces of cut contexts: one that an earlier team began, and one that it begins itself.
+  /// From one piece to the next, the team or the sequence rises and neither falls, so their sum numbers the pieces.
   Ptr<float> piece_result(U32 team, U32 head) {
-    const U32 place = (2 * team + select(team == piece_.first_team, U32(1), U32(0))) * shape_.team_size + member_;
-    return k_.global<float>("pieces").with(ir::Cache::coherent) + (place * shape_.heads + head) * shape_.result_pitch;
+    return k_.global<float>("pieces").with(ir::Cache::coherent) +
+           mul_wide(team + piece_.sequence, shape_.team_floats()) +
+           (member_ * shape_.heads + head) * shape_.result_pitch;
   }
 
   /// In q and y, of one of this block's heads.
@@ -385,10 +392,10 @@ Kernel decode_attention(const DecodeAttentionProblem& problem, const Target& tar
 
 }  // namespace
 
-void launch_decode_attention(const DecodeAttentionProblem& problem, Args args, Plan& plan) {
+void launch_decode_attention(const DecodeAttentionProblem& problem, int64_t sequences, Args args, Plan& plan) {
   const DecodeShape shape(problem.in, plan.target());
   const int64_t blocks = int64_t{shape.teams} * shape.team_size;
-  args.pointer("pieces", plan.scratch(2 * blocks * shape.heads * shape.result_pitch * size_of(DType::f32)));
+  args.pointer("pieces", plan.scratch((shape.teams + sequences) * shape.team_floats() * size_of(DType::f32)));
   args.pointer("arrivals", plan.counters(blocks));
   plan.launch(decode_attention, problem, {std::max<int64_t>(blocks, plan.target().sm_count)}, std::move(args));
 }

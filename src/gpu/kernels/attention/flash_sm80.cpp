@@ -9,6 +9,8 @@ namespace {
 
 constexpr int kWarps = kCopyThreads / kWarpSize;
 constexpr int kStep = 16;
+constexpr int kMostKeys = 64;
+constexpr int kMostSums = 320;     // columns of scores and of output that a warp has registers for
 constexpr int kMostColumns = 256;  // of the output, in one warp's registers
 
 struct FlashShape {
@@ -17,7 +19,8 @@ struct FlashShape {
         slices(ceil_div(dim, kMostColumns)),
         columns(round_up(dim / slices, kStep)),
         row_tiles(dim <= 128 ? 2 : 1),
-        rows(kWarps * row_tiles * kStep) {
+        rows(kWarps * row_tiles * kStep),
+        keys(row_tiles * (columns + kMostKeys) > kMostSums ? kMostKeys / 2 : kMostKeys) {
     const int key_pitch = SharedRows::padded_pitch(2 * dim);
     const int value_pitch = SharedRows::padded_pitch(2 * columns);
     while (rows * key_pitch + keys * (key_pitch + value_pitch) > target.shared_bytes_per_block && keys > kStep)
@@ -29,7 +32,7 @@ struct FlashShape {
   int columns;    // of a slice
   int row_tiles;  // for each warp. Two halve the reads of shared memory
   int rows;
-  int keys = 64;
+  int keys;
 };
 
 /// Adds a (16x16) times b (16x16, as two B fragments) to the two C fragments from `first` on.
@@ -129,11 +132,10 @@ Kernel flash_attention(const FlashAttentionProblem& p, const Target& target) {
 
 }  // namespace
 
-void launch_flash_sm80(const FlashAttentionProblem& problem, int64_t rows, int64_t sequences, Args args,
-                            Plan& plan) {
+void launch_flash_sm80(const FlashAttentionProblem& problem, int64_t rows, int64_t sequences, Args args, Plan& plan) {
   const FlashShape shape(problem, plan.target());
   const int64_t blocks = FlashBlock::count(problem, shape.rows, rows, sequences);
-plan.launch(flash_attention, problem, {blocks, shape.slices}, args.integer("blocks", blocks));
+  plan.launch(flash_attention, problem, {blocks, shape.slices}, args.integer("blocks", blocks));
 }
 
 }  // namespace bitmill::gpu

@@ -1,4 +1,5 @@
-// RMSNorm, LayerNorm and softmax. Only the last sweep of a row writes, so an output may be an input.
+// RMSNorm, LayerNorm and softmax. Nothing is written until a thread has read it for the last time, so
+// an output may be an input.
 #include "gpu/kernels/common/math.h"
 #include "gpu/kernels/lower.h"
 #include "gpu/kernels/portable/row_sweep.h"
@@ -30,6 +31,12 @@ Kernel norm(const NormProblem& p, const Target& target) {
     for (size_t i = 0; i < s.size(); ++i) s[i] = fma(addend[i], scale[i], s[i]);
     return s;
   });
+  const auto store_sum = [&](U32 start, const Vals<float>& s) {
+    if (!p.sum) return;
+    row.for_each_run(
+        start, [&](U32 column, int first) { (operand("sum", p.sum) + column).store(slice(s, first, p.shape.run)); });
+  };
+  if (p.shape.fits_registers()) store_sum(0, input(0));
   const auto average = [&](const std::function<F32(U32)>& term) {
     const Var<float> total = k.variable<float>();
     row.for_each_stretch([&](U32 start) { total.add(term(start)); });
@@ -46,6 +53,7 @@ Kernel norm(const NormProblem& p, const Target& target) {
 
   row.for_each_stretch([&](U32 start) {
     const Vals<float> s = input(start);
+    if (!p.shape.fits_registers()) store_sum(start, s);
     row.for_each_run(start, [&](U32 column, int first) {
       const int run = p.shape.run;
       const auto vector = [&](const char* name, TensorKind kind, float absent) {
@@ -55,7 +63,6 @@ Kernel norm(const NormProblem& p, const Target& target) {
       const Vals<float> bias = vector("bias", p.bias, 0);
       Vals<float> y = center(slice(s, first, run));
       for (int i = 0; i < run; ++i) y[i] = fma(y[i] * scale, weight[i], bias[i]);
-      if (p.sum) (operand("sum", p.sum) + column).store(slice(s, first, run));
       (operand("y", p.y) + column).store(y);
     });
   });

@@ -61,7 +61,7 @@ void RowSweep::for_each_stretch(const std::function<void(U32)>& body) const {
 }
 
 RowSweep::Values RowSweep::remember(const Values& compute) const {
-  if (shape_.width > shape_.stretch()) return compute;
+  if (!shape_.fits_registers()) return compute;
   return [values = compute(0)](U32) { return values; };
 }
 

@@ -25,6 +25,7 @@ struct RowShape {
   auto operator<=>(const RowShape&) const = default;
 
   [[nodiscard]] int stretch() const { return threads * runs * run; }
+  [[nodiscard]] bool fits_registers() const { return width <= stretch(); }
   [[nodiscard]] BlockShape block() const;
   [[nodiscard]] Grid grid(int64_t rows) const;
 };
