@@ -113,14 +113,15 @@ Kernel flash_attention(const FlashAttentionProblem& p, const Target& target) {
       block.fetch(k.thread_index(), values, KvPage::values, key, shape.keys, read(pages), first_column, shape.columns);
       assign(pages, block.pages(next, shape.keys));
       const std::vector<Vars<float>> tile = scores(k, shape, queries, keys);
-      await_tile();
-      k.when(next < end,
-             [&] { block.fetch(k.thread_index(), keys, KvPage::keys, next, shape.keys, read(pages), 0, shape.dim); });
+      // Before the barrier, or ptxas moves the products past it and spills their operands.
       std::vector<Vals<uint32_t>> weights(shape.row_tiles);
       for (int r = 0; r < shape.row_tiles; ++r) {
         rows[r].rescale(rows[r].weigh(tile[r], key));
         weights[r] = weight_fragments(tile[r]);
       }
+      await_tile();
+      k.when(next < end,
+             [&] { block.fetch(k.thread_index(), keys, KvPage::keys, next, shape.keys, read(pages), 0, shape.dim); });
       add_values(k, shape, rows, weights, values);
     });
     const Bool overlaps = shape.slices * shape.columns > shape.dim ? slice_index == 1 : Bool(false);
