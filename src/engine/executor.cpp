@@ -10,6 +10,7 @@ namespace bitmill {
 namespace {
 
 constexpr size_t kMaxPrograms = 96;
+constexpr int64_t kFirstScratchBytes = 16 << 20;  // enough for decoding and short prompts
 constexpr int64_t kIdBytes = sizeof(int32_t);
 
 StepShape largest_shape(const StepLimits& limits) {
@@ -27,10 +28,12 @@ Executor::Executor(Device& device, const Network& network, std::span<const KvCac
       network_(&network),
       caches_(caches),
       limits_(limits),
+      scratch_{.most = scratch_bytes(network, limits)},
+      metadata_{.most = StepLayout(largest_shape(limits)).bytes()},
       draws_(device.allocate(limits.sequences * kIdBytes)),
       host_draws_(limits.sequences) {
-  grow(scratch_, scratch_size_, scratch_bytes(network, limits));
-  grow(metadata_, metadata_size_, StepLayout(largest_shape(limits)).bytes());
+  reserve(scratch_, std::min(kFirstScratchBytes, scratch_.most));
+  reserve(metadata_, metadata_.most);
   device.upload(draws_.get(), host_draws_.data(), limits.sequences * kIdBytes);
   for (auto& readback : readbacks_) readback = device.make_readback(limits.sequences * kIdBytes);
 }
@@ -83,40 +86,43 @@ const Executor::Compiled& Executor::launch(std::span<const Segment> segments, co
   found->second.last_use = ++launches_;
   const StepLayout layout(shape);
   layout.pack(segments, host_metadata_);
-  device_->upload(metadata_.get(), host_metadata_.data(), layout.bytes());
+  device_->upload(metadata_.memory.get(), host_metadata_.data(), layout.bytes());
   found->second.program->run();
   return found->second;
 }
 
 Executor::Compiled Executor::compile(const StepShape& shape) {
   const StepLayout layout(shape);
-  grow(metadata_, metadata_size_, layout.bytes());
+  reserve(metadata_, layout.bytes());
   const Tensor draws{draws_.get(), DType::i32, 1, limits_.sequences};
-  Step step = layout.step(metadata_.get());
+  Step step = layout.step(metadata_.memory.get());
   step.earlier = draws;
   step.caches = caches_;
 
-  Graph graph(network_->weights, step, scratch_.get());
+  Graph graph(network_->weights, step, scratch_.memory.get());
   Tensor logits = network_->emit(graph);
-  if (graph.scratch_bytes() > scratch_size_) {  // only `compute_logits` gets here, with logits for many rows
-    grow(scratch_, scratch_size_, graph.scratch_bytes());
-    graph = Graph(network_->weights, step, scratch_.get());
+  if (graph.scratch_bytes() > scratch_.bytes) {
+    reserve(scratch_, graph.scratch_bytes());
+    graph = Graph(network_->weights, step, scratch_.memory.get());
     logits = network_->emit(graph);
   }
   if (shape.candidates > 0) {
     graph.add(Sample{.logits = logits.col_range(0, shape.candidates),
                      .tokens = draws.col_range(0, logits.rows),
-                     .settings = layout.sample_settings(metadata_.get())});
+                     .settings = layout.sample_settings(metadata_.memory.get())});
   }
   return {device_->compile(graph.take_ops()), logits};
 }
 
-void Executor::grow(Buffer& buffer, int64_t& size, int64_t needed) {
-  if (needed <= size) return;
+void Executor::reserve(Arena& arena, int64_t needed) {
+  if (needed <= arena.bytes) return;
   if (!programs_.empty()) device_->synchronize({});
   programs_.clear();  // they hold the old addresses
-  buffer = device_->allocate(needed);
-  size = needed;
+  const int64_t bytes = std::max(needed, std::min(2 * arena.bytes, arena.most));
+  arena.memory.reset();  // first, so that the old and the new never add up
+  arena.bytes = 0;
+  arena.memory = device_->allocate(bytes);
+  arena.bytes = bytes;
 }
 
 }  // namespace bitmill

@@ -46,20 +46,24 @@ class Executor {
     Tensor logits;
     uint64_t last_use = 0;
   };
+  /// Memory that all programs share. It doubles when a step needs more, so a run pays only for the steps that it takes.
+  struct Arena {
+    Buffer memory;
+    int64_t bytes = 0;
+    int64_t most = 0;  // that a step which draws can need; only `compute_logits` goes beyond
+  };
 
   const Compiled& launch(std::span<const Segment> segments, const StepShape& shape);
   Compiled compile(const StepShape& shape);
-  void grow(Buffer& buffer, int64_t& size, int64_t needed);
+  void reserve(Arena& arena, int64_t needed);
 
   Device* device_;
   const Network* network_;
   std::span<const KvCache> caches_;
   StepLimits limits_;
 
-  Buffer scratch_;
-  int64_t scratch_size_ = 0;
-  Buffer metadata_;
-  int64_t metadata_size_ = 0;
+  Arena scratch_;
+  Arena metadata_;
   Buffer draws_;
   std::map<StepShape, Compiled> programs_;
   uint64_t launches_ = 0;

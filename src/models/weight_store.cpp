@@ -14,6 +14,8 @@ namespace bitmill {
 namespace {
 
 constexpr size_t kVectorAlignment = 256 / sizeof(float);
+// A GPU spreads each upload over threads of its own, and each of those holds pinned and device memory for staging.
+constexpr int kUploadsAtOnce = 2;
 
 [[noreturn]] void blame(const std::string& name, const Error& error) {
   const bool files_fault = error.kind() == ErrorKind::invalid_argument;
@@ -81,7 +83,7 @@ void WeightStore::load(const Checkpoint& checkpoint, Device& device, const LoadO
     done += order[i]->bytes;
     if (options.progress) options.progress(done, total);
   };
-  parallel_for(std::ssize(order), load_one, threads);
+  parallel_for(std::ssize(order), load_one, device.is_asynchronous() ? std::min(threads, kUploadsAtOnce) : threads);
 }
 
 void WeightStore::prepare(Entry& entry, const Checkpoint& checkpoint, Device& device, int threads) try {

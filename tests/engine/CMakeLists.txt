@@ -1,0 +1,1 @@
+bitmill_test(engine USES engine ref)
