@@ -55,13 +55,17 @@ void lower(const Attention& op, Plan& plan) {
   const bool soft_cap = op.soft_cap != 0;
 
   if (!op.q) return launch_attention_inputs(in, rows, args, plan);
-  if (single_rows == rows) return launch_decode_attention({in, op.y, soft_cap, settled}, rows, args, plan);
+  const auto decode = [&](bool cache_is_settled) {
+    launch_decode_attention({in, op.y, soft_cap, op.window > 0, single_rows == 1, cache_is_settled}, single_rows, args,
+                            plan);
+  };
+  if (single_rows == rows) return decode(settled);
 
   // All stores come first, so that a sequence may read a shared prefix that another one fills in this step.
   args.pointer("queries", plan.scratch(rows * op.q.cols * size_of(DType::f16)));
   launch_attention_inputs(in, rows, args, plan);
   in.k = in.v = in.k_norm = {};
-  if (single_rows > 0) launch_decode_attention({in, op.y, soft_cap, false}, single_rows, args, plan);
+  if (single_rows > 0) decode(false);
   const int variant = knob("BITMILL_FLASH", 0);
   const bool has_wgmma = plan.target().is_hopper() && flash_sm90_supports(in.page.head_dim) && variant != 80;
   (has_wgmma ? launch_flash_sm90 : launch_flash_sm80)({in.page, in.group, op.y, soft_cap, variant}, rows - single_rows,

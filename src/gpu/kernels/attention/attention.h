@@ -25,6 +25,8 @@ struct DecodeAttentionProblem {
   AttentionInputs in;
   TensorKind y;
   bool soft_cap = false;
+  bool windowed = false;
+  bool one_sequence = false;
   bool cache_is_settled = false;  // no earlier launch of the plan writes it, so it may be read before the wait
 
   auto operator<=>(const DecodeAttentionProblem&) const = default;

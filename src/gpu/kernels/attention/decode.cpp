@@ -10,6 +10,7 @@
 #include "gpu/kernels/attention/head.h"
 #include "gpu/kernels/attention/softmax.h"
 #include "gpu/kernels/common/chain.h"
+#include "gpu/kernels/common/knob.h"
 #include "gpu/lang/async.h"
 
 namespace bitmill::gpu {
@@ -53,7 +54,7 @@ class DecodeAttention {
         dim_(layout_.head_dim),
         shape_(problem.in, target),
         k_("decode_attention", target, {shape_.warps * kWarpSize, target.is_hopper() ? kChainBlocksPerSm : 1}),
-        cache_(k_, layout_, problem.cache_is_settled ? ir::Cache::constant : ir::Cache::normal),
+        cache_(k_, layout_, problem.windowed, problem.cache_is_settled ? ir::Cache::constant : ir::Cache::normal),
         buffers_(k_.shared<uint8_t>(shape_.warps * shape_.buffer_bytes)),
         buffer_(buffers_ + k_.warp() * shape_.buffer_bytes),
         queries_(SharedRows::padded(k_, shape_.heads, 2 * dim_)),
@@ -70,12 +71,14 @@ class DecodeAttention {
   Kernel generate() {
     k_.release_next_kernel();
     if (!p_.cache_is_settled) k_.await_previous_kernel();
-    for_each_piece(k_, cache_, team_, shape_.teams, shape_.warps, [&](const ContextPiece& piece) {
-      piece_ = piece;
-      attend();
-      write_result();
-      k_.sync_block();
-    });
+    const auto for_pieces = p_.one_sequence ? for_piece_of_only_sequence : for_each_piece;
+    if (!knob("AT_SKIP", 0))
+      for_pieces(k_, cache_, team_, shape_.teams, shape_.warps, [&](const ContextPiece& piece) {
+        piece_ = piece;
+        attend();
+        write_result();
+        if (!p_.one_sequence) k_.sync_block();
+      });
     k_.await_previous_kernel();
     cache_.report_faults();
     claim_half_of_sm(k_);
@@ -90,6 +93,7 @@ class DecodeAttention {
     const U32 first_page = page_of(first);
     fetch(KvPage::keys, first, first_page, scales);
     fetch(KvPage::values, first, first_page, scales);
+    prefetch_later_rounds(first);
     read_inputs();
     k_.await_previous_kernel();
     k_.sync_block();
@@ -150,6 +154,20 @@ class DecodeAttention {
       k_.when(is_cached(token + own), [&] { scales.set(scale.load()); });
     });
     commit_copies(k_);
+  }
+
+  /// Into L2, from where they come in half the time. Lane i takes round i + 1.
+  void prefetch_later_rounds(U32 first) {
+    const int kRounds = knob("AT_AHEAD", 2);
+    if (!k_.target().is_hopper() || kRounds == 0) return;
+    const U32 chunk = first + (k_.lane() + 1) * shape_.warps;
+    k_.when((k_.lane() < kRounds) & (chunk < piece_.end_chunk), [&] {
+      const Bytes head = cache_.head(page_of(chunk), kv_head_);
+      for (const KvPage::Side side : {KvPage::keys, KvPage::values}) {
+        prefetch_l2(layout_.row(head, side, chunk * kChunkTokens % KvPage::kTokens),
+                    kChunkTokens * layout_.row_bytes());
+      }
+    });
   }
 
   void await_half() {
@@ -224,29 +242,41 @@ class DecodeAttention {
   /// The row in its chunk of a lane's score i.
   U32 token_of(int i) { return k_.lane() % 4 * 2 + (i % 2 + i / 2 * 8); }
 
-  Vals<float> scores(U32 chunk, F32 scale) {
+  /// The A fragment for the step at column `d` in rows 0 to 7, and with f16 for the next step in rows 8 to 15.
+  Vals<uint32_t> query_fragment(int d) {
     const U32 lane = k_.lane();
+    const int next = d + kStep < dim_ ? 2 * kStep : 0;
+    const auto row = [&](U32 head) { return queries_.at(min(head, heads_ - 1), 0) + 2 * d; };
+    if (!layout_.quantized()) return load_matrices(row(lane % 8) + (lane / 8 % 2 * next + lane / 16 * 16), 4);
+    // A lane gets four adjacent bytes of a key, so it takes the same four columns of the query.
+    const Vals<uint32_t> own = (row(lane / 4) + lane % 4 * 8).as<uint32_t>().load(2);
+    return {own[0], 0, own[1], 0};
+  }
+
+  /// B fragments for the step at column `d`: of tokens 0 to 7, then of the rest.
+  Vals<uint32_t> key_fragments(Bytes keys, int d) {
+    if (!layout_.quantized()) return load_matrices(keys + 2 * d, 4);
+    Vals<uint32_t> fragments;
+    for (const U32& codes : load_matrices(keys + d, 2)) {
+      for (const int low : {0, 2}) fragments.push_back(bitcast<uint32_t>(decode_kv_bytes(codes, low, low + 1)));
+    }
+    return fragments;
+  }
+
+  /// Two steps that share a query fragment have sums of their own, in which only their own rows count.
+  Vals<float> scores(U32 chunk, F32 scale) {
     const Bytes keys = matrix_row(KvPage::keys, chunk);
-    const auto query_row = [&](U32 head) { return queries_.at(min(head, heads_ - 1), 0); };
-    std::vector<Vals<float>> halves(2, Vals<float>(4));
+    std::vector<Vals<float>> sums(4, Vals<float>(4));  // [odd][half of the tokens]
+    Vals<uint32_t> q;
     for (int d = 0; d < dim_; d += kStep) {
-      Vals<uint32_t> q;
-      Vals<uint32_t> b;
-      if (layout_.quantized()) {
-        // A lane gets four adjacent bytes of a key, so it takes the same four columns of the query.
-        q = (query_row(lane / 4) + lane % 4 * 8 + 2 * d).as<uint32_t>().load(2);
-        for (const U32& codes : load_matrices(keys + d, 2)) {
-          for (const int low : {0, 2}) b.push_back(bitcast<uint32_t>(decode_kv_bytes(codes, low, low + 1)));
-        }
-      } else {
-        q = load_matrices(query_row(lane % 8) + lane / 8 % 2 * 16 + 2 * d, 2);
-        b = load_matrices(keys + 2 * d, 4);
-      }
-      for (int i = 0; i < 2; ++i) halves[i] = mma({q[0], 0, q[1], 0}, slice(b, 2 * i, 2), halves[i]);
+      const int odd = layout_.quantized() ? 0 : d / kStep % 2;
+      if (odd == 0) q = query_fragment(d);
+      const Vals<uint32_t> b = key_fragments(keys, d);
+      for (int i = 0; i < 2; ++i) sums[2 * odd + i] = mma(q, slice(b, 2 * i, 2), sums[2 * odd + i]);
     }
     Vals<float> result;
     for (int i = 0; i < 4; ++i) {
-      F32 score = halves[i / 2][i % 2];
+      F32 score = sums[i / 2][i % 2] + sums[2 + i / 2][2 + i % 2];
       if (layout_.quantized()) score = score * shuffle(scale, token_of(i));
       if (p_.soft_cap) score = soft_capped(k_, score);
       const U32 token = chunk * kChunkTokens + token_of(i);

@@ -1,11 +1,18 @@
 #include "gpu/kernels/attention/decode_split.h"
 
+#include "gpu/kernels/common/knob.h"
 #include "gpu/kernels/common/math.h"
 
 namespace bitmill::gpu {
 namespace {
 
-constexpr int kMostRoundsUncut = 2;
+const int kMostRoundsUncut = knob("AT_UNCUT", 3);
+
+ContextPiece locate(const PagedCache& cache, U32 sequence) {
+  const U32 given = cache.position_of(sequence);
+  const U32 position = cache.checked(given);
+  return {sequence, given, position, cache.window_start(position)};
+}
 
 /// The sum over this lane and those before it.
 U32 running_sum(KernelBuilder& k, U32 value) {
@@ -49,10 +56,7 @@ void for_each_piece(KernelBuilder& k, const PagedCache& cache, U32 team, int tea
     });
 
     k.repeat([&] {
-      ContextPiece piece{.sequence = *next_sequence};
-      piece.given_position = cache.position_of(piece.sequence);
-      piece.position = cache.checked(piece.given_position);
-      piece.window_start = cache.window_start(piece.position);
+      ContextPiece piece = locate(cache, *next_sequence);
       const U32 start = *next_start;
       const U32 stop = start + length_at(piece.position);
       const Bool uncut = stop - start <= kMostRoundsUncut * round;
@@ -67,6 +71,19 @@ void for_each_piece(KernelBuilder& k, const PagedCache& cache, U32 team, int tea
       return stop < end;
     });
   });
+}
+
+void for_piece_of_only_sequence(KernelBuilder& k, const PagedCache& cache, U32 team, int teams, int round,
+                                const std::function<void(const ContextPiece&)>& body) {
+  ContextPiece piece = locate(cache, 0);
+  const U32 begin = piece.window_start / kChunkTokens;
+  const U32 end = piece.position / kChunkTokens + 1;
+  const U32 length = end - begin;
+  const U32 stretch = select(length <= kMostRoundsUncut * round, length, max(ceil_div(length, teams), U32(round)));
+  piece.first_chunk = begin + team * stretch;
+  piece.end_chunk = min(piece.first_chunk + stretch, end);
+  piece.count = ceil_div(length, stretch);
+  k.when(piece.first_chunk < end, [&] { body(piece); });
 }
 
 PartialResult join(const std::vector<PartialResult>& parts) {

@@ -26,6 +26,10 @@ struct ContextPiece {
 void for_each_piece(KernelBuilder& k, const PagedCache& cache, U32 team, int teams, int round,
                     const std::function<void(const ContextPiece&)>& body);
 
+/// The same for a batch of one, which needs no search.
+void for_piece_of_only_sequence(KernelBuilder& k, const PagedCache& cache, U32 team, int teams, int round,
+                                const std::function<void(const ContextPiece&)>& body);
+
 /// Some columns of the result over a part of the context: sums of values, with weights `exp2(score - peak)`.
 struct PartialResult {
   F32 peak;

@@ -10,7 +10,7 @@ namespace {
 constexpr int kWarps = kCopyThreads / kWarpSize;
 constexpr int kStep = 16;
 constexpr int kMostKeys = 64;
-constexpr int kMostSums = 320;     // columns of scores and of output that a warp has registers for
+constexpr int kMostSums = 288;     // columns of scores and of output that a warp has registers for
 constexpr int kMostColumns = 256;  // of the output, in one warp's registers
 
 struct FlashShape {

@@ -5,9 +5,10 @@
 
 namespace bitmill::gpu {
 
-PagedCache::PagedCache(KernelBuilder& k, const KvPage& layout, ir::Cache mode)
+PagedCache::PagedCache(KernelBuilder& k, const KvPage& layout, bool windowed, ir::Cache mode)
     : k_(k),
       layout_(layout),
+      windowed_(windowed),
       data_(k.global<uint8_t>("cache").with(mode)),
       pages_(k.scalar<uint32_t>("pages")),
       capacity_(k.scalar<uint32_t>("capacity")),
@@ -21,6 +22,7 @@ U32 PagedCache::checked(U32 position) const {
 }
 
 U32 PagedCache::window_start(U32 position) const {
+  if (!windowed_) return 0;
   const U32 window = k_.scalar<uint32_t>("window");
   return max(position + 1, window) - window;
 }

@@ -11,7 +11,7 @@ namespace bitmill::gpu {
 
 class PagedCache {
  public:
-  PagedCache(KernelBuilder& k, const KvPage& layout, ir::Cache mode = ir::Cache::normal);
+  PagedCache(KernelBuilder& k, const KvPage& layout, bool windowed = true, ir::Cache mode = ir::Cache::normal);
 
   /// The position of a row, as the caller gave it.
   [[nodiscard]] U32 position_of(U32 row) const;
@@ -33,6 +33,7 @@ class PagedCache {
  private:
   KernelBuilder& k_;
   KvPage layout_;
+  bool windowed_;
   Bytes data_;
   U32 pages_;
   U32 capacity_;

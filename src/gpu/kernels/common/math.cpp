@@ -101,8 +101,8 @@ Bool is_last_to_arrive(KernelBuilder& k, Ptr<uint32_t> counter, U32 parties, int
     k.fence();
     const U32 count = counter.atomic_add(1) + 1;
     k.when(count == parties, [&] {
-      counter.store(0);
       k.fence();
+      counter.store(0);  // after the fence, which would wait for it
     });
     arrived.store(count);
   });

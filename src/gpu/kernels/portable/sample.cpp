@@ -34,6 +34,8 @@ struct SampleProblem {
   [[nodiscard]] int pieces() const { return ceil_div(vocabulary, piece()); }
 };
 
+using Visitor = std::function<void(F32 logit, U32 token)>;
+
 struct Choice {
   U32 key;
   U32 token;
@@ -97,6 +99,39 @@ struct Settings {
   }
 };
 
+/// The few logits of each thread that reach some floor, in shared memory.
+class Shortlist {
+ public:
+  explicit Shortlist(KernelBuilder& k)
+      : k_(k),
+        slots_(k.shared<uint32_t>(2 * kSlots * kThreads) + k.thread_index() * 2),
+        count_(k.variable<uint32_t>()),
+        complete_(k.variable<bool>(false)) {}
+
+  void add(F32 logit, U32 token) const {
+    (slots_ + min(*count_, U32(kSlots - 1)) * (2 * kThreads)).store({bitcast<uint32_t>(logit), token});
+    count_.add(1);
+  }
+  void close() const { complete_.set(warp_max(*count_) <= kSlots); }
+
+  /// Whether it has been closed, and had room in every lane of the warp.
+  [[nodiscard]] Bool is_complete() const { return *complete_; }
+  void visit(const Visitor& visitor) const {
+    k_.loop(*count_, [&](U32 i) {
+      const Vals<uint32_t> entry = (slots_ + i * (2 * kThreads)).load(2);
+      visitor(bitcast<float>(entry[0]), entry[1]);
+    });
+  }
+
+ private:
+  static constexpr int kSlots = 4;
+
+  KernelBuilder& k_;
+  Ptr<uint32_t> slots_;
+  Var<uint32_t> count_;
+  Var<bool> complete_;
+};
+
 class Sampler {
  public:
   Sampler(KernelBuilder& k, const SampleProblem& p)
@@ -104,7 +139,8 @@ class Sampler {
         p_(p),
         logits_(TensorRef(k, "logits", p.logits).row(k.block_index())),
         summaries_(k.global<uint32_t>("summaries") + mul_wide(k.block_index(), p.pieces() * kSummaryWords)),
-        settings_(load_settings()) {}
+        settings_(load_settings()),
+        shortlist_(k) {}
 
   void summarize(U32 piece) const {
     const Ptr<uint32_t> summary = summaries_ + piece * kSummaryWords;
@@ -141,14 +177,12 @@ class Sampler {
       piece_top_ = select(has_piece(), score_of_key(largest[0]), -kInfinity);
       const F32 offset = settings_.score(piece_top_, top_);
       token.set(best_in_block(k_, {order_key(score_of_key(drawn[0]) + offset), drawn[1]}).token);
-      filter(token, bitcast<float>(drawn[2]) * exp2(offset));
+      k_.when(*token != best.token, [&] { filter(token, bitcast<float>(drawn[2]) * exp2(offset)); });
     });
     return *token;
   }
 
  private:
-  using Visitor = std::function<void(F32, U32)>;
-
   [[nodiscard]] Settings load_settings() const {
     Vals<uint32_t> words(kSampleSettingsWords);
     if (!p_.has_settings) return Settings(words);
@@ -179,7 +213,7 @@ class Sampler {
   }
 
   /// The block's walk over the pieces that have a logit of `floor` or more.
-  void scan(F32 floor, const Visitor& visitor) const {
+  void scan_pieces(F32 floor, const Visitor& visitor) const {
     const Var<uint32_t> pending = k_.variable(ballot(has_piece() & (piece_top_ >= floor)));
     k_.when(*pending != 0, [&] {
       k_.repeat([&] {
@@ -189,6 +223,11 @@ class Sampler {
         return *pending != 0;
       });
     });
+  }
+
+  /// Visits at least the logits of `floor` or more. Floors only rise, so a shortlist stays good.
+  void scan(F32 floor, const Visitor& visitor) const {
+    k_.when(shortlist_.is_complete(), [&] { shortlist_.visit(visitor); }, [&] { scan_pieces(floor, visitor); });
   }
 
   [[nodiscard]] F32 mass_from(F32 floor) const {
@@ -211,6 +250,11 @@ class Sampler {
     k_.when(rank <= p_.pieces(), [&] {
       bound.set(score_of_key(
           radix_select(k_, rank, 2, [&](const KeyCounter& count) { count(order_key(piece_top_), true); })));
+      const F32 least = *bound;
+      scan_pieces(least, [&](F32 logit, U32 token) {
+        k_.when(max(logit, -kInfinity) >= least, [&] { shortlist_.add(logit, token); });
+      });
+      shortlist_.close();
     });
     const F32 floor = *bound;
     return score_of_key(radix_select(k_, rank, 4, [&](const KeyCounter& count) {
@@ -247,9 +291,10 @@ class Sampler {
   KernelBuilder& k_;
   const SampleProblem& p_;
   TensorRef logits_;
-  Ptr<uint32_t>
-      summaries_;  // for each piece: key and token of its largest logit; from word 4, of its draw, and its mass
+  // For each piece: the key and token of its largest logit; from word 4, those of its draw, and its mass.
+  Ptr<uint32_t> summaries_;
   Settings settings_;
+  Shortlist shortlist_;
   F32 top_;        // the row's largest logit
   F32 piece_top_;  // the largest of this thread's piece
 };
