@@ -1,4 +1,5 @@
 // Sorting (token, slot) pairs by expert, and summing each token's results afterwards.
+#include "gpu/kernels/common/chain.h"
 #include "gpu/kernels/common/math.h"
 #include "gpu/kernels/common/tensor_ref.h"
 #include "gpu/kernels/matmul/packed.h"
@@ -11,6 +12,7 @@ struct SortProblem {
   int slots;
   int block_tokens;
   int threads;
+  bool in_chain;
 
   auto operator<=>(const SortProblem&) const = default;
 };
@@ -23,12 +25,10 @@ U32 inclusive_warp_scan(KernelBuilder& k, U32 value) {
 }
 
 // A counting sort in one block. Atomics make the order within an expert vary, which changes no pair's result.
-Kernel sort_pairs(const SortProblem& p, const Target& target) {
-  KernelBuilder k("sort_pairs", target, {p.threads});
+void sort_in_block(KernelBuilder& k, const SortProblem& p) {
   const int padded = round_up(p.experts, kWarpSize);
   const Ptr<uint32_t> counts = k.shared<uint32_t>(padded);
   const Ptr<uint32_t> next_place = k.shared<uint32_t>(padded);
-  k.release_next_kernel();
   k.loop(k.thread_index(), padded, p.threads, [&](U32 expert) { (counts + expert).store(0); });
   k.sync_block();
   k.await_previous_kernel();
@@ -73,6 +73,13 @@ Kernel sort_pairs(const SortProblem& p, const Target& target) {
           report_fault(k);
         });
   });
+}
+
+Kernel sort_pairs(const SortProblem& p, const Target& target) {
+  KernelBuilder k("sort_pairs", target, {p.threads, kChainBlocksPerSm});
+  k.release_next_kernel();
+  k.when(k.block_index() == 0, [&] { sort_in_block(k, p); }, [&] { k.await_previous_kernel(); });
+  if (p.in_chain) claim_half_of_sm(k);
   return k.finish();
 }
 
@@ -82,19 +89,16 @@ struct CombineProblem {
   TensorKind results;
   TensorKind y;
   bool accumulate;
+  bool in_chain;
 
   auto operator<=>(const CombineProblem&) const = default;
-  static constexpr int kThreads = 128;
+  static constexpr int kThreads = 256;
   static constexpr int kRun = 4;
+  [[nodiscard]] int blocks_a_row() const { return ceil_div(cols, kThreads * kRun); }
 };
 
-Kernel combine(const CombineProblem& p, const Target& target) {
+void combine_run(KernelBuilder& k, const CombineProblem& p, U32 token, U32 column) {
   constexpr int kRun = CombineProblem::kRun;
-  KernelBuilder k("combine", target, {CombineProblem::kThreads});
-  k.release_next_kernel();
-  k.await_previous_kernel();
-  const U32 token = k.block_index();
-  const U32 column = (k.block_index(1) * k.threads() + k.thread_index()) * kRun;
   const TensorRef y = TensorRef(k, "y", p.y).row(token);
   const Ptr<float> mix = k.global<float>("mix") + mul_wide(token, k.scalar<uint32_t>("mix_stride"));
   Vals<float> sums = p.accumulate ? y.load_within(column, kRun, p.cols) : Vals<float>(kRun);
@@ -105,12 +109,22 @@ Kernel combine(const CombineProblem& p, const Target& target) {
     for (int i = 0; i < kRun; ++i) sums[i] = fma(values[i], weight, sums[i]);
   }
   y.store_within(column, sums, p.cols);
+}
+
+Kernel combine(const CombineProblem& p, const Target& target) {
+  KernelBuilder k("combine", target, {CombineProblem::kThreads, kChainBlocksPerSm});
+  k.release_next_kernel();
+  k.await_previous_kernel();
+  const U32 token = k.block_index() / p.blocks_a_row();
+  const U32 run = k.block_index() % p.blocks_a_row() * k.threads() + k.thread_index();
+  k.when(token < k.scalar<uint32_t>("tokens"), [&] { combine_run(k, p, token, run * CombineProblem::kRun); });
+  if (p.in_chain) claim_half_of_sm(k);
   return k.finish();
 }
 
 }  // namespace
 
-ExpertGroups lower_sort(const Tensor& ids, int64_t experts, int block_tokens, Plan& plan) {
+ExpertGroups lower_sort(const Tensor& ids, int64_t experts, int block_tokens, bool in_chain, Plan& plan) {
   const int64_t pairs = ids.rows * ids.cols;
   ExpertGroups groups{.most_blocks = std::min(pairs, pairs / block_tokens + experts)};
   groups.block_count = plan.scratch(4);
@@ -120,15 +134,18 @@ ExpertGroups lower_sort(const Tensor& ids, int64_t experts, int block_tokens, Pl
   Args args;
   args.tensor("ids", ids).integer("pair_count", pairs).pointer("block_count", groups.block_count);
   args.pointer("blocks", groups.blocks).pointer("pairs", groups.pairs).pointer("places", groups.places);
-  const SortProblem p{static_cast<int>(experts), static_cast<int>(ids.cols), block_tokens, pairs <= 512 ? 256 : 1024};
-  plan.launch(sort_pairs, p, {}, std::move(args));
+  const SortProblem p{static_cast<int>(experts), static_cast<int>(ids.cols), block_tokens, pairs <= 512 ? 256 : 1024,
+                      in_chain};
+  plan.launch(sort_pairs, p, {in_chain ? plan.target().sm_count : 1}, std::move(args));
   return groups;
 }
 
-void lower_combine(const Tensor& results, const Tensor& mix, const Tensor& y, bool accumulate, Plan& plan) {
-  const CombineProblem p{static_cast<int>(y.cols), static_cast<int>(mix.cols), results, y, accumulate};
-  plan.launch(combine, p, {y.rows, ceil_div(y.cols, CombineProblem::kThreads * CombineProblem::kRun)},
-              Args().tensor("results", results).tensor("mix", mix).tensor("y", y));
+void lower_combine(const Tensor& results, const Tensor& mix, const Tensor& y, bool accumulate, bool in_chain,
+                   Plan& plan) {
+  const CombineProblem p{static_cast<int>(y.cols), static_cast<int>(mix.cols), results, y, accumulate, in_chain};
+  const int64_t blocks = y.rows * p.blocks_a_row();
+  plan.launch(combine, p, {in_chain ? round_up(blocks, plan.target().sm_count) : blocks},
+              Args().tensor("results", results).tensor("mix", mix).tensor("y", y).integer("tokens", y.rows));
 }
 
 }  // namespace bitmill::gpu

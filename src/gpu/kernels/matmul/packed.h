@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "gpu/kernels/tiles/weights.h"
+#include "gpu/lang/value.h"
 #include "ops/ops.h"
 
 namespace bitmill::gpu {
@@ -21,10 +22,23 @@ struct ExpertGroups {
   std::byte* places = nullptr;  // [pair]: its place, or -1 if its id is out of range
 };
 
-ExpertGroups lower_sort(const Tensor& ids, int64_t experts, int block_tokens, Plan& plan);
+ExpertGroups lower_sort(const Tensor& ids, int64_t experts, int block_tokens, bool in_chain, Plan& plan);
 
 /// y[t] (+)= the sum over j of mix[t][j] * results[t * k + j].
-void lower_combine(const Tensor& results, const Tensor& mix, const Tensor& y, bool accumulate, Plan& plan);
+void lower_combine(const Tensor& results, const Tensor& mix, const Tensor& y, bool accumulate, bool in_chain,
+                   Plan& plan);
+
+/// The power of two that takes a magnitude, given as its bits, to between 2^14 and 2^15, and its inverse.
+struct HalfRange {
+  F32 scale;
+  F32 factor;
+
+  explicit HalfRange(U32 largest) {
+    const U32 exponent = max(largest >> 23, 32);  // biased by 127
+    scale = bitcast<float>((2 * 127 + 14 - exponent) << 23);
+    factor = bitcast<float>((exponent - 14) << 23);
+  }
+};
 
 struct PackFormat {
   int tile_cols = 0;
@@ -39,6 +53,8 @@ struct Packed {
   std::byte* values = nullptr;
   std::byte* factors = nullptr;  // f32 [place]
   std::optional<ExpertGroups> groups;
+  /// A decode batch: bound by memory, and so run with the footprint of chain.h.
+  bool in_chain = false;
 };
 
 /// With expert ids it sorts first, and sets y's row to zero for a pair whose id is out of range. The op has no mix.

@@ -2,6 +2,7 @@
 //
 //   weights        rows    kernels
 //   tiles          1       streaming
+//   tiles          to 8    make fragments, batch
 //   tiles          more    (sort,) pack, tiled (, combine)
 //   file layout    few     file matvec
 //   file layout    many    f32: f32 matmul; others: repack a slab into scratch, then as for tiles
@@ -9,6 +10,7 @@
 
 #include "gpu/kernels/common/knob.h"
 #include "gpu/kernels/lower.h"
+#include "gpu/kernels/matmul/batch.h"
 #include "gpu/kernels/matmul/streaming.h"
 #include "gpu/kernels/matmul/tiled.h"
 #include "gpu/kernels/portable/file_matmul.h"
@@ -38,6 +40,16 @@ bool streams_experts(const Matmul& op, const Segment& segment) {
   return op.x.rows == pairs && !op.norm && !segment.gated && op.activation == Activation::none;
 }
 
+/// Returns false, having planned nothing, unless a streaming kernel can take all the segments in one launch.
+bool lower_few_rows(const Matmul& op, std::span<const Segment> segments, Plan& plan) {
+  if (op.x.rows > knob("BM_BATCH", kBatchRows) || !std::ranges::all_of(segments, is_tiled)) return false;
+  if (op.x.rows == 1 && lower_streaming(op, segments, plan)) return true;
+  const auto width = [](const Segment& segment) { return segment.tiles->cols(); };
+  if (std::ranges::adjacent_find(segments, std::not_equal_to(), width) != segments.end()) return false;
+  lower_batch(op, segments, plan);
+  return true;
+}
+
 class MatmulLowering {
  public:
   explicit MatmulLowering(Plan& plan) : plan_(plan) {}
@@ -46,15 +58,15 @@ class MatmulLowering {
   void lower(const Matmul& op, Segment segment) {
     segment.first_output = 0;
     if (!segment.tiles) return from_file_layout(op, segment);
-    const bool streams = op.expert_ids ? streams_experts(op, segment) : op.x.rows == 1;
-    if (streams && lower_streaming(op, {&segment, 1}, plan_)) return;
+    if (!op.expert_ids && lower_few_rows(op, {&segment, 1}, plan_)) return;
+    if (op.expert_ids && streams_experts(op, segment) && lower_streaming(op, {&segment, 1}, plan_)) return;
     if (!op.expert_mix) return tiled(op, segment);
     Matmul each = op;
     each.y = plan_.scratch_tensor(DType::f32, op.expert_ids.rows * op.expert_ids.cols, op.y.cols);
     each.expert_mix = {};
     each.accumulate = false;
     tiled(each, segment);
-    lower_combine(each.y, op.expert_mix, op.y, op.accumulate, plan_);
+    lower_combine(each.y, op.expert_mix, op.y, op.accumulate, packed_ && packed_->in_chain, plan_);
   }
 
  private:
@@ -101,10 +113,11 @@ void lower(const Matmul& op, Plan& plan) {
   std::vector<Segment> segments = segments_of(op.w);
   if (!op.expert_ids) {
     for (Segment& segment : segments) segment = segment.expert(op.w.expert);
-    if (op.x.rows == 1 && std::ranges::all_of(segments, is_tiled) && lower_streaming(op, segments, plan)) return;
+    if (lower_few_rows(op, segments, plan)) return;
   }
   MatmulLowering lowering(plan);
-  for (const Segment& segment : segments) lowering.lower(narrowed(op, segment.first_output, segment.outputs()), segment);
+  for (const Segment& segment : segments)
+    lowering.lower(narrowed(op, segment.first_output, segment.outputs()), segment);
 }
 
 }  // namespace bitmill::gpu

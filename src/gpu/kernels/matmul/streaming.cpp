@@ -9,29 +9,17 @@
 #include "gpu/kernels/common/knob.h"
 #include "gpu/kernels/common/ring.h"
 #include "gpu/kernels/matmul/epilogue.h"
+#include "gpu/kernels/matmul/parts.h"
 #include "gpu/kernels/matmul/tile_dot.h"
 
 namespace bitmill::gpu {
 namespace {
-
-constexpr int kMostRowTiles = 32;  // for one block, since their partial sums are kept in shared memory
 
 /// A token's experts act as one matrix.
 enum class Experts {
   none,
   stacked,       // one above another: the slots share x, and each has its own outputs
   side_by_side,  // each slot has its own x, weighted by its mix, and the outputs add up
-};
-
-/// A segment, and the blocks that work on it.
-struct Part {
-  TileLayout layout;
-  int outputs = 0;
-  int first_output = 0;
-  int blocks = 0;
-  int stages = 0;
-
-  auto operator<=>(const Part&) const = default;
 };
 
 struct Problem {
@@ -43,14 +31,13 @@ struct Problem {
   Epilogue epilogue;
   Experts experts = Experts::none;
   int slots = 1;
-  int l2_tiles = 0;
 
   auto operator<=>(const Problem&) const = default;
 };
 
 /// A part's sizes in tiles, and its places in shared memory, which starts with the rings.
 struct Geometry {
-  int expert_rows, expert_cols, rows, cols;
+  int expert_rows, expert_cols, cols;
   int most_rows;  // of any one block
   int partials;   // the warps that add to one row
   int x_at, partials_at, squares_at, barriers_at, shared_bytes;
@@ -58,9 +45,8 @@ struct Geometry {
   Geometry(const Problem& p, const Part& part)
       : expert_rows(ceil_div(part.outputs, p.epilogue.outputs_a_tile())),
         expert_cols(part.layout.k_tiles(p.cols)),
-        rows(expert_rows * (p.experts == Experts::stacked ? p.slots : 1)),
         cols(expert_cols * (p.experts == Experts::side_by_side ? p.slots : 1)),
-        most_rows(ceil_div(rows, std::max(part.blocks, 1))),
+        most_rows(part.most_rows()),
         partials(std::min(cols, p.warps)),
         x_at(round_up(p.warps * part.stages * part.layout.bytes(), 128)),
         partials_at(x_at + TileDot::shared_bytes(part.layout, cols)),
@@ -71,16 +57,17 @@ struct Geometry {
 
 class PartProgram {
  public:
-  PartProgram(KernelBuilder& k, const Problem& p, int index, U32 block, Bytes shared)
+  PartProgram(KernelBuilder& k, const Problem& p, const OwnPart& own, Bytes shared)
       : k_(k),
         p_(p),
-        part_(p.parts[index]),
-        name_("w" + std::to_string(index)),
+        part_(own.part),
+        tiles_(own.tiles),
+        scale_(own.scale),
         at_(p, part_),
         shared_(shared),
         token_(k.block_index(1)),
-        first_row_(block * at_.rows / part_.blocks),
-        row_count_((block + 1) * at_.rows / part_.blocks - first_row_),
+        first_row_(own.first_row),
+        row_count_(own.row_count),
         barriers_(Mbarrier(shared + at_.barriers_at)[k.warp() * part_.stages]),
         dot_(k, part_.layout, at_.cols, shared + at_.x_at) {}
 
@@ -143,14 +130,13 @@ class PartProgram {
 
   /// The block's `index`-th tile.
   Bytes tile_address(U32 index) {
-    const Bytes tiles = k_.global<uint8_t>(name_).with(ir::Cache::once);
     const int bytes = part_.layout.bytes();
-    if (p_.experts == Experts::none) return tiles + mul_wide(first_row_ * at_.cols + index, bytes);
+    if (p_.experts == Experts::none) return tiles_ + mul_wide(first_row_ * at_.cols + index, bytes);
     const U32 row = first_row_ + index / at_.cols;
     const U32 col = index % at_.cols;
     const U32 expert = shuffle(expert_, p_.experts == Experts::stacked ? row / at_.expert_rows : col / at_.expert_cols);
     const U32 tile = (expert * at_.expert_rows + row % at_.expert_rows) * at_.expert_cols + col % at_.expert_cols;
-    return tiles + mul_wide(tile, bytes);
+    return tiles_ + mul_wide(tile, bytes);
   }
 
   void fetch_tile(U32 index, U32 stage) {
@@ -160,11 +146,6 @@ class PartProgram {
 
   void fill_ring() {
     k_.loop(part_.stages, [&](U32 stage) { fetch_tile(k_.warp() + stage * p_.warps, stage); });
-    if (p_.l2_tiles > 0 && p_.experts == Experts::none) {
-      const U32 index = k_.warp() + (k_.lane() + part_.stages) * p_.warps;
-      k_.when((k_.lane() < p_.l2_tiles) & (index < tile_count()),
-              [&] { prefetch_l2(tile_address(index), part_.layout.bytes()); });
-    }
   }
 
   [[nodiscard]] U32 run_of(int pass) const { return k_.thread_index() + pass * k_.threads(); }
@@ -205,10 +186,9 @@ class PartProgram {
   }
 
   F32 output_factor() {
-    const F32 scale = k_.scalar<float>(name_ + "_scale");
-    if (!p_.norm) return scale;
+    if (!p_.norm) return scale_;
     const F32 squares = sum(floats_at(at_.squares_at).load(p_.warps));
-    return scale * rsqrt(fma(squares, 1 / static_cast<float>(p_.cols), k_.scalar<float>("eps")));
+    return scale_ * rsqrt(fma(squares, 1 / static_cast<float>(p_.cols), k_.scalar<float>("eps")));
   }
 
   void multiply() {
@@ -291,7 +271,8 @@ class PartProgram {
   KernelBuilder& k_;
   const Problem& p_;
   const Part& part_;
-  std::string name_;
+  Bytes tiles_;
+  F32 scale_;
   Geometry at_;
   Bytes shared_;
   U32 token_;
@@ -310,32 +291,9 @@ Kernel streaming_matmul(const Problem& p, const Target& target) {
   for (const Part& part : p.parts) bytes = std::max(bytes, Geometry(p, part).shared_bytes);
   const Bytes shared = k.shared<uint8_t>(bytes, 128);
   k.release_next_kernel();
-  const auto run_from = [&](const auto& self, int index, int first_block) -> void {
-    const int end = first_block + p.parts[index].blocks;
-    k.when(
-        index + 1 == std::ssize(p.parts) ? Bool(true) : k.block_index() < end,
-        [&] { PartProgram(k, p, index, k.block_index() - first_block, shared).run(); },
-        [&] { self(self, index + 1, end); });
-  };
-  run_from(run_from, 0, 0);
+  in_own_part(k, p.parts, [&](const OwnPart& own) { PartProgram(k, p, own, shared).run(); });
   claim_half_of_sm(k);
   return k.finish();
-}
-
-/// Gives each next block to the part whose busiest block has the most bytes to read.
-void share_blocks(Problem& p, int sm_count) {
-  const auto load = [&](const Part& part) {
-    const Geometry at(p, part);
-    return int64_t{at.most_rows} * at.cols * part.layout.bytes();
-  };
-  int given = 0;
-  for (Part& part : p.parts) {
-    part.blocks = ceil_div(Geometry(p, part).rows, kMostRowTiles);
-    given += part.blocks;
-  }
-  for (int spare = round_up(given, sm_count) - given; spare > 0; --spare) {
-    ++(p.parts.size() == 1 ? p.parts.begin() : std::ranges::max_element(p.parts, {}, load))->blocks;
-  }
 }
 
 bool choose_stages(Problem& p, const Target& target) {
@@ -357,8 +315,7 @@ bool lower_streaming(const Matmul& op, std::span<const Segment> segments, Plan& 
             .warps = knob("BM_WARPS", 8),
             .x = op.x,
             .norm = op.norm.weight,
-            .epilogue = {op, segments[0].gated},
-            .l2_tiles = knob("BM_L2", 0)};
+            .epilogue = {op, segments[0].gated}};
   Args args;
   args.tensor("x", op.x).tensor("y", op.y).tensor("norm", op.norm.weight).real("eps", op.norm.eps);
   args.pointer("bias", op.bias.data).tensor("ids", op.expert_ids).tensor("mix", op.expert_mix);
@@ -367,16 +324,11 @@ bool lower_streaming(const Matmul& op, std::span<const Segment> segments, Plan& 
     p.slots = static_cast<int>(op.expert_ids.cols);
     args.integer("experts", segments[0].experts);
   }
-  for (const Segment& segment : segments) {
-    const std::string name = "w" + std::to_string(p.parts.size());
-    args.pointer(name, segment.matrix.streams[0]).real(name + "_scale", segment.matrix.scale);
-    p.parts.push_back({*segment.tiles, static_cast<int>(segment.outputs()), static_cast<int>(segment.first_output)});
-  }
-  share_blocks(p, plan.target().sm_count);
+  p.parts = make_parts(segments, p.experts == Experts::stacked ? p.slots : 1, plan.target().sm_count, args);
   if (!choose_stages(p, plan.target())) return false;
-  int blocks = 0;
-  for (const Part& part : p.parts) blocks += part.blocks;
-  plan.launch(streaming_matmul, std::move(p), {blocks, op.expert_ids ? op.expert_ids.rows : op.x.rows}, std::move(args));
+  const int blocks = total_blocks(p.parts);
+  plan.launch(streaming_matmul, std::move(p), {blocks, op.expert_ids ? op.expert_ids.rows : op.x.rows},
+              std::move(args));
   return true;
 }
 

@@ -26,9 +26,12 @@ struct Problem {
   bool split = false;
   bool grouped = false;
   bool transient = false;
+  bool in_chain = false;
   Epilogue epilogue;
   int in_flight = 0;
   int ring_kb = 0;
+  int fetchers = 0;
+  bool use_mma = false;
 
   auto operator<=>(const Problem&) const = default;
 
@@ -36,8 +39,6 @@ struct Problem {
   [[nodiscard]] int job_tiles() const { return kTiledWarps * tiles_a_warp; }
   [[nodiscard]] int row_blocks() const { return ceil_div(row_tiles(), job_tiles()); }
   [[nodiscard]] int sums() const { return packed.block_tokens / 2; }  // of one tile, in each lane
-  /// A decode batch is bound by memory, and shares each SM with the kernels before and after it.
-  [[nodiscard]] bool in_chain() const { return packed.block_tokens <= 32 && tiles_a_warp == 1; }
   [[nodiscard]] int steps_a_tile() const { return layout.cols() / 16; }
   /// As many as are decoded together. The registers hold two such batches of four fragments.
   [[nodiscard]] int steps_at_once() const { return kStepsAPiece / tiles_a_warp; }
@@ -54,25 +55,25 @@ struct Pipe {
   Mbarrier full;
   Mbarrier free;
 
-  Pipe(KernelBuilder& k, int stage_count, int bytes, int alignment)
+  Pipe(KernelBuilder& k, int stage_count, int bytes, int alignment, int fetchers)
       : stages(stage_count),
         stage_bytes(bytes),
         memory(k.shared<uint8_t>(stages * bytes, alignment)),
         full(Mbarrier::allocate(k, stages)),
         free(Mbarrier::allocate(k, stages)) {
     k.when(k.thread_index() < stages, [&] {
-      full[k.thread_index()].init(fetch_arrivals(k.target()));
+      full[k.thread_index()].init(fetchers * fetch_arrivals(k.target()));
       free[k.thread_index()].init(kTiledWarps);
     });
   }
 
   [[nodiscard]] Bytes at(U32 stage) const { return memory + stage * stage_bytes; }
 
-  void push(KernelBuilder& k, const RingCursor& cursor, Bytes from, int bytes, U32 count = 1,
+  void push(KernelBuilder& k, const RingCursor& cursor, Bytes from, int bytes, U32 first = 0, U32 count = 1,
             int64_t stride = 0) const {
     const U32 stage = cursor.stage();
     free[stage].await(cursor.parity() ^ 1);
-    fetch(k, full[stage], at(stage), from, bytes, count, stride);
+    fetch(k, full[stage], at(stage) + first * bytes, from, bytes, count, stride);
     cursor.advance();
   }
 
@@ -106,21 +107,23 @@ class TiledProgram {
   TiledProgram(KernelBuilder& k, const Problem& p, int x_stages, int w_stages)
       : k_(k),
         p_(p),
-        x_(k, x_stages, p.pieces_a_stage() * p.piece_bytes(), 1024),
-        w_(k, w_stages, p.job_tiles() * p.layout.bytes(), 128) {}
+        x_(k, x_stages, p.pieces_a_stage() * p.piece_bytes(), 1024, 1),
+        w_(k, w_stages, p.job_tiles() * p.layout.bytes(), 128, p.fetchers) {}
 
-  void fetch_weights() {
+  void fetch_weights(U32 fetcher) {
     const bool starts_early = !p_.grouped && !p_.transient;
     if (!starts_early) k_.await_previous_kernel();
     const RingCursor cursor(k_, w_.stages);
     const int bytes = p_.layout.bytes();
     const Bytes tiles =
-        k_.global<uint8_t>("w").with(p_.in_chain() && !p_.transient ? ir::Cache::once : ir::Cache::normal);
+        k_.global<uint8_t>("w").with(p_.in_chain && !p_.transient ? ir::Cache::once : ir::Cache::normal);
     for_each_job([&](const Job& job) {
-      const U32 first = (job.expert * p_.row_tiles() + job.first_row_tile) * p_.k_tiles;
-      const U32 count = min(p_.row_tiles() - job.first_row_tile, p_.job_tiles());
+      const U32 rows = min(p_.row_tiles() - job.first_row_tile, p_.job_tiles());
+      const U32 row = fetcher * rows / p_.fetchers;
+      const U32 count = (fetcher + 1) * rows / p_.fetchers - row;
+      const U32 first = (job.expert * p_.row_tiles() + job.first_row_tile + row) * p_.k_tiles;
       k_.loop(job.first_k_tile, job.end_k_tile, 1, [&](U32 k_tile) {
-        w_.push(k_, cursor, tiles + mul_wide(first + k_tile, bytes), bytes, count, int64_t{p_.k_tiles} * bytes);
+        w_.push(k_, cursor, tiles + mul_wide(first + k_tile, bytes), bytes, row, count, int64_t{p_.k_tiles} * bytes);
       });
     });
     if (starts_early) k_.await_previous_kernel();
@@ -159,9 +162,10 @@ class TiledProgram {
   }
 
  private:
+  [[nodiscard]] bool uses_wgmma() const { return k_.target().is_hopper() && !p_.use_mma; }
   /// Whether fragments are decoded while the tensor cores work on those before them.
   [[nodiscard]] bool overlaps() const {
-    return k_.target().is_hopper() && p_.in_flight > 0 && p_.steps_a_tile() > p_.steps_at_once();
+    return uses_wgmma() && p_.in_flight > 0 && p_.steps_a_tile() > p_.steps_at_once();
   }
 
   // Blocks that run together share what is smaller: the rows of weights, or with experts a token block.
@@ -211,10 +215,10 @@ class TiledProgram {
       const U32 previous = *x_stage;
       if (new_stage) x_stage.set(x_.pop(x_cursor));
       const Bytes x = x_.at(*x_stage) + first % steps_a_stage / kStepsAPiece * p_.piece_bytes();
-      k_.target().is_hopper() ? multiply_with_wgmma(fragments, x, first % kStepsAPiece, sums)
-                              : multiply_with_mma(fragments, x, sums);
+      uses_wgmma() ? multiply_with_wgmma(fragments, x, first % kStepsAPiece, sums)
+                   : multiply_with_mma(fragments, x, sums);
       if (end == p_.steps_a_tile()) w_.release(k_, w_stage);
-      if (k_.target().is_hopper()) await_wgmma(k_, overlaps() ? 1 : 0);
+      if (uses_wgmma()) await_wgmma(k_, overlaps() ? 1 : 0);
       if (overlaps() && new_stage) x_.release(k_, previous, first == 0 ? !is_first : Bool(true));
       if (!overlaps() && end % steps_a_stage == 0) x_.release(k_, *x_stage);
     }
@@ -332,13 +336,13 @@ class TiledProgram {
 
 Kernel tiled_matmul(const Problem& p, const Target& target) {
   // Registers can move only between groups of four warps, so a big job pays for two idle ones.
-  const bool trades_registers = target.is_hopper() && !p.in_chain();
-  const int threads = kConsumers + (trades_registers ? 4 : 2) * kWarpSize;
-  KernelBuilder k("tiled_matmul", target, {threads, target.is_hopper() && p.in_chain() ? kChainBlocksPerSm : 1});
+  const bool trades_registers = target.is_hopper() && !p.in_chain;
+  const int threads = kConsumers + 4 * kWarpSize;
+  KernelBuilder k("tiled_matmul", target, {threads, target.is_hopper() && p.in_chain ? kChainBlocksPerSm : 1});
 
   // The two rings get about the same reach along K.
   const int room =
-      std::min(p.ring_kb << 10, (p.in_chain() ? chain_shared_bytes(target) : target.shared_bytes_per_block) - 1024);
+      std::min(p.ring_kb << 10, (p.in_chain ? chain_shared_bytes(target) : target.shared_bytes_per_block) - 1024);
   const int x_bytes = p.pieces_a_stage() * p.piece_bytes();
   const int w_bytes = p.job_tiles() * p.layout.bytes();
   const int w_stages = std::clamp(room / (w_bytes + p.pieces_a_tile() * p.piece_bytes()), 2, 8);
@@ -356,14 +360,14 @@ Kernel tiled_matmul(const Problem& p, const Target& target) {
       [&] {
         if (trades_registers) lower_register_count(k, 40);
         k.when(
-            k.warp() == kTiledWarps, [&] { program.fetch_weights(); },
+            k.warp() < kTiledWarps + p.fetchers, [&] { program.fetch_weights(k.warp() - kTiledWarps); },
             [&] {
               k.when(
-                  k.warp() == kTiledWarps + 1, [&] { program.fetch_activations(); },
+                  k.warp() == kTiledWarps + 3, [&] { program.fetch_activations(); },
                   [&] { k.await_previous_kernel(); });
             });
       });
-  if (p.in_chain()) claim_half_of_sm(k);
+  if (p.in_chain) claim_half_of_sm(k);
   return k.finish();
 }
 
@@ -378,9 +382,12 @@ void lower_tiled(const Matmul& op, const Segment& segment, const Packed& packed,
                   .split = shape.splits > 1,
                   .grouped = packed.groups.has_value(),
                   .transient = segment.transient,
+                  .in_chain = packed.in_chain,
                   .epilogue = {op, segment.gated},
                   .in_flight = knob("BM_IN_FLIGHT", 1),
-                  .ring_kb = knob("BM_TILED_KB", 256)};
+                  .ring_kb = knob("BM_TILED_KB", 256),
+                  .fetchers = knob("BM_FETCHERS", 3),
+                  .use_mma = knob("BM_MMA", 0) != 0 && packed.in_chain};
   const int64_t token_blocks = packed.groups ? packed.groups->most_blocks : ceil_div(op.y.rows, shape.block_tokens);
   const int64_t output_blocks = token_blocks * p.row_blocks();
   Args args;
