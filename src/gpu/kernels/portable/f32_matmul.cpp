@@ -22,8 +22,8 @@ constexpr int kChunk = 4;  // floats in one copy or shared load
 struct Tiling {
   int thread_m, thread_n;
   int warps_m, warps_n, splits;
-  int depth;             // of K in one stage
-  int cost;              // of one multiply-add, in percent
+  int depth;  // of K in one stage
+  int cost;   // of one multiply-add, in percent
 
   auto operator<=>(const Tiling&) const = default;
 
@@ -35,8 +35,9 @@ struct Tiling {
   [[nodiscard]] int stage_floats() const { return (m() + n()) * pitch(); }
 };
 
-constexpr std::array kTilings{Tiling{8, 16, 4, 1, 1, 16, 100}, Tiling{8, 8, 2, 1, 4, 64, 110},
-  Tiling{8, 8, 1, 1, 8, 64, 120}, Tiling{8, 4, 1, 1, 8, 64, 140}, Tiling{4, 4, 1, 1, 8, 128, 180}};
+constexpr std::array kTilings{Tiling{8, 8, 4, 2, 1, 16, 100}, Tiling{8, 8, 2, 1, 4, 64, 110},
+                              Tiling{8, 8, 1, 1, 8, 64, 120}, Tiling{8, 4, 1, 1, 8, 64, 140},
+                              Tiling{4, 4, 1, 1, 8, 128, 180}};
 
 struct GemmProblem {
   Tiling tiling;
@@ -89,21 +90,23 @@ class StageLoader {
   std::vector<TensorRef> sources_;
 };
 
-/// `a` and `b` are the thread's first rows in a stage, at its warp's part of K.
-void multiply_stage(const Tiling& t, Ptr<float> a, Ptr<float> b, const Vars<float>& totals) {
-  Vals<float> sums = read(totals);
-  for (int depth = 0; depth < t.depth / t.splits; depth += kChunk) {
-    std::vector<Vals<float>> rows;
-    for (int i = 0; i < t.thread_m; ++i) rows.push_back((a + depth + i * kLanesM * t.pitch()).load(kChunk));
+/// `a` and `b` are the thread's first rows in a stage, at its warp's part of K. The loop is not unrolled, because ptxas
+/// would then finish one column after another, with all of `a` in registers.
+void multiply_stage(KernelBuilder& k, const Tiling& t, Ptr<float> a, Ptr<float> b, const Vars<float>& totals) {
+  k.loop(0, t.depth / t.splits, kChunk, [&](U32 depth) {
+    Vals<float> sums = read(totals);
+    std::vector<Vals<float>> rows(t.thread_m);
+    for (int i = 0; i < t.thread_m; ++i) rows[i] = (a + depth + i * kLanesM * t.pitch()).load(kChunk);
     for (int j = 0; j < t.thread_n; ++j) {
       const Vals<float> column = (b + depth + j * kLanesN * t.pitch()).load(kChunk);
       for (int c = 0; c < kChunk; ++c) {
-        for (int i = 0; i < t.thread_m; ++i)
+        for (int i = 0; i < t.thread_m; ++i) {
           sums[i * t.thread_n + j] = fma(rows[i][c], column[c], sums[i * t.thread_n + j]);
+        }
       }
     }
-  }
-  assign(totals, sums);
+    assign(totals, sums);
+  });
 }
 
 /// Adds up the splits' tiles of sums, which lie one after another in shared memory, and finishes them.
@@ -131,7 +134,10 @@ void store_tile(KernelBuilder& k, const GemmProblem& p, Ptr<float> sums, int pit
 
 Kernel f32_matmul(const GemmProblem& p, const Target& target) {
   const Tiling& t = p.tiling;
-  KernelBuilder k("f32_matmul", target, {.threads = t.threads(), .blocks_per_sm = t.splits == 1 && t.thread_n == 8 ? 2 : 1});
+  KernelBuilder k("f32_matmul", target,
+                  {.threads = t.threads(),
+                   .blocks_per_sm =
+                       t.splits == 1 && t.thread_n == 8 && p.x.aligned && p.w.aligned && p.cols % kChunk == 0 ? 2 : 1});
   k.release_next_kernel();
   const int stages = std::min(4, chain_shared_bytes(target) / (4 * t.stage_floats()));
   const int sums_pitch = t.n() + kLanesN;
@@ -172,7 +178,7 @@ Kernel f32_matmul(const GemmProblem& p, const Target& target) {
     await_copies(k, stages - 2);
     k.sync_block();
     fetch(step + (stages - 1));
-    multiply_stage(t, stage(step) + a, stage(step) + b, sums);
+    multiply_stage(k, t, stage(step) + a, stage(step) + b, sums);
   });
 
   k.sync_block();
@@ -212,7 +218,8 @@ void lower_f32_matmul(const Matmul& op, const FileWeights& weights, Plan& plan) 
     return ceil_div(tiles(t), plan.target().sm_count) * t.m() * t.n() * t.cost;
   });
   if (const char* t = std::getenv("MM_TILE")) {  // TEMPORARY
-    std::sscanf(t, "%d,%d,%d,%d,%d,%d", &tiling.thread_m, &tiling.thread_n, &tiling.warps_m, &tiling.warps_n, &tiling.splits, &tiling.depth);
+    std::sscanf(t, "%d,%d,%d,%d,%d,%d", &tiling.thread_m, &tiling.thread_n, &tiling.warps_m, &tiling.warps_n,
+                &tiling.splits, &tiling.depth);
   }
   const GemmProblem problem{tiling,        matrix.cols,  x, w, op.y, static_cast<bool>(op.bias), weights.gated,
                             op.accumulate, op.activation};
