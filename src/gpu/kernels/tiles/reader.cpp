@@ -132,10 +132,11 @@ F16x2 TileReader::weight_pair(int column, int half, U32 exponents) {
   const auto range = static_cast<float>(std::bit_floor(static_cast<unsigned>(largest)));
   const float step = 1 / (range * static_cast<float>(byte_factor(half)));
   const U32 biased = permute(bytes(column / 4, half), exponents, column % 4 == 0 ? 0x4140 : 0x4342);
-  const F16x2 codes =
-      fma(bitcast<HalfPair>(biased), both(step), both(-1024 * step - static_cast<float>(layout_.code_bias()) / range));
-  const F16x2 factor = both(scale(half, group) * (range * f.code.unit));
-  return f.min ? fma(codes, factor, both(min(half, group))) : codes * factor;
+  // Codes with a min count from their middle. From 0, the two terms are larger than their sum, and so are their errors.
+  const float middle = f.min ? 1 : static_cast<float>(layout_.code_bias()) / range;
+  const F16x2 codes = fma(bitcast<HalfPair>(biased), both(step), both(-1024 * step - middle));
+  const F32 factor = scale(half, group) * (range * f.code.unit);
+  return f.min ? fma(codes, both(factor), both(min(half, group) + factor)) : codes * both(factor);
 }
 
 Vals<uint32_t> TileReader::fragment(int step, ir::MmaKind kind, U32 exponents) {
