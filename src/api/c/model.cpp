@@ -124,7 +124,8 @@ bitmill_status bitmill_generate(bitmill_model* model, const int32_t* prompt, siz
                                 const bitmill_generate_options* options, int32_t** tokens, size_t* count,
                                 int32_t* stop) {
   return guarded([&] {
-    const auto result = tokens == nullptr && count == nullptr ? std::nullopt : std::optional(token_result(tokens, count));
+    const bool wants_tokens = tokens != nullptr || count != nullptr;
+    if (wants_tokens) token_result(tokens, count);  // clears them
     const auto o = read_options(options, BITMILL_GENERATE_OPTIONS_INIT);
     const auto on_text = [&](std::string_view text) {
       return o.on_text == nullptr || o.on_text(o.user, text.data(), text.size()) != 0;
@@ -137,7 +138,7 @@ bitmill_status bitmill_generate(bitmill_model* model, const int32_t* prompt, siz
                                    .seed = setting<uint64_t>(o.seed),
                                    .ignore_end_tokens = o.ignore_end_tokens != 0};
     const Generation generation = cpp(model).generate(array_of(prompt, prompt_count, "the prompt"), settings, on_text);
-    if (result) result->give(generation.tokens);
+    if (wants_tokens) token_result(tokens, count).give(generation.tokens);
     if (stop != nullptr) *stop = static_cast<int32_t>(generation.stop);
   });
 }
@@ -146,7 +147,8 @@ bitmill_status bitmill_logits(bitmill_model* model, const int32_t* tokens, size_
   return guarded([&] {
     required(logits, "the place for the logits");
     const int64_t vocab = cpp(model).vocab_size();
-    cpp(model).logits(array_of(tokens, count, "the array of tokens"),
-                      [&](int64_t position, std::span<const float> rows) { std::ranges::copy(rows, logits + position * vocab); });
+    cpp(model).logits(
+        array_of(tokens, count, "the array of tokens"),
+        [&](int64_t position, std::span<const float> rows) { std::ranges::copy(rows, logits + position * vocab); });
   });
 }

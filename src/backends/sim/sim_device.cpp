@@ -12,15 +12,14 @@ namespace {
 
 using gpu::checker::GlobalMemory;
 
-constexpr int kSmCount = 3;  // so few that small problems wrap rings and split unevenly
 constexpr int64_t kMemoryBytes = int64_t{4} << 30;
 
-gpu::Target profile_target(const std::string& profile) {
+gpu::Target profile_target(const std::string& profile, int sm_count) {
   if (profile != "hopper" && profile != "rtx") {
     fail(ErrorKind::invalid_argument, "unknown profile '{}'; use sim:hopper or sim:rtx", profile);
   }
   gpu::Target target = profile == "hopper" ? gpu::kH100 : gpu::kRtx4090;
-  target.sm_count = kSmCount;
+  target.sm_count = sm_count;
   return target;
 }
 
@@ -60,7 +59,7 @@ class SimRuntime final : public gpu::Runtime {
  public:
   explicit SimRuntime(const SimOptions& options)
       : profile_(options.profile.empty() ? "hopper" : options.profile),
-        target_(profile_target(profile_)),
+        target_(profile_target(profile_, options.sm_count)),
         checker_(options.seed, options.observer) {}
 
   [[nodiscard]] std::string name() const override { return "sim:" + profile_; }
