@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Write a full-size MLX folder with a real model's shapes and random weights, for speed runs.
 
     synth_mlx.py llama-8b llama-8b-mlx4 [--bits 4] [--group 64]

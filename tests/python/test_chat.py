@@ -1,0 +1,112 @@
+"""`run` on a terminal."""
+
+import os
+import pty
+import re
+import select
+import signal
+import time
+from pathlib import Path
+
+import pytest
+from tiny_models import config_of, write_published
+
+SPEED = rb"\[\w+: (\d+) prompt tokens[^\]]*, (\d+) new[^\]]*\]"
+
+
+class Terminal:
+    def __init__(self, *command):
+        self.process, self.port = pty.fork()
+        if self.process == 0:
+            os.execve(command[0], [str(word) for word in command], {**os.environ, "TERM": "xterm"})
+        self.unread = b""
+
+    def read_until(self, pattern):
+        while not (found := re.search(pattern, self.unread)):
+            assert select.select([self.port], [], [], 60)[0], self.unread
+            self.unread += os.read(self.port, 4096)
+        self.unread = self.unread[found.end() :]
+        return found
+
+    def await_sleep(self):
+        """A signal that comes between the echo of a key and the next read interrupts nothing."""
+        while Path(f"/proc/{self.process}/stat").read_text().split()[2] in "RD":
+            time.sleep(0.01)
+
+    def type(self, keys):
+        self.read_until(rb"\n> ")
+        os.write(self.port, keys)
+
+    def ask(self, keys):
+        """How many tokens of the prompt had to be computed."""
+        self.type(keys + b"\n")
+        return int(self.read_until(SPEED)[1])
+
+    def leave(self):
+        self.type(b"\x04")
+        self.read_until(rb"\n")
+        _, status = os.waitpid(self.process, 0)
+        self.process = None
+        return os.waitstatus_to_exitcode(status)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_published(tmp_path_factory.mktemp("chat"), config_of("llama"))
+
+
+@pytest.fixture
+def chat(bitmill, model):
+    terminals = []
+
+    def start(*options):
+        terminals.append(Terminal(bitmill.path, "run", model, "--device", "ref", "--temp", 0, "--ignore-eos", *options))
+        return terminals[-1]
+
+    yield start
+    for terminal in terminals:
+        if terminal.process:
+            os.kill(terminal.process, signal.SIGKILL)
+            os.waitpid(terminal.process, 0)
+        os.close(terminal.port)
+
+
+def test_a_turn_computes_only_what_is_new_until_cleared(chat):
+    terminal = chat("-n", 1)
+    assert terminal.ask(b"a" * 100) > 100
+    assert terminal.ask(b"b") < 40
+    terminal.type(b"/clear\n")
+    assert terminal.ask(b"a" * 100) == 1
+    assert terminal.leave() == 0
+
+
+def test_lines_can_be_edited_and_recalled(chat):
+    terminal = chat("-n", 1, "--raw")
+    assert terminal.ask(b"bcd\x01a") == 4  # Ctrl-A goes to the start
+    assert terminal.ask(b"abcdef") == 2
+    assert terminal.ask(b"\x1b[Axyz") == 3  # the up arrow
+    assert terminal.leave() == 0
+
+
+def test_ctrl_c_stops_an_answer_or_a_line_and_the_chat_goes_on(chat):
+    terminal = chat("--raw", "-c", 100000)
+    for _ in range(2):
+        terminal.type(b"hello\n")
+        terminal.read_until(rb"hello\r?\n[\s\S]{3}")
+        os.write(terminal.port, b"\x03")
+        assert int(terminal.read_until(SPEED)[2]) < 50000
+    terminal.type(b"unsent")
+    terminal.read_until(b"unsent")
+    terminal.await_sleep()
+    os.write(terminal.port, b"\x03")
+    assert terminal.leave() == 0
+
+
+def test_a_long_chat_drops_old_turns_and_survives_a_message_that_is_too_long(chat):
+    terminal = chat("-n", 2, "-c", 100)
+    terminal.type(b"x" * 200 + b"\n")
+    terminal.read_until(rb"error: the prompt has \d+ tokens")
+    terminal.ask(b"a" * 30)
+    terminal.ask(b"b" * 30)
+    terminal.read_until(b"no longer sees the oldest turn")
+    assert terminal.leave() == 0

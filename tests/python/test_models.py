@@ -1,0 +1,187 @@
+"""Logits of every family, from every kind of file, on every device, against transformers in float32."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from model_zoo import K_SIZES, Example, logits, make_example, on_every_device
+from tiny_gguf import decode_gguf, gguf_tensors, write_gguf
+from tiny_models import FAMILIES, Oracle, config_of, read_weights, write_published, write_random, write_weights
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+LINEAR = {"rope_type": "linear", "factor": 3.0}
+
+
+@pytest.fixture(scope="module")
+def zoo(tmp_path_factory):
+    return cache(lambda family, kind: make_example(tmp_path_factory.mktemp(family), family, kind))
+
+
+@pytest.mark.parametrize("kind", ["hf", "mlx", "Q4_K_M"])
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "mistral"])
+@on_every_device
+def test_family(bitmill, zoo, family, kind, device):
+    zoo(family, kind).check(bitmill, device)
+
+
+@pytest.mark.parametrize("chunk", [1, 7])
+@pytest.mark.parametrize(("family", "kind"), [("qwen2", "mlx"), ("qwen3_moe", "mlx")])
+@on_every_device
+def test_prompt_in_chunks(bitmill, zoo, family, kind, chunk, device):
+    zoo(family, kind).check(bitmill, device, "--chunk", chunk)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "mixtral"])
+@on_every_device
+def test_decoding_k_formats(bitmill, zoo, family, device):
+    zoo(family, "Q4_K_M").check(bitmill, device, "--chunk", 1, length=4 if device == "sim" else None)
+
+
+@pytest.mark.parametrize("chunk", [0, 1])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_sm_80_kernels(bitmill, zoo, family, chunk):
+    zoo(family, "mlx").check(bitmill, "sim:rtx", "--chunk", chunk, length=4 if chunk else None)
+
+
+@pytest.mark.parametrize("chunk", [0, 1])
+@on_every_device
+def test_8_bit_cache(bitmill, zoo, device, chunk):
+    example = zoo("llama", "hf")
+    options = (bitmill, device, "--chunk", chunk)
+    length = 6 if chunk and device == "sim" else None
+    error = example.error(*options, "--kv-type", "int8", length=length)
+    assert error < 2e-2
+    if device != "ref":  # which keeps every cache in f32
+        assert error > 2 * example.error(*options, length=length)
+
+
+@on_every_device
+def test_a_run_repeats_bit_for_bit(bitmill, zoo, device):
+    runs = [logits(bitmill, zoo("mixtral", "mlx").path, range(5), "--device", device, "-t", t) for t in (1, 2)]
+    assert np.array_equal(*runs)
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "changes"),
+    [
+        ("llama", "hf", {"rope_scaling": LLAMA3, "tie_word_embeddings": True}),
+        ("llama", "hf", {"rope_scaling": LINEAR, "attention_bias": True, "mlp_bias": True}),
+        ("llama", "F16", {"rope_scaling": LINEAR, "attention_bias": True, "head_dim": 48}),
+        ("qwen3", "hf", {"rope_scaling": YARN}),
+        ("qwen2", "Q8_0", {"rope_scaling": YARN}),
+        ("mistral", "hf", {"sliding_window": 9}),
+        ("mistral", "Q4_0", {}),
+        ("mixtral", "hf", {"sliding_window": 17}),
+        ("qwen2", "hf", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
+        ("qwen2", "BF16", {"use_sliding_window": False, "sliding_window": 9}),
+        ("qwen3_moe", "hf", {"norm_topk_prob": False, "mlp_only_layers": [0]}),
+        ("qwen3_moe", "hf", {"decoder_sparse_step": 2}),
+    ],
+    ids=lambda value: "+".join(value) if isinstance(value, dict) else value,
+)
+def test_settings(bitmill, tmp_path, family, kind, changes):
+    example = make_example(tmp_path, family, kind, **changes)
+    example.check(bitmill, "ref")
+    example.check(bitmill, "cpu", "--chunk", 11)
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        {"q_bits": 3, "q_group_size": 32, "dtype": "float16"},
+        {"q_bits": 8, "q_group_size": 128, "dtype": "float32"},  # leaves out the layers with rows of 192
+        {"q_mode": "mxfp4"},
+        {"quant_predicate": lambda path, _: "up_proj" not in path or {"group_size": 32, "bits": 6}},
+    ],
+    ids=["3-bit", "partly", "mxfp4", "gate-unlike-up"],
+)
+def test_mlx_schemes(bitmill, tmp_path, scheme):
+    example = make_example(tmp_path, "llama", "mlx", scheme)
+    for name in ("ref", "cpu"):
+        example.check(bitmill, name)
+    example.check(bitmill, "sim", length=3)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "options"),
+    [
+        ("llama", {"rope_scaling": LLAMA3}, {"max_shard_size": "300KB"}),
+        ("qwen3_moe", {}, {"save_original_format": False}),
+        ("mixtral", {}, {"save_original_format": False}),
+    ],
+    ids=["sharded", "fused-qwen3_moe", "fused-mixtral"],
+)
+def test_as_transformers_5_saves(bitmill, tmp_path, family, changes, options):
+    folder = write_random(tmp_path / "hf", config_of(family, **changes), torch.float32, **options)
+    assert "rope_theta" not in json.loads((folder / "config.json").read_text())
+    Example(folder, Oracle(folder)).check(bitmill, "ref")
+
+
+def test_gguf_with_llama3_divisors_in_shards(bitmill, tmp_path):
+    config = config_of("llama", rope_scaling=LLAMA3)
+    source = write_published(tmp_path / "hf", config)
+    oracle = Oracle(source)
+    plain = config["rope_theta"] ** -np.linspace(0, 1, 16, endpoint=False)
+    divisors = (plain / oracle.model.model.rotary_emb.inv_freq.numpy()).astype(np.float32)
+    tensors = gguf_tensors(config, read_weights(source)) | {"rope_freqs.weight": divisors}
+    write_gguf(tmp_path / "model.gguf", config, tensors, "F32", split_max_tensors=8)
+    Example(tmp_path / "model-00002-of-00003.gguf", oracle).check(bitmill, "ref")
+
+
+def test_old_mixtral_gguf_with_a_tensor_for_each_expert(bitmill, zoo, tmp_path):
+    example, config = zoo("mixtral", "hf"), config_of("mixtral")
+    tensors = gguf_tensors(config, read_weights(example.path))
+    for name in [name for name in tensors if "_exps" in name]:
+        tensors |= {name.replace("_exps", f".{e}"): matrix for e, matrix in enumerate(tensors.pop(name))}
+    Example(write_gguf(tmp_path / "model.gguf", config, tensors, "F32"), example.oracle).check(bitmill, "ref")
+
+
+def test_quantizing_at_load(bitmill, zoo):
+    example = zoo("llama", "hf")
+    exact, fine, coarse = (
+        example.error(bitmill, "ref", *options) for options in ([], ["--quantize", "Q8_0"], ["--quantize", "mlx-4"])
+    )
+    assert exact < fine / 4
+    assert fine < 4e-2 < coarse < 0.5
+
+
+# The converter knows tokenizers by a checksum of their output, and has never met the tiny one.
+CONVERT = """
+import runpy, sys, conversion.base
+conversion.base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
+runpy.run_path("convert_hf_to_gguf.py", run_name="__main__")
+"""
+
+
+@pytest.mark.skipif(
+    not (os.environ.get("LLAMA_CPP_SOURCE") and shutil.which("llama-quantize")),
+    reason="needs llama-quantize on PATH and llama.cpp's source in LLAMA_CPP_SOURCE",
+)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_converted_and_quantized_by_llama_cpp(bitmill, tmp_path, family):
+    config = config_of(
+        family, **K_SIZES, **{"llama": {"rope_scaling": LLAMA3}, "qwen3": {"rope_scaling": YARN}}.get(family, {})
+    )
+    source = write_published(tmp_path / "hf", config)
+    wide, path = tmp_path / "f32.gguf", tmp_path / "model.gguf"
+    convert = [sys.executable, "-c", CONVERT, source, "--outtype", "f32", "--outfile", wide]
+    subprocess.run(convert, cwd=os.environ["LLAMA_CPP_SOURCE"], check=True)
+    subprocess.run(["llama-quantize", wide, path, "Q4_K_M"], check=True)
+    Example(wide, Oracle(source)).check(bitmill, "ref")
+    decoded = write_weights(tmp_path / "decoded", config, decode_gguf(path, config, read_weights(source)))
+    example = Example(path, Oracle(decoded))
+    for name in ("ref", "cpu", "sim"):
+        example.check(bitmill, name)
