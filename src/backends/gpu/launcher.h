@@ -36,7 +36,7 @@ class Launcher {
   };
   struct RecipeOrder {
     bool operator()(const std::shared_ptr<const Recipe>& a, const std::shared_ptr<const Recipe>& b) const {
-      return a->generator() != b->generator() ? a->generator() < b->generator() : a->problem_precedes(*b);
+      return precedes(*a, *b);
     }
   };
   /// Memory that all programs share. One that outgrows it gets a new one, and the older programs keep the old.

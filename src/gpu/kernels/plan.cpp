@@ -1,6 +1,7 @@
 #include "gpu/kernels/plan.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 #include "base/sizes.h"
@@ -36,6 +37,11 @@ std::byte* Plan::counters(int64_t count) {
   return take(kCounterTag, round_up(4 * count, 16), counter_bytes_used_, counter_bytes_);
 }
 
+void Plan::end_op() {
+  scratch_used_ = counter_bytes_used_ = 0;
+  just_done_ = std::exchange(reusable_, std::nullopt);
+}
+
 void Plan::note_write(const void* start, int64_t bytes) {
   const auto first = std::bit_cast<uint64_t>(start);
   written_.emplace_back(first, first + bytes);
@@ -51,6 +57,14 @@ uint64_t Plan::relocate(uint64_t argument, const std::byte* scratch, const std::
   const uint64_t tag = argument >> kTagShift;
   if (tag != kScratchTag && tag != kCounterTag) return argument;
   return std::bit_cast<uint64_t>(tag == kScratchTag ? scratch : counters) + (argument - (tag << kTagShift));
+}
+
+void Plan::add_unless_just_done(PlannedLaunch launch) {
+  const std::optional<PlannedLaunch> done = std::exchange(just_done_, std::nullopt);
+  reusable_ = launch;
+  const bool same = done && done->args == launch.args && !precedes(*done->recipe, *launch.recipe) &&
+                    !precedes(*launch.recipe, *done->recipe);
+  if (!same) add(std::move(launch));
 }
 
 void Plan::add(PlannedLaunch launch) {

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -27,6 +28,10 @@ class Recipe {
 template <class Problem>
 using Generator = ir::Kernel (*)(const Problem&, const Target&);
 
+inline bool precedes(const Recipe& a, const Recipe& b) {
+  return a.generator() != b.generator() ? a.generator() < b.generator() : a.problem_precedes(b);
+}
+
 /// A launch's arguments, by name. Those that the kernel does not use are ignored.
 class Args {
  public:
@@ -38,6 +43,7 @@ class Args {
     return pointer(name, t.data).integer(name + "_stride", t.rows == 1 ? 0 : t.stride);
   }
 
+  bool operator==(const Args&) const = default;
   [[nodiscard]] uint64_t at(const std::string& name) const;
 
  private:
@@ -73,6 +79,12 @@ class Plan {
     add({std::make_shared<RecipeFor<Problem>>(generator, std::move(problem)), grid, std::move(args)});
   }
 
+  /// The same, for a launch whose results in scratch are still there if the op before this one also asked for it.
+  template <class Problem>
+  void launch_unless_just_done(Generator<Problem> generator, Problem problem, Grid grid, Args args) {
+    add_unless_just_done({std::make_shared<RecipeFor<Problem>>(generator, std::move(problem)), grid, std::move(args)});
+  }
+
   // These two return stand-in addresses, good for pointer arithmetic and arguments, until the end of the op.
   /// Aligned to 1,024 bytes, with unspecified contents.
   std::byte* scratch(int64_t bytes);
@@ -82,7 +94,7 @@ class Plan {
     return {scratch(rows * cols * size_of(dtype)), dtype, rows, cols};
   }
   /// Frees the op's scratch and counters for the next.
-  void end_op() { scratch_used_ = counter_bytes_used_ = 0; }
+  void end_op();
 
   /// For memory that a kernel reads before its wait unless an earlier op of the plan has written it: a KV cache.
   void note_write(const void* start, int64_t bytes);
@@ -111,10 +123,13 @@ class Plan {
   };
 
   void add(PlannedLaunch launch);
+  void add_unless_just_done(PlannedLaunch launch);
 
   Target target_;
   const void* fault_;
   std::vector<PlannedLaunch> launches_;
+  std::optional<PlannedLaunch> reusable_;               // of this op
+  std::optional<PlannedLaunch> just_done_;              // of the one before
   std::vector<std::pair<uint64_t, uint64_t>> written_;  // from the first address up to the second
   int64_t scratch_used_ = 0;
   int64_t scratch_bytes_ = 0;

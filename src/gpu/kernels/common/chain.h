@@ -3,6 +3,9 @@
 // With dependent launch, a kernel's blocks are placed as soon as there is room, so two blocks of one matmul can land on
 // one SM and take twice as long. That cannot happen if every kernel of the chain has one block for each SM and takes
 // half of its shared memory: a block can then start only where a block of the kernel two before it has ended.
+//
+// The exception is a kernel so short that it ends before the next is placed, as those that prepare a batch's
+// activations do. The matmul after one therefore takes a little over half, and all others a little under.
 #pragma once
 
 #include "gpu/lang/builder.h"
@@ -10,16 +13,18 @@
 namespace bitmill::gpu {
 
 constexpr int kChainBlocksPerSm = 2;
+constexpr int kChainMargin = 512;
 
 /// The shared memory that a block of such a kernel may use. Without dependent launch it has the SM to itself.
 constexpr int chain_shared_bytes(const Target& target) {
   constexpr int kReservedPerBlock = 1024;
-  return target.is_hopper() ? (target.shared_bytes_per_block - kReservedPerBlock) / 2 : target.shared_bytes_per_block;
+  return target.is_hopper() ? (target.shared_bytes_per_block - kReservedPerBlock) / 2 - kChainMargin
+                            : target.shared_bytes_per_block;
 }
 
-/// Called just before `finish`, by a kernel whose grid is `sm_count`.
-inline void claim_half_of_sm(KernelBuilder& k) {
-  const int spare = chain_shared_bytes(k.target()) - k.shared_bytes();
+/// Called just before `finish`, by a kernel whose grid is `sm_count`. Two `exclusive` blocks never share an SM.
+inline void claim_half_of_sm(KernelBuilder& k, bool exclusive = false) {
+  const int spare = chain_shared_bytes(k.target()) + (exclusive ? 2 * kChainMargin : 0) - k.shared_bytes();
   if (k.target().is_hopper() && spare > 0) k.shared<uint8_t>(spare, 1);
 }
 

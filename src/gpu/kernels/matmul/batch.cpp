@@ -238,7 +238,7 @@ Kernel batch_matmul(const Problem& p, const Target& target) {
   const Bytes shared = k.shared<uint8_t>(bytes, 128);
   k.release_next_kernel();
   in_own_part(k, p.parts, [&](const OwnPart& own) { BatchProgram(k, p, own, shared).run(); });
-  claim_half_of_sm(k);
+  claim_half_of_sm(k, total_blocks(p.parts) == target.sm_count);
   return k.finish();
 }
 

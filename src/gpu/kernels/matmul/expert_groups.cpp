@@ -102,11 +102,17 @@ void combine_run(KernelBuilder& k, const CombineProblem& p, U32 token, U32 colum
   const TensorRef y = TensorRef(k, "y", p.y).row(token);
   const Ptr<float> mix = k.global<float>("mix") + mul_wide(token, k.scalar<uint32_t>("mix_stride"));
   Vals<float> sums = p.accumulate ? y.load_within(column, kRun, p.cols) : Vals<float>(kRun);
+  const Ptr<uint32_t> ids = k.global<uint32_t>("ids") + mul_wide(token, k.scalar<uint32_t>("ids_stride"));
+  Vals<bool> exists;
+  for (int slot = 0; slot < p.slots; ++slot) exists.push_back((ids + slot).load() < k.scalar<uint32_t>("experts"));
+  std::vector<Vals<float>> results;  // all loads are in flight before the first sum
   for (int slot = 0; slot < p.slots; ++slot) {
     const TensorRef result = TensorRef(k, "results", p.results).row(token * p.slots + slot);
-    const Vals<float> values = result.load_within(column, kRun, p.cols);
+    results.push_back(k.values_if<float>(exists[slot], kRun, [&] { return result.load_within(column, kRun, p.cols); }));
+  }
+  for (int slot = 0; slot < p.slots; ++slot) {
     const F32 weight = (mix + slot).load();
-    for (int i = 0; i < kRun; ++i) sums[i] = fma(values[i], weight, sums[i]);
+    for (int i = 0; i < kRun; ++i) sums[i] = fma(results[slot][i], weight, sums[i]);
   }
   y.store_within(column, sums, p.cols);
 }
@@ -136,16 +142,19 @@ ExpertGroups lower_sort(const Tensor& ids, int64_t experts, int block_tokens, bo
   args.pointer("blocks", groups.blocks).pointer("pairs", groups.pairs).pointer("places", groups.places);
   const SortProblem p{static_cast<int>(experts), static_cast<int>(ids.cols), block_tokens, pairs <= 512 ? 256 : 1024,
                       in_chain};
-  plan.launch(sort_pairs, p, {in_chain ? plan.target().sm_count : 1}, std::move(args));
+  // Gate and up, and then down, go by the same ids.
+  plan.launch_unless_just_done(sort_pairs, p, {in_chain ? plan.target().sm_count : 1}, std::move(args));
   return groups;
 }
 
-void lower_combine(const Tensor& results, const Tensor& mix, const Tensor& y, bool accumulate, bool in_chain,
-                   Plan& plan) {
-  const CombineProblem p{static_cast<int>(y.cols), static_cast<int>(mix.cols), results, y, accumulate, in_chain};
-  const int64_t blocks = y.rows * p.blocks_a_row();
-  plan.launch(combine, p, {in_chain ? round_up(blocks, plan.target().sm_count) : blocks},
-              Args().tensor("results", results).tensor("mix", mix).tensor("y", y).integer("tokens", y.rows));
+void lower_combine(const Tensor& results, const Packed& packed, const Matmul& op, Plan& plan) {
+  const CombineProblem p{
+      static_cast<int>(op.y.cols), static_cast<int>(op.expert_mix.cols), results, op.y, op.accumulate, packed.in_chain};
+  const int64_t blocks = op.y.rows * p.blocks_a_row();
+  Args args;
+  args.tensor("results", results).tensor("mix", op.expert_mix).tensor("ids", op.expert_ids).tensor("y", op.y);
+  args.integer("tokens", op.y.rows).integer("experts", op.w.weights->shape().experts);
+  plan.launch(combine, p, {p.in_chain ? round_up(blocks, plan.target().sm_count) : blocks}, std::move(args));
 }
 
 }  // namespace bitmill::gpu

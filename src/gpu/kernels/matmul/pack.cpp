@@ -134,23 +134,24 @@ Kernel pack(const PackProblem& p, const Target& target) {
 Packed lower_pack(const Matmul& op, int64_t experts, const PackFormat& format, Plan& plan) {
   PackProblem p{format, static_cast<int>(op.x.cols), op.x, op.norm.weight};
   Packed packed{format};
+  const int64_t rows = product_rows(op);
   const int sm_count = plan.target().sm_count;
-  p.in_chain = packed.in_chain = format.block_tokens <= 32 && op.y.rows <= std::max(32, 2 * sm_count);
+  p.in_chain = packed.in_chain = format.block_tokens <= 32 && rows <= std::max(32, 2 * sm_count);
   Args args;
-  int64_t blocks = ceil_div(op.y.rows, format.block_tokens);
+  int64_t blocks = ceil_div(rows, format.block_tokens);
   if (op.expert_ids) {
     packed.groups = lower_sort(op.expert_ids, experts, format.block_tokens, p.in_chain, plan);
     blocks = packed.groups->most_blocks;
     p.grouped = true;
-    p.y = op.accumulate ? Tensor{} : op.y;
+    p.y = op.accumulate || op.expert_mix ? Tensor{} : op.y;
     p.y_cols = static_cast<int>(op.y.cols);
-    args.pointer("places", packed.groups->places).integer("pairs_a_row", op.y.rows / op.x.rows).tensor("y", op.y);
+    args.pointer("places", packed.groups->places).integer("pairs_a_row", rows / op.x.rows).tensor("y", op.y);
   }
   packed.values = plan.scratch(blocks * format.block_tokens * p.steps() * 32);
   packed.factors = plan.scratch(blocks * format.block_tokens * 4);
   args.tensor("x", op.x).tensor("norm", op.norm.weight).real("eps", op.norm.eps);
-  args.pointer("values", packed.values).pointer("factors", packed.factors).integer("rows", op.y.rows);
-  plan.launch(pack, p, {p.in_chain ? round_up(op.y.rows, sm_count) : op.y.rows}, std::move(args));
+  args.pointer("values", packed.values).pointer("factors", packed.factors).integer("rows", rows);
+  plan.launch(pack, p, {p.in_chain ? round_up(rows, sm_count) : rows}, std::move(args));
   return packed;
 }
 

@@ -24,10 +24,6 @@ struct ExpertGroups {
 
 ExpertGroups lower_sort(const Tensor& ids, int64_t experts, int block_tokens, bool in_chain, Plan& plan);
 
-/// y[t] (+)= the sum over j of mix[t][j] * results[t * k + j].
-void lower_combine(const Tensor& results, const Tensor& mix, const Tensor& y, bool accumulate, bool in_chain,
-                   Plan& plan);
-
 /// The power of two that takes a magnitude, given as its bits, to between 2^14 and 2^15, and its inverse.
 struct HalfRange {
   F32 scale;
@@ -57,7 +53,16 @@ struct Packed {
   bool in_chain = false;
 };
 
-/// With expert ids it sorts first, and sets y's row to zero for a pair whose id is out of range. The op has no mix.
+/// The rows of the product, before any mix.
+inline int64_t product_rows(const Matmul& op) {
+  return op.expert_mix ? op.expert_ids.rows * op.expert_ids.cols : op.y.rows;
+}
+
+/// With expert ids it sorts first. Unless the op has a mix, it sets y's row to zero for a pair whose id is out of
+/// range.
 Packed lower_pack(const Matmul& op, int64_t experts, const PackFormat& format, Plan& plan);
+
+/// y[t] (+)= the sum over j of mix[t][j] * results[t * k + j], leaving out the pairs whose id is out of range.
+void lower_combine(const Tensor& results, const Packed& packed, const Matmul& op, Plan& plan);
 
 }  // namespace bitmill::gpu

@@ -60,13 +60,7 @@ class MatmulLowering {
     if (!segment.tiles) return from_file_layout(op, segment);
     if (!op.expert_ids && lower_few_rows(op, {&segment, 1}, plan_)) return;
     if (op.expert_ids && streams_experts(op, segment) && lower_streaming(op, {&segment, 1}, plan_)) return;
-    if (!op.expert_mix) return tiled(op, segment);
-    Matmul each = op;
-    each.y = plan_.scratch_tensor(DType::f32, op.expert_ids.rows * op.expert_ids.cols, op.y.cols);
-    each.expert_mix = {};
-    each.accumulate = false;
-    tiled(each, segment);
-    lower_combine(each.y, op.expert_mix, op.y, op.accumulate, packed_ && packed_->in_chain, plan_);
+    tiled(op, segment);
   }
 
  private:
@@ -75,10 +69,16 @@ class MatmulLowering {
     const ir::MmaKind kind = all_bf16 ? ir::MmaKind::bf16 : ir::MmaKind::f16;
     const int cols = segment.tiles->cols();
     const bool reuse = packed_ && !op.expert_ids && packed_->format.tile_cols == cols && packed_->format.kind == kind;
-    const TiledShape shape = choose_tiled_shape(segment, op.y.rows, bool(op.expert_ids),
+    const int64_t pairs = product_rows(op);
+    const TiledShape shape = choose_tiled_shape(segment, pairs, bool(op.expert_ids),
                                                 reuse ? packed_->format.block_tokens : 0, plan_.target());
     if (!reuse) packed_ = lower_pack(op, segment.experts, {cols, shape.block_tokens, kind}, plan_);
-    lower_tiled(op, segment, *packed_, shape, plan_);
+    if (!op.expert_mix) return lower_tiled(op, segment, *packed_, shape, plan_);
+    Matmul each = op;
+    each.y = plan_.scratch_tensor(DType::f32, pairs, op.y.cols);
+    each.accumulate = false;
+    lower_tiled(each, segment, *packed_, shape, plan_);
+    lower_combine(each.y, *packed_, op, plan_);
   }
 
   void from_file_layout(const Matmul& op, const Segment& segment) {

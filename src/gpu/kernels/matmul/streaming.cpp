@@ -297,7 +297,7 @@ Kernel streaming_matmul(const Problem& p, const Target& target) {
 }
 
 bool choose_stages(Problem& p, const Target& target) {
-  const int bytes_in_flight = knob("BM_RING_KB", 56) << 10;
+  const int bytes_in_flight = 56 << 10;
   for (Part& part : p.parts) {
     const Geometry at(p, part);
     part.stages = std::min(ceil_div(at.most_rows * at.cols, p.warps),
@@ -312,7 +312,7 @@ bool choose_stages(Problem& p, const Target& target) {
 
 bool lower_streaming(const Matmul& op, std::span<const Segment> segments, Plan& plan) {
   Problem p{.cols = static_cast<int>(op.x.cols),
-            .warps = knob("BM_WARPS", 8),
+            .warps = 8,
             .x = op.x,
             .norm = op.norm.weight,
             .epilogue = {op, segments[0].gated}};

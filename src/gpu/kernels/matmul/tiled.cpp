@@ -28,10 +28,6 @@ struct Problem {
   bool transient = false;
   bool in_chain = false;
   Epilogue epilogue;
-  int in_flight = 0;
-  int ring_kb = 0;
-  int fetchers = 0;
-  bool use_mma = false;
 
   auto operator<=>(const Problem&) const = default;
 
@@ -55,25 +51,25 @@ struct Pipe {
   Mbarrier full;
   Mbarrier free;
 
-  Pipe(KernelBuilder& k, int stage_count, int bytes, int alignment, int fetchers)
+  Pipe(KernelBuilder& k, int stage_count, int bytes, int alignment)
       : stages(stage_count),
         stage_bytes(bytes),
         memory(k.shared<uint8_t>(stages * bytes, alignment)),
         full(Mbarrier::allocate(k, stages)),
         free(Mbarrier::allocate(k, stages)) {
     k.when(k.thread_index() < stages, [&] {
-      full[k.thread_index()].init(fetchers * fetch_arrivals(k.target()));
+      full[k.thread_index()].init(fetch_arrivals(k.target()));
       free[k.thread_index()].init(kTiledWarps);
     });
   }
 
   [[nodiscard]] Bytes at(U32 stage) const { return memory + stage * stage_bytes; }
 
-  void push(KernelBuilder& k, const RingCursor& cursor, Bytes from, int bytes, U32 first = 0, U32 count = 1,
+  void push(KernelBuilder& k, const RingCursor& cursor, Bytes from, int bytes, U32 count = 1,
             int64_t stride = 0) const {
     const U32 stage = cursor.stage();
     free[stage].await(cursor.parity() ^ 1);
-    fetch(k, full[stage], at(stage) + first * bytes, from, bytes, count, stride);
+    fetch(k, full[stage], at(stage), from, bytes, count, stride);
     cursor.advance();
   }
 
@@ -107,10 +103,10 @@ class TiledProgram {
   TiledProgram(KernelBuilder& k, const Problem& p, int x_stages, int w_stages)
       : k_(k),
         p_(p),
-        x_(k, x_stages, p.pieces_a_stage() * p.piece_bytes(), 1024, 1),
-        w_(k, w_stages, p.job_tiles() * p.layout.bytes(), 128, p.fetchers) {}
+        x_(k, x_stages, p.pieces_a_stage() * p.piece_bytes(), 1024),
+        w_(k, w_stages, p.job_tiles() * p.layout.bytes(), 128) {}
 
-  void fetch_weights(U32 fetcher) {
+  void fetch_weights() {
     const bool starts_early = !p_.grouped && !p_.transient;
     if (!starts_early) k_.await_previous_kernel();
     const RingCursor cursor(k_, w_.stages);
@@ -118,12 +114,10 @@ class TiledProgram {
     const Bytes tiles =
         k_.global<uint8_t>("w").with(p_.in_chain && !p_.transient ? ir::Cache::once : ir::Cache::normal);
     for_each_job([&](const Job& job) {
-      const U32 rows = min(p_.row_tiles() - job.first_row_tile, p_.job_tiles());
-      const U32 row = fetcher * rows / p_.fetchers;
-      const U32 count = (fetcher + 1) * rows / p_.fetchers - row;
-      const U32 first = (job.expert * p_.row_tiles() + job.first_row_tile + row) * p_.k_tiles;
+      const U32 first = (job.expert * p_.row_tiles() + job.first_row_tile) * p_.k_tiles;
+      const U32 count = min(p_.row_tiles() - job.first_row_tile, p_.job_tiles());
       k_.loop(job.first_k_tile, job.end_k_tile, 1, [&](U32 k_tile) {
-        w_.push(k_, cursor, tiles + mul_wide(first + k_tile, bytes), bytes, row, count, int64_t{p_.k_tiles} * bytes);
+        w_.push(k_, cursor, tiles + mul_wide(first + k_tile, bytes), bytes, count, int64_t{p_.k_tiles} * bytes);
       });
     });
     if (starts_early) k_.await_previous_kernel();
@@ -162,13 +156,10 @@ class TiledProgram {
   }
 
  private:
-  [[nodiscard]] bool uses_wgmma() const { return k_.target().is_hopper() && !p_.use_mma; }
   /// Whether fragments are decoded while the tensor cores work on those before them.
-  [[nodiscard]] bool overlaps() const {
-    return uses_wgmma() && p_.in_flight > 0 && p_.steps_a_tile() > p_.steps_at_once();
-  }
+  [[nodiscard]] bool overlaps() const { return k_.target().is_hopper() && p_.steps_a_tile() > p_.steps_at_once(); }
 
-  // Blocks that run together share what is smaller: the rows of weights, or with experts a token block.
+  // Jobs go through all the weights for one band of token blocks, which stays in L2, before the next band.
   void for_each_job(const std::function<void(const Job&)>& body) {
     const U32 splits = p_.split ? k_.scalar<uint32_t>("splits") : 1;
     const U32 token_blocks =
@@ -184,8 +175,12 @@ class TiledProgram {
         job.expert = entry[0];
         job.tokens = entry[1];
       } else {
-        job.token_block = job.output_block % token_blocks;
-        job.first_row_tile = job.output_block / token_blocks * p_.job_tiles();
+        const U32 band = k_.scalar<uint32_t>("band");
+        const U32 first = job.output_block / p_.row_blocks() / band * band;
+        const U32 within = job.output_block - first * p_.row_blocks();
+        const U32 width = min(band, token_blocks - first);
+        job.token_block = first + within % width;
+        job.first_row_tile = within / width * p_.job_tiles();
         job.tokens =
             min(k_.scalar<uint32_t>("rows") - job.token_block * p_.packed.block_tokens, p_.packed.block_tokens);
       }
@@ -215,10 +210,10 @@ class TiledProgram {
       const U32 previous = *x_stage;
       if (new_stage) x_stage.set(x_.pop(x_cursor));
       const Bytes x = x_.at(*x_stage) + first % steps_a_stage / kStepsAPiece * p_.piece_bytes();
-      uses_wgmma() ? multiply_with_wgmma(fragments, x, first % kStepsAPiece, sums)
-                   : multiply_with_mma(fragments, x, sums);
+      k_.target().is_hopper() ? multiply_with_wgmma(fragments, x, first % kStepsAPiece, sums)
+                              : multiply_with_mma(fragments, x, sums);
       if (end == p_.steps_a_tile()) w_.release(k_, w_stage);
-      if (uses_wgmma()) await_wgmma(k_, overlaps() ? 1 : 0);
+      if (k_.target().is_hopper()) await_wgmma(k_, overlaps() ? 1 : 0);
       if (overlaps() && new_stage) x_.release(k_, previous, first == 0 ? !is_first : Bool(true));
       if (!overlaps() && end % steps_a_stage == 0) x_.release(k_, *x_stage);
     }
@@ -337,12 +332,11 @@ class TiledProgram {
 Kernel tiled_matmul(const Problem& p, const Target& target) {
   // Registers can move only between groups of four warps, so a big job pays for two idle ones.
   const bool trades_registers = target.is_hopper() && !p.in_chain;
-  const int threads = kConsumers + 4 * kWarpSize;
+  const int threads = kConsumers + (trades_registers ? 4 : 2) * kWarpSize;
   KernelBuilder k("tiled_matmul", target, {threads, target.is_hopper() && p.in_chain ? kChainBlocksPerSm : 1});
 
   // The two rings get about the same reach along K.
-  const int room =
-      std::min(p.ring_kb << 10, (p.in_chain ? chain_shared_bytes(target) : target.shared_bytes_per_block) - 1024);
+  const int room = (p.in_chain ? chain_shared_bytes(target) : target.shared_bytes_per_block) - 1024;
   const int x_bytes = p.pieces_a_stage() * p.piece_bytes();
   const int w_bytes = p.job_tiles() * p.layout.bytes();
   const int w_stages = std::clamp(room / (w_bytes + p.pieces_a_tile() * p.piece_bytes()), 2, 8);
@@ -360,14 +354,14 @@ Kernel tiled_matmul(const Problem& p, const Target& target) {
       [&] {
         if (trades_registers) lower_register_count(k, 40);
         k.when(
-            k.warp() < kTiledWarps + p.fetchers, [&] { program.fetch_weights(k.warp() - kTiledWarps); },
+            k.warp() == kTiledWarps, [&] { program.fetch_weights(); },
             [&] {
               k.when(
-                  k.warp() == kTiledWarps + 3, [&] { program.fetch_activations(); },
+                  k.warp() == kTiledWarps + 1, [&] { program.fetch_activations(); },
                   [&] { k.await_previous_kernel(); });
             });
       });
-  if (p.in_chain) claim_half_of_sm(k);
+  if (p.in_chain) claim_half_of_sm(k, true);
   return k.finish();
 }
 
@@ -383,17 +377,13 @@ void lower_tiled(const Matmul& op, const Segment& segment, const Packed& packed,
                   .grouped = packed.groups.has_value(),
                   .transient = segment.transient,
                   .in_chain = packed.in_chain,
-                  .epilogue = {op, segment.gated},
-                  .in_flight = knob("BM_IN_FLIGHT", 1),
-                  .ring_kb = knob("BM_TILED_KB", 256),
-                  .fetchers = knob("BM_FETCHERS", 3),
-                  .use_mma = knob("BM_MMA", 0) != 0 && packed.in_chain};
+                  .epilogue = {op, segment.gated}};
   const int64_t token_blocks = packed.groups ? packed.groups->most_blocks : ceil_div(op.y.rows, shape.block_tokens);
   const int64_t output_blocks = token_blocks * p.row_blocks();
   Args args;
   args.pointer("w", segment.matrix.streams[0]).real("w_scale", segment.matrix.scale).pointer("bias", op.bias.data);
   args.pointer("x", packed.values).pointer("factors", packed.factors).tensor("y", op.y);
-  args.integer("exponents", TileReader::kExponents);
+  args.integer("exponents", TileReader::kExponents).integer("band", knob("BM_BAND", 8));
   args.integer("rows", op.y.rows).integer("token_blocks", token_blocks).integer("splits", shape.splits);
   if (packed.groups) {
     args.pointer("block_count", packed.groups->block_count).pointer("blocks", packed.groups->blocks);

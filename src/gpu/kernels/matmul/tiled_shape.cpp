@@ -12,7 +12,7 @@ namespace {
 // Rates of one SM of an H100, for each cycle. Other cards differ, but rank the shapes much the same.
 constexpr double kMultiplies = 1800;
 constexpr double kDecodedWeights = 40;
-constexpr double kBytesFromL2 = 30;
+constexpr double kBytesFromL2 = 35;
 constexpr double kBytesFromMemory = 13;  // when every SM reads
 constexpr double kBytesStored = 24;
 constexpr double kCyclesToStartJob = 500;
