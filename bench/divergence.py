@@ -66,7 +66,7 @@ def measure(args: argparse.Namespace, folder: Path) -> dict[str, list[float]]:
         run(args.bitmill, "logits", args.model, "--ids", listed, "-o", output, "--device", device)
         return np.asarray(np.load(output)[len(ids) // 2 : -1], np.float64)
 
-    results = defaultdict(list)
+    results: dict[str, list[float]] = defaultdict(list)
     for ids, peer in read_saved_windows(saved):
         reference = logits(ids, "ref")
         results["llama.cpp"] += divergences(reference, peer)

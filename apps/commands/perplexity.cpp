@@ -40,7 +40,8 @@ class Perplexity final : public Command {
     }
     const int64_t scored = std::ssize(tokens) - 1;
     const double perplexity = std::exp(total_loss(model, tokens) / static_cast<double>(scored));
-    if (!std::isfinite(perplexity)) fail(ErrorKind::bad_file, "the perplexity is not finite: check the model's weights");
+    if (!std::isfinite(perplexity))
+      fail(ErrorKind::bad_file, "the perplexity is not finite: check the model's weights");
     print(json_ ? fmt::format("{{\"perplexity\": {:.7g}, \"tokens\": {}}}\n", perplexity, scored)
                 : fmt::format("perplexity {:.4f} over {} tokens\n", perplexity, scored));
   }

@@ -72,7 +72,8 @@ struct Model::Impl {
     if (engine->context() > trained) {
       options.on_note(fmt::format("the model was trained for {} tokens, and may write badly beyond them", trained));
     } else if (options.context == 0 && engine->context() < trained) {
-      options.on_note(fmt::format("memory allows a context of {} of the model's {} tokens", engine->context(), trained));
+      options.on_note(
+          fmt::format("memory allows a context of {} of the model's {} tokens", engine->context(), trained));
     }
   }
 

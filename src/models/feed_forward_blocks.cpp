@@ -74,7 +74,7 @@ std::vector<Matrix> read_experts(Builder& model, const ExpertConfig& config, con
   const Name fused = role == kDown ? Name{"", module + ".experts.down_proj"}
                                    : Name{"ffn_gate_up_exps.weight", module + ".experts.gate_up_proj"};
   const auto single = [&](int64_t e) {
-    const Name mixtral{"", fmt::format("{}.experts.{}.{}.weight", module, e, kMixtralNames[role])};
+    Name mixtral{"", fmt::format("{}.experts.{}.{}.weight", module, e, kMixtralNames[role])};
     if (model.has(mixtral)) return mixtral;
     return Name{fmt::format("ffn_{}.{}.weight", name, e), fmt::format("{}.experts.{}.{}_proj.weight", module, e, name)};
   };

@@ -72,7 +72,7 @@ void WeightStore::load(const Checkpoint& checkpoint, Device& device, const LoadO
   std::vector<Entry*> order;
   order.reserve(entries_.size());
   for (Entry& entry : entries_) order.push_back(&entry);
-  std::ranges::stable_sort(order, [](const Entry* a, const Entry* b) { return a->bytes > b->bytes; });
+  std::ranges::sort(order, [](const Entry* a, const Entry* b) { return a->bytes > b->bytes; });
 
   const int threads = options.threads > 0 ? options.threads : usable_cores();
   std::mutex mutex;
