@@ -86,11 +86,13 @@ enum class Op : uint8_t {
   mma,  // dst[4] from a[4], b[2], c[4]; `mode` is an MmaKind
 
   // Effects.
-  assign,      // dst[0], a variable, becomes src[0]
-  store,       // src[1...] to src[0] + imm; sizes as for load
-  atomic_add,  // u32 or f32 src[1] to src[0] + imm, relaxed; dst, if there is one, gets the old value
-  fence,       // orders this thread's memory accesses for the whole device
-  begin_if,    // (pred)
+  assign,  // dst[0], a variable, becomes src[0]
+  store,   // src[1...] to src[0] + imm; sizes as for load
+  /// u32 or f32 src[1] to src[0] + imm; dst, if there is one, gets the old value. Relaxed, unless `mode` is
+  /// Cache::coherent: then it releases this thread's earlier accesses to the device, and acquires for its later ones.
+  atomic_add,
+  fence,     // orders this thread's memory accesses for the whole device
+  begin_if,  // (pred)
   begin_else,
   end_if,
   begin_loop,

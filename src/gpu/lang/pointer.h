@@ -63,9 +63,10 @@ class Ptr {
     address_.store(raw, sizeof(T), where);
   }
 
-  /// Returns the old value.
+  /// Returns the old value. Through a coherent pointer it also orders the accesses around it.
   Val<T> atomic_add(Val<T> value, Where where = Where::current()) const {  // NOLINT(modernize-use-nodiscard)
-    const ir::Inst inst{ir::Op::atomic_add, {}, {address_.base, value.raw()}, address_.offset, 0, 0, 4, where};
+    const auto mode = static_cast<uint8_t>(address_.cache);
+    const ir::Inst inst{ir::Op::atomic_add, {}, {address_.base, value.raw()}, address_.offset, 0, mode, 4, where};
     return {address_.recorder, address_.recorder->produce(inst, kTypeOf<T>, 1)[0]};
   }
 

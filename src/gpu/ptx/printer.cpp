@@ -260,6 +260,11 @@ class Printer {
             fmt::format("st.$m.{} $a, {}", access_shape(inst, inst.src.size() - 1), inst.src.size() == 2 ? "$1" : "$S"),
             inst);
       case Op::atomic_add:
+        if (static_cast<Cache>(inst.mode) == Cache::coherent) {
+          return expand(fmt::format("atom.acq_rel.gpu.$m.add.{} {}, $a, $1", names(inst.src[1].type).number,
+                                    inst.dst.empty() ? "_" : "$d"),
+                        inst);
+        }
         return expand(inst.dst.empty() ? fmt::format("red.$m.add.{} $a, $1", names(inst.src[1].type).number)
                                        : "atom.$m.add.$t $d, $a, $1",
                       inst);

@@ -1,7 +1,6 @@
 // Picks the kernels for an Attention op: one launch for a decode step, up to three for any other.
 #include "gpu/kernels/attention/attention.h"
 
-#include "gpu/kernels/common/knob.h"
 #include "gpu/kernels/common/math.h"
 #include "gpu/kernels/lower.h"
 
@@ -66,10 +65,10 @@ void lower(const Attention& op, Plan& plan) {
   launch_attention_inputs(in, rows, args, plan);
   in.k = in.v = in.k_norm = {};
   if (single_rows > 0) decode(false);
-  const int variant = knob("BITMILL_FLASH", 0);
-  const bool has_wgmma = plan.target().is_hopper() && flash_sm90_supports(in.page.head_dim) && variant != 80;
-  (has_wgmma ? launch_flash_sm90 : launch_flash_sm80)({in.page, in.group, op.y, soft_cap, variant}, rows - single_rows,
-                                                      op.batch.page_table.rows - single_rows, args, plan);
+  const bool has_wgmma = plan.target().is_hopper() && flash_sm90_supports(in.page.head_dim);
+  const auto launch_flash = has_wgmma ? launch_flash_sm90 : launch_flash_sm80;
+  launch_flash({in.page, in.group, op.y, soft_cap}, rows - single_rows, op.batch.page_table.rows - single_rows, args,
+               plan);
 }
 
 }  // namespace bitmill::gpu

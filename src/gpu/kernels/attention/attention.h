@@ -37,7 +37,6 @@ struct FlashAttentionProblem {
   int group = 0;
   TensorKind y;
   bool soft_cap = false;
-  int variant = 0;
 
   auto operator<=>(const FlashAttentionProblem&) const = default;
 };

@@ -72,13 +72,12 @@ class DecodeAttention {
     k_.release_next_kernel();
     if (!p_.cache_is_settled) k_.await_previous_kernel();
     const auto for_pieces = p_.one_sequence ? for_piece_of_only_sequence : for_each_piece;
-    if (!knob("AT_SKIP", 0))
-      for_pieces(k_, cache_, team_, shape_.teams, shape_.warps, [&](const ContextPiece& piece) {
-        piece_ = piece;
-        attend();
-        write_result();
-        if (!p_.one_sequence) k_.sync_block();
-      });
+    for_pieces(k_, cache_, team_, shape_.teams, shape_.warps, [&](const ContextPiece& piece) {
+      piece_ = piece;
+      attend();
+      write_result();
+      if (!p_.one_sequence) k_.sync_block();
+    });
     k_.await_previous_kernel();
     cache_.report_faults();
     claim_half_of_sm(k_);

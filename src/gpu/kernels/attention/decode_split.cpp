@@ -1,12 +1,11 @@
 #include "gpu/kernels/attention/decode_split.h"
 
-#include "gpu/kernels/common/knob.h"
 #include "gpu/kernels/common/math.h"
 
 namespace bitmill::gpu {
 namespace {
 
-const int kMostRoundsUncut = knob("AT_UNCUT", 3);
+constexpr int kMostRoundsUncut = 2;
 
 ContextPiece locate(const PagedCache& cache, U32 sequence) {
   const U32 given = cache.position_of(sequence);

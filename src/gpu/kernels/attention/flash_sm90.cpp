@@ -1,5 +1,5 @@
-// Flash attention with wgmma. One warpgroup copies tiles into a ring, and two take 64 rows each. They start the
-// scores of a tile before the values of the one before it, so that the tensor cores work through each softmax.
+// Flash attention with wgmma. One warpgroup copies tiles into a ring, and two take 64 rows each. The two take turns to
+// start the scores of a tile and the values of the one before it, so that the tensor cores work through each softmax.
 //
 // The launch has a block for each SM, which goes through many FlashBlocks: the copies run ahead into the next one.
 #include "base/sizes.h"
@@ -42,13 +42,11 @@ class TileRing {
   void fill(U32 number, const std::function<void(const SharedRows&)>& copy) const {
     emptied_[number % slots_].await((number / slots_ + 1) % 2);
     copy(tile(number));
-    if (variant & 4) return filled_[number % slots_].arrive_after_copies();
     commit_copies(k_);
     hand_over(number, 1);
   }
   /// Hands over the tile before `number`, after which `pending` more have been started.
   void hand_over(U32 number, int pending) const {
-    if (variant & 4) return;
     await_copies(k_, pending);
     fence_async_proxy(k_);
     k_.when(number > 0, [&] { filled_[(number - 1) % slots_].arrive(); });
@@ -59,8 +57,6 @@ class TileRing {
     k_.sync_warp();
     k_.when(k_.lane() == 0, [&] { emptied_[number % slots_].arrive(); });
   }
-
-  int variant = 0;
 
  private:
   KernelBuilder& k_;
@@ -77,12 +73,11 @@ class FlashAttention {
   FlashAttention(const FlashAttentionProblem& problem, const Target& target)
       : p_(problem),
         dim_(problem.page.head_dim),
-                k_("flash_attention_wgmma", target, {.threads = kConsumerWarps * kWarpSize + kCopyThreads}),
+        k_("flash_attention_wgmma", target, {.threads = kConsumerWarps * kWarpSize + kCopyThreads}),
         ring_(k_, kTileKeys, dim_),
         turns_(Mbarrier::allocate(k_, 2)) {}
 
   Kernel generate() {
-    ring_.variant = p_.variant;
     k_.release_next_kernel();
     k_.when(k_.thread_index() < 2, [&] { turns_[k_.thread_index()].init(kGroupWarps); });
     k_.sync_block();
@@ -162,18 +157,16 @@ class FlashAttention {
       const U32 earlier_values = *next + 1;
       next.add(2);
       const U32 group = k_.warp() / kGroupWarps;
-      if (p_.variant & 1) turns_[group].await(*turn);
+      turns_[group].await(*turn);
       start_scores(*next, queries, scores);
       rows.rescale(read(factors));
       start_values(earlier_values, read(weights), rows.sums());
-      if (p_.variant & 1) {
-        k_.when(k_.lane() == 0, [&] { turns_[1 - group].arrive(); });
-        turn.set(*turn ^ 1);
-      }
+      k_.when(k_.lane() == 0, [&] { turns_[1 - group].arrive(); });
+      turn.set(*turn ^ 1);
       await_wgmma(k_, 1);
       ring_.release(*next);
       assign(factors, rows.weigh(scores, key));
-      if (p_.variant & 2) ring_.await(*next + 1);
+      ring_.await(*next + 1);  // needed only later, but keeps ptxas from moving the next wait above the softmax
       await_wgmma(k_, 0);
       ring_.release(earlier_values);
       assign(weights, weight_fragments(scores));

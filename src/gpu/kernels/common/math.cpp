@@ -96,14 +96,10 @@ Bool is_last_to_arrive(KernelBuilder& k, Ptr<uint32_t> counter, U32 parties, int
   constexpr int kBarrier = 15;
   const Ptr<uint32_t> arrived = k.shared<uint32_t>(1);
   k.sync_threads(kBarrier, threads);
-  // One thread's fences do for all: a fence also covers the accesses that a barrier has ordered around it.
+  // One thread does for all: its release and acquire also cover the accesses that a barrier has ordered around it.
   k.when(k.thread_index() == 0, [&] {
-    k.fence();
-    const U32 count = counter.atomic_add(1) + 1;
-    k.when(count == parties, [&] {
-      k.fence();
-      counter.store(0);  // after the fence, which would wait for it
-    });
+    const U32 count = counter.with(ir::Cache::coherent).atomic_add(1) + 1;
+    k.when(count == parties, [&] { counter.store(0); });
     arrived.store(count);
   });
   k.sync_threads(kBarrier, threads);

@@ -2,7 +2,6 @@
 // asynchronous copies; a thread reads four values of K at a time and keeps up to 8x8 sums. Where large tiles would
 // leave SMs idle, a block's warps share out K instead of the tile.
 #include <array>
-#include <cstdio>
 
 #include "base/sizes.h"
 #include "gpu/kernels/common/chain.h"
@@ -134,10 +133,9 @@ void store_tile(KernelBuilder& k, const GemmProblem& p, Ptr<float> sums, int pit
 
 Kernel f32_matmul(const GemmProblem& p, const Target& target) {
   const Tiling& t = p.tiling;
+  const bool copies_only = p.x.aligned && p.w.aligned && p.cols % kChunk == 0;  // plain loads take more registers
   KernelBuilder k("f32_matmul", target,
-                  {.threads = t.threads(),
-                   .blocks_per_sm =
-                       t.splits == 1 && t.thread_n == 8 && p.x.aligned && p.w.aligned && p.cols % kChunk == 0 ? 2 : 1});
+                  {.threads = t.threads(), .blocks_per_sm = t.splits == 1 && copies_only ? 2 : 1});
   k.release_next_kernel();
   const int stages = std::min(4, chain_shared_bytes(target) / (4 * t.stage_floats()));
   const int sums_pitch = t.n() + kLanesN;
@@ -214,13 +212,9 @@ void lower_f32_matmul(const Matmul& op, const FileWeights& weights, Plan& plan) 
   const Tensor x = prepare_x(op, plan);
 
   const auto tiles = [&](const Tiling& t) { return ceil_div(x.rows, t.m()) * ceil_div(matrix.rows, t.n()); };
-  Tiling tiling = std::ranges::min(kTilings, {}, [&](const Tiling& t) {
+  const Tiling tiling = std::ranges::min(kTilings, {}, [&](const Tiling& t) {
     return ceil_div(tiles(t), plan.target().sm_count) * t.m() * t.n() * t.cost;
   });
-  if (const char* t = std::getenv("MM_TILE")) {  // TEMPORARY
-    std::sscanf(t, "%d,%d,%d,%d,%d,%d", &tiling.thread_m, &tiling.thread_n, &tiling.warps_m, &tiling.warps_n,
-                &tiling.splits, &tiling.depth);
-  }
   const GemmProblem problem{tiling,        matrix.cols,  x, w, op.y, static_cast<bool>(op.bias), weights.gated,
                             op.accumulate, op.activation};
   Args args;

@@ -14,7 +14,8 @@ enum FieldIndex { kCode, kScale, kMin, kOuterScale, kOuterMin };
 
 }  // namespace
 
-FileLayout::FileLayout(const Matrix& matrix) : format(matrix.format), cols(matrix.cols), block(format->block) {
+FileLayout::FileLayout(const Matrix& matrix, int forced)
+    : format(matrix.format), cols(matrix.cols), block(format->block) {
   const BitRun& codes = format->code.low;
   if (format->is_dense()) block = static_cast<int>(std::gcd(cols, 8 * kWidestLoad / codes.width));
   for (int s = 0; s < kMaxStreams; ++s) {
@@ -22,7 +23,7 @@ FileLayout::FileLayout(const Matrix& matrix) : format(matrix.format), cols(matri
     alignment[s] = block_bytes(s) == 0 ? 1 : std::gcd(std::gcd(misplacement, block_bytes(s)), kWidestLoad);
   }
   // Narrow loads each walk over all the cache lines that the warp's units touch, so those units are shorter.
-  const int bytes = alignment[0] >= 4 || format->is_dense() ? kWidestLoad : kWidestLoad / 2;
+  const int bytes = forced != 0 ? forced : alignment[0] >= 4 || format->is_dense() ? kWidestLoad : kWidestLoad / 2;
   const int weights = std::min({static_cast<int>(std::bit_ceil(8U * bytes / codes.width)), kMostWeights, block});
   std::vector<int> digits(std::countr_zero(static_cast<unsigned>(block)));
   std::iota(digits.begin(), digits.end(), 0);

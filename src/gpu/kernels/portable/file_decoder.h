@@ -22,7 +22,7 @@ struct FileLayout {
   uint32_t unit_digits = 0;                  // those of a weight's index in its block that differ within a unit
 
   FileLayout() = default;
-  explicit FileLayout(const Matrix& matrix);
+  explicit FileLayout(const Matrix& matrix, int forced = 0);
   auto operator<=>(const FileLayout&) const = default;
 
   [[nodiscard]] int block_bytes(int stream) const { return static_cast<int>(format->row_bytes(stream, block)); }

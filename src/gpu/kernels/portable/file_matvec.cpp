@@ -5,6 +5,7 @@
 
 #include "base/sizes.h"
 #include "gpu/kernels/common/chain.h"
+#include "gpu/kernels/common/knob.h"
 #include "gpu/kernels/common/math.h"
 #include "gpu/kernels/common/tensor_ref.h"
 #include "gpu/kernels/portable/file_decoder.h"
@@ -240,11 +241,6 @@ class Matvec {
   U32 own_output_;    // the first that it stores
 };
 
-int knob(const char* name, int usual) {  // TEMPORARY
-  const char* text = std::getenv(name);
-  return text != nullptr ? std::atoi(text) : usual;
-}
-
 Kernel file_matvec(const MatvecProblem& p, const Target& target) {
   constexpr int kThreadsPerSm = 512;  // leaves each 128 registers
   KernelBuilder k("file_matvec", target,
@@ -260,12 +256,12 @@ int64_t tile_count(const MatvecProblem& p, int64_t outputs, int64_t rows) {
 }
 
 void choose_tile(MatvecProblem& p, int64_t outputs, int64_t rows, int sm_count) {
-  const int kWeightRegisters = knob("MV_REGS", 48);
+  const int kWeightRegisters = knob("MV_SCAN", 0) && p.bias ? 72 : 48;
   const int registers = p.layout.unit_registers();
   const int fewest_rows = p.gated ? 2 : 1;
   const int most_x_rows = p.layout.format->is_dense() ? 8 : 4;
   p.x_rows = p.routed ? 1 : static_cast<int>(std::bit_ceil<uint64_t>(std::min<int64_t>(rows, most_x_rows)));
-  p.weight_rows = std::min(knob("MV_ROWS", 8), kWarpSize / p.x_rows);
+  p.weight_rows = std::min(knob("MV_SCAN", 0) && p.bias ? 16 : 8, kWarpSize / p.x_rows);
   while (p.weight_rows > fewest_rows &&
          (p.outputs() > outputs ||
           p.weight_rows * registers > kWeightRegisters / (p.x_rows > 1 && most_x_rows == 4 ? 2 : 1))) {
@@ -291,7 +287,10 @@ void choose_tile(MatvecProblem& p, int64_t outputs, int64_t rows, int sm_count) 
 
 void lower_file_matvec(const Matmul& op, const FileWeights& weights, Plan& plan) {
   const Matrix& w = weights.first;
-  MatvecProblem p{.layout = FileLayout(w),
+  MatvecProblem p{.layout = FileLayout(w, knob("MV_SCAN", 0) == 0    ? 0
+                                          : op.y.dtype == DType::f32 ? 16
+                                          : op.y.dtype == DType::f16 ? 8
+                                                                     : 4),
                   .x = op.x,
                   .y = op.y,
                   .norm = op.norm.weight,

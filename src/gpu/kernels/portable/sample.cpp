@@ -3,8 +3,8 @@
 // A row is cut into at most one piece for each thread of a block. Warps all over the chip summarise the pieces: the
 // largest logit, the probability mass, and the winner of a draw with no filter. The row's last block joins the
 // summaries. Each filter is a floor on the logit, so if that winner passes them it is also the filtered draw's winner;
-// if not, the block draws again among the logits above it. Those later scans skip every piece whose largest logit is
-// under the floor, which leaves few. Sums have a fixed order, and only counts are atomic.
+// if not, the block draws again among the logits above it. Those later scans skip every piece that the summaries rule
+// out, which leaves few. Sums have a fixed order, and only counts are atomic.
 #include "base/sizes.h"
 #include "gpu/kernels/common/order_key.h"
 #include "gpu/kernels/common/radix_select.h"
@@ -176,7 +176,8 @@ class Sampler {
       const Vals<uint32_t> drawn = read(4, 4);
       piece_top_ = select(has_piece(), score_of_key(largest[0]), -kInfinity);
       const F32 offset = settings_.score(piece_top_, top_);
-      token.set(best_in_block(k_, {order_key(score_of_key(drawn[0]) + offset), drawn[1]}).token);
+      piece_draw_ = {order_key(score_of_key(drawn[0]) + offset), drawn[1]};
+      token.set(best_in_block(k_, piece_draw_).token);
       k_.when(*token != best.token, [&] { filter(token, bitcast<float>(drawn[2]) * exp2(offset)); });
     });
     return *token;
@@ -212,9 +213,11 @@ class Sampler {
     });
   }
 
-  /// The block's walk over the pieces that have a logit of `floor` or more.
-  void scan_pieces(F32 floor, const Visitor& visitor) const {
-    const Var<uint32_t> pending = k_.variable(ballot(has_piece() & (piece_top_ >= floor)));
+  [[nodiscard]] Bool piece_reaches(F32 floor) const { return has_piece() & (piece_top_ >= floor); }
+
+  /// The block's walk over the pieces whose threads want it.
+  void scan_pieces(Bool wanted, const Visitor& visitor) const {
+    const Var<uint32_t> pending = k_.variable(ballot(wanted));
     k_.when(*pending != 0, [&] {
       k_.repeat([&] {
         const U32 lanes = *pending;
@@ -225,20 +228,24 @@ class Sampler {
     });
   }
 
-  /// Visits at least the logits of `floor` or more. Floors only rise, so a shortlist stays good.
-  void scan(F32 floor, const Visitor& visitor) const {
-    k_.when(shortlist_.is_complete(), [&] { shortlist_.visit(visitor); }, [&] { scan_pieces(floor, visitor); });
+  /// The same, or the shortlist in its place. Floors only rise, so that has every logit that can still matter.
+  void scan(Bool wanted, const Visitor& visitor) const {
+    k_.when(shortlist_.is_complete(), [&] { shortlist_.visit(visitor); }, [&] { scan_pieces(wanted, visitor); });
   }
 
   [[nodiscard]] F32 mass_from(F32 floor) const {
     const Var<float> mass = k_.variable<float>();
-    scan(floor, [&](F32 logit, U32) { mass.add(select(logit >= floor, exp2(settings_.score(logit, top_)), 0.0F)); });
+    scan(piece_reaches(floor),
+         [&](F32 logit, U32) { mass.add(select(logit >= floor, exp2(settings_.score(logit, top_)), 0.0F)); });
     return block_sum(k_, *mass);
   }
 
+  /// No token of a piece does better than its first winner, so the best winner that reaches the floor rules out most.
   [[nodiscard]] U32 draw_from(F32 floor) const {
+    const Bool stands = has_piece() & ((logits_ + piece_draw_.token).load() >= floor);
+    const F32 standing = block_max(k_, select(stands, score_of_key(piece_draw_.key), -kInfinity));
     const Leader leader(k_, kNoToken);
-    scan(floor, [&](F32 logit, U32 token) {
+    scan(piece_reaches(floor) & (score_of_key(piece_draw_.key) >= standing), [&](F32 logit, U32 token) {
       leader.offer(select(logit >= floor, settings_.score(logit, top_) + settings_.noise(token), -kInfinity), token);
     });
     return best_in_block(k_, leader.choice()).token;
@@ -251,14 +258,14 @@ class Sampler {
       bound.set(score_of_key(
           radix_select(k_, rank, 2, [&](const KeyCounter& count) { count(order_key(piece_top_), true); })));
       const F32 least = *bound;
-      scan_pieces(least, [&](F32 logit, U32 token) {
+      scan_pieces(piece_reaches(least), [&](F32 logit, U32 token) {
         k_.when(max(logit, -kInfinity) >= least, [&] { shortlist_.add(logit, token); });
       });
       shortlist_.close();
     });
     const F32 floor = *bound;
     return score_of_key(radix_select(k_, rank, 4, [&](const KeyCounter& count) {
-      scan(floor, [&](F32 logit, U32) { count(order_key(logit), max(logit, -kInfinity) >= floor); });
+      scan(piece_reaches(floor), [&](F32 logit, U32) { count(order_key(logit), max(logit, -kInfinity) >= floor); });
     }));
   }
 
@@ -295,8 +302,9 @@ class Sampler {
   Ptr<uint32_t> summaries_;
   Settings settings_;
   Shortlist shortlist_;
-  F32 top_;        // the row's largest logit
-  F32 piece_top_;  // the largest of this thread's piece
+  F32 top_;            // the row's largest logit
+  F32 piece_top_;      // the largest of this thread's piece
+  Choice piece_draw_;  // and the winner of its draw with no filter
 };
 
 Kernel sample(const SampleProblem& p, const Target& target) {
