@@ -2,6 +2,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <optional>
@@ -121,6 +122,17 @@ void print_json(const Checkpoint& checkpoint, const Summary& summary) {
   print(json.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n");
 }
 
+/// The model's own path, or a shard or config that lies beside it.
+bool belongs_to(const Checkpoint& checkpoint, const std::filesystem::path& path) {
+  const auto same = [&](const std::filesystem::path& other) {
+    std::error_code ignored;
+    return std::filesystem::equivalent(path, other, ignored);
+  };
+  const std::filesystem::path kind = path.extension();
+  const bool is_part = kind == ".gguf" || kind == ".safetensors" || kind == ".json";
+  return same(checkpoint.path()) || (is_part && same(checkpoint.folder() / path.filename()));
+}
+
 /// A few rows at a time, so that memory does not grow with the tensor.
 void export_tensor(const Checkpoint& checkpoint, const StoredTensor& tensor, const Format* quantize_to, int threads,
                    const std::string& path) {
@@ -159,8 +171,8 @@ class Inspect final : public Command {
     const Format* format = quantize_ ? &parse_format(*quantize_) : nullptr;
     const Checkpoint checkpoint = open_checkpoint(model_, /*weights=*/true);
     if (tensor_) {
-      if (std::error_code ignored; std::filesystem::equivalent(*output_, checkpoint.path(), ignored)) {
-        fail(ErrorKind::invalid_argument, "{} is the model itself; name another output file", *output_);
+      if (belongs_to(checkpoint, *output_)) {
+        fail(ErrorKind::invalid_argument, "{} is a file of the model itself; name another output file", *output_);
       }
       return export_tensor(checkpoint, checkpoint.tensor(*tensor_), format, device_.threads, *output_);
     }

@@ -20,8 +20,8 @@ struct Scheme {
 
 /// What is left out takes MLX's default, even in a layer's own entry: there, no mode means affine, not the global mode.
 Scheme read_scheme(const Json& entry) {
-  const auto field = [&](const char* key, auto fallback) {
-    return entry.contains(key) && !entry[key].is_null() ? entry[key].get<decltype(fallback)>() : fallback;
+  const auto field = [&]<class T>(const char* key, const T& fallback) {
+    return entry.contains(key) && !entry[key].is_null() ? entry[key].get<T>() : fallback;
   };
   const std::string mode = field("mode", std::string("affine"));
   const int64_t group = mode == "affine" ? 64 : mode == "nvfp4" ? 16 : 32;

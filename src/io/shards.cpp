@@ -17,8 +17,8 @@ constexpr std::string_view kPattern = "-00000-of-00000";
 /// 0 unless all of `digits` is a number.
 int number_in(std::string_view digits) {
   int value = 0;
-  const char* const end = digits.data() + digits.size();
-  return std::from_chars(digits.data(), end, value).ptr == end ? value : 0;
+  const char* const end = std::from_chars(digits.data(), digits.data() + digits.size(), value).ptr;
+  return end == digits.data() + digits.size() ? value : 0;
 }
 
 }  // namespace

@@ -157,6 +157,7 @@ MarkedText ChatTemplate::render(std::span<const ChatMessage> messages) const {
 }
 
 MarkedText ChatTemplate::render_request(std::string_view request) const {
+  if (request.empty()) fail(ErrorKind::invalid_argument, "the chat request is empty; it must be a JSON object");
   const Value body = parse(request, "the chat request");
   const Value messages = member(body, "messages");
   const Value tools = member(body, "tools");

@@ -4,6 +4,9 @@
 #include <utf8proc.h>
 
 #include <array>
+#include <map>
+#include <span>
+#include <utility>
 #include <vector>
 
 namespace bitmill::unicode {
@@ -39,6 +42,14 @@ bool is_ascii(char byte) { return static_cast<uint8_t>(byte) < 0x80; }
 
 int combining_class(int32_t code) { return utf8proc_get_property(code)->combining_class; }
 
+/// By combining class; marks of one class keep their order.
+void order_marks(std::span<int32_t> marks) {
+  std::map<int, std::vector<int32_t>> classes;
+  for (const int32_t mark : marks) classes[combining_class(mark)].push_back(mark);
+  auto next = marks.begin();
+  for (const auto& entry : classes) next = std::ranges::copy(entry.second, next).out;
+}
+
 void decompose(std::string_view text, utf8proc_option_t options, std::vector<int32_t>& codes) {
   codes.clear();
   std::array<int32_t, 32> parts{};  // the longest decomposition has 18
@@ -50,7 +61,7 @@ void decompose(std::string_view text, utf8proc_option_t options, std::vector<int
   // utf8proc orders marks by exchanging neighbours, which takes quadratic time on a long run of them.
   for (auto run = codes.begin(); run != codes.end();) {
     const auto end = std::find_if(run, codes.end(), [](int32_t code) { return combining_class(code) == 0; });
-    if (end - run > 1) std::ranges::stable_sort(run, end, {}, combining_class);
+    if (end - run > 1) order_marks({run, end});
     run = end == run ? run + 1 : end;
   }
 }

@@ -116,6 +116,26 @@ TEST_F(Text, EndTokensAreTheUnionOverAllFiles) {
   EXPECT_FALSE(tokenizer.is_end(kThink));
 }
 
+TEST_F(Text, AGgufFileEndsOnItsKeysAndOnKnownEndMarkers) {
+  const auto number = [](auto value) { return std::string(reinterpret_cast<const char*>(&value), sizeof value); };
+  const auto text = [&](const std::string& value) { return number(uint64_t{value.size()}) + value; };
+  const auto key = [&](const std::string& name, GgufType type) {
+    return text("tokenizer.ggml." + name) + number(type);
+  };
+  const auto array = [&](const std::string& name, GgufType type, uint64_t count) {
+    return key(name, GgufType::array) + number(type) + number(count);
+  };
+  std::string file = "GGUF" + number(uint32_t{3}) + number(uint64_t{0}) + number(uint64_t{7});
+  file += key("model", GgufType::string) + text("gpt2") + key("pre", GgufType::string) + text("qwen2");
+  file += array("merges", GgufType::string, 0) + array("tokens", GgufType::string, 5);
+  for (const char* token : {"<eos>", "<stop>", "<|im_start|>", "<|im_end|>", "<turn>"}) file += text(token);
+  file += array("token_type", GgufType::u8, 5) + "\1\3\3\3\3";  // here "<eos>" is an ordinary word
+  file += key("eos_token_id", GgufType::u32) + number(uint32_t{1});
+  file += array("eot_token_id", GgufType::i64, 1) + number(int64_t{4});  // an array of one reads as a scalar
+  const Tokenizer tokenizer{Checkpoint(write(file))};
+  EXPECT_EQ(std::vector(tokenizer.end_tokens().begin(), tokenizer.end_tokens().end()), (std::vector{1, 3, 4}));
+}
+
 TEST_F(Text, APlainConversationKeepsItsTextOutOfControlTokens) {
   const Tokenizer tokenizer = byte_level();
   const ChatTemplate chat(Checkpoint(folder_), "{% for m in messages %}{{ m.content }}<turn>{% endfor %}");

@@ -210,5 +210,6 @@ def test_weights_that_cannot_be_quantized(refusal, tmp_path, value, cause):
 
 def test_the_output_never_replaces_the_model(bitmill, good_file):
     whole = good_file.read_bytes()
-    assert "the model itself" in bitmill.error("inspect", good_file, "--tensor", "w.weight", "-o", good_file)
+    for model in (good_file, good_file.parent):
+        assert "the model itself" in bitmill.error("inspect", model, "--tensor", "w.weight", "-o", good_file)
     assert good_file.read_bytes() == whole

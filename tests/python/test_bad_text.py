@@ -155,6 +155,7 @@ def calling(calls):
 @pytest.mark.parametrize(
     ("cause", "body"),
     [
+        ("empty; it must be a JSON object", b""),
         ("not valid JSON", b'{"messages": '),
         ("levels of JSON nesting", b"[" * 200),
         ("`messages` must be a list", {"messages": "hello"}),

@@ -124,7 +124,8 @@ EXPRESSIONS = r"""
 1 < 2 <= 2, 1 == 1.0, 'a' < 'B', [1, 2] < [1, 3], 1 in n, 'z' not in d, 'wö' in s, [1] == (1,), 1 in absent
 0 or 'x', '' and 1, none or absent, not [], 1 if n else 2, (1 if false) is defined, not 1 == 2
 s[2], s[-2], s[1:4], s[::-1], s[-3:], s[5:1:-2], n[::-1], n[1:-1], n[9:], n[9], n.0, d.a.1, d['É'].k, d.nothing, none.x
-d, d.items() | list, d.keys() | list, d.values() | list, d.get('z'), d.get('y'), d.get('y', 0), dict(a=1), {1: 2, 'k': {}}
+d, d.items() | list, d.keys() | list, d.values() | list, d.get('z'), d.get('y'), d.get('y', 0)
+dict(a=1), {1: 2, 'k': {}}
 d | tojson, d | tojson(indent=2), d | tojson(sort_keys=true, ensure_ascii=true), d | tojson(separators=(',', ':'))
 [[], {}] | tojson(indent=1), s | tojson, {1: none} | tojson
 s.strip(), s.lstrip(' H'), s.rstrip(), s.split(), s.split('l'), s.split(' ', 2), s.rsplit('l', 1), s.rsplit(none, 1)
@@ -134,55 +135,45 @@ s.partition(','), s.rpartition('?'), s.removeprefix(' '), s.removesuffix('x'), '
 '12'.isdigit(), 'é'.isalpha(), 'a1'.isalnum(), ' '.isspace(), 'a1'.islower(), ''.isupper(), n.count(1), n.index(2)
 '{} {}!{{'.format(1, s), '{1}{0}{k}'.format(1, 2, k=3), '%s %d %05.1f %r %%' % (s, 2, 2.25, 'x'), '%3s' | format('a')
 s | trim, s | length, s | upper, s | title, s | trim | capitalize, s | replace('l', 1), s | first, s | last, s | reverse
-s | truncate(12), s | truncate(12, true, '~', 0), 'a\n\nb' | indent(2), 'a\n\nb' | indent('>', true, true), none | string
-s | e | string | length, ('<' | safe + '<') ~ '', ('<' | safe) ~ '<', ('<' | e | e) ~ ''
-n | sort, n | sort(reverse=true), n | unique | list, n | sum, n | min, n | max, n | reverse | list, n | join(', '), [] | first
+s | truncate(12), s | truncate(12, true, '~', 0), 'a\n\nb' | indent(2), 'a\n\nb' | indent('>', true, true)
+none | string, s | e | string | length, ('<' | safe + '<') ~ '', ('<' | safe) ~ '<', ('<' | e | e) ~ ''
+n | sort, n | sort(reverse=true), n | unique | list, n | sum
+n | min, n | max, n | reverse | list, n | join(', '), [] | first
 people | map(attribute='name') | sort, people | sort(attribute='age'), people | sum('age'), people | join('/', 'name')
-people | selectattr('boss') | list, people | rejectattr('age', 'eq', 7) | list, people | map(attribute='boss', default=0) | list
+people | selectattr('boss') | list, people | rejectattr('age', 'eq', 7) | list
+people | map(attribute='boss', default=0) | list
 n | select('odd') | list, n | reject('in', [1, 2]) | list, n | map('string') | list, people | max(attribute='age')
 d | dictsort, d | items | list, absent | items | list, absent | length, absent | list, 'x' if [] | select else 'y'
-absent | default('x'), none | default('x'), '' | d('x', true), '12' | int, '1.9' | int, 'x' | int, 2.7 | int, '1e2' | float
+absent | default('x'), none | default('x'), '' | d('x', true)
+'12' | int, '1.9' | int, 'x' | int, 2.7 | int, '1e2' | float
 2.5 | round, 2.675 | round(2), 2.11 | round(1, 'ceil'), -3 | abs, range(3) | list, range(5, 0, -2) | list
 s is string, d is mapping, n is sequence, s is iterable, 1 is iterable, true is number, true is integer, 1 is boolean
-none is none, absent is not defined, 0 is false, 6 is divisibleby 3, 1.0 is float, none is sameas none, range is callable
+none is none, absent is not defined, 0 is false
+6 is divisibleby 3, 1.0 is float, none is sameas none, range is callable
 bos_token, eos_token, pad_token, add_generation_prompt, tools, documents, strftime_now('%d %b %Y')
 """.strip().splitlines()
 STATEMENTS = [
-    "a\n  {% if true %}\n  b\n  {% endif %}\n  {{ 'c' }}\n  {# d #}\n e {%- if 1 -%} \n f {%+ endif +%}\n{{- 'g' -}} \nh\n\n",
+    "a\n  {% if true %}\n  b\n  {% endif %}\n  {{ 'c' }}\n  {# d #}\n"
+    " e {%- if 1 -%} \n f {%+ endif +%}\n{{- 'g' -}} \nh\n\n",
     "{% raw %} {{ x }} {% endraw %}{{ {'a': {'b': '}}'}} }}",
     "{% for x in n if x > 1 %}{{ loop.index, loop.revindex0, loop.first, loop.last, loop.length }}{% endfor %}",
     "{% for x in n %}{{ loop.previtem }}-{{ loop.nextitem }}{{ loop.cycle('a', 'b') }}{% endfor %}",
-    "{% for k, (a, b) in {'k': 'xy'}.items() %}{{ k, a, b }}{% endfor %}{% for x in absent %}{% else %}none{% endfor %}",
+    "{% for k, (a, b) in {'k': 'xy'}.items() %}{{ k, a, b }}{% endfor %}",
+    "{% for x in absent %}{% else %}none{% endfor %}",
     "{% for x in n %}{% if x == 1 %}{% continue %}{% elif x == 2 %}{% break %}{% else %}{{ x }}{% endif %}{% endfor %}",
-    "{% set x = 0 %}{% for i in n %}{% set x = x + i %}{{ x }}{% endfor %}{{ x }}{% if 1 %}{% set x = 5 %}{% endif %}{{ x }}",
+    "{% set x = 0 %}{% for i in n %}{% set x = x + i %}{{ x }}{% endfor %}{{ x }}"
+    "{% if 1 %}{% set x = 5 %}{% endif %}{{ x }}",
     "{% set ns = namespace(x=0) %}{% for i in n %}{% set ns.x = ns.x + i %}{% endfor %}{{ ns.x }}{{ ns.y }}",
     "{% set a, b = 1, 2 %}{% set c | upper %} x{{ a }} {% endset %}{{ c }}{% with a = b %}{{ a }}{% endwith %}{{ a }}",
-    "{% macro f(x, y=x * 2) %}{{ y }}{{ f(x - 1) if x }}{% endmacro %}{{ f(3) }}{{ f(y=1, x=0) }}{{ f(*[0], **{'y': 9}) }}",
+    "{% macro f(x, y=x * 2) %}{{ y }}{{ f(x - 1) if x }}{% endmacro %}"
+    "{{ f(3) }}{{ f(y=1, x=0) }}{{ f(*[0], **{'y': 9}) }}",
     "{% macro f() %}{{ varargs, kwargs, later }}{% endmacro %}{% set later = 1 %}{{ f(1, k=2) }}",
     "{% macro f() %}[{{ caller(1) }}]{% endmacro %}{% call(x) f() %}{{ x }}{% endcall %}",
     "{% filter upper | trim %} a {% endfilter %}{% generation %}b{% endgeneration %}{{ 1 | unknown if false }}",
 ]
-FAILING = [
-    "absent.x",
-    "absent + 'x'",
-    "'x' + 1",
-    "'x' + none",
-    "'x' + n",
-    "1 in none",
-    "1 / 0",
-    "-s",
-    "n.append(1)",
-    "d.update({})",
-]
-FAILING += [
-    "n | select | length",
-    "none | length",
-    "absent | tojson",
-    "1 < 'x'",
-    "s.nothing()",
-    "s.index('?')",
-    "1 | unknown",
-]
+FAILING = ["absent.x", "absent + 'x'", "'x' + 1", "'x' + none", "'x' + n", "1 in none", "1 / 0", "-s", "1 < 'x'"]
+FAILING += ["n.append(1)", "d.update({})", "s.nothing()", "s.index('?')"]
+FAILING += ["n | select | length", "none | length", "absent | tojson", "1 | unknown"]
 
 
 @pytest.mark.parametrize("source", [*(f"{{{{ {line} }}}}" for line in EXPRESSIONS), *STATEMENTS])

@@ -32,6 +32,7 @@ struct Curl {
   }
 
   void* library = open_libcurl();  // never closed: its TLS library leaves exit handlers behind
+  // NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a member
 #define BITMILL_CURL_FUNCTION(name) decltype(curl_##name)* name = find<decltype(curl_##name)>("curl_" #name)
   BITMILL_CURL_FUNCTION(global_init);
   BITMILL_CURL_FUNCTION(easy_init);

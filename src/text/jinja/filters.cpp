@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <list>
 #include <set>
 
 #include "text/jinja/builtins.h"
@@ -18,7 +19,7 @@ namespace {
 using In = const Value&;
 using Args = Arguments&;
 
-Value or_else(const Value& value, Value fallback) { return value.defined() ? value : std::move(fallback); }
+Value or_else(const Value& value, const Value& fallback) { return value.defined() ? value : fallback; }
 
 /// Follows a path such as "function.name" or "calls.0", if there is one.
 Value follow(Value item, const Value& path) {
@@ -38,10 +39,9 @@ Value sort_key(const Value& item, const Value& case_sensitive, const Value& path
 }
 
 Value sorted(const Items& items, const Value& reverse, const Value& case_sensitive, const Value& path) {
-  Entries keyed;
+  std::list<std::pair<Value, Value>> keyed;  // its sort is stable, and safe with keys such as NaN
   for (const Value& item : items) keyed.emplace_back(sort_key(item, case_sensitive, path), item);
-  std::ranges::stable_sort(
-      keyed, [&](const auto& a, const auto& b) { return relation(reverse.truthy() ? ">" : "<", a.first, b.first); });
+  keyed.sort([&](const auto& a, const auto& b) { return relation(reverse.truthy() ? ">" : "<", a.first, b.first); });
   Items result;
   for (const auto& entry : keyed) result.push_back(entry.second);
   return Value::list(std::move(result));
@@ -213,7 +213,7 @@ Value to_number(In in) {
 }
 
 Value int_filter(In in, Args args) {
-  const Value fallback = or_else(args.bind("default")[0], Value::count(0));
+  Value fallback = or_else(args.bind("default")[0], Value::count(0));
   const Value number = to_number(in);
   if (!number.defined()) return fallback;
   return number.is_integer() ? number.integer() : truncate(number.real());

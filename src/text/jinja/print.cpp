@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <list>
 
 #include "text/unicode.h"
 
@@ -114,7 +115,9 @@ class Printer {
 
   void print_dict(Entries entries, int level) {
     if (json_ != nullptr && json_->sort_keys) {
-      std::ranges::stable_sort(entries, [](const auto& a, const auto& b) { return compare(a.first, b.first) < 0; });
+      std::list sorted(entries.begin(), entries.end());  // its sort is safe with keys such as NaN
+      sorted.sort([](const auto& a, const auto& b) { return compare(a.first, b.first) < 0; });
+      entries.assign(sorted.begin(), sorted.end());
     }
     out_.append("{");
     print_each(entries.size(), level, [&](size_t i) {
