@@ -19,19 +19,19 @@ run: all
 test:
 	@scripts/setup.sh build test
 	cmake --preset release
-	cmake --build --preset release
+	cmake --build --preset release --target python_packages all
 	@"$(BITMILL_VENV)/bin/python" scripts/run_tests.py build
 
 # The C++ tests and those that feed the program bad input, under ASan and UBSan.
 sanitize:
 	@scripts/setup.sh build test
 	cmake --preset sanitize
-	cmake --build --preset sanitize
+	cmake --build --preset sanitize --target python_packages all
 	@ASAN_OPTIONS=exitcode=70:allocator_may_return_null=1 UBSAN_OPTIONS=exitcode=70:print_stacktrace=1 \
 	  "$(BITMILL_VENV)/bin/python" scripts/run_tests.py build-sanitize -k "bad_ or hub or formats"
 
 lint:
-	@scripts/setup.sh build test lint
+	@scripts/setup.sh build test python lint
 	cmake --preset release
 	@"$(BITMILL_VENV)/bin/python" scripts/lint.py
 

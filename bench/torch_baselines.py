@@ -27,7 +27,7 @@ def copies_for(size: float) -> int:
 
 
 def seconds_per_launch(launches: list[Launch], rounds: int) -> float:
-    side = torch.cuda.Stream()
+    side = torch.cuda.Stream()  # type: ignore[no-untyped-call]
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):  # Libraries choose kernels and allocate on first use, which a capture forbids.
         launches[0]()

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: setup.sh [build] [test] [lint]
+# Usage: setup.sh [build] [test] [python] [lint]
 # Installs what those need and this machine lacks. Without apt, names what is missing instead.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -68,11 +68,11 @@ install_python() {
     python3 -m venv "$venv"
   fi
   echo "Installing $list into $venv" >&2
-  "$venv/bin/python" -m pip install --quiet --disable-pip-version-check -r "$list" >&2
+  "$venv/bin/python" -m pip install --quiet --no-compile --disable-pip-version-check -r "$list" >&2
   cp "$list" "$stamp"
 }
 
 read -ra missing <<<"$(missing_packages)"
 if ((${#missing[@]} > 0)); then install_packages "${missing[@]}"; fi
-if wanted test; then install_python tests/python/requirements.txt test; fi
+if wanted python; then install_python tests/python/requirements.txt test; fi
 if wanted lint; then install_python scripts/requirements.txt lint; fi

@@ -50,7 +50,7 @@ void attention(const Context& context, const Tensor& q, const Tensor& k, const T
                int64_t head_dim, const AttentionOptions& options) {
   if (q.rows == 0 && y.rows == 0 && q.cols > 0) return;
   Device& device = Access::device(context);
-  Operands in("attention", device);
+  Operands in("attention", device, Addresses::trusted);  // The ops below are validated in full.
   in.input("q", q, {});
   in.input("k", k, {});
   in.input("v", v, {.rows = k.rows, .cols = k.cols});

@@ -24,8 +24,8 @@ CudaOptions cuda_options(std::string_view text) {
   std::string_view number = text;
   options.force_sm_80 = text == "sm_80" || text.ends_with(":sm_80");
   if (options.force_sm_80) number = text == "sm_80" ? "" : text.substr(0, text.rfind(':'));
-  const char* end = number.data() + number.size();
-  const auto parsed = std::from_chars(number.data(), end, options.ordinal);
+  const char* end = std::to_address(number.end());
+  const auto parsed = std::from_chars(std::to_address(number.begin()), end, options.ordinal);
   if (!number.empty() && (parsed.ec != std::errc() || parsed.ptr != end || options.ordinal < 0)) {
     fail(ErrorKind::invalid_argument, "'{}' does not name a GPU; write cuda:0, cuda:1 or cuda:0:sm_80", text);
   }

@@ -64,7 +64,9 @@ void Operands::reject(fmt::string_view format, fmt::format_args args) const {
 void Operands::memory(std::string_view name, const void* address, int64_t alignment) const {
   require(address != nullptr, "{} is missing", name);
   require(reinterpret_cast<intptr_t>(address) % alignment == 0, "{} is not aligned to {} bytes", name, alignment);
-  if (!device_.can_access(address)) require(false, "{} is not in the memory of {}", name, device_.name());
+  if (addresses_ == Addresses::checked && !device_.can_access(address)) {
+    require(false, "{} is not in the memory of {}", name, device_.name());
+  }
 }
 
 void Operands::input(std::string_view name, const Tensor& tensor, Spec spec) {

@@ -16,6 +16,12 @@ std::string_view name_of(DType type);
 /// Whether two views share a byte. Column ranges of one array interleave without overlapping.
 bool overlap(const Tensor& a, const Tensor& b);
 
+/// Whether to ask the device if it can reach each operand. Memory that a CUDA graph allocates does not exist until the
+/// graph runs, so during a capture there is no telling.
+enum class Addresses { checked, trusted };
+
+void validate(const Op& op, const Device& device, Addresses addresses);
+
 /// Checks the operands of one op. Declare the inputs first, so that each output can be checked against them.
 class Operands {
  public:
@@ -28,7 +34,8 @@ class Operands {
     int64_t cols = kAny;
   };
 
-  Operands(std::string_view op, const Device& device) : op_(op), device_(device) {}
+  Operands(std::string_view op, const Device& device, Addresses addresses)
+      : op_(op), device_(device), addresses_(addresses) {}
 
   void input(std::string_view name, const Tensor& tensor, Spec spec);
   void optional_input(std::string_view name, const Tensor& tensor, Spec spec);
@@ -53,6 +60,7 @@ class Operands {
 
   std::string_view op_;
   const Device& device_;
+  Addresses addresses_;
   std::vector<Named> seen_;
 };
 

@@ -1,4 +1,5 @@
 // The rules of ops.h, checked on the host before anything is launched.
+#include <array>
 #include <cmath>
 
 #include "ops/device.h"
@@ -48,8 +49,7 @@ int64_t check_experts(Operands& in, const Matmul& op) {
   return op.expert_mix ? tokens : pairs;
 }
 
-void check(const Matmul& op, const Device& device) {
-  Operands in("matmul", device);
+void check(const Matmul& op, Operands& in) {
   const WeightShape& w = in.weights("w", op.w, !op.expert_ids);
   in.input("x", op.x, {floating, kAny, w.cols});
   check_rms(in, "norm", op.norm, w.cols);
@@ -62,8 +62,7 @@ void check(const Matmul& op, const Device& device) {
   in.output("y", op.y, {floating, rows, w.outputs()});
 }
 
-void check(const Embed& op, const Device& device) {
-  Operands in("embed", device);
+void check(const Embed& op, Operands& in) {
   const WeightShape& table = in.weights("table", op.table, true);
   in.require(table.parts == 1, "table has {} parts, and must have one", table.parts);
   in.optional_input("ids", op.ids, {i32, 1, kAny});
@@ -72,16 +71,14 @@ void check(const Embed& op, const Device& device) {
   in.output("y", op.y, {floating, op.ids ? op.ids.cols : table.rows, table.cols});
 }
 
-void check(const GatherRows& op, const Device& device) {
-  Operands in("gather_rows", device);
+void check(const GatherRows& op, Operands& in) {
   in.input("x", op.x, {floating});
   in.input("ids", op.ids, {i32, 1, kAny});
   in.output("y", op.y, {floating, op.ids.cols, op.x.cols});
 }
 
-void check(const Elementwise& op, const Device& device) {
-  Operands("elementwise", device).input("y", op.y, {floating});  // It gives the shape, so it is checked first.
-  Operands in("elementwise", device);
+void check(const Elementwise& op, Operands& in) {
+  Operands(in).input("y", op.y, {floating});  // It gives the shape, so it is checked first.
   const auto spec = [&](const Tensor& t) { return Operands::Spec{floating, t.rows == 1 ? 1 : op.y.rows, op.y.cols}; };
   in.input("a", op.a, spec(op.a));
   in.optional_input("b", op.b, spec(op.b));
@@ -90,8 +87,7 @@ void check(const Elementwise& op, const Device& device) {
   in.output("y", op.y, {floating}, {"a", "b", "c"});
 }
 
-void check(const Norm& op, const Device& device) {
-  Operands in("norm", device);
+void check(const Norm& op, Operands& in) {
   in.input("x", op.x, {floating});
   const Operands::Spec like_x{floating, op.x.rows, op.x.cols};
   const Operands::Spec vector{floating, 1, op.x.cols};
@@ -105,14 +101,12 @@ void check(const Norm& op, const Device& device) {
   in.output("y", op.y, like_x, {"x", "addend"});
 }
 
-void check(const Softmax& op, const Device& device) {
-  Operands in("softmax", device);
+void check(const Softmax& op, Operands& in) {
   in.input("x", op.x, {floating});
   in.output("y", op.y, {floating, op.x.rows, op.x.cols}, {"x"});
 }
 
-void check(const Route& op, const Device& device) {
-  Operands in("route", device);
+void check(const Route& op, Operands& in) {
   in.input("logits", op.logits, {f32});
   in.require(op.logits.cols <= kMaxExperts, "logits has {} experts, more than {}", op.logits.cols, kMaxExperts);
   in.output("ids", op.ids, {i32, op.logits.rows, kAny});
@@ -121,8 +115,7 @@ void check(const Route& op, const Device& device) {
   in.output("mix", op.mix, {f32, op.ids.rows, op.ids.cols});
 }
 
-void check(const Rope& op, const Device& device) {
-  Operands in("rope", device);
+void check(const Rope& op, Operands& in) {
   in.input("x", op.x, {floating});
   in.require(op.head_dim > 0 && op.x.cols % op.head_dim == 0, "x has {} columns, which are not whole heads of {}",
              op.x.cols, op.head_dim);
@@ -142,8 +135,7 @@ void check_batch(Operands& in, const Batch& batch, int64_t rows) {
       "single_rows is {}, with {} rows in {} sequences", batch.single_rows, rows, sequences);
 }
 
-void check(const Attention& op, const Device& device) {
-  Operands in("attention", device);
+void check(const Attention& op, Operands& in) {
   validate(op.cache.layout);
   in.memory("cache", op.cache.data, 16);
   in.require(op.cache.pages > 0, "cache has {} pages", op.cache.pages);
@@ -171,8 +163,7 @@ void check(const Attention& op, const Device& device) {
   if (attends) in.output("y", op.y, {floating, op.q.rows, op.q.cols});
 }
 
-void check(const Sample& op, const Device& device) {
-  Operands in("sample", device);
+void check(const Sample& op, Operands& in) {
   in.input("logits", op.logits, {floating});
   in.optional_input("settings", op.settings, {i32, op.logits.rows, kSampleSettingsWords});
   in.output("tokens", op.tokens, {i32, 1, op.logits.rows});
@@ -190,8 +181,14 @@ void validate(const KvLayout& layout) {
   }
 }
 
-void validate(const Op& op, const Device& device) {
-  std::visit([&](const auto& one) { check(one, device); }, op);
+void validate(const Op& op, const Device& device, Addresses addresses) {
+  constexpr std::array kNames{"matmul",  "embed", "gather_rows", "elementwise", "norm",
+                              "softmax", "route", "rope",        "attention",   "sample"};
+  static_assert(kNames.size() == std::variant_size_v<Op>);
+  Operands in(kNames[op.index()], device, addresses);
+  std::visit([&](const auto& one) { check(one, in); }, op);
 }
+
+void validate(const Op& op, const Device& device) { validate(op, device, Addresses::checked); }
 
 }  // namespace bitmill

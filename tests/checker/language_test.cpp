@@ -60,8 +60,9 @@ TEST(Language, DropsDeadCodeAndItsParameters) {
 TEST(Language, PrintsTheSameInEitherOrderOfEvaluation) {
   const auto print = [](bool left_first) {
     return print_ptx(build(kH100, 32, [&](KernelBuilder& k) {
-      const std::array<std::function<U32()>, 2> operands{[&] { return (in(k) + k.lane()).load() * 3; },
-                                                         [&] { return shuffle(k.scalar<uint32_t>("n") + k.lane(), 1); }};
+      const std::array<std::function<U32()>, 2> operands{
+          [&] { return (in(k) + k.lane()).load() * 3; },
+          [&] { return shuffle(k.scalar<uint32_t>("n") + k.lane(), 1); }};
       std::array<U32, 2> values;
       for (const bool left : {left_first, !left_first}) values[left ? 0 : 1] = operands[left ? 0 : 1]();
       out(k).store(values[0] - values[1]);

@@ -25,8 +25,9 @@ uint32_t apply(Function op, uint32_t a, uint32_t b = 0, uint32_t c = 0) {
 }
 
 // NOLINTNEXTLINE(bugprone-macro-parentheses)
-#define ON(T, expression, ...) \
-  apply<T>([]([[maybe_unused]] Val<T> a, [[maybe_unused]] Val<T> b, [[maybe_unused]] Val<T> c) { return expression; }, __VA_ARGS__)
+#define ON(T, expression, ...)                                                                                         \
+  apply<T>([]([[maybe_unused]] Val<T> a, [[maybe_unused]] Val<T> b, [[maybe_unused]] Val<T> c) { return expression; }, \
+           __VA_ARGS__)
 
 U32 flag(Bool condition) { return select(condition, U32(1), U32(0)); }
 U32 high_word(U64 v) { return convert<uint32_t>(v >> 32); }
@@ -143,8 +144,9 @@ TEST(Semantics, NarrowAccessesAndAtomics) {
 TEST(Semantics, CopiesFillWithZerosAndCarryPoison) {
   const Words got = run(32, Words(4, 7), 256, [](KernelBuilder& k) {
     const Ptr<uint32_t> mine = k.shared<uint32_t>(128) + k.lane() * 4;
-    k.when(k.lane() == 2, [&] { copy_async(bytes(mine), bytes(out(k) + 128)); },
-           [&] { copy_async(bytes(mine), bytes(in(k) + k.lane() * 4), k.lane() == 0); });
+    k.when(
+        k.lane() == 2, [&] { copy_async(bytes(mine), bytes(out(k) + 128)); },
+        [&] { copy_async(bytes(mine), bytes(in(k) + k.lane() * 4), k.lane() == 0); });
     commit_copies(k);
     await_copies(k, 0);
     (out(k) + k.lane() * 4).store(mine.load(4));
@@ -206,7 +208,8 @@ template <class T>
 void store_c(KernelBuilder& k, const Vals<T>& c) {
   const int columns = 2 * static_cast<int>(c.size());
   const Ptr<int32_t> at = out(k).as<int32_t>() + (k.warp() * 16 + k.lane() / 4) * columns + k.lane() % 4 * 2;
-  for (int i = 0; i < std::ssize(c); ++i) (at + (i / 4 * 8 + i % 2 + i / 2 % 2 * 8 * columns)).store(convert<int32_t>(c[i]));
+  for (int i = 0; i < std::ssize(c); ++i)
+    (at + (i / 4 * 8 + i % 2 + i / 2 % 2 * 8 * columns)).store(convert<int32_t>(c[i]));
 }
 
 TEST(Semantics, Mma) {
@@ -271,10 +274,11 @@ TEST(Semantics, WgmmaReadsSwizzledTiles) {
 TEST(Counts, InstructionsAndBankConflicts) {
   const auto count = [](int stride, int width) {
     Bench bench({0}, 1);
-    bench.run({build(kH100, 32, [&](KernelBuilder& k) {
-                const Ptr<uint32_t> mine = k.shared<uint32_t>(32 * 36) + k.lane() * stride;
-                k.loop(3, [&](U32 i) { mine.store(Vals<uint32_t>(width, i)); });
-              })},
+    bench.run({build(kH100, 32,
+                     [&](KernelBuilder& k) {
+                       const Ptr<uint32_t> mine = k.shared<uint32_t>(32 * 36) + k.lane() * stride;
+                       k.loop(3, [&](U32 i) { mine.store(Vals<uint32_t>(width, i)); });
+                     })},
               {2, 1});
     EXPECT_EQ(bench.counts.instructions[ir::Op::store], 6);
     return bench.counts.bank_conflicts / 6;

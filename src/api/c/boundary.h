@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cstring>
-#include <type_traits>
+#include <memory>
 
 #include "base/error.h"
 #include "bitmill/bitmill.h"
@@ -33,7 +33,7 @@ template <class Handle, class Make>
 bitmill_status create(Handle** out, const Make& make) noexcept {
   return guarded([&] {
     *required(out, "the place for the result") = nullptr;
-    *out = new Handle(make());
+    *out = std::make_unique<Handle>(make()).release();
   });
 }
 

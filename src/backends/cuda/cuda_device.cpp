@@ -14,7 +14,7 @@ namespace {
 
 using Scope = Context::Scope;
 
-constexpr int kDependentLaunchInGraphs = 12030;     // the first driver version that has it
+constexpr int kDependentLaunchInGraphs = 12030;      // the first driver version that has it
 constexpr uint64_t kScratchBytesToKeep = 256 << 20;  // beyond this, the pool gives memory back at each wait
 
 struct CudaKernel final : gpu::LoadedKernel {
@@ -121,13 +121,22 @@ class CudaRuntime final : public gpu::Runtime {
 
   [[nodiscard]] bool can_access(const void* address) const override {
     const Scope scope(context_);
-    constexpr std::array kWanted{PointerAttribute::memory_type, PointerAttribute::is_managed, PointerAttribute::ordinal};
+    constexpr std::array kWanted{PointerAttribute::memory_type, PointerAttribute::is_managed,
+                                 PointerAttribute::ordinal};
     MemoryType type = MemoryType::unknown;
     uint32_t is_managed = 0;
     int ordinal = -1;
     const std::array<void*, 3> answers{&type, &is_managed, &ordinal};
     driver().pointer_attributes(kWanted.size(), kWanted.data(), answers.data(), address);
     return type == MemoryType::host || is_managed != 0 || (type == MemoryType::device && ordinal == context_.ordinal());
+  }
+
+  [[nodiscard]] bool is_capturing(Stream stream) const override {
+    if (!stream) return false;
+    const Scope scope(context_);
+    int32_t status = 0;
+    driver().capture_status(*stream, &status);
+    return status != 0;
   }
 
   Buffer allocate(int64_t bytes) override {
@@ -201,7 +210,8 @@ class CudaRuntime final : public gpu::Runtime {
     driver().find_function(&loaded->function, module, kernel.name.c_str());
     driver().set_function_attribute(loaded->function, FunctionAttribute::dynamic_shared_bytes, kernel.shared_bytes);
     // An SM must be empty to change its split between L1 and shared memory, so kernels overlap only if all agree.
-    if (target_.is_hopper()) driver().set_function_attribute(loaded->function, FunctionAttribute::shared_percentage, 100);
+    if (target_.is_hopper())
+      driver().set_function_attribute(loaded->function, FunctionAttribute::shared_percentage, 100);
     return loaded;
   }
 

@@ -123,6 +123,7 @@ struct Driver {
   Function<const LaunchConfig*, Handle, const void**, void**> launch = "cuLaunchKernelEx";
 
   Function<CaptureMode*> exchange_capture_mode = "cuThreadExchangeStreamCaptureMode";
+  Function<Handle, int32_t*> capture_status = "cuStreamIsCapturing";
   Function<Handle, CaptureMode> begin_capture = "cuStreamBeginCapture_v2";
   Function<Handle, Handle*> end_capture = "cuStreamEndCapture";
   Function<Handle> destroy_graph = "cuGraphDestroy";

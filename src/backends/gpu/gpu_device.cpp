@@ -3,6 +3,7 @@
 #include "backends/gpu/prepare.h"
 #include "gpu/kernels/common/kv_page.h"
 #include "gpu/kernels/lower.h"
+#include "ops/operands.h"
 
 namespace bitmill::gpu {
 namespace {
@@ -55,12 +56,13 @@ class GpuDevice final : public Device {
   }
   std::unique_ptr<Weights> borrow(const WeightSource& source) override { return borrow_weights(*this, source); }
 
-  void run(std::span<const Op> ops, Stream stream) override { launcher_.run(plan_for(ops), stream); }
-  std::unique_ptr<Program> compile(std::vector<Op> ops) override { return launcher_.record(plan_for(ops)); }
+  void run(std::span<const Op> ops, Stream stream) override { launcher_.run(plan_for(ops, stream), stream); }
+  std::unique_ptr<Program> compile(std::vector<Op> ops) override { return launcher_.record(plan_for(ops, {})); }
 
  private:
-  [[nodiscard]] Plan plan_for(std::span<const Op> ops) const {
-    for (const Op& op : ops) validate(op, *this);
+  [[nodiscard]] Plan plan_for(std::span<const Op> ops, Stream stream) const {
+    const Addresses addresses = runtime_->is_capturing(stream) ? Addresses::trusted : Addresses::checked;
+    for (const Op& op : ops) validate(op, *this, addresses);
     Plan plan = launcher_.new_plan();
     lower(ops, plan);
     return plan;

@@ -34,6 +34,8 @@ class Runtime {
   [[nodiscard]] virtual const Target& target() const = 0;
   [[nodiscard]] virtual MemoryInfo memory() const = 0;
   [[nodiscard]] virtual bool can_access(const void* address) const = 0;
+  /// Whether the caller is capturing `stream` in a graph.
+  [[nodiscard]] virtual bool is_capturing(Stream /*stream*/) const { return false; }
 
   /// Freeing waits for the queued work.
   virtual Buffer allocate(int64_t bytes) = 0;

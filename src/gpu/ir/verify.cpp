@@ -199,9 +199,11 @@ class Verifier {
     const Register& used = find(v);
     if (used.state == Register::undefined) reject("a value is used before it is defined");
     if (used.state == Register::out_of_scope) {
-      reject(fmt::format("a value is used outside the if or loop that made it, by {}", describe(kernel_, used.defined_at)));
+      reject(fmt::format("a value is used outside the if or loop that made it, by {}",
+                         describe(kernel_, used.defined_at)));
     }
-    if (used.is_variable != as_variable) reject(as_variable ? "this needs a variable" : "a variable must be read first");
+    if (used.is_variable != as_variable)
+      reject(as_variable ? "this needs a variable" : "a variable must be read first");
   }
 
   void write(const Value& v, Op op) {
@@ -215,8 +217,8 @@ class Verifier {
   void follow_control_flow(Op op) {
     if (op == Op::begin_else || op == Op::end_if || op == Op::end_loop) {
       const Op open = scopes_.back().opened_by;
-      const bool balanced =
-          op == Op::end_loop ? open == Op::begin_loop : open == Op::begin_if || (op == Op::end_if && open == Op::begin_else);
+      const bool balanced = op == Op::end_loop ? open == Op::begin_loop
+                                               : open == Op::begin_if || (op == Op::end_if && open == Op::begin_else);
       if (!balanced) reject("this closes nothing that is open");
       for (const int reg : scopes_.back().defined) registers_[reg].state = Register::out_of_scope;
       scopes_.pop_back();
@@ -234,7 +236,8 @@ class Verifier {
 
 void verify(const Kernel& kernel) {
   if (kernel.threads <= 0 || kernel.threads > 1024 || kernel.threads % kWarpSize != 0) {
-    fail(ErrorKind::invalid_argument, "{}: a block is 1 to 32 whole warps, not {} threads", kernel.name, kernel.threads);
+    fail(ErrorKind::invalid_argument, "{}: a block is 1 to 32 whole warps, not {} threads", kernel.name,
+         kernel.threads);
   }
   Verifier(kernel).run();
 }
