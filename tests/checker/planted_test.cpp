@@ -327,10 +327,29 @@ TEST(Planted, DependentLaunch) {
   });
 }
 
+TEST(Chains, AKernelThatReleasesAfterItsWaitVouchesForThoseBeforeIt) {
+  const auto run = [](bool releases_early) {
+    const Kernel middle = build(kH100, 32, [&](KernelBuilder& k) {
+      if (releases_early) k.release_next_kernel();
+      k.await_previous_kernel();
+      k.release_next_kernel();
+    });
+    const Kernel last = build(kH100, 32, [](KernelBuilder& k) {
+      const U32 early = out(k).load();
+      k.await_previous_kernel();
+      (out(k) + 1).store(early);
+    });
+    return Bench({0}, 2).run({build(kH100, 32, [](KernelBuilder& k) { out(k).store(7); }), middle, last});
+  };
+  EXPECT_EQ(run(false), (Words{7, 7}));
+  EXPECT_TRUE(contains(error_of(ErrorKind::device, [&] { run(true); }), "previous kernel not awaited"));
+}
+
 TEST(Chains, WhatAnEarlierChainWroteIsConstant) {
   Bench bench({0}, 2);
   bench.run({build(kH100, 32, [](KernelBuilder& k) { out(k).store(7); })});
-  const Kernel copy = build(kH100, 32, [](KernelBuilder& k) { (out(k) + 1).store(k.constant<uint32_t>("out").load()); });
+  const Kernel copy =
+      build(kH100, 32, [](KernelBuilder& k) { (out(k) + 1).store(k.constant<uint32_t>("out").load()); });
   EXPECT_EQ(bench.run({copy}), (Words{7, 7}));
 }
 

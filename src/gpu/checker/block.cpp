@@ -78,6 +78,7 @@ uint64_t Block::Current::uniform(size_t i) const {
 void Block::run_grid(const KernelLaunch& launch, bool dependent) {
   launch_ = launch;
   dependent_ = dependent;
+  released_early_ = false;
   const DecodedKernel& kernel = *launch.kernel;
   executed_.assign(kernel.steps.size(), 0);
   bank_conflicts_ = 0;
@@ -218,7 +219,7 @@ bool Block::execute(const Current& at) {
     case Op::set_register_count: at.need_whole_warp(); break;
     case Op::await_previous_kernel: warp.awaited_previous |= warp.active; break;
     case Op::fence:  // blocks run one after another
-    case Op::release_next_kernel: break;
+    case Op::release_next_kernel: released_early_ |= (warp.active & ~warp.awaited_previous) != 0; break;
     default: {
       invariant(at.operands.function != nullptr, "the checker does not know this op");
       const size_t last = at.operands.src.size() - 1;

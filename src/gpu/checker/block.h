@@ -18,6 +18,8 @@ class Block {
 
   /// `dependent` says that earlier kernels may still be running when this one starts.
   void run_grid(const KernelLaunch& launch, bool dependent);
+  /// Whether the last grid let the next kernel start without having waited for the previous one.
+  [[nodiscard]] bool released_early() const { return released_early_; }
   /// Of the last grid.
   [[nodiscard]] LaunchCounts counts() const;
 
@@ -121,6 +123,7 @@ class Block {
 
   KernelLaunch launch_;
   bool dependent_ = false;
+  bool released_early_ = false;
   std::vector<int64_t> executed_;  // for each instruction
   int64_t bank_conflicts_ = 0;
   std::vector<uint32_t> registers_;

@@ -34,6 +34,7 @@ void Checker::run(std::span<const KernelLaunch> chain) {
     for (const KernelLaunch& launch : chain) {
       check_launch(launch);
       block_->run_grid(launch, &launch != chain.data());
+      if (!block_->released_early()) memory_.settle_earlier_launches();
       memory_.end_launch();
       if (observer_) observer_(block_->counts());
     }

@@ -52,6 +52,12 @@ void GlobalMemory::note_kernel_write(uint8_t* history, int bytes) {
   }
 }
 
+void GlobalMemory::settle_earlier_launches() {
+  for (; settled_writes_ < chain_writes_.size(); ++settled_writes_) {
+    std::ranges::fill(chain_writes_[settled_writes_], uint8_t{kWritten | kByEndedLaunch});
+  }
+}
+
 void GlobalMemory::end_launch() {
   for (const std::span<uint8_t> bytes : launch_writes_) std::ranges::fill(bytes, uint8_t{kWritten | kByEarlierLaunch});
   chain_writes_.insert(chain_writes_.end(), launch_writes_.begin(), launch_writes_.end());
@@ -62,6 +68,7 @@ void GlobalMemory::end_chain() {
   end_launch();
   for (const std::span<uint8_t> bytes : chain_writes_) std::ranges::fill(bytes, kWritten);
   chain_writes_.clear();
+  settled_writes_ = 0;
 }
 
 }  // namespace bitmill::gpu::checker

@@ -21,6 +21,7 @@ class GlobalMemory {
   static constexpr uint8_t kWritten = 1;
   static constexpr uint8_t kByEarlierLaunch = 2;  // of the chain that is running
   static constexpr uint8_t kByThisLaunch = 4;
+  static constexpr uint8_t kByEndedLaunch = 8;  // of this chain, and known to have ended
 
   /// Aligned to 256 bytes and full of poison; null if the host has no room.
   std::byte* allocate(int64_t bytes);
@@ -36,6 +37,8 @@ class GlobalMemory {
   [[nodiscard]] std::string describe(uint64_t address) const;
 
   void note_kernel_write(uint8_t* history, int bytes);
+  /// The launches before this one will have ended before the next starts.
+  void settle_earlier_launches();
   void end_launch();
   void end_chain();
 
@@ -66,6 +69,7 @@ class GlobalMemory {
   Region recent_;
   std::vector<std::span<uint8_t>> launch_writes_;
   std::vector<std::span<uint8_t>> chain_writes_;
+  size_t settled_writes_ = 0;
 };
 
 }  // namespace bitmill::gpu::checker

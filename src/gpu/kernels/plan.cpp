@@ -59,12 +59,13 @@ uint64_t Plan::relocate(uint64_t argument, const std::byte* scratch, const std::
   return std::bit_cast<uint64_t>(tag == kScratchTag ? scratch : counters) + (argument - (tag << kTagShift));
 }
 
-void Plan::add_unless_just_done(PlannedLaunch launch) {
+bool Plan::add_unless_just_done(PlannedLaunch launch) {
   const std::optional<PlannedLaunch> done = std::exchange(just_done_, std::nullopt);
   reusable_ = launch;
   const bool same = done && done->args == launch.args && !precedes(*done->recipe, *launch.recipe) &&
                     !precedes(*launch.recipe, *done->recipe);
   if (!same) add(std::move(launch));
+  return same;
 }
 
 void Plan::add(PlannedLaunch launch) {
@@ -72,6 +73,7 @@ void Plan::add(PlannedLaunch launch) {
   invariant(grid.x >= 1 && grid.x <= INT32_MAX && grid.y >= 1 && grid.y <= 65535, "a grid is out of range");
   launch.args.pointer("fault", fault_);
   launches_.push_back(std::move(launch));
+  settled_ = {};
 }
 
 }  // namespace bitmill::gpu

@@ -80,9 +80,11 @@ class Plan {
   }
 
   /// The same, for a launch whose results in scratch are still there if the op before this one also asked for it.
+  /// Returns whether it was.
   template <class Problem>
-  void launch_unless_just_done(Generator<Problem> generator, Problem problem, Grid grid, Args args) {
-    add_unless_just_done({std::make_shared<RecipeFor<Problem>>(generator, std::move(problem)), grid, std::move(args)});
+  bool launch_unless_just_done(Generator<Problem> generator, Problem problem, Grid grid, Args args) {
+    return add_unless_just_done(
+        {std::make_shared<RecipeFor<Problem>>(generator, std::move(problem)), grid, std::move(args)});
   }
 
   // These two return stand-in addresses, good for pointer arithmetic and arguments, until the end of the op.
@@ -99,6 +101,13 @@ class Plan {
   /// For memory that a kernel reads before its wait unless an earlier op of the plan has written it: a KV cache.
   void note_write(const void* start, int64_t bytes);
   [[nodiscard]] bool was_written(const void* start, int64_t bytes) const;
+
+  /// The last launch reads `input`, and releases the next only after its own wait, so the next may read it early.
+  void note_settled(const Tensor& input) { settled_ = input; }
+  [[nodiscard]] bool is_settled(const Tensor& input) const {
+    return input.data == settled_.data && input.rows == settled_.rows && input.cols == settled_.cols &&
+           input.stride == settled_.stride;
+  }
 
   [[nodiscard]] const std::vector<PlannedLaunch>& launches() const { return launches_; }
   [[nodiscard]] int64_t scratch_bytes() const { return scratch_bytes_; }
@@ -123,10 +132,11 @@ class Plan {
   };
 
   void add(PlannedLaunch launch);
-  void add_unless_just_done(PlannedLaunch launch);
+  bool add_unless_just_done(PlannedLaunch launch);
 
   Target target_;
   const void* fault_;
+  Tensor settled_;
   std::vector<PlannedLaunch> launches_;
   std::optional<PlannedLaunch> reusable_;               // of this op
   std::optional<PlannedLaunch> just_done_;              // of the one before

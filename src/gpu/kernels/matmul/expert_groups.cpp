@@ -143,7 +143,7 @@ ExpertGroups lower_sort(const Tensor& ids, int64_t experts, int block_tokens, bo
   const SortProblem p{static_cast<int>(experts), static_cast<int>(ids.cols), block_tokens, pairs <= 512 ? 256 : 1024,
                       in_chain};
   // Gate and up, and then down, go by the same ids.
-  plan.launch_unless_just_done(sort_pairs, p, {in_chain ? plan.target().sm_count : 1}, std::move(args));
+  groups.reused = plan.launch_unless_just_done(sort_pairs, p, {in_chain ? plan.target().sm_count : 1}, std::move(args));
   return groups;
 }
 

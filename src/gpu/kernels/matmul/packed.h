@@ -20,6 +20,7 @@ struct ExpertGroups {
   std::byte* blocks = nullptr;  // [block]: its expert, and how many of its places are taken
   std::byte* pairs = nullptr;   // [place]: the pair there
   std::byte* places = nullptr;  // [pair]: its place, or -1 if its id is out of range
+  bool reused = false;          // from the op before
 };
 
 ExpertGroups lower_sort(const Tensor& ids, int64_t experts, int block_tokens, bool in_chain, Plan& plan);

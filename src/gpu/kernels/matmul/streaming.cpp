@@ -15,6 +15,8 @@
 namespace bitmill::gpu {
 namespace {
 
+constexpr int kWarps = 8;
+
 /// A token's experts act as one matrix.
 enum class Experts {
   none,
@@ -25,12 +27,13 @@ enum class Experts {
 struct Problem {
   std::vector<Part> parts;
   int cols = 0;
-  int warps = 0;
   TensorKind x;
   TensorKind norm;
   Epilogue epilogue;
   Experts experts = Experts::none;
   int slots = 1;
+  bool ids_settled = false;
+  int l2_tiles = 0;
 
   auto operator<=>(const Problem&) const = default;
 };
@@ -47,12 +50,12 @@ struct Geometry {
         expert_cols(part.layout.k_tiles(p.cols)),
         cols(expert_cols * (p.experts == Experts::side_by_side ? p.slots : 1)),
         most_rows(part.most_rows()),
-        partials(std::min(cols, p.warps)),
-        x_at(round_up(p.warps * part.stages * part.layout.bytes(), 128)),
+        partials(std::min(cols, kWarps)),
+        x_at(round_up(kWarps * part.stages * part.layout.bytes(), 128)),
         partials_at(x_at + TileDot::shared_bytes(part.layout, cols)),
         squares_at(partials_at + most_rows * partials * kTileRows * 4),
-        barriers_at(squares_at + p.warps * 4),
-        shared_bytes(barriers_at + p.warps * part.stages * 8) {}
+        barriers_at(squares_at + kWarps * 4),
+        shared_bytes(barriers_at + kWarps * part.stages * 8) {}
 };
 
 class PartProgram {
@@ -76,11 +79,13 @@ class PartProgram {
     publish_barriers(k_);
     k_.sync_warp();
     const int passes = ceil_div(at_.cols * part_.layout.cols(), k_.threads() * TileDot::kRun);
-    const int passes_at_once = (p_.norm ? 32 : 64) / p_.warps;  // as many as the registers hold
+    const int passes_at_once = (p_.norm ? 32 : 64) / kWarps;  // as many as the registers hold
     std::vector<Vals<float>> gains = load_gains(0, std::min(passes, passes_at_once));
     const Vals<float> biases = load_biases();
-    if (p_.experts == Experts::none) fill_ring();
+    const bool starts_early = p_.experts == Experts::none || p_.ids_settled;
+    if (starts_early) fill_ring();
     k_.await_previous_kernel();
+    if (p_.experts == Experts::stacked) k_.release_next_kernel();  // not sooner, so that it can read the ids early
 
     F32 squares = 0.0F;
     for (int first = 0; first < passes; first += passes_at_once) {
@@ -88,10 +93,8 @@ class PartProgram {
       if (first > 0) gains = load_gains(first, count);
       std::vector<Vals<float>> inputs;
       for (int i = 0; i < count; ++i) inputs.push_back(load_input(first + i));
-      if (first == 0 && p_.experts != Experts::none) {
-        choose_experts();
-        fill_ring();
-      }
+      if (first == 0 && p_.experts == Experts::side_by_side) mix_ = of_own_slot("mix").as<float>().load();
+      if (first == 0 && !starts_early) fill_ring();
       for (int i = 0; i < count; ++i) {
         squares = squares + sum_of_squares(inputs[i]);
         stage(first + i, inputs[i], gains[i]);
@@ -101,6 +104,7 @@ class PartProgram {
       const F32 total = warp_sum(squares);
       k_.when(k_.lane() == 0, [&] { (floats_at(at_.squares_at) + k_.warp()).store(total); });
     }
+    if (p_.experts != Experts::none) k_.when(!exists_, [&] { report_fault(k_); });
     k_.sync_block();
     const F32 factor = output_factor();
     multiply();
@@ -116,16 +120,15 @@ class PartProgram {
   }
 
   /// Lane j learns the expert and mix of slot j.
+  [[nodiscard]] Ptr<uint32_t> of_own_slot(const std::string& name) const {
+    const U64 row = mul_wide(token_, k_.scalar<uint32_t>(name + "_stride"));
+    return k_.global<uint32_t>(name).with(ir::Cache::coherent) + row + min(k_.lane(), p_.slots - 1);
+  }
+
   void choose_experts() {
-    const U32 slot = min(k_.lane(), p_.slots - 1);
-    const auto own = [&](const std::string& name) {
-      return k_.global<uint32_t>(name) + mul_wide(token_, k_.scalar<uint32_t>(name + "_stride")) + slot;
-    };
-    const U32 id = own("ids").load();
+    const U32 id = of_own_slot("ids").load();
     exists_ = id < k_.scalar<uint32_t>("experts");
     expert_ = select(exists_, id, U32(0));
-    if (p_.experts == Experts::side_by_side) mix_ = select(exists_, own("mix").as<float>().load(), F32(0.0F));
-    k_.when(!exists_, [&] { report_fault(k_); });
   }
 
   /// The block's `index`-th tile.
@@ -145,7 +148,15 @@ class PartProgram {
   }
 
   void fill_ring() {
-    k_.loop(part_.stages, [&](U32 stage) { fetch_tile(k_.warp() + stage * p_.warps, stage); });
+    if (p_.experts != Experts::none) choose_experts();
+    k_.loop(part_.stages, [&](U32 stage) { fetch_tile(k_.warp() + stage * kWarps, stage); });
+    for (int i = 0; i < p_.l2_tiles; ++i) {
+      const U32 index = k_.warp() + (i + part_.stages) * kWarps;
+      k_.when(index < tile_count(), [&] {
+        const Bytes tile = tile_address(index);
+        k_.when(k_.lane() == 0, [&] { prefetch_l2(tile, part_.layout.bytes()); });
+      });
+    }
   }
 
   [[nodiscard]] U32 run_of(int pass) const { return k_.thread_index() + pass * k_.threads(); }
@@ -180,14 +191,15 @@ class PartProgram {
   }
 
   void stage(int pass, Vals<float> values, const Vals<float>& gains) {
-    const F32 mix = p_.experts == Experts::side_by_side ? shuffle(mix_, slot_of(pass)) : 1.0F;
+    const F32 mix =
+        p_.experts == Experts::side_by_side ? shuffle(select(exists_, mix_, F32(0.0F)), slot_of(pass)) : 1.0F;
     for (int i = 0; i < TileDot::kRun; ++i) values[i] = values[i] * gains[i] * mix;
     dot_.stage(run_of(pass), values, has_run(pass));
   }
 
   F32 output_factor() {
     if (!p_.norm) return scale_;
-    const F32 squares = sum(floats_at(at_.squares_at).load(p_.warps));
+    const F32 squares = sum(floats_at(at_.squares_at).load(kWarps));
     return scale_ * rsqrt(fma(squares, 1 / static_cast<float>(p_.cols), k_.scalar<float>("eps")));
   }
 
@@ -196,23 +208,23 @@ class PartProgram {
     const Vars<float> sums = k_.variables<float>(2);
     const U32 t = k_.lane() % 4;
     const Ptr<float> partials = floats_at(at_.partials_at) + (t * 8 + k_.lane() / 4);
-    k_.loop(k_.warp(), tile_count(), p_.warps, [&](U32 index) {
+    k_.loop(k_.warp(), tile_count(), kWarps, [&](U32 index) {
       const U32 stage = cursor.stage();
       const U32 col = index % at_.cols;
       barriers_[stage].await(cursor.parity());
       const std::array<F32, 2> dots = dot_.multiply(stage_memory(stage), col);
       assign(sums, {*sums[0] + dots[0], *sums[1] + dots[1]});
-      if (at_.most_rows * at_.cols > part_.stages * p_.warps) {
+      if (at_.most_rows * at_.cols > part_.stages * kWarps) {
         k_.sync_warp();
-        fetch_tile(index + part_.stages * p_.warps, stage);
+        fetch_tile(index + part_.stages * kWarps, stage);
       }
       cursor.advance();
-      k_.when(at_.cols <= p_.warps ? Bool(true) : col + p_.warps >= at_.cols, [&] {
+      k_.when(at_.cols <= kWarps ? Bool(true) : col + kWarps >= at_.cols, [&] {
         // Even lanes collect the upper row and odd lanes the lower.
         const Bool odd = t % 2 == 1;
         const F32 pair = select(odd, *sums[1], *sums[0]) + shuffle_xor(select(odd, *sums[0], *sums[1]), 1);
         const F32 total = pair + shuffle_xor(pair, 2);
-        const Ptr<float> partial = partials + (index / at_.cols * at_.partials + col % p_.warps) * kTileRows;
+        const Ptr<float> partial = partials + (index / at_.cols * at_.partials + col % kWarps) * kTileRows;
         k_.when(t < 2, [&] { partial.store(total); });
         assign(sums, {0.0F, 0.0F});
       });
@@ -286,22 +298,22 @@ class PartProgram {
 };
 
 Kernel streaming_matmul(const Problem& p, const Target& target) {
-  KernelBuilder k("streaming_matmul", target, {p.warps * kWarpSize, kChainBlocksPerSm});
+  KernelBuilder k("streaming_matmul", target, {kWarps * kWarpSize, kChainBlocksPerSm});
   int bytes = 0;
   for (const Part& part : p.parts) bytes = std::max(bytes, Geometry(p, part).shared_bytes);
   const Bytes shared = k.shared<uint8_t>(bytes, 128);
-  k.release_next_kernel();
+  if (p.experts != Experts::stacked) k.release_next_kernel();
   in_own_part(k, p.parts, [&](const OwnPart& own) { PartProgram(k, p, own, shared).run(); });
   claim_half_of_sm(k);
   return k.finish();
 }
 
 bool choose_stages(Problem& p, const Target& target) {
-  const int bytes_in_flight = 56 << 10;
+  const int bytes_in_flight = knob("BM_RING_KB", 56) << 10;
   for (Part& part : p.parts) {
     const Geometry at(p, part);
-    part.stages = std::min(ceil_div(at.most_rows * at.cols, p.warps),
-                           std::clamp(bytes_in_flight / (p.warps * part.layout.bytes()), 2, 16));
+    part.stages = std::min(ceil_div(at.most_rows * at.cols, kWarps),
+                           std::clamp(bytes_in_flight / (kWarps * part.layout.bytes()), 2, 16));
     while (part.stages > 1 && Geometry(p, part).shared_bytes > chain_shared_bytes(target)) --part.stages;
     if (Geometry(p, part).shared_bytes > chain_shared_bytes(target)) return false;
   }
@@ -311,16 +323,15 @@ bool choose_stages(Problem& p, const Target& target) {
 }  // namespace
 
 bool lower_streaming(const Matmul& op, std::span<const Segment> segments, Plan& plan) {
-  Problem p{.cols = static_cast<int>(op.x.cols),
-            .warps = 8,
-            .x = op.x,
-            .norm = op.norm.weight,
-            .epilogue = {op, segments[0].gated}};
+  Problem p{
+      .cols = static_cast<int>(op.x.cols), .x = op.x, .norm = op.norm.weight, .epilogue = {op, segments[0].gated}};
+  p.l2_tiles = knob("BM_L2", 0);
   Args args;
   args.tensor("x", op.x).tensor("y", op.y).tensor("norm", op.norm.weight).real("eps", op.norm.eps);
   args.pointer("bias", op.bias.data).tensor("ids", op.expert_ids).tensor("mix", op.expert_mix);
   if (op.expert_ids) {
     p.experts = op.expert_mix ? Experts::side_by_side : Experts::stacked;
+    p.ids_settled = plan.is_settled(op.expert_ids);
     p.slots = static_cast<int>(op.expert_ids.cols);
     args.integer("experts", segments[0].experts);
   }
@@ -329,6 +340,7 @@ bool lower_streaming(const Matmul& op, std::span<const Segment> segments, Plan& 
   const int blocks = total_blocks(p.parts);
   plan.launch(streaming_matmul, std::move(p), {blocks, op.expert_ids ? op.expert_ids.rows : op.x.rows},
               std::move(args));
+  if (op.expert_ids && !op.expert_mix) plan.note_settled(op.expert_ids);
   return true;
 }
 

@@ -26,6 +26,7 @@ struct Problem {
   bool split = false;
   bool grouped = false;
   bool transient = false;
+  bool starts_early = false;  // knows which weights to fetch before the previous kernel has ended
   bool in_chain = false;
   Epilogue epilogue;
 
@@ -107,8 +108,7 @@ class TiledProgram {
         w_(k, w_stages, p.job_tiles() * p.layout.bytes(), 128) {}
 
   void fetch_weights() {
-    const bool starts_early = !p_.grouped && !p_.transient;
-    if (!starts_early) k_.await_previous_kernel();
+    if (!p_.starts_early) k_.await_previous_kernel();
     const RingCursor cursor(k_, w_.stages);
     const int bytes = p_.layout.bytes();
     const Bytes tiles =
@@ -120,7 +120,7 @@ class TiledProgram {
         w_.push(k_, cursor, tiles + mul_wide(first + k_tile, bytes), bytes, count, int64_t{p_.k_tiles} * bytes);
       });
     });
-    if (starts_early) k_.await_previous_kernel();
+    if (p_.starts_early) k_.await_previous_kernel();
   }
 
   void fetch_activations() {
@@ -137,6 +137,7 @@ class TiledProgram {
 
   void multiply() {
     k_.await_previous_kernel();
+    if (p_.grouped) k_.release_next_kernel();  // not sooner, so that the next op can read the groups early
     const RingCursor x_cursor(k_, x_.stages);
     const RingCursor w_cursor(k_, w_.stages);
     for_each_job([&](const Job& job) {
@@ -162,8 +163,8 @@ class TiledProgram {
   // Jobs go through all the weights for one band of token blocks, which stays in L2, before the next band.
   void for_each_job(const std::function<void(const Job&)>& body) {
     const U32 splits = p_.split ? k_.scalar<uint32_t>("splits") : 1;
-    const U32 token_blocks =
-        p_.grouped ? k_.global<uint32_t>("block_count").load() : k_.scalar<uint32_t>("token_blocks");
+    const U32 token_blocks = p_.grouped ? k_.global<uint32_t>("block_count").with(ir::Cache::coherent).load()
+                                        : k_.scalar<uint32_t>("token_blocks");
     k_.loop(k_.block_index(), token_blocks * p_.row_blocks() * splits, k_.block_count(), [&](U32 index) {
       Job job{.output_block = index / splits, .split = index % splits};
       job.first_k_tile = job.split * p_.k_tiles / splits;
@@ -171,7 +172,8 @@ class TiledProgram {
       if (p_.grouped) {
         job.token_block = job.output_block / p_.row_blocks();
         job.first_row_tile = job.output_block % p_.row_blocks() * p_.job_tiles();
-        const Vals<uint32_t> entry = (k_.global<uint32_t>("blocks") + job.token_block * 2).load(2);
+        const Vals<uint32_t> entry =
+            (k_.global<uint32_t>("blocks").with(ir::Cache::coherent) + job.token_block * 2).load(2);
         job.expert = entry[0];
         job.tokens = entry[1];
       } else {
@@ -343,7 +345,7 @@ Kernel tiled_matmul(const Problem& p, const Target& target) {
   TiledProgram program(k, p, std::min(16, (room - w_stages * w_bytes) / x_bytes), w_stages);
   publish_barriers(k);
   k.sync_block();
-  k.release_next_kernel();
+  if (!p.grouped) k.release_next_kernel();
 
   k.when(
       k.warp() < kTiledWarps,
@@ -376,6 +378,7 @@ void lower_tiled(const Matmul& op, const Segment& segment, const Packed& packed,
                   .split = shape.splits > 1,
                   .grouped = packed.groups.has_value(),
                   .transient = segment.transient,
+                  .starts_early = packed.groups ? packed.groups->reused : !segment.transient,
                   .in_chain = packed.in_chain,
                   .epilogue = {op, segment.gated}};
   const int64_t token_blocks = packed.groups ? packed.groups->most_blocks : ceil_div(op.y.rows, shape.block_tokens);
