@@ -5,7 +5,7 @@ PROMPT ?= Why is the sky blue? Answer in two sentences.
 export BITMILL_VENV ?= $(HOME)/.cache/bitmill/venv
 export PROMPT
 
-.PHONY: all run test sanitize lint clean
+.PHONY: all run test sanitize races arm lint clean
 .NOTPARALLEL:
 
 all:
@@ -30,10 +30,25 @@ sanitize:
 	@ASAN_OPTIONS=exitcode=70:allocator_may_return_null=1 UBSAN_OPTIONS=exitcode=70:print_stacktrace=1 \
 	  "$(BITMILL_VENV)/bin/python" scripts/run_tests.py build-sanitize -k "bad_ or hub or formats"
 
+# The CPU back end under ThreadSanitizer, which needs addresses not to be randomised.
+races:
+	@scripts/setup.sh build cpu
+	cmake --preset races
+	cmake --build --preset races
+	setarch -R build-races/tests/cpu/cpu_test --gtest_filter='ThreadPool.*:Threads.*'
+
+# The CPU back end's NEON level, under emulation. A Cortex-A53 has no dot products, and must fall back.
+arm:
+	@scripts/setup.sh build cpu arm
+	cmake --preset arm
+	cmake --build --preset arm
+	qemu-aarch64 -cpu neoverse-n1 build-arm/tests/cpu/cpu_test --gtest_filter='Levels.*:*/neon:-*Ordinary*'
+	qemu-aarch64 -cpu cortex-a53 build-arm/tests/cpu/cpu_test --gtest_filter='Levels.*:*AnyBatch*'
+
 lint:
 	@scripts/setup.sh build test python lint
 	cmake --preset release
 	@"$(BITMILL_VENV)/bin/python" scripts/lint.py
 
 clean:
-	rm -rf build build-sanitize
+	rm -rf build build-sanitize build-races build-arm

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: setup.sh [build] [test] [python] [lint]
+# Usage: setup.sh [build] [test] [python] [lint] [cpu] [arm]
 # Installs what those need and this machine lacks. Without apt, names what is missing instead.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -28,6 +28,9 @@ test  python3-venv          python3 -c __import__('ensurepip')
 lint  git                   program git
 lint  clang-format-19       program clang-format-19
 lint  clang-tidy-19         program clang-tidy-19
+cpu   googletest            test -f /usr/src/googletest/googletest/src/gtest-all.cc
+arm   g++-aarch64-linux-gnu program aarch64-linux-gnu-g++
+arm   qemu-user             program qemu-aarch64
 EOF
 }
 

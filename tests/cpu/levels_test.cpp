@@ -1,34 +1,23 @@
 // Every instruction set that this machine has.
 #include <gtest/gtest.h>
 
-#include <cstring>
-
 #include "backends/cpu/cpu_device.h"
 #include "base/error.h"
+#include "cpu/same_bits.h"
 #include "ops/expect_cases.h"
-#include "selftest/rig.h"
+#include "selftest/compare.h"
+#include "selftest/random.h"
 
 namespace bitmill {
 namespace {
 
 using selftest::Cost;
 using selftest::Observation;
-using selftest::Rig;
 
 class Level : public testing::TestWithParam<std::string> {
  protected:
   static std::unique_ptr<Device> open(int threads) { return make_cpu_device({threads, GetParam()}); }
 };
-
-bool same_bits(std::span<const float> a, std::span<const float> b) {
-  return a.size() == b.size() && std::memcmp(a.data(), b.data(), a.size_bytes()) == 0;
-}
-
-std::vector<Observation> observe(Device& device, const selftest::Case& test) {
-  Rig rig(device, Rig::Role::tested, 1);
-  test.body(rig);
-  return rig.finish();
-}
 
 std::vector<float> multiply(Device& device, const Matrix& matrix, std::span<float> x) {
   const int64_t tokens = std::ssize(x) / matrix.cols;
@@ -81,14 +70,6 @@ TEST_P(Level, PassesTheOrdinaryCases) {
   ASSERT_FALSE(cases.empty());
   for (const selftest::Outcome& outcome : run_cases(*open(2), cases)) {
     EXPECT_NE(outcome.verdict, selftest::Verdict::failed) << outcome.name << ": " << outcome.message;
-  }
-}
-
-TEST_P(Level, GivesTheSameBitsOnAnyNumberOfThreads) {
-  const auto alone = open(1), crowd = open(5);
-  for (const selftest::Case& test : selftest::find_cases(Cost::ordinary)) {
-    const std::vector<Observation> a = observe(*alone, test), b = observe(*crowd, test);
-    for (size_t i = 0; i < a.size(); ++i) EXPECT_TRUE(same_bits(a[i].values, b.at(i).values)) << test.name;
   }
 }
 
@@ -146,6 +127,15 @@ INSTANTIATE_TEST_SUITE_P(Cpu, Level, testing::ValuesIn(cpu_levels()), [](const a
   std::ranges::replace(name, '-', '_');
   return name;
 });
+
+#if defined(__aarch64__) && defined(__linux__)
+// Otherwise a fault in the detection would only leave out the tests above.
+TEST(Levels, IncludeNeonWhereThereAreDotProducts) {
+  uint64_t features = 0;
+  asm("mrs %0, ID_AA64ISAR0_EL1" : "=r"(features));
+  EXPECT_EQ(cpu_levels().front(), (features >> 44 & 0xF) != 0 ? "neon" : "plain");
+}
+#endif
 
 TEST(Levels, AreTriedFastestFirst) {
   const std::vector<std::string> levels = cpu_levels();

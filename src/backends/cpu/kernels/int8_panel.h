@@ -49,10 +49,11 @@ class Lookahead {
 #define BITMILL_EACH_SUM \
   BITMILL_UNROLL for (int t = 0; t < Tokens; ++t) BITMILL_UNROLL for (int r = 0; r < kPanelTiles; ++r)
 
-/// Adds a chunk to the sums of a few tokens. `Run` quads are summed between `begin` and `end`.
-template <int Bits, int Run, int Tokens>
+/// Adds a chunk to the sums of a few tokens. A group is `Quads` quads, or if `Wide` any multiple of that.
+template <int Bits, int Quads, bool Wide, int Tokens>
 void pass(const PanelChunk& w, const QuantizedChunk* x, float* out) {
   using Steps = Dot<Bits>;
+  constexpr int kRun = std::min(Quads, Steps::kRun);
   F sums[Tokens][kPanelTiles];
   BITMILL_EACH_SUM sums[t][r] = load<F>(out + t * kPanelRows + r * kLanes);
   for (int64_t g = 0, quad = 0; g < w.groups; ++g) {
@@ -60,14 +61,18 @@ void pass(const PanelChunk& w, const QuantizedChunk* x, float* out) {
     BITMILL_EACH_SUM dots[t][r] = start_of(x[t], g);
     const int64_t end = quad + w.group_quads;
     do {
-      I partials[Tokens][kPanelTiles];
-      BITMILL_EACH_SUM partials[t][r] = Steps::begin(dots[t][r]);
-      BITMILL_UNROLL for (int q = 0; q < Run; ++q) {
-        BITMILL_EACH_SUM partials[t][r] = Steps::add(partials[t][r], w.tiles[r].quads[quad + q], x[t].codes + 4 * quad, q);
+      BITMILL_UNROLL for (int run = 0; run < Quads; run += kRun) {
+        I partials[Tokens][kPanelTiles];
+        BITMILL_EACH_SUM partials[t][r] = Steps::begin(dots[t][r]);
+        BITMILL_UNROLL for (int q = run; q < run + kRun; ++q) {
+          BITMILL_EACH_SUM {
+            partials[t][r] = Steps::add(partials[t][r], w.tiles[r].quads[quad + q], x[t].codes + 4 * quad, q);
+          }
+        }
+        BITMILL_EACH_SUM dots[t][r] = Steps::end(dots[t][r], partials[t][r]);
       }
-      BITMILL_EACH_SUM dots[t][r] = Steps::end(dots[t][r], partials[t][r]);
-      quad += Run;
-    } while (quad < end);
+      quad += Quads;
+    } while (Wide && quad < end);
     BITMILL_EACH_SUM {
       const F product = scaled(dots[t][r], w.tiles[r].numbers.values[g], w.tiles[r].excess[g]);
       sums[t][r] = fma(product, splat(x[t].steps[g]), sums[t][r]);
@@ -89,13 +94,13 @@ struct Passes {
   Function single;
 };
 
-template <int Bits, int Run>
-constexpr Passes kPasses{pass<Bits, Run, kPanelTokens>, pass<Bits, Run, 2>, pass<Bits, Run, 1>};
+template <int Bits, int Quads, bool Wide>
+constexpr Passes kPasses{pass<Bits, Quads, Wide, kPanelTokens>, pass<Bits, Quads, Wide, 2>, pass<Bits, Quads, Wide, 1>};
 
 template <int Bits>
 Passes passes_for(const TileFormat& tile) {
-  constexpr int kRun = Dot<Bits>::kRun;
-  return tile.input.group < kUnitCols ? kPasses<Bits, std::min(kUnitQuads / 2, kRun)> : kPasses<Bits, kRun>;
+  if (tile.input.group > kUnitCols) return kPasses<Bits, Dot<Bits>::kRun, true>;
+  return tile.input.group < kUnitCols ? kPasses<Bits, kUnitQuads / 2, false> : kPasses<Bits, kUnitQuads, false>;
 }
 
 /// Where sums never saturate, one kernel serves every width.

@@ -30,7 +30,9 @@ struct Dot {
     return sum;
   }
   BITMILL_INLINE static I end(I total, I partial) {
-    return total + I(_mm256_madd_epi16(__m256i(partial), _mm256_set1_epi16(1)));
+    total += I(_mm256_madd_epi16(__m256i(partial), _mm256_set1_epi16(1)));
+    asm("" : "+x"(total));
+    return total;
   }
 };
 
