@@ -5,14 +5,13 @@
 
 #include <algorithm>
 #include <charconv>
-#include <string_view>
 #include <type_traits>
 
 namespace bitmill::cli {
 namespace {
 
 template <class T>
-T parse_number(std::string_view text, Bounds bounds) {
+T parse_number(const std::string& text, Bounds bounds) {
   T value{};
   const char* end = text.data() + text.size();
   const auto [stop, status] = std::from_chars(text.data(), end, value);
@@ -86,7 +85,7 @@ Option& Options::add(std::string names, std::vector<int64_t>& values, std::strin
     for (size_t first = 0; first <= text.size();) {
       const size_t comma = std::min(text.find(',', first), text.size());
       while (first < comma && text[first] == ' ') ++first;
-      values.push_back(parse_number<int64_t>(std::string_view(text).substr(first, comma - first), bounds));
+      values.push_back(parse_number<int64_t>(text.substr(first, comma - first), bounds));
       first = comma + 1;
     }
   };
