@@ -42,6 +42,11 @@ void add_lengths(Specs& specs) {
   specs.push_back({.sequences = {{600, 1}}, .window = 100});
   specs.push_back({.sequences = {{300, 70}}, .window = 64});
 
+  // With one KV head, even three SMs share out these contexts.
+  specs.push_back({.sequences = {{620, 1}}, .kv_heads = 1, .pairs = 32});
+  specs.push_back({.sequences = {{700, 1}}, .kv_heads = 1, .kv = kInt8, .window = 500});
+  specs.push_back({.sequences = {{450, 1}, {20, 1}, {700, 1}}, .kv_heads = 1, .group = 3});
+
   const Sequences mixed{{40, 1}, {0, 1}, {95, 1}, {0, 35}, {7, 1}, {33, 18}};
   specs.push_back({.sequences = mixed, .norms = true, .pairs = 32});
   specs.push_back({.sequences = mixed, .kv = kInt8, .window = 24});

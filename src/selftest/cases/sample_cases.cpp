@@ -126,6 +126,8 @@ void add_sample_cases(std::vector<Case>& cases) {
   cases.push_back(sample_case("top_p", {{1, 0, 0.2F}, {0.7F, 0, 0.9F}, {5, 6, 0.6F}}, 36, 1000));
   cases.push_back(sample_case("min_p", {{1, 0, 1, 0.3F}, {3, 0, 1, 0.7F}}, 36, 1000));
   cases.push_back(sample_case("all", all, 1, 32000));
+  cases.push_back(sample_case("top_k", {{5, 3}, {2, 10, 0.7F}}, 2, 17000, f32, Logits::ties));
+  cases.push_back(sample_case("min_p", {{1, 0, 1, 0.1F}, {1, 0, 0.4F}}, 48, 20000));
   cases.push_back(sample_case("all", all, 12, 7));
   cases.push_back(sample_case("all", all, 24, 1001, f16, Logits::ties, misaligned));
   cases.push_back(sample_case("all", all, 24, 1000, bf16, Logits::masked, strided));

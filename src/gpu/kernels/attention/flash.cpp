@@ -13,7 +13,8 @@ int64_t FlashBlock::count(const FlashAttentionProblem& problem, int block_rows, 
   return (rows * problem.group + sequences * (block_rows - 1)) / block_rows * problem.page.heads;
 }
 
-FlashBlock::FlashBlock(KernelBuilder& k, const FlashAttentionProblem& problem, int block_rows, U32 number) : k_(k), p_(problem), cache_(k, problem.page), kv_head_(number % problem.page.heads) {
+FlashBlock::FlashBlock(KernelBuilder& k, const FlashAttentionProblem& problem, int block_rows, U32 number)
+    : k_(k), p_(problem), cache_(k, problem.page), kv_head_(number % problem.page.heads) {
   const U32 index = (k.scalar<uint32_t>("blocks") - 1 - number) / p_.page.heads;
   const U32 single_rows = k.scalar<uint32_t>("single_rows");
   const U32 rows = k.scalar<uint32_t>("rows");
@@ -52,7 +53,8 @@ KeyRange FlashBlock::keys_of(U32 row) const {
 void FlashBlock::fetch_queries(U32 thread, const SharedRows& to, U32 first_row, int count) const {
   const int row_bytes = 2 * p_.page.head_dim;
   const U32 chunk = thread % SharedRows::kLineChunks;
-  const Bytes from = k_.global<uint8_t>("queries") + mul_wide(kv_head_ * k_.scalar<uint32_t>("rows"), p_.group * row_bytes) + chunk * 16;
+  const Bytes from = k_.global<uint8_t>("queries") +
+                     mul_wide(kv_head_ * k_.scalar<uint32_t>("rows"), p_.group * row_bytes) + chunk * 16;
   k_.loop(thread / SharedRows::kLineChunks, count, kRowsAtOnce, [&](U32 row) {
     const U32 index = min(first_ + first_row + row, end_ - 1);
     copy_row(k_, thread, to.at(row, chunk), to.line_pitch, from + mul_wide(index, row_bytes), row_bytes, true);

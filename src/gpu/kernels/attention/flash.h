@@ -36,12 +36,12 @@ class FlashBlock {
 
   // Rows past the sequence's end repeat its last one, and are not written.
   [[nodiscard]] KeyRange keys_of(U32 row) const;
-  
+
   void with_output(U32 row, const std::function<void(const TensorRef&)>& write) const;
 
   /// Starts the copy of `count` rows of queries. `thread` is below kCopyThreads.
-void fetch_queries(U32 thread, const SharedRows& to, U32 first_row, int count) const;
-/// The page table's entries for `count` keys.
+  void fetch_queries(U32 thread, const SharedRows& to, U32 first_row, int count) const;
+  /// The page table's entries for `count` keys.
   [[nodiscard]] Vals<uint32_t> pages(U32 first_key, int count) const;
   /// Brings some columns of `count` keys or values to `to` as f16, with finite numbers for those that no row sees.
   /// An f16 cache comes by `copy_async`, and bytes by plain stores.
