@@ -15,9 +15,17 @@ constexpr int64_t kMaxContext = int64_t{1} << 30;
 constexpr int64_t kMaxSlots = 4096;
 constexpr int64_t kScoreBytes = 256 << 20;  // of logits in one step of `score`
 
-StepLimits step_limits(const Device& device, int64_t context, int64_t slots) {
-  const int64_t rows = std::max(std::min(device.preferred_step_rows(), context * slots), slots);
-  return {rows, slots, ceil_div(context, kPageTokens)};
+// With a CUDA context and the back end's own scratch, this keeps a dense model within 1 GiB beside weights and cache.
+constexpr int64_t kActivationBytes = 192 << 20;
+constexpr int64_t kFewestFastRows = 512;
+
+StepLimits step_limits(const Device& device, const Network& network, int64_t context, int64_t slots) {
+  const auto limits = [&](int64_t rows) {
+    return StepLimits{std::max(std::min(rows, context * slots), slots), slots, ceil_div(context, kPageTokens)};
+  };
+  int64_t rows = device.preferred_step_rows();
+  while (rows > kFewestFastRows && Executor::scratch_bytes(network, limits(rows)) > kActivationBytes) rows /= 2;
+  return limits(rows);
 }
 
 int64_t choose_context(const Device& device, const Network& network, const EngineOptions& options) {
@@ -27,7 +35,7 @@ int64_t choose_context(const Device& device, const Network& network, const Engin
   }
   const int64_t wanted = options.context > 0 ? options.context : network.context;
   const int64_t page_bytes = KvPool::page_bytes(device, network, options.kv_type) * options.slots;
-  const int64_t scratch = Executor::scratch_bytes(network, step_limits(device, wanted, options.slots));
+  const int64_t scratch = Executor::scratch_bytes(network, step_limits(device, network, wanted, options.slots));
   const int64_t free = device.memory().free;
   // A context that nobody asked for leaves room for the back end's own scratch and kernels, and for other programs.
   const int64_t margin = options.context > 0 ? 0 : std::max(free / 10, std::min<int64_t>(free / 2, 512 << 20));
@@ -48,7 +56,7 @@ Engine::Engine(Device& device, const Network& network, const EngineOptions& opti
       vocab_(network.vocab),
       candidates_(network.vocab),
       context_(choose_context(device, network, options)),
-      limits_(step_limits(device, context_, options.slots)),
+      limits_(step_limits(device, network, context_, options.slots)),
       pool_(device, network, options.kv_type, limits_.pages * options.slots),
       executor_(device, network, pool_.caches(), limits_),
       slots_(options.slots) {}

@@ -186,5 +186,11 @@ TEST_F(EngineTest, ActivationsTakeWhatTheStepsNeedNotWhatTheLargestCould) {
   EXPECT_LT(memory_used(1 << 18) - memory_used(16), 20 << 20);  // the largest step would take 160 MiB
 }
 
+TEST_F(EngineTest, StepsShrinkUntilTheirActivationsAreModest) {
+  device().step_rows = 1 << 20;     // would take 640 MiB
+  device().free_bytes = 720 << 20;  // the cache takes 512
+  EXPECT_EQ(make_engine(1 << 20).context(), 1 << 20);
+}
+
 }  // namespace
 }  // namespace bitmill
