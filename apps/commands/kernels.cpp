@@ -1,4 +1,4 @@
-// `bitmill kernels`: the PTX that a model, or the self-test's cases, would hand to the driver.
+// `bitmill kernels`: the PTX or MSL that a model, or the self-test's cases, would hand to the driver.
 #include <fmt/core.h>
 
 #include <mutex>
@@ -13,6 +13,7 @@
 #include "base/files.h"
 #include "base/parallel.h"
 #include "engine/engine.h"
+#include "gpu/msl/printer.h"
 #include "gpu/ptx/printer.h"
 #include "selftest/selftest.h"
 
@@ -24,7 +25,8 @@ class Kernels final : public Command {
   void declare(Options& options) override {
     options.add("MODEL", model_, "A model; without one, the kernels of the self-test's cases are written");
     options
-        .choice("--target", target_, "sm_90a is for an H100, and sm_80 for an RTX 4090", {"sm_80", "sm_90a", "metal"})
+        .choice("--target", target_, "sm_90a is for an H100, sm_80 for an RTX 4090, and metal for a Mac",
+                {"sm_80", "sm_90a", "metal"})
         .required = true;
     options.add("-o,--output", folder_, "The folder for the files").required = true;
     options.add("-p,--prompt-tokens", prompt_tokens_, "With a model: the length of the prompt", {1, 1 << 20});
@@ -32,9 +34,10 @@ class Kernels final : public Command {
   }
 
   void run() override {
-    if (target_ == "metal") fail(ErrorKind::unsupported, "this version has no metal back end; use sm_80 or sm_90a");
     make_folders(folder_);
-    const auto device = gpu::make_dry_device(target_ == "sm_90a" ? gpu::kH100 : gpu::kRtx4090,
+    const auto device = gpu::make_dry_device(target_ == "metal"    ? gpu::kApple
+                                             : target_ == "sm_90a" ? gpu::kH100
+                                                                   : gpu::kRtx4090,
                                              [&](const gpu::ir::Kernel& kernel) { write(kernel); });
     model_ ? run_model(*device) : run_cases(*device);
     note(fmt::format("wrote {} kernels to {}", written_.size(), folder_));
@@ -43,10 +46,12 @@ class Kernels final : public Command {
  private:
   /// A file is named by its text, so a kernel keeps its name until it changes.
   void write(const gpu::ir::Kernel& kernel) {
-    const std::string text = gpu::print_ptx(kernel);
+    const bool is_metal = kernel.arch == gpu::Arch::apple;
+    const std::string text = is_metal ? gpu::print_msl(kernel) : gpu::print_ptx(kernel);
     Digest digest(Digest::Kind::sha1);
     digest.update(text);
-    const std::string name = fmt::format("{}-{}.ptx", kernel.name, digest.hex().substr(0, 12));
+    const std::string name =
+        fmt::format("{}-{}.{}", kernel.name, digest.hex().substr(0, 12), is_metal ? "metal" : "ptx");
     const std::scoped_lock lock(mutex_);
     if (written_.insert(name).second) {
       replace_file(std::filesystem::path(folder_) / name, [&](OutputFile& file) { file.append(text); });

@@ -2,13 +2,16 @@
 
 #include <array>
 #include <charconv>
+#include <cstdio>
 #include <string>
 
 #include "backends/cpu/cpu_device.h"
 #include "backends/cuda/cuda_device.h"
+#include "backends/metal/metal_device.h"
 #include "backends/ref/ref_device.h"
 #include "backends/sim/sim_device.h"
 #include "base/error.h"
+#include "selftest/trial.h"
 
 namespace bitmill {
 namespace {
@@ -16,10 +19,12 @@ namespace {
 struct Request {
   std::string option;  // what follows the colon
   int threads = 0;
+  bool automatic = false;
 };
 
-/// A number, "sm_80", or both with a colon between.
+/// A number, "sm_80", or both with a colon between; or "apple".
 CudaOptions cuda_options(std::string_view text) {
+  if (text == "apple") return {.apple_kernels = true};
   CudaOptions options;
   std::string_view number = text;
   options.force_sm_80 = text == "sm_80" || text.ends_with(":sm_80");
@@ -32,6 +37,19 @@ CudaOptions cuda_options(std::string_view text) {
   return options;
 }
 
+/// This back end has not been run on Apple hardware, so `auto` takes it only once it has been seen to work here.
+std::unique_ptr<Device> open_metal(const Request& request) {
+  if (!request.automatic || !has_metal()) return make_metal_device();
+  try {
+    std::unique_ptr<Device> device = make_metal_device();
+    selftest::require_trial(*device);
+    return device;
+  } catch (const Error& error) {
+    fmt::print(stderr, "warning: using the CPU and not Metal: {}\n", error.what());
+    fail(ErrorKind::device, "{}", error.what());
+  }
+}
+
 struct Backend {
   std::string_view name;
   bool takes_option;
@@ -41,6 +59,7 @@ struct Backend {
 
 constexpr std::array kBackends{
     Backend{"cuda", true, true, [](const Request& r) { return make_cuda_device(cuda_options(r.option)); }},
+    Backend{"metal", false, true, open_metal},
     Backend{"cpu", true, true, [](const Request& r) { return make_cpu_device({r.threads, r.option}); }},
     Backend{"ref", false, false, [](const Request&) { return make_ref_device(); }},
     Backend{"sim", true, false, [](const Request& r) { return make_sim_device({.profile = r.option}); }},
@@ -49,7 +68,7 @@ constexpr std::array kBackends{
 std::unique_ptr<Device> open_fastest(int threads) {
   for (const Backend& backend : kBackends) {
     try {
-      if (backend.automatic) return backend.open({.threads = threads});
+      if (backend.automatic) return backend.open({.threads = threads, .automatic = true});
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::device && error.kind() != ErrorKind::unsupported) throw;
     }
@@ -62,7 +81,6 @@ std::unique_ptr<Device> open_fastest(int threads) {
 std::unique_ptr<Device> open_device(std::string_view name, int threads) {
   if (threads < 0) fail(ErrorKind::invalid_argument, "the number of threads is {}, and must not be negative", threads);
   if (name == "auto") return open_fastest(threads);
-  if (name == "metal") fail(ErrorKind::unsupported, "this version has no metal back end; use cpu");
   const size_t colon = name.find(':');
   const bool has_option = colon != std::string_view::npos;
   const std::string option(has_option ? name.substr(colon + 1) : "");
@@ -71,7 +89,8 @@ std::unique_ptr<Device> open_device(std::string_view name, int threads) {
       return backend.open({option, threads});
     }
   }
-  fail(ErrorKind::invalid_argument, "unknown device '{}'; use auto, cuda[:N], cpu[:LEVEL], ref or sim[:PROFILE]", name);
+  fail(ErrorKind::invalid_argument, "unknown device '{}'; use auto, cuda[:N], metal, cpu[:LEVEL], ref or sim[:PROFILE]",
+       name);
 }
 
 }  // namespace bitmill

@@ -96,6 +96,7 @@ void WeightStore::prepare(Entry& entry, const Checkpoint& checkpoint, Device& de
     quantized.push_back(quantize(part, *format, threads));
     checkpoint.release(std::exchange(part, quantized.back().matrix));
   }
+  source.mapped = quantized.empty();
   entry.weights = device.prepare(source);
 } catch (const Error& error) {
   blame(entry.name, error);

@@ -38,7 +38,7 @@ class WeightStore {
 
   /// What the weights take on a device, but for the back end's padding.
   [[nodiscard]] int64_t bytes() const;
-  /// `checkpoint` is where the listed matrices lie.
+  /// `checkpoint` is where the listed matrices lie, and must outlive the weights.
   void load(const Checkpoint& checkpoint, Device& device, const LoadOptions& options);
 
   [[nodiscard]] WeightView operator[](WeightId id) const { return {entries_[id.index].weights.get()}; }

@@ -74,7 +74,7 @@ class Device {
   /// Waits for the queued work. Throws, once, if an op met a token, row or expert id out of range.
   virtual void synchronize(Stream stream) = 0;
 
-  /// Copies host matrices into the device's fast layout. The source is not needed afterwards.
+  /// Copies host matrices into the device's fast layout. The source is not needed afterwards, unless `mapped`.
   virtual std::unique_ptr<Weights> prepare(const WeightSource& source) = 0;
   /// Uses matrices where they lie in this device's memory, which must outlive the result. Each expert is one part, and
   /// follows the one before it without a gap.

@@ -21,6 +21,8 @@ struct WeightSource {
   /// Called once `prepare` has no more use for a part's bytes, so that the owner can give the pages back. Optional.
   /// Never called by a back end that goes on reading them.
   std::function<void(const Matrix&)> consumed;
+  /// The parts lie in a mapped file that outlives the weights, so a device that shares the host's memory need not copy.
+  bool mapped = false;
 
   [[nodiscard]] int64_t parts_per_expert() const { return static_cast<int64_t>(parts.size()) / experts; }
 };

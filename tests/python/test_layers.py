@@ -22,11 +22,12 @@ MAY_USE = {
     "backends/cpu": ["ops", "quant"],
     "backends/gpu": ["ops", "quant", "gpu"],
     "backends/cuda": ["ops", "quant", "gpu", "backends/gpu"],
+    "backends/metal": ["ops", "quant", "gpu", "backends/gpu"],
     "backends/sim": ["ops", "quant", "gpu", "backends/gpu"],
     "models": ["ops", "io", "quant"],
     "engine": ["models", "text", "ops", "io"],
     "selftest": ["ops", "quant", "backends/ref"],
-    "api": ["quant", "io", "ops", "text", "gpu", "backends", "models", "engine"],
+    "api": ["quant", "io", "ops", "text", "gpu", "backends", "models", "engine", "selftest"],
 }
 # These two are the public API alone, so that it is shown to be enough.
 PUBLIC_COMMANDS = ["run", "serve"]

@@ -94,7 +94,9 @@ class CudaRuntime final : public gpu::Runtime {
  public:
   explicit CudaRuntime(const CudaOptions& options)
       : context_(options.ordinal),
-        target_(choose_target(context_, options.force_sm_80)),
+        target_(options.apple_kernels
+                    ? gpu::Target{gpu::Arch::apple, gpu::kApple.sm_count, gpu::kApple.shared_bytes_per_block}
+                    : choose_target(context_, options.force_sm_80)),
         stream_(context_.new_stream()),
         pool_(new_pool(context_)),
         uploader_(context_, stream_.get()) {}
@@ -107,8 +109,9 @@ class CudaRuntime final : public gpu::Runtime {
   [[nodiscard]] std::string name() const override { return fmt::format("cuda:{}", context_.ordinal()); }
   [[nodiscard]] const gpu::Target& target() const override { return target_; }
   [[nodiscard]] std::string description() const override {
-    return fmt::format("{}, {} kernels, CUDA {}.{} driver", context_.card_name(), gpu::name_of(target_.arch),
-                       context_.driver_version() / 1000, context_.driver_version() % 1000 / 10);
+    return fmt::format("{}, {} kernels, CUDA {}.{} driver", context_.card_name(),
+                       target_.is_apple() ? "Apple" : gpu::name_of(target_.arch), context_.driver_version() / 1000,
+                       context_.driver_version() % 1000 / 10);
   }
 
   [[nodiscard]] MemoryInfo memory() const override {

@@ -76,9 +76,42 @@ void upload_slab(Launcher& launcher, const Slab& slab) {
   launcher.run(plan, {});
 }
 
+/// One stream of part `index` of every expert, as a stack on the device: in place if it can be, or else a copy.
+Buffer place_stack(Runtime& runtime, const WeightSource& source, int64_t index, int stream) {
+  const auto part = [&](int64_t expert) { return source.parts[expert * source.parts_per_expert() + index]; };
+  const int64_t bytes = part(0).rows * part(0).row_bytes(stream);
+  const std::byte* start = part(0).streams[stream];
+  // Off a word's boundary, every load would be of single bytes.
+  bool in_place = source.mapped && std::bit_cast<uintptr_t>(start) % 4 == 0;
+  for (int64_t e = 1; e < source.experts; ++e) in_place = in_place && part(e).streams[stream] == start + e * bytes;
+  if (Buffer view = in_place ? runtime.map(start, bytes * source.experts) : Buffer()) return view;
+  Buffer copy = runtime.allocate(checked_mul(bytes, source.experts));
+  for (int64_t e = 0; e < source.experts; ++e) runtime.upload(copy.get() + e * bytes, part(e).streams[stream], bytes);
+  return copy;
+}
+
+std::unique_ptr<Weights> keep_file_layout(const Device& device, Runtime& runtime, const WeightSource& source) {
+  const WeightShape shape = shape_of(source);
+  std::vector<Segment> segments;
+  std::vector<Buffer> memory;
+  bool all_copied = true;
+  for (int64_t i = 0, outputs = 0; i < shape.parts; outputs += source.parts[i++].rows) {
+    Matrix matrix = source.parts[i];
+    for (int s = 0; s < kMaxStreams; ++s) {
+      if (matrix.row_bytes(s) == 0) continue;
+      matrix.streams[s] = memory.emplace_back(place_stack(runtime, source, i, s)).get();
+      all_copied = all_copied && matrix.streams[s] != source.parts[i].streams[s];
+    }
+    segments.push_back({.matrix = matrix, .experts = source.experts, .first_output = source.gated ? 0 : outputs});
+  }
+  if (all_copied && source.consumed) std::ranges::for_each(source.parts, source.consumed);
+  return std::make_unique<PreparedWeights>(device, shape, std::move(segments), std::move(memory));
+}
+
 }  // namespace
 
 std::unique_ptr<Weights> prepare_weights(const Device& device, Launcher& launcher, const WeightSource& source) {
+  if (launcher.runtime().target().is_apple()) return keep_file_layout(device, launcher.runtime(), source);
   const WeightShape shape = shape_of(source);
   std::vector<Segment> segments;
   const std::vector<Destination> destinations = form_segments(source, segments);

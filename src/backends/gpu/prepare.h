@@ -7,6 +7,7 @@
 namespace bitmill::gpu {
 
 /// Uploads slabs of rows from several threads, and repacks each into tiles as it lands. F32 keeps its file layout.
+/// For Apple kernels every format does, and each part is a segment: gate and up are two.
 std::unique_ptr<Weights> prepare_weights(const Device& device, Launcher& launcher, const WeightSource& source);
 
 std::unique_ptr<Weights> borrow_weights(const Device& device, const WeightSource& source);

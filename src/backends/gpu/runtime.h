@@ -43,6 +43,8 @@ class Runtime {
   virtual Buffer allocate_queued(int64_t bytes, Stream stream) = 0;
   /// Zeroed memory that the host and kernels can both touch.
   virtual Buffer allocate_host_visible(int64_t bytes) = 0;
+  /// Lets kernels read part of a mapped file where it lies, for as long as the result lives. Null if they cannot.
+  virtual Buffer map(const std::byte* /*start*/, int64_t /*bytes*/) { return {}; }
   virtual void fill_zero(void* to, int64_t bytes, Stream stream) = 0;
   virtual void upload(void* to, const void* from, int64_t bytes) = 0;
   virtual void download(void* to, const void* from, int64_t bytes) = 0;

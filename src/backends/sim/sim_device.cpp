@@ -15,10 +15,10 @@ using gpu::checker::GlobalMemory;
 constexpr int64_t kMemoryBytes = int64_t{4} << 30;
 
 gpu::Target profile_target(const std::string& profile, int sm_count) {
-  if (profile != "hopper" && profile != "rtx") {
-    fail(ErrorKind::invalid_argument, "unknown profile '{}'; use sim:hopper or sim:rtx", profile);
+  if (profile != "hopper" && profile != "rtx" && profile != "apple") {
+    fail(ErrorKind::invalid_argument, "unknown profile '{}'; use sim:hopper, sim:rtx or sim:apple", profile);
   }
-  gpu::Target target = profile == "hopper" ? gpu::kH100 : gpu::kRtx4090;
+  gpu::Target target = profile == "hopper" ? gpu::kH100 : profile == "rtx" ? gpu::kRtx4090 : gpu::kApple;
   target.sm_count = sm_count;
   return target;
 }
@@ -65,7 +65,9 @@ class SimRuntime final : public gpu::Runtime {
   [[nodiscard]] std::string name() const override { return "sim:" + profile_; }
   [[nodiscard]] const gpu::Target& target() const override { return target_; }
   [[nodiscard]] std::string description() const override {
-    return fmt::format("{} kernels checked on the CPU", target_.is_hopper() ? "sm_90a" : "sm_80");
+    return fmt::format("{} kernels checked on the CPU", target_.is_apple()    ? "Apple"
+                                                        : target_.is_hopper() ? "sm_90a"
+                                                                              : "sm_80");
   }
 
   [[nodiscard]] MemoryInfo memory() const override {

@@ -10,7 +10,7 @@
 namespace bitmill {
 
 struct SimOptions {
-  std::string profile;  // "hopper", which empty also means, or "rtx"
+  std::string profile;  // "hopper", which empty also means, "rtx" or "apple"
   uint64_t seed = 0;    // decides the order of blocks and warps
   int sm_count = 3;     // so few that small problems wrap rings and split unevenly
   /// Gets each launch's counts. It must not use the device.

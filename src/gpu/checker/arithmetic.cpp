@@ -220,7 +220,7 @@ LaneFunction lane_function(const ir::Inst& inst) {
   const Type result = inst.dst[0].type;
   if (inst.op == Op::convert) return conversion(source, result);
   if (inst.op == Op::read || inst.op == Op::bitcast) {
-    return result == Type::u64 ? from_integer<uint64_t>(Type::u64) : from_integer<uint32_t>(Type::u32);
+    return has_two_rows(result) ? from_integer<uint64_t>(Type::u64) : from_integer<uint32_t>(Type::u32);
   }
   if (inst.op == Op::select) {
     if (result != Type::u64)

@@ -18,7 +18,7 @@ constexpr int64_t kMostLoopTurns = int64_t{1} << 24;  // of all the warps of a b
 
 void broadcast(uint32_t* row, Type type, uint64_t bits) {
   std::fill_n(row, kWarpSize, type == Type::pred && bits != 0 ? ~0U : static_cast<uint32_t>(bits));
-  if (type == Type::u64) std::fill_n(row + kWarpSize, kWarpSize, static_cast<uint32_t>(bits >> 32));
+  if (has_two_rows(type)) std::fill_n(row + kWarpSize, kWarpSize, static_cast<uint32_t>(bits >> 32));
 }
 
 constexpr auto kLaneBits = [] {
@@ -82,6 +82,7 @@ void Block::run_grid(const KernelLaunch& launch, bool dependent) {
   const DecodedKernel& kernel = *launch.kernel;
   executed_.assign(kernel.steps.size(), 0);
   bank_conflicts_ = 0;
+  streamed_.clear();
   warps_.resize(kernel.ir.threads / kWarpSize);
   registers_.resize(warps_.size() * kernel.register_words + kWarpSize);
   void* aligned = registers_.data();
@@ -103,7 +104,7 @@ void Block::run_grid(const KernelLaunch& launch, bool dependent) {
 
 LaunchCounts Block::counts() const {
   const ir::Kernel& kernel = launch_.kernel->ir;
-  LaunchCounts counts{.kernel = kernel.name, .bank_conflicts = bank_conflicts_};
+  LaunchCounts counts{.kernel = kernel.name, .bank_conflicts = bank_conflicts_, .streamed = streamed_};
   for (size_t i = 0; i < kernel.code.size(); ++i) counts.instructions[kernel.code[i].op] += executed_[i];
   return counts;
 }
@@ -175,7 +176,8 @@ bool Block::execute(const Current& at) {
     case Op::parameter: broadcast(at.dst(0), inst.dst[0].type, launch_.args[inst.imm]); break;
     case Op::assign:
       copy_lanes(at.dst(0), at.src(0), warp.active);
-      if (inst.dst[0].type == Type::u64) copy_lanes(at.dst(0) + kWarpSize, at.src(0) + kWarpSize, warp.active);
+      if (inst.dst[0].type == Type::matrix) at.need_whole_warp();
+      if (has_two_rows(inst.dst[0].type)) copy_lanes(at.dst(0) + kWarpSize, at.src(0) + kWarpSize, warp.active);
       break;
     case Op::begin_if:
     case Op::begin_else:
@@ -212,6 +214,9 @@ bool Block::execute(const Current& at) {
       ordering_.tick();
       break;
     case Op::mma: mma(at); break;
+    case Op::simd_load:
+    case Op::simd_store: move_simd_matrix(at); break;
+    case Op::simd_multiply: simd_multiply(at); break;
     case Op::wgmma: wgmma(at); break;
     case Op::wgmma_fence:
     case Op::wgmma_commit:
@@ -232,6 +237,7 @@ bool Block::execute(const Current& at) {
 /// Leaves `pc` one before the next instruction.
 void Block::branch(const Current& at) {
   Warp& warp = at.warp;
+  warp.stretch = 0;
   const auto enter = [&](Mask lanes) {
     warp.active = lanes;
     if (lanes == 0) warp.pc = at.operands.partner - 1;
@@ -268,6 +274,10 @@ bool Block::barrier(const Current& at) {
     if (barrier.warps != 0 && barrier.threads != threads) {
       report(0, "divergent: barrier {} is for {} threads here, and for {} in warp {}", id, threads, barrier.threads,
              std::countr_zero(barrier.warps));
+    }
+    if (barrier.warps != 0 && launch_.kernel->ir.arch == Arch::apple &&
+        warps_[std::countr_zero(barrier.warps)].pc != warp.pc) {
+      report(0, "divergent: warp {} waits at another barrier", std::countr_zero(barrier.warps));
     }
     barrier.threads = threads;
     barrier.warps |= 1U << warp.index;

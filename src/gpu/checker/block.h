@@ -39,6 +39,7 @@ class Block {
     Mask active = kAllLanes;
     std::vector<Scope> scopes;
     Mask awaited_previous = 0;
+    int64_t stretch = 0;  // as in StreamedRead; 0 until it has such a load
     enum { running, at_barrier, released } state = running;
     int32_t wgmma_issued = 0;
     int32_t wgmma_fences = 0;
@@ -98,6 +99,7 @@ class Block {
   void store(const Current& at);
   void atomic_add(const Current& at);
   void load_matrix(const Current& at);
+  void note_streamed(const Current& at, int bytes);
   void count_bank_conflicts(const Current& at, Mask lanes, int bytes);
 
   // block_async.cpp: copies and mbarriers.
@@ -113,6 +115,8 @@ class Block {
 
   // block_matrix.cpp: the tensor cores.
   static void mma(const Current& at);
+  void move_simd_matrix(const Current& at);
+  static void simd_multiply(const Current& at);
   void wgmma(const Current& at);
   void track_wgmma_groups(const Current& at);
   static void touch_wgmma_registers(const Current& at);
@@ -126,6 +130,7 @@ class Block {
   bool released_early_ = false;
   std::vector<int64_t> executed_;  // for each instruction
   int64_t bank_conflicts_ = 0;
+  std::vector<StreamedRead> streamed_;
   std::vector<uint32_t> registers_;
 
   std::array<uint32_t, 2> index_{};

@@ -1,4 +1,4 @@
-// The tensor cores: where mma and wgmma find their operands, and the rules for wgmma's registers.
+// The tensor cores: where mma, wgmma and simd matrices find their operands, and the rules for wgmma's registers.
 #include <algorithm>
 #include <cstring>
 
@@ -47,6 +47,38 @@ void Block::mma(const Current& at) {
   tile.c = {at.src(6), at.src(7), at.src(8), at.src(9)};
   tile.d = {at.dst(0), at.dst(1), at.dst(2), at.dst(3)};
   multiply(static_cast<ir::MmaKind>(at.inst.mode), {at.src(0), at.src(1), at.src(2), at.src(3)}, &tile, 1);
+}
+
+/// Metal does not say which lane holds an element, so loads and stores each use an order that no kernel would guess.
+void Block::move_simd_matrix(const Current& at) {
+  at.need_whole_warp();
+  const auto start = static_cast<uint32_t>(at.uniform(0) + at.inst.imm);
+  for (int pair = 0; pair < kWarpSize; ++pair) {
+    const int row = pair / 4;
+    const int column = pair % 4 * 2;
+    const auto address = static_cast<uint32_t>(start + 4 * (row * at.inst.imm2 + column));
+    if (at.inst.op == Op::simd_store) {
+      shared_.store(at.by((11 * pair + 3) % kWarpSize), address, at.src(1) + 2 * pair, 8);
+      continue;
+    }
+    const std::byte* from = shared_.load(at.by((13 * pair + 6) % kWarpSize), address, 8);
+    for (int i = 0; i < 2; ++i) {
+      std::memcpy(at.dst(0) + (at.inst.mode == 0 ? 8 * row + column + i : 8 * (column + i) + row), from + 4 * i, 4);
+    }
+  }
+}
+
+void Block::simd_multiply(const Current& at) {
+  at.need_whole_warp();
+  std::array<std::array<float, 64>, 3> operands{};
+  for (int i = 0; i < 3; ++i) std::memcpy(&operands[i], at.src(i), sizeof operands[i]);
+  auto& [a, b, c] = operands;
+  for (int row = 0; row < 8; ++row) {
+    for (int k = 0; k < 8; ++k) {
+      for (int column = 0; column < 8; ++column) c[8 * row + column] += a[8 * row + k] * b[8 * k + column];
+    }
+  }
+  std::memcpy(at.dst(0), &c, sizeof c);
 }
 
 void Block::wgmma(const Current& at) {

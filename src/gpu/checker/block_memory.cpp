@@ -96,6 +96,15 @@ void Block::load(const Current& at) {
     for (int i = 0; i < count; ++i) rows[i][lane] = read_element(from + 4 * i, element_bytes);
   });
   if (count_conflicts_ && !is_global) count_bank_conflicts(at, at.warp.active, bytes);
+  if (count_conflicts_ && is_global && static_cast<Cache>(at.inst.mode) == Cache::once) note_streamed(at, bytes);
+}
+
+void Block::note_streamed(const Current& at, int bytes) {
+  const int64_t load = std::ssize(streamed_) + 1;
+  if (at.warp.stretch == 0) at.warp.stretch = load;
+  for_each_lane(at.warp.active, [&](int lane) {
+    streamed_.push_back({load, at.warp.stretch, get_lane<uint64_t>(at.src(0), lane) + at.inst.imm, bytes});
+  });
 }
 
 void Block::store(const Current& at) {

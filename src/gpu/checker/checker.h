@@ -19,10 +19,19 @@ struct KernelLaunch {
   std::span<const uint64_t> args;
 };
 
+/// One lane's part of a load with `Cache::once`.
+struct StreamedRead {
+  int64_t load = 0;     // the same for the lanes of one instruction of one warp
+  int64_t stretch = 0;  // the same for a warp's loads between two branches, which are in flight together
+  uint64_t address = 0;
+  int bytes = 0;
+};
+
 struct LaunchCounts {
   std::string kernel;
   std::map<ir::Op, int64_t> instructions;  // one for each time that a warp executes one
   int64_t bank_conflicts = 0;              // extra passes of shared loads and stores
+  std::vector<StreamedRead> streamed;
 };
 
 using LaunchObserver = std::function<void(const LaunchCounts&)>;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <map>
 
+#include "gpu/checker/lanes.h"
+
 namespace bitmill::gpu::checker {
 namespace {
 
@@ -11,7 +13,7 @@ using ir::Op;
 using ir::Type;
 using ir::Value;
 
-int rows_of(Type type) { return type == Type::u64 ? 2 : 1; }
+int rows_of(Type type) { return has_two_rows(type) ? 2 : 1; }
 
 void pair_branches(DecodedKernel& kernel) {
   std::vector<int> open;
@@ -107,7 +109,7 @@ void mark_wgmma_registers(DecodedKernel& kernel) {
 }
 
 int shared_write_bytes(const Inst& inst) {
-  if (inst.op == Op::mbarrier_init) return 8;
+  if (inst.op == Op::mbarrier_init || inst.op == Op::simd_store) return 8;
   const bool writes = (inst.op == Op::store || inst.op == Op::atomic_add) && inst.src[0].type != Type::u64;
   return writes ? inst.element_bytes * static_cast<int>(inst.src.size() - 1) : 16;
 }

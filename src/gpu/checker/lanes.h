@@ -9,7 +9,7 @@
 #include <string>
 #include <type_traits>
 
-#include "gpu/ir/target.h"
+#include "gpu/ir/ir.h"
 
 namespace bitmill::gpu::checker {
 
@@ -23,6 +23,9 @@ void for_each_lane(Mask lanes, Visit visit) {
 }
 
 // A register is a row of 32 words, one for each lane. A u64 is two rows, low then high. True is all ones.
+// A matrix is two rows as well, which hold its elements in order.
+
+constexpr bool has_two_rows(ir::Type type) { return type == ir::Type::u64 || type == ir::Type::matrix; }
 
 template <class T>
 T get_lane(const uint32_t* row, int lane) {

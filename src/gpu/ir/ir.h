@@ -12,8 +12,9 @@
 
 namespace bitmill::gpu::ir {
 
-/// Global addresses are u64 and shared ones u32. Pairs of bf16, and four bytes, travel as u32.
-enum class Type : uint8_t { pred, u32, s32, u64, f32, f16x2 };
+/// Global addresses are u64 and shared ones u32. Pairs of bf16, and four bytes, travel as u32. A matrix is 8x8
+/// f32 that a warp holds in an unknown order; its only constant is zero.
+enum class Type : uint8_t { pred, u32, s32, u64, f32, f16x2, matrix };
 
 /// A register or a constant.
 struct Value {
@@ -84,6 +85,10 @@ enum class Op : uint8_t {
   warp_min,
   warp_max,
   mma,  // dst[4] from a[4], b[2], c[4]; `mode` is an MmaKind
+  /// Apple only: a matrix from shared src[0] + imm, the same in every lane, whose rows are imm2 floats apart;
+  /// transposed if `mode` is 1.
+  simd_load,
+  simd_multiply,  // Apple only: a b + c
 
   // Effects.
   assign,  // dst[0], a variable, becomes src[0]
@@ -91,8 +96,9 @@ enum class Op : uint8_t {
   /// u32 or f32 src[1] to src[0] + imm; dst, if there is one, gets the old value. Relaxed, unless `mode` is
   /// Cache::coherent: then it releases this thread's earlier accesses to the device, and acquires for its later ones.
   atomic_add,
-  fence,     // orders this thread's memory accesses for the whole device
-  begin_if,  // (pred)
+  simd_store,  // Apple only: (at, matrix), laid out as for simd_load
+  fence,       // orders this thread's memory accesses for the whole device
+  begin_if,    // (pred)
   begin_else,
   end_if,
   begin_loop,

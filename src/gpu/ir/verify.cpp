@@ -11,8 +11,8 @@ namespace bitmill::gpu::ir {
 namespace {
 
 // A letter for each Type, in order.
-constexpr std::string_view kLetters = "pusdfh";
-constexpr std::array kTypeNames{"pred", "u32", "s32", "u64", "f32", "f16x2"};
+constexpr std::string_view kLetters = "pusdfhm";
+constexpr std::array kTypeNames{"pred", "u32", "s32", "u64", "f32", "f16x2", "matrix"};
 
 /// A letter for each result and source. T is one type throughout, from `choices`. Any 32-bit type matches w, any
 /// number n, and an address in either memory a.
@@ -85,6 +85,9 @@ Signature signature(const Inst& inst) {
     case Op::mma: return {"TTTT", "uuuuuuTTTT", static_cast<MmaKind>(inst.mode) == MmaKind::u8_s8 ? "s" : "f"};
     case Op::store: return {"", "a" + std::string(std::max<size_t>(inst.src.size(), 2) - 1, 'T'), "usfh"};
     case Op::atomic_add: return {inst.dst.empty() ? "" : "T", "aT", "usf"};
+    case Op::simd_load: return {"m", "u"};
+    case Op::simd_multiply: return {"m", "mmm"};
+    case Op::simd_store: return {"", "um"};
     case Op::begin_if:
     case Op::end_loop: return {"", "p"};
     case Op::barrier:
@@ -142,6 +145,8 @@ bool has_valid_fields(const Inst& inst, const Kernel& kernel) {
     case Op::wgmma:
       return !inst.dst.empty() && inst.dst.size() % 4 == 0 && inst.dst.size() <= 128 &&
              inst.mode <= static_cast<int>(MmaKind::bf16) && kernel.threads >= 4 * kWarpSize;
+    case Op::simd_load:
+    case Op::simd_store: return inst.imm2 >= 8 && inst.mode <= (inst.op == Op::simd_load ? 1 : 0);
     case Op::await_copies:
     case Op::wgmma_await: return inst.imm >= 0;
     case Op::set_register_count:
@@ -151,6 +156,21 @@ bool has_valid_fields(const Inst& inst, const Kernel& kernel) {
 }
 
 bool needs_hopper(Op op) { return op >= Op::mbarrier_expect && op <= Op::set_register_count; }
+
+bool needs_apple(Op op) { return op == Op::simd_load || op == Op::simd_multiply || op == Op::simd_store; }
+
+/// Metal has one barrier, for the whole block, and only relaxed atomics. It orders nothing between blocks.
+bool apple_lacks(const Inst& inst, const Kernel& kernel) {
+  const auto is = [](const Value& v, int number) { return v == Value{Type::u32, -1, static_cast<uint64_t>(number)}; };
+  switch (inst.op) {
+    case Op::barrier: return !is(inst.src[0], 0) || !is(inst.src[1], kernel.threads);
+    case Op::atomic_add: return inst.src[1].type == Type::f32 || static_cast<Cache>(inst.mode) == Cache::coherent;
+    case Op::load_matrix:
+    case Op::mma:
+    case Op::fence: return true;
+    default: return inst.op >= Op::copy_async && inst.op <= Op::set_register_count;
+  }
+}
 
 class Verifier {
  public:
@@ -164,6 +184,8 @@ class Verifier {
       }
       if (!has_valid_fields(inst, kernel_)) reject("a size, offset or mode is out of range");
       if (needs_hopper(inst.op) && kernel_.arch != Arch::sm_90a) reject("this op needs Hopper");
+      if (needs_apple(inst.op) && kernel_.arch != Arch::apple) reject("this op needs an Apple GPU");
+      if (kernel_.arch == Arch::apple && apple_lacks(inst, kernel_)) reject("an Apple GPU does not have this op");
       for (const Value& v : inst.src) {
         if (!v.is_constant() || inst.op == Op::read) use(v, inst.op == Op::read);
       }

@@ -1,6 +1,7 @@
 // Picks the kernels for an Attention op: one launch for a decode step, up to three for any other.
 #include "gpu/kernels/attention/attention.h"
 
+#include "gpu/kernels/apple/attention.h"
 #include "gpu/kernels/common/math.h"
 #include "gpu/kernels/lower.h"
 
@@ -54,6 +55,7 @@ void lower(const Attention& op, Plan& plan) {
   const bool soft_cap = op.soft_cap != 0;
 
   if (!op.q) return launch_attention_inputs(in, rows, args, plan);
+  if (plan.target().is_apple()) return apple::lower_attention(op, in, std::move(args), plan);
   const auto decode = [&](bool cache_is_settled) {
     launch_decode_attention({in, op.y, soft_cap, op.window > 0, single_rows == 1, cache_is_settled}, single_rows, args,
                             plan);

@@ -36,6 +36,8 @@ class FlashBlock {
 
   // Rows past the sequence's end repeat its last one, and are not written.
   [[nodiscard]] KeyRange keys_of(U32 row) const;
+  /// The row's place among its KV head's queries.
+  [[nodiscard]] U32 query_of(U32 row) const { return min(first_ + row, end_ - 1); }
 
   void with_output(U32 row, const std::function<void(const TensorRef&)>& write) const;
 

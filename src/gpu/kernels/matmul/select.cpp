@@ -8,6 +8,7 @@
 //   file layout    many    f32: f32 matmul; others: repack a slab into scratch, then as for tiles
 #include <algorithm>
 
+#include "gpu/kernels/apple/matmul.h"
 #include "gpu/kernels/common/knob.h"
 #include "gpu/kernels/lower.h"
 #include "gpu/kernels/matmul/batch.h"
@@ -110,6 +111,7 @@ class MatmulLowering {
 }  // namespace
 
 void lower(const Matmul& op, Plan& plan) {
+  if (plan.target().is_apple()) return apple::lower_matmul(op, plan);
   std::vector<Segment> segments = segments_of(op.w);
   if (!op.expert_ids) {
     for (Segment& segment : segments) segment = segment.expert(op.w.expert);

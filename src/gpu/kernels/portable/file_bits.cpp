@@ -50,11 +50,13 @@ LoadedRun::LoadedRun(BlockBytes& block, const BitRun& run, const Elements& eleme
   origin_ = run.offset / part_bits * part_bits;
   int piece_bytes = part_bytes_ < 4 ? part_bytes_ : block.alignment();
   U32 base = 0;
+  int reach = 0;
   for (int d = 0; d < kDigits; ++d) {
     if ((elements.varying >> d & 1) == 0) continue;
     const U32 digit = elements.index >> d & 1;
     const int bytes = run.strides[d] / part_bits * part_bytes_;
     base = base + digit * bytes;
+    reach += bytes;
     shift_ = shift_ + digit * (run.strides[d] % part_bits);
     piece_bytes = std::gcd(piece_bytes, bytes);
   }
@@ -62,8 +64,16 @@ LoadedRun::LoadedRun(BlockBytes& block, const BitRun& run, const Elements& eleme
     const int first = run.position(element);
     for (int part = first / part_bits; part <= (first + run.width - 1) / part_bits; ++part) {
       const int byte = part * part_bytes_;
-      parts_[part - origin_ / part_bits] =
-          block.piece(base, byte - byte % piece_bytes, piece_bytes)[byte % piece_bytes / 4];
+      U32& loaded = parts_[part - origin_ / part_bits];
+      const int within = byte % block.alignment();
+      if (block.selects() && part_bytes_ == 4 && within + reach < block.alignment()) {
+        const Vals<uint32_t>& words = block.piece(0, byte - within, block.alignment());
+        loaded = words[within / 4];
+        for (int at = piece_bytes; at <= reach; at += piece_bytes)
+          loaded = select(base == at, words[(within + at) / 4], loaded);
+      } else {
+        loaded = block.piece(base, byte - byte % piece_bytes, piece_bytes)[byte % piece_bytes / 4];
+      }
     }
   }
 }
@@ -78,6 +88,12 @@ U32 LoadedRun::word(int index, int bits) const {
     }
   }
   return bits < 0 ? word >> shift_ << -bits : word >> (shift_ + bits);
+}
+
+U32 LoadedRun::bits(int position, int width) const {
+  const int first = position % (8 * part_bytes_);
+  const U32 moved = parts_.at(position / (8 * part_bytes_)) >> (shift_ + first);
+  return first + width == 8 * part_bytes_ ? moved : moved & ones(width);
 }
 
 LoadedField::LoadedField(const Field& field, BlockBytes& block, const Elements& elements) : field_(&field) {

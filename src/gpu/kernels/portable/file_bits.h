@@ -21,14 +21,18 @@ struct Elements {
 class BlockBytes {
  public:
   /// `alignment`, at most 16, divides the block's address and size.
-  BlockBytes(Bytes start, int alignment) : start_(start), alignment_(alignment) {}
+  /// With `selects`, a word whose place in a piece varies between threads is picked from it, and not loaded again.
+  BlockBytes(Bytes start, int alignment, bool selects = false)
+      : start_(start), alignment_(alignment), selects_(selects) {}
 
   [[nodiscard]] int alignment() const { return alignment_; }
+  [[nodiscard]] bool selects() const { return selects_; }
   const Vals<uint32_t>& piece(U32 base, int offset, int size);
 
  private:
   Bytes start_;
   int alignment_;
+  bool selects_;
   std::map<std::tuple<ir::Value, int, int>, Vals<uint32_t>> pieces_;
 };
 
@@ -42,6 +46,8 @@ class LoadedRun {
   [[nodiscard]] int position(int element) const { return run_.position(element) - origin_; }
   /// Word `index`, moved down by `bits`, or up if that is negative. Bits of other words do not come in.
   [[nodiscard]] U32 word(int index, int bits = 0) const;
+  /// `width` bits from a position, all within one byte.
+  [[nodiscard]] U32 bits(int position, int width) const;
 
  private:
   BitRun run_;
@@ -67,9 +73,10 @@ class LoadedField {
 
   /// Works on whole words, and the language reuses pure values, so the elements of a word share most instructions.
   [[nodiscard]] BiasedNumber number(int element) const;
+  [[nodiscard]] const LoadedRun& low() const { return low_; }
+  [[nodiscard]] U32 unsigned_bytes(int element) const;
 
  private:
-  [[nodiscard]] U32 unsigned_bytes(int element) const;
   [[nodiscard]] BiasedNumber unaligned_integer(int element) const;
   [[nodiscard]] BiasedNumber table_entry(int element) const;
 

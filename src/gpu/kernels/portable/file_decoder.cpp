@@ -10,8 +10,6 @@ namespace {
 constexpr int kWidestLoad = 16;
 constexpr int kMostWeights = 32;
 
-enum FieldIndex { kCode, kScale, kMin, kOuterScale, kOuterMin };
-
 }  // namespace
 
 FileLayout::FileLayout(const Matrix& matrix, int forced)
@@ -57,22 +55,29 @@ U32 FileLayout::first_column(U32 unit) const {
   return column;
 }
 
+std::vector<LoadedField> load_fields(const FileLayout& layout, std::vector<BlockBytes>& streams, U32 unit) {
+  const Format& format = *layout.format;
+  std::vector<LoadedField> fields;
+  const auto load = [&](const Field& field, int weights_per_element) {
+    Elements elements{layout.unit_columns(), (~layout.unit_digits & (layout.block - 1)) / weights_per_element,
+                      layout.first_column(unit) / weights_per_element};
+    for (int& i : elements.fixed) i /= weights_per_element;
+    fields.emplace_back(field, streams[field.stream], elements);
+  };
+  load(format.code, 1);
+  load(format.scale, format.group);
+  load(format.min, format.group);
+  load(format.outer_scale, layout.block);
+  load(format.outer_min, layout.block);
+  return fields;
+}
+
 LoadedUnit::LoadedUnit(const FileLayout& layout, const FileRow& row, U32 block, U32 unit) : format_(layout.format) {
   std::vector<BlockBytes> streams;
   for (int s = 0; s < kMaxStreams; ++s) {
     streams.emplace_back(row[s] + mul_wide(block, layout.block_bytes(s)), layout.alignment[s]);
   }
-  const auto load = [&](const Field& field, int weights_per_element) {
-    Elements elements{layout.unit_columns(), (~layout.unit_digits & (layout.block - 1)) / weights_per_element,
-                      layout.first_column(unit) / weights_per_element};
-    for (int& i : elements.fixed) i /= weights_per_element;
-    fields_.emplace_back(field, streams[field.stream], elements);
-  };
-  load(format_->code, 1);
-  load(format_->scale, format_->group);
-  load(format_->min, format_->group);
-  load(format_->outer_scale, layout.block);
-  load(format_->outer_min, layout.block);
+  fields_ = load_fields(layout, streams, unit);
 }
 
 F32 LoadedUnit::weight(int column) const {

@@ -38,6 +38,10 @@ struct FileLayout {
   [[nodiscard]] U32 first_column(U32 unit) const;
 };
 
+/// A unit's code, scale, min, outer scale and outer min, from a block's bytes in each stream.
+std::vector<LoadedField> load_fields(const FileLayout& layout, std::vector<BlockBytes>& streams, U32 unit);
+enum FieldIndex { kCode, kScale, kMin, kOuterScale, kOuterMin };
+
 /// A unit in registers. Making it loads, and using it only computes.
 class LoadedUnit {
  public:

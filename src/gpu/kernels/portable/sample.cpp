@@ -20,11 +20,15 @@ constexpr int kSummaryWords = 8;
 constexpr uint32_t kNoToken = UINT32_MAX;
 constexpr float kLn2 = std::numbers::ln2_v<float>;
 
+/// Blocks of an Apple GPU cannot hand results to one another, so there the two halves are two launches.
+enum class Stage { whole, summarize, decide };
+
 struct SampleProblem {
   int vocabulary = 0;
   int run = 1;
   TensorKind logits;
   bool has_settings = false;
+  Stage stage = Stage::whole;
 
   auto operator<=>(const SampleProblem&) const = default;
 
@@ -283,7 +287,11 @@ class Sampler {
 
     k_.repeat([&] {
       const F32 logit = (logits_ + *token).load();
-      const F32 next_up = score_of_key(order_key(logit) + 1);
+      F32 next_up = score_of_key(order_key(logit) + 1);
+      if (k_.target().is_apple()) {  // which compares a subnormal as zero, so that the floor would never rise
+        constexpr float kLeast = std::numeric_limits<float>::min();
+        next_up = select(abs(next_up) < kLeast, select(logit < 0.0F, F32(0.0F), kLeast), next_up);
+      }
       const Var<bool> passes = k_.variable(logit >= *floor);
       k_.when(*passes & has_top_p & (logit < top_), [&] { passes.set(mass_from(next_up) < settings_.top_p * *mass); });
       k_.sync_block();
@@ -314,9 +322,14 @@ Kernel sample(const SampleProblem& p, const Target& target) {
   Sampler sampler(k, p);
   const U32 row = k.block_index();
   const U32 blocks = k.block_count(1);
-  k.loop(k.warp() * blocks + k.block_index(1), p.pieces(), blocks * kWarps,
-         [&](U32 piece) { sampler.summarize(piece); });
-  k.when(is_last_to_arrive(k, k.global<uint32_t>("arrivals") + row, blocks, kThreads), [&] {
+  if (p.stage != Stage::decide) {
+    k.loop(k.warp() * blocks + k.block_index(1), p.pieces(), blocks * kWarps,
+           [&](U32 piece) { sampler.summarize(piece); });
+  }
+  const Bool decides = p.stage == Stage::whole
+                           ? is_last_to_arrive(k, k.global<uint32_t>("arrivals") + row, blocks, kThreads)
+                           : Bool(p.stage == Stage::decide);
+  k.when(decides, [&] {
     const U32 token = sampler.decide();
     k.when(k.thread_index() == 0, [&] { (k.global<uint32_t>("tokens") + row).store(token); });
   });
@@ -332,14 +345,20 @@ void lower(const Sample& op, Plan& plan) {
     fail(ErrorKind::unsupported, "sample: logits has {} columns, more than {}", op.logits.cols, kLargestVocabulary);
   }
   const int64_t rows = op.logits.rows;
-  const SampleProblem problem{static_cast<int>(op.logits.cols), std::min(widest_run({op.logits}), 4), op.logits,
-                              static_cast<bool>(op.settings)};
+  SampleProblem problem{static_cast<int>(op.logits.cols), std::min(widest_run({op.logits}), 4), op.logits,
+                        static_cast<bool>(op.settings)};
   const int64_t blocks =
       std::clamp<int64_t>(2 * plan.target().sm_count / rows, 1, ceil_div(problem.pieces(), kFewestPiecesPerBlock));
   Args args;
   args.tensor("logits", op.logits).tensor("settings", op.settings).tensor("tokens", op.tokens);
   args.pointer("summaries", plan.scratch(rows * problem.pieces() * kSummaryWords * 4));
-  plan.launch(sample, problem, {rows, blocks}, args.pointer("arrivals", plan.counters(rows)));
+  if (!plan.target().is_apple()) {
+    return plan.launch(sample, problem, {rows, blocks}, args.pointer("arrivals", plan.counters(rows)));
+  }
+  problem.stage = Stage::summarize;
+  plan.launch(sample, problem, {rows, blocks}, args);
+  problem.stage = Stage::decide;
+  plan.launch(sample, problem, {rows}, args);
 }
 
 }  // namespace bitmill::gpu

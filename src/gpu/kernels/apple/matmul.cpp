@@ -1,0 +1,82 @@
+// Which kernels a matmul becomes on an Apple GPU: (sort,) (norm,) matvec or tiled for each part (, combine).
+#include "gpu/kernels/apple/matmul.h"
+
+#include "gpu/kernels/apple/decoder.h"
+#include "gpu/kernels/lower.h"
+
+namespace bitmill::gpu::apple {
+namespace {
+
+constexpr int64_t kMostMatvecRows = 8;
+constexpr int64_t kMostMatvecPairsPerExpert = 4;  // the matvec reads an expert again for each of its pairs
+
+/// The op's y and bias are the part's own, and it has no norm and no mix. `matrices` is the part, or gate and up.
+void lower_part(const Matmul& op, std::span<const Matrix> matrices, int tile_tokens, const ExpertGroups* groups,
+                Plan& plan) {
+  const auto layout_of = tile_tokens > 0 ? tiling_layout : streaming_layout;
+  Product product{.layout = layout_of(matrices.front()),
+                  .x = op.x,
+                  .epilogue = {op, matrices.size() == 2},
+                  .slots = op.expert_ids ? static_cast<int>(op.expert_ids.cols) : 0,
+                  .x_per_pair = op.expert_ids && op.x.rows != op.expert_ids.rows};
+  Args args;
+  for (int s = 0; s < kMaxStreams; ++s) {
+    product.layout.alignment[s] = std::min(product.layout.alignment[s], layout_of(matrices.back()).alignment[s]);
+    args.pointer("w" + std::to_string(s), matrices.front().streams[s]);
+    args.pointer("up" + std::to_string(s), matrices.back().streams[s]);
+  }
+  args.tensor("x", op.x).tensor("y", op.y).tensor("bias", op.bias).tensor("ids", op.expert_ids);
+  args.real("scale", matrices.front().scale).integer("experts", op.w.weights->shape().experts);
+  args.integer("rows", op.y.rows).integer("outputs", op.y.cols);
+  if (tile_tokens == 0) return launch_matvec(product, op.y.rows, op.y.cols, std::move(args), plan);
+  launch_tiled(product, tile_tokens, groups, op.y.rows, op.y.cols, std::move(args), plan);
+}
+
+/// 0 for the matvec.
+int choose_tile_tokens(const Matmul& op, const Target& target) {
+  const int64_t matrices = op.expert_ids ? op.w.weights->shape().experts : 1;
+  const int64_t rows = ceil_div(product_rows(op), matrices);
+  if (!target.has_simd_matrix || rows <= (op.expert_ids ? kMostMatvecPairsPerExpert : kMostMatvecRows)) return 0;
+  return rows > 3 * kFewestTileTokens || (rows > kFewestTileTokens && rows <= kMostTileTokens) ? kMostTileTokens
+                                                                                               : kFewestTileTokens;
+}
+
+}  // namespace
+
+void Product::finish(KernelBuilder& k, U32 row, U32 output, F32 sum, F32 up, Bool real) const {
+  const F32 scale = k.scalar<float>("scale");
+  const F32 value = select(real, epilogue.apply(sum * scale, up * scale, epilogue.load_bias(k, output)), 0.0F);
+  const TensorRef y = TensorRef(k, "y", epilogue.y).row(row) + output;
+  y.store(epilogue.accumulate ? y.load() + value : value);
+}
+
+void lower_matmul(const Matmul& op, Plan& plan) {
+  const WeightShape& shape = op.w.weights->shape();
+  const int tile_tokens = choose_tile_tokens(op, plan.target());
+  std::optional<ExpertGroups> groups;
+  if (op.expert_ids && tile_tokens > 0) groups = lower_sort(op.expert_ids, shape.experts, tile_tokens, false, plan);
+
+  Matmul product = op;
+  if (op.norm) {  // once, and not again in every simdgroup
+    product.x = plan.scratch_tensor(DType::f32, op.x.rows, op.x.cols);
+    lower(Norm{.x = op.x, .y = product.x, .weight = op.norm.weight, .eps = op.norm.eps}, plan);
+  }
+  if (op.expert_mix) {
+    product.y = plan.scratch_tensor(DType::f32, product_rows(op), op.y.cols);
+    product.accumulate = false;
+  }
+  const std::vector<Segment>& segments = segments_of(op.w);
+  const size_t at_once = shape.gated ? 2 : 1;
+  for (size_t first = 0; first < segments.size(); first += at_once) {
+    std::vector<Matrix> matrices;
+    for (size_t i = first; i < first + at_once; ++i)
+      matrices.push_back(segments[i].expert(op.expert_ids ? 0 : op.w.expert).matrix);
+    Matmul part = product;
+    part.y = product.y.col_range(segments[first].first_output, matrices[0].rows);
+    if (op.bias) part.bias = op.bias.col_range(segments[first].first_output, matrices[0].rows);
+    lower_part(part, matrices, tile_tokens, groups ? &*groups : nullptr, plan);
+  }
+  if (op.expert_mix) lower_combine(product.y, Packed{}, op, plan);
+}
+
+}  // namespace bitmill::gpu::apple

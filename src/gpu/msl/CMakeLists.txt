@@ -1,0 +1,1 @@
+bitmill_layer(msl USES ir COLD)
