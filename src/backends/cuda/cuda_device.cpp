@@ -240,6 +240,7 @@ class CudaRuntime final : public gpu::Runtime {
   // Captured on a stream of its own, so that other threads can go on using the device's.
   std::unique_ptr<Program> record(std::vector<gpu::Launch> chain) override {
     const Scope scope(context_);
+    driver().trim_pool(pool_.get(), 0);  // programs bring their own scratch, so what loading used can go back
     const Owned stream = context_.new_stream();
     driver().begin_capture(stream.get(), CaptureMode::relaxed);
     launch(chain, stream.get());

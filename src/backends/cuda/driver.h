@@ -99,6 +99,7 @@ struct Driver {
   Function<void*> free_pinned = "cuMemFreeHost";
   Function<Handle*, const PoolProperties*> create_pool = "cuMemPoolCreate";
   Function<Handle, PoolAttribute, const uint64_t*> set_pool_attribute = "cuMemPoolSetAttribute";
+  Function<Handle, size_t> trim_pool = "cuMemPoolTrimTo";
   Function<Handle> destroy_pool = "cuMemPoolDestroy";
   Function<void**, size_t, Handle, Handle> allocate_queued = "cuMemAllocFromPoolAsync";
   Function<void*, Handle> free_queued = "cuMemFreeAsync";

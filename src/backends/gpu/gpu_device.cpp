@@ -32,7 +32,7 @@ class GpuDevice final : public Device {
   [[nodiscard]] std::string name() const override { return runtime_->name(); }
   [[nodiscard]] std::string description() const override { return runtime_->description(); }
   [[nodiscard]] MemoryInfo memory() const override { return runtime_->memory(); }
-  [[nodiscard]] int64_t preferred_step_rows() const override { return runtime_->target().is_hopper() ? 4096 : 1024; }
+  [[nodiscard]] int64_t preferred_step_rows() const override { return runtime_->target().is_hopper() ? 2048 : 1024; }
   [[nodiscard]] int64_t kv_page_bytes(const KvLayout& layout) const override { return KvPage(layout).bytes(); }
   [[nodiscard]] bool can_access(const void* address) const override { return runtime_->can_access(address); }
 

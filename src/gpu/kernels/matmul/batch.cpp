@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "gpu/kernels/common/chain.h"
-#include "gpu/kernels/common/knob.h"
 #include "gpu/kernels/common/ring.h"
 #include "gpu/kernels/matmul/epilogue.h"
 #include "gpu/kernels/matmul/packed.h"
@@ -16,6 +15,7 @@ namespace bitmill::gpu {
 namespace {
 
 constexpr int kWarps = 8;
+constexpr int kRingBytes = 64 << 10;      // longer rings delay the loads of x that queue behind them
 constexpr int kRun = 8;                   // columns: 16 bytes of f16, or two steps of a span
 constexpr int kStrip = kRun * kWarpSize;  // the columns of a row that share a scale
 constexpr int kFragmentWords = 4 * kWarpSize;
@@ -257,10 +257,9 @@ void lower_batch(const Matmul& op, std::span<const Segment> segments, Plan& plan
               {round_up(strips, target.sm_count)}, args);
 
   Problem p{make_parts(segments, 1, target.sm_count, args), cols, bool(op.norm), {op, segments[0].gated}};
-  const int room = std::min(knob("BM_BATCH_KB", 256) << 10, chain_shared_bytes(target));
   for (Part& part : p.parts) {
-    part.stages = 8;
-    while (part.stages > 1 && Geometry(p, part).shared_bytes > room) --part.stages;
+    part.stages = std::clamp(kRingBytes / (kWarps * part.layout.bytes()), 2, 8);
+    while (part.stages > 1 && Geometry(p, part).shared_bytes > chain_shared_bytes(target)) --part.stages;
   }
   const int blocks = total_blocks(p.parts);
   plan.launch(batch_matmul, std::move(p), {blocks}, std::move(args));

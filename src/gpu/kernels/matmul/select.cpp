@@ -9,7 +9,6 @@
 #include <algorithm>
 
 #include "gpu/kernels/apple/matmul.h"
-#include "gpu/kernels/common/knob.h"
 #include "gpu/kernels/lower.h"
 #include "gpu/kernels/matmul/batch.h"
 #include "gpu/kernels/matmul/streaming.h"
@@ -36,14 +35,14 @@ bool is_tiled(const Segment& segment) { return segment.tiles.has_value(); }
 bool streams_experts(const Matmul& op, const Segment& segment) {
   const Tensor& ids = op.expert_ids;
   const int64_t pairs = ids.rows * ids.cols;
-  if (ids.cols > kWarpSize || (ids.rows > 1 && 100 * pairs > knob("BM_PAIRS", 25) * segment.experts)) return false;
+  if (ids.cols > kWarpSize || (ids.rows > 1 && 4 * pairs > segment.experts)) return false;
   if (!op.expert_mix) return op.x.rows == ids.rows;
   return op.x.rows == pairs && !op.norm && !segment.gated && op.activation == Activation::none;
 }
 
 /// Returns false, having planned nothing, unless a streaming kernel can take all the segments in one launch.
 bool lower_few_rows(const Matmul& op, std::span<const Segment> segments, Plan& plan) {
-  if (op.x.rows > knob("BM_BATCH", kBatchRows) || !std::ranges::all_of(segments, is_tiled)) return false;
+  if (op.x.rows > kBatchRows || !std::ranges::all_of(segments, is_tiled)) return false;
   if (op.x.rows == 1 && lower_streaming(op, segments, plan)) return true;
   const auto width = [](const Segment& segment) { return segment.tiles->cols(); };
   if (std::ranges::adjacent_find(segments, std::not_equal_to(), width) != segments.end()) return false;

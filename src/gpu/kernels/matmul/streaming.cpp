@@ -33,7 +33,7 @@ struct Problem {
   Experts experts = Experts::none;
   int slots = 1;
   bool ids_settled = false;
-  int l2_tiles = 0;
+  int late = 0;
 
   auto operator<=>(const Problem&) const = default;
 };
@@ -85,7 +85,7 @@ class PartProgram {
     const bool starts_early = p_.experts == Experts::none || p_.ids_settled;
     if (starts_early) fill_ring();
     k_.await_previous_kernel();
-    if (p_.experts == Experts::stacked) k_.release_next_kernel();  // not sooner, so that it can read the ids early
+    if (p_.experts == Experts::stacked && p_.late == 0) k_.release_next_kernel();
 
     F32 squares = 0.0F;
     for (int first = 0; first < passes; first += passes_at_once) {
@@ -150,13 +150,6 @@ class PartProgram {
   void fill_ring() {
     if (p_.experts != Experts::none) choose_experts();
     k_.loop(part_.stages, [&](U32 stage) { fetch_tile(k_.warp() + stage * kWarps, stage); });
-    for (int i = 0; i < p_.l2_tiles; ++i) {
-      const U32 index = k_.warp() + (i + part_.stages) * kWarps;
-      k_.when(index < tile_count(), [&] {
-        const Bytes tile = tile_address(index);
-        k_.when(k_.lane() == 0, [&] { prefetch_l2(tile, part_.layout.bytes()); });
-      });
-    }
   }
 
   [[nodiscard]] U32 run_of(int pass) const { return k_.thread_index() + pass * k_.threads(); }
@@ -212,6 +205,8 @@ class PartProgram {
       const U32 stage = cursor.stage();
       const U32 col = index % at_.cols;
       barriers_[stage].await(cursor.parity());
+      // After the wait, the next kernel can read the ids early; after a tile has landed, its fetches queue behind ours.
+      if (p_.experts == Experts::stacked && p_.late == 1) k_.release_next_kernel();
       const std::array<F32, 2> dots = dot_.multiply(stage_memory(stage), col);
       assign(sums, {*sums[0] + dots[0], *sums[1] + dots[1]});
       if (at_.most_rows * at_.cols > part_.stages * kWarps) {
@@ -309,7 +304,7 @@ Kernel streaming_matmul(const Problem& p, const Target& target) {
 }
 
 bool choose_stages(Problem& p, const Target& target) {
-  const int bytes_in_flight = knob("BM_RING_KB", 56) << 10;
+  const int bytes_in_flight = 76 << 10;
   for (Part& part : p.parts) {
     const Geometry at(p, part);
     part.stages = std::min(ceil_div(at.most_rows * at.cols, kWarps),
@@ -325,7 +320,7 @@ bool choose_stages(Problem& p, const Target& target) {
 bool lower_streaming(const Matmul& op, std::span<const Segment> segments, Plan& plan) {
   Problem p{
       .cols = static_cast<int>(op.x.cols), .x = op.x, .norm = op.norm.weight, .epilogue = {op, segments[0].gated}};
-  p.l2_tiles = knob("BM_L2", 0);
+  p.late = knob("BM_LATE", 1);
   Args args;
   args.tensor("x", op.x).tensor("y", op.y).tensor("norm", op.norm.weight).real("eps", op.norm.eps);
   args.pointer("bias", op.bias.data).tensor("ids", op.expert_ids).tensor("mix", op.expert_mix);

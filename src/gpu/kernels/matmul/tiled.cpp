@@ -6,7 +6,6 @@
 #include <algorithm>
 
 #include "gpu/kernels/common/chain.h"
-#include "gpu/kernels/common/knob.h"
 #include "gpu/kernels/common/ring.h"
 #include "gpu/kernels/matmul/epilogue.h"
 #include "gpu/kernels/tiles/reader.h"
@@ -15,6 +14,7 @@ namespace bitmill::gpu {
 namespace {
 
 constexpr int kConsumers = kTiledWarps * kWarpSize;
+constexpr int kBandTokens = 1024;
 constexpr int kStepsAPiece = 4;  // of 16 values of k, in one SwizzledTile
 
 struct Problem {
@@ -177,10 +177,10 @@ class TiledProgram {
         job.expert = entry[0];
         job.tokens = entry[1];
       } else {
-        const U32 band = k_.scalar<uint32_t>("band");
+        const int band = kBandTokens / p_.packed.block_tokens;
         const U32 first = job.output_block / p_.row_blocks() / band * band;
         const U32 within = job.output_block - first * p_.row_blocks();
-        const U32 width = min(band, token_blocks - first);
+        const U32 width = min(token_blocks - first, band);
         job.token_block = first + within % width;
         job.first_row_tile = within / width * p_.job_tiles();
         job.tokens =
@@ -386,7 +386,7 @@ void lower_tiled(const Matmul& op, const Segment& segment, const Packed& packed,
   Args args;
   args.pointer("w", segment.matrix.streams[0]).real("w_scale", segment.matrix.scale).pointer("bias", op.bias.data);
   args.pointer("x", packed.values).pointer("factors", packed.factors).tensor("y", op.y);
-  args.integer("exponents", TileReader::kExponents).integer("band", knob("BM_BAND", 8));
+  args.integer("exponents", TileReader::kExponents);
   args.integer("rows", op.y.rows).integer("token_blocks", token_blocks).integer("splits", shape.splits);
   if (packed.groups) {
     args.pointer("block_count", packed.groups->block_count).pointer("blocks", packed.groups->blocks);

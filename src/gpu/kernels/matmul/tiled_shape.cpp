@@ -10,7 +10,8 @@ namespace bitmill::gpu {
 namespace {
 
 // Rates of one SM of an H100, for each cycle. Other cards differ, but rank the shapes much the same.
-constexpr double kMultiplies = 1800;
+constexpr double kMultiplies = 2100;
+constexpr double kDecodingInTokens = 26;  // what decoding a weight adds to the time of multiplying by it
 constexpr double kDecodedWeights = 40;
 constexpr double kBytesFromL2 = 35;
 constexpr double kBytesFromMemory = 13;  // when every SM reads
@@ -33,8 +34,9 @@ double estimate(const Segment& segment, double token_blocks, bool experts, const
   const int tiles = kTiledWarps * shape.tiles_a_warp;
   const double weights = tiles * kTileRows * layout.cols();
   const double weight_bytes = tiles * layout.bytes();
-  const double k_tile = std::max({weights * shape.block_tokens / kMultiplies, weights / kDecodedWeights,
-                                  (weight_bytes + 2.0 * shape.block_tokens * layout.cols()) / kBytesFromL2});
+  const double k_tile =
+      std::max({weights * (shape.block_tokens + kDecodingInTokens) / kMultiplies, weights / kDecodedWeights,
+                (weight_bytes + 2.0 * shape.block_tokens * layout.cols()) / kBytesFromL2});
   const double result_bytes = 4.0 * tiles * kTileRows * shape.block_tokens;
   double job = ceil_div(layout.k_tiles(segment.matrix.cols), shape.splits) * k_tile + kCyclesToStartJob +
                result_bytes / kBytesStored;
@@ -54,16 +56,15 @@ TiledShape choose_tiled_shape(const Segment& segment, int64_t rows, bool experts
   TiledShape best;
   double least = std::numeric_limits<double>::infinity();
   const int most_splits = std::min(experts ? 1 : 16, segment.tiles->k_tiles(segment.matrix.cols));
-  for (const int tokens : {8, 16, 32, 64, 96, 128}) {
+  for (const int tokens : {8, 16, 32, 64, 96, 128, 192, 256}) {
     if (block_tokens != 0 && tokens != block_tokens) continue;
-    if (knob("BM_TOKENS", tokens) != tokens) continue;
+    if (tokens > (target.is_hopper() ? knob("BM_TOKENS", 256) : 128)) continue;
     const double token_blocks =
         experts ? expected_blocks(static_cast<double>(rows), static_cast<double>(segment.experts), tokens)
                 : static_cast<double>(ceil_div(rows, tokens));
-    for (int tiles_a_warp = 1; tiles_a_warp <= (target.is_hopper() && tokens > 32 ? 2 : 1); ++tiles_a_warp) {
-      if (tokens > 32 && knob("BM_TILES", tiles_a_warp) != tiles_a_warp) continue;
+    for (int tiles_a_warp = 1; tiles_a_warp <= (target.is_hopper() && tokens > 32 && tokens <= 128 ? 2 : 1);
+         ++tiles_a_warp) {
       for (int splits = 1; splits <= most_splits; ++splits) {
-        if (std::min(most_splits, knob("BM_SPLITS", splits)) != splits) continue;
         const TiledShape shape{tokens, tiles_a_warp, splits};
         const double cycles = estimate(segment, token_blocks, experts, shape, target.sm_count);
         if (cycles < least) std::tie(best, least) = std::pair(shape, cycles);
