@@ -10,7 +10,6 @@
 #include "gpu/kernels/attention/head.h"
 #include "gpu/kernels/attention/softmax.h"
 #include "gpu/kernels/common/chain.h"
-#include "gpu/kernels/common/knob.h"
 #include "gpu/lang/async.h"
 
 namespace bitmill::gpu {
@@ -92,7 +91,6 @@ class DecodeAttention {
     const U32 first_page = page_of(first);
     fetch(KvPage::keys, first, first_page, scales);
     fetch(KvPage::values, first, first_page, scales);
-    prefetch_later_rounds(first);
     read_inputs();
     k_.await_previous_kernel();
     k_.sync_block();
@@ -153,20 +151,6 @@ class DecodeAttention {
       k_.when(is_cached(token + own), [&] { scales.set(scale.load()); });
     });
     commit_copies(k_);
-  }
-
-  /// Into L2, from where they come in half the time. Lane i takes round i + 1.
-  void prefetch_later_rounds(U32 first) {
-    const int kRounds = knob("AT_AHEAD", 2);
-    if (!k_.target().is_hopper() || kRounds == 0) return;
-    const U32 chunk = first + (k_.lane() + 1) * shape_.warps;
-    k_.when((k_.lane() < kRounds) & (chunk < piece_.end_chunk), [&] {
-      const Bytes head = cache_.head(page_of(chunk), kv_head_);
-      for (const KvPage::Side side : {KvPage::keys, KvPage::values}) {
-        prefetch_l2(layout_.row(head, side, chunk * kChunkTokens % KvPage::kTokens),
-                    kChunkTokens * layout_.row_bytes());
-      }
-    });
   }
 
   void await_half() {

@@ -46,6 +46,7 @@ struct GemmProblem {
   bool gated = false;
   bool accumulate = false;
   Activation activation = Activation::none;
+  bool one_wave = false;  // there is an SM for each block
 
   auto operator<=>(const GemmProblem&) const = default;
 
@@ -187,6 +188,8 @@ Kernel f32_matmul(const GemmProblem& p, const Target& target) {
   }
   k.sync_block();
   store_tile(k, p, memory, sums_pitch, first_row, first_output);
+  // A dependent launch would put two blocks on each SM that is free first, and none on the last.
+  if (p.one_wave && target.is_hopper()) k.shared<uint8_t>(target.shared_bytes_per_block - k.shared_bytes(), 1);
   return k.finish();
 }
 
@@ -215,8 +218,16 @@ void lower_f32_matmul(const Matmul& op, const FileWeights& weights, Plan& plan) 
   const Tiling tiling = std::ranges::min(kTilings, {}, [&](const Tiling& t) {
     return ceil_div(tiles(t), plan.target().sm_count) * t.m() * t.n() * t.cost;
   });
-  const GemmProblem problem{tiling,        matrix.cols,  x, w, op.y, static_cast<bool>(op.bias), weights.gated,
-                            op.accumulate, op.activation};
+  const GemmProblem problem{tiling,
+                            matrix.cols,
+                            x,
+                            w,
+                            op.y,
+                            static_cast<bool>(op.bias),
+                            weights.gated,
+                            op.accumulate,
+                            op.activation,
+                            tiles(tiling) <= plan.target().sm_count};
   Args args;
   args.tensor("x", x).tensor("w", w).tensor("y", op.y).tensor("bias", op.bias).real("scale", matrix.scale);
   plan.launch(f32_matmul, problem, {tiles(tiling)}, args.integer("rows", x.rows).integer("outputs", op.y.cols));

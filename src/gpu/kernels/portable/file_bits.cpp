@@ -130,13 +130,15 @@ BiasedNumber LoadedField::unaligned_integer(int element) const {
 /// Four nibbles at a time are the selector of a byte permutation: once for each half of the table, once to choose.
 BiasedNumber LoadedField::table_entry(int element) const {
   std::array<uint32_t, 4> table{};
-  for (int i = 0; i < 16; ++i) table[i / 4] |= static_cast<uint32_t>(field_->table[i] + 128) << (i % 4 * 8);
+  const auto [least, most] = std::ranges::minmax(field_->table);
+  for (int i = 0; i < 16; ++i) table[i / 4] |= static_cast<uint32_t>(field_->table[i] - least) << (i % 4 * 8);
   const int at = low_.position(element);
   const U32 codes = low_.word(at / 32);
   const U32 entry = (codes & 0x77777777) >> (at & 16);
   const U32 half = ((codes >> 1 & 0x44444444) | 0x32103210) >> (at & 16);
   const U32 bytes = permute(permute(table[0], table[1], entry), permute(table[2], table[3], entry), half);
-  BiasedNumber number = byte_as_float(bytes, at % 16 / 4, 8, 128);
+  BiasedNumber number =
+      byte_as_float(bytes, at % 16 / 4, static_cast<int>(std::bit_width(static_cast<unsigned>(most - least))), -least);
   number.unit = field_->unit;
   return number;
 }

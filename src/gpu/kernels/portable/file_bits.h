@@ -57,7 +57,8 @@ class LoadedRun {
   U32 shift_;
 };
 
-/// The number `(raw - offset) * unit`. Callers can often fold the last two steps into arithmetic of their own.
+/// The number `(raw - offset) * unit`. Callers can often fold the last two steps into arithmetic of their own: the
+/// elements of a field have the same unit, and the same offset if that is below 256.
 struct BiasedNumber {
   F32 raw;
   float offset = 0;

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "base/sizes.h"
+#include "gpu/kernels/common/math.h"
 
 namespace bitmill::gpu {
 namespace {
@@ -12,16 +13,15 @@ constexpr int kMostWeights = 32;
 
 }  // namespace
 
-FileLayout::FileLayout(const Matrix& matrix, int forced)
-    : format(matrix.format), cols(matrix.cols), block(format->block) {
+FileLayout::FileLayout(const Matrix& matrix) : format(matrix.format), cols(matrix.cols), block(format->block) {
   const BitRun& codes = format->code.low;
   if (format->is_dense()) block = static_cast<int>(std::gcd(cols, 8 * kWidestLoad / codes.width));
   for (int s = 0; s < kMaxStreams; ++s) {
     const auto misplacement = static_cast<int>(std::bit_cast<uintptr_t>(matrix.streams[s]) % kWidestLoad);
     alignment[s] = block_bytes(s) == 0 ? 1 : std::gcd(std::gcd(misplacement, block_bytes(s)), kWidestLoad);
   }
-  // Narrow loads each walk over all the cache lines that the warp's units touch, so those units are shorter.
-  const int bytes = forced != 0 ? forced : alignment[0] >= 4 || format->is_dense() ? kWidestLoad : kWidestLoad / 2;
+  // A load takes a cycle for each cache line that the warp touches, which short units keep few, for x too.
+  const int bytes = format->is_dense() ? kWidestLoad : alignment[0] > 1 || codes.width > 4 ? 8 : 4;
   const int weights = std::min({static_cast<int>(std::bit_ceil(8U * bytes / codes.width)), kMostWeights, block});
   std::vector<int> digits(std::countr_zero(static_cast<unsigned>(block)));
   std::iota(digits.begin(), digits.end(), 0);
@@ -72,7 +72,8 @@ std::vector<LoadedField> load_fields(const FileLayout& layout, std::vector<Block
   return fields;
 }
 
-LoadedUnit::LoadedUnit(const FileLayout& layout, const FileRow& row, U32 block, U32 unit) : format_(layout.format) {
+LoadedUnit::LoadedUnit(const FileLayout& layout, const FileRow& row, U32 block, U32 unit)
+    : format_(layout.format), columns_(layout.unit_columns()) {
   std::vector<BlockBytes> streams;
   for (int s = 0; s < kMaxStreams; ++s) {
     streams.emplace_back(row[s] + mul_wide(block, layout.block_bytes(s)), layout.alignment[s]);
@@ -80,20 +81,34 @@ LoadedUnit::LoadedUnit(const FileLayout& layout, const FileRow& row, U32 block, 
   fields_ = load_fields(layout, streams, unit);
 }
 
-F32 LoadedUnit::weight(int column) const {
-  const BiasedNumber code = fields_[kCode].number(column);
-  if (format_->is_dense()) return code.value();
-  const auto product = [&](FieldIndex inner, FieldIndex outer) {
-    return fields_[inner].number(column / format_->group).value() * fields_[outer].number(0).value();
+// Scales apply to a group's sum. The sums of x are the same for every row, and the language works them out once.
+F32 LoadedUnit::add_product(const Vals<float>& x, F32 total) const {
+  if (format_->is_dense()) {
+    for (size_t i = 0; i < x.size(); ++i) total = fma(fields_[kCode].number(columns_[i]).value(), x[i], total);
+    return total;
+  }
+  // Taking the offset away once for a group saves an instruction a weight, but costs digits if it dwarfs the codes.
+  const auto defers_offset = [&](const BiasedNumber& code) {
+    return format_->code.bits() >= 4 && code.offset > 0 && code.offset < 256;
   };
-  const F32 scale = product(kScale, kOuterScale) * code.unit;
-  const F32 min = format_->min ? product(kMin, kOuterMin) * format_->min_sign : 0.0F;
-  if (code.offset == 0) return fma(code.raw, scale, min);
-  // Taking the offset away once for the group saves an instruction a weight. That is safe if the offset is not much
-  // larger than the codes, or if its product with the scale is exact, as it is for a lone 16-bit scale.
-  const bool exact = !format_->min && !format_->outer_scale && format_->scale.bits() <= 16 && code.offset < 0x1p16F;
-  if (code.offset < 256 || exact) return fma(code.raw, scale, fma(scale, -code.offset, min));
-  return fma(code.raw - code.offset, scale, min);
+  for (size_t i = 0; i < x.size();) {
+    const int group = columns_[i] / format_->group;
+    F32 dot = 0.0F;
+    Vals<float> group_x;
+    BiasedNumber code;
+    for (; i < x.size() && columns_[i] / format_->group == group; ++i) {
+      code = fields_[kCode].number(columns_[i]);
+      dot = fma(defers_offset(code) || code.offset == 0 ? code.raw : code.raw - code.offset, x[i], dot);
+      group_x.push_back(x[i]);
+    }
+    const auto factor = [&](FieldIndex inner, FieldIndex outer) {
+      return fields_[inner].number(group).value() * fields_[outer].number(0).value();
+    };
+    if (defers_offset(code)) dot = fma(sum(group_x), -code.offset, dot);
+    total = fma(dot, factor(kScale, kOuterScale) * code.unit, total);
+    if (format_->min) total = fma(factor(kMin, kOuterMin), sum(group_x) * format_->min_sign, total);
+  }
+  return total;
 }
 
 }  // namespace bitmill::gpu

@@ -22,7 +22,7 @@ struct FileLayout {
   uint32_t unit_digits = 0;                  // those of a weight's index in its block that differ within a unit
 
   FileLayout() = default;
-  explicit FileLayout(const Matrix& matrix, int forced = 0);
+  explicit FileLayout(const Matrix& matrix);
   auto operator<=>(const FileLayout&) const = default;
 
   [[nodiscard]] int block_bytes(int stream) const { return static_cast<int>(format->row_bytes(stream, block)); }
@@ -47,11 +47,12 @@ class LoadedUnit {
  public:
   LoadedUnit(const FileLayout& layout, const FileRow& row, U32 block, U32 unit);
 
-  /// For one of `unit_columns`, without `Matrix::scale`. Within a few roundings of the exact weight.
-  [[nodiscard]] F32 weight(int column) const;
+  /// `total` plus the unit's weights times `x`, which has a value for each of `unit_columns`. Without `Matrix::scale`.
+  [[nodiscard]] F32 add_product(const Vals<float>& x, F32 total) const;
 
  private:
   const Format* format_;
+  std::vector<int> columns_;
   std::vector<LoadedField> fields_;
 };
 

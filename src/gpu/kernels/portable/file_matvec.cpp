@@ -149,24 +149,17 @@ class Matvec {
 
   void multiply(const Step& step, const std::vector<TensorRef>& x, const Vars<float>& dots,
                 const Vars<float>& squares) const {
-    const std::vector<int> columns = p_.layout.unit_columns();
-    std::vector<Vals<float>> values;
-    for (const TensorRef& row : x) values.push_back(load_columns(row + step.column));
-    Vals<float> sums = read(dots);
-    for (size_t i = 0; i < columns.size(); ++i) {
-      for (int m = 0; m < p_.x_rows; ++m) {
-        F32 value = values[m][i];
-        if (p_.norm) {
-          squares[m].set(fma(value, value, *squares[m]));
-          value = value * step.norm[i];
-        }
-        for (int r = 0; r < p_.weight_rows; ++r) {
-          F32& total = sums[m * p_.weight_rows + r];
-          total = fma(step.units[r].weight(columns[i]), value, total);
-        }
+    for (int m = 0; m < p_.x_rows; ++m) {
+      Vals<float> values = load_columns(x[m] + step.column);
+      if (p_.norm) {
+        squares[m].add(sum_of_squares(values));
+        for (size_t i = 0; i < values.size(); ++i) values[i] = values[i] * step.norm[i];
+      }
+      for (int r = 0; r < p_.weight_rows; ++r) {
+        const Var<float>& total = dots[m * p_.weight_rows + r];
+        total.set(step.units[r].add_product(values, *total));
       }
     }
-    assign(dots, sums);
   }
 
   /// The tile of one expert, through the activation. `before_x` runs once, between the first weights and x if it can.
@@ -243,8 +236,7 @@ class Matvec {
 
 Kernel file_matvec(const MatvecProblem& p, const Target& target) {
   constexpr int kThreadsPerSm = 512;  // leaves each 128 registers
-  KernelBuilder k("file_matvec", target,
-                  {.threads = p.threads, .blocks_per_sm = knob("MV_SM", kThreadsPerSm) / p.threads});
+  KernelBuilder k("file_matvec", target, {.threads = p.threads, .blocks_per_sm = kThreadsPerSm / p.threads});
   k.release_next_kernel();
   Matvec(k, p).run();
   if (p.in_chain) claim_half_of_sm(k);
@@ -256,12 +248,12 @@ int64_t tile_count(const MatvecProblem& p, int64_t outputs, int64_t rows) {
 }
 
 void choose_tile(MatvecProblem& p, int64_t outputs, int64_t rows, int sm_count) {
-  const int kWeightRegisters = knob("MV_SCAN", 0) && p.bias ? 72 : 48;
+  constexpr int kWeightRegisters = 48;
   const int registers = p.layout.unit_registers();
   const int fewest_rows = p.gated ? 2 : 1;
   const int most_x_rows = p.layout.format->is_dense() ? 8 : 4;
   p.x_rows = p.routed ? 1 : static_cast<int>(std::bit_ceil<uint64_t>(std::min<int64_t>(rows, most_x_rows)));
-  p.weight_rows = std::min(knob("MV_SCAN", 0) && p.bias ? 16 : 8, kWarpSize / p.x_rows);
+  p.weight_rows = std::min(8, kWarpSize / p.x_rows);
   while (p.weight_rows > fewest_rows &&
          (p.outputs() > outputs ||
           p.weight_rows * registers > kWeightRegisters / (p.x_rows > 1 && most_x_rows == 4 ? 2 : 1))) {
@@ -275,7 +267,7 @@ void choose_tile(MatvecProblem& p, int64_t outputs, int64_t rows, int sm_count) 
   p.in_chain = tiles <= sm_count;
 
   const int64_t units = p.layout.units();
-  const int64_t steps = ceil_div(units, tiles < 8 * sm_count ? 256 : knob("MV_THREADS", 128));
+  const int64_t steps = ceil_div(units, tiles < 8 * sm_count ? 256 : knob("MV_SCAN", 0) && p.bias ? 64 : 128);
   p.threads = static_cast<int>(round_up(ceil_div(units, steps), kWarpSize));
   const int per_step = p.weight_rows * registers + (p.norm ? p.layout.unit_weights() : 0);
   const int64_t most_unroll =
@@ -287,10 +279,7 @@ void choose_tile(MatvecProblem& p, int64_t outputs, int64_t rows, int sm_count) 
 
 void lower_file_matvec(const Matmul& op, const FileWeights& weights, Plan& plan) {
   const Matrix& w = weights.first;
-  MatvecProblem p{.layout = FileLayout(w, knob("MV_SCAN", 0) == 0    ? 0
-                                          : op.y.dtype == DType::f32 ? 16
-                                          : op.y.dtype == DType::f16 ? 8
-                                                                     : 4),
+  MatvecProblem p{.layout = FileLayout(w),
                   .x = op.x,
                   .y = op.y,
                   .norm = op.norm.weight,
