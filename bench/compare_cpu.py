@@ -1,6 +1,6 @@
 """Measures bitmill beside builds of llama-bench on the CPU, and prints Markdown rows of tokens/s.
 
-    compare_cpu.py MODEL... -t 2 --peer llama.cpp=A/llama-bench --peer "ik=B/llama-bench -rtr 1"
+    compare_cpu.py MODEL... -t 2 --peer llama.cpp=A/llama-bench --peer "ik=B/llama-bench -fa 1 -rtr 1"
 
 The programs take turns, so that all meet the same noise, and each keeps its best sample. Commands that share a name
 count as one peer. The ratio is to the fastest peer.
@@ -32,7 +32,7 @@ def run_bitmill(program: Path, model: Path, options: list[object]) -> Rates:
 
 
 def run_peer(command: str, model: Path, options: list[object]) -> Rates:
-    rows = json_of([*shlex.split(command), "-m", model, "-fa", 1, "-o", "json", *options])
+    rows = json_of([*shlex.split(command), "-m", model, "-o", "json", *options])
     return {"decode" if row["n_gen"] else "prefill": float(str(row["avg_ts"])) for row in rows}
 
 

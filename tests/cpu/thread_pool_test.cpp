@@ -101,7 +101,8 @@ TEST(ContainerLimits, ReadsVersionOne) {
 }
 
 TEST(ContainerLimits, FindsNoneWhereThereAreNone) {
-  const ContainerLimits limits = limits_with({{"proc/self/cgroup", "0::/\n"}, {"sys/fs/cgroup/cpu.max", "max 100000\n"}});
+  const ContainerLimits limits =
+      limits_with({{"proc/self/cgroup", "0::/\n"}, {"sys/fs/cgroup/cpu.max", "max 100000\n"}});
   EXPECT_FALSE(limits.cores);
   EXPECT_FALSE(limits.memory_bytes);
 }

@@ -35,7 +35,8 @@ class Lookahead {
       : first_(first), bytes_(bytes), share_(ceil_div(bytes, passes)) {}
 
   BITMILL_INLINE void fetch_share() {
-    for (const int64_t end = std::min(bytes_, done_ + share_); done_ < end; done_ += kCacheLine) prefetch(first_, done_);
+    for (const int64_t end = std::min(bytes_, done_ + share_); done_ < end; done_ += kCacheLine)
+      prefetch(first_, done_);
   }
 
  private:

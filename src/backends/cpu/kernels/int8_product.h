@@ -14,12 +14,16 @@
 
 namespace bitmill::cpu::BITMILL_LEVEL {
 
-BITMILL_INLINE I start_of(const QuantizedChunk& x, int64_t group) { return splat(static_cast<int32_t>(x.starts[group])); }
+BITMILL_INLINE I start_of(const QuantizedChunk& x, int64_t group) {
+  return splat(static_cast<int32_t>(x.starts[group]));
+}
 
 /// dot * scale.
 BITMILL_INLINE F scaled(I dot, F scale) { return (F(dot) - kRounder) * scale; }
 
 /// The same bits in one instruction, given `excess = -kRounder * scale`, which is exact for a scale of 22 bits.
-BITMILL_INLINE F scaled(I dot, F scale, F excess) { return kFusedFma ? fma(F(dot), scale, excess) : scaled(dot, scale); }
+BITMILL_INLINE F scaled(I dot, F scale, F excess) {
+  return kFusedFma ? fma(F(dot), scale, excess) : scaled(dot, scale);
+}
 
 }  // namespace bitmill::cpu::BITMILL_LEVEL

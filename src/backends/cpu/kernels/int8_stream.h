@@ -5,62 +5,90 @@
 
 namespace bitmill::cpu::BITMILL_LEVEL {
 
-/// Adds one unit to the dot products of its groups, each of `Quads` quads.
+#define BITMILL_EACH_TILE BITMILL_UNROLL for (int r = 0; r < kPanelTiles; ++r)
+
+/// A place in each tile of a panel, and how far beyond it to prefetch.
+struct StreamCursor {
+  const std::byte* first;
+  int64_t tile_bytes;
+  int64_t near;  // for the first-level cache
+  int64_t far;   // for the second
+
+  [[nodiscard]] BITMILL_INLINE const std::byte* in_tile(int64_t r) const { return first + r * tile_bytes; }
+  BITMILL_INLINE void fetch_ahead(int64_t offset) const {
+    BITMILL_EACH_TILE prefetch_soon(in_tile(r), near + offset);
+    if constexpr (kFarAhead > 0) {
+      BITMILL_EACH_TILE prefetch(in_tile(r), far + offset);
+    }
+  }
+};
+
+/// Adds one unit of a panel to the dot products of its groups, each of `Quads` quads. The tiles share each broadcast of
+/// activations: with 4-bit codes, a core that runs two threads is short of instructions before it is short of memory.
 template <int Quads, class Kind>
-BITMILL_INLINE void dot_unit(const TileFormat& tile, const std::byte* unit, const int8_t* codes, I* dots) {
+BITMILL_INLINE void dot_unit(const TileFormat& tile, StreamCursor unit, const int8_t* codes, I (*dots)[kPanelTiles]) {
   using Steps = Dot<Kind::kByteBits>;
   constexpr int kRun = std::min(Quads, Steps::kRun);
-  BITMILL_UNROLL for (int line = 0; line < Kind::kUnitBytes; line += kCacheLine) prefetch_soon(unit, kStreamAhead + line);
+  BITMILL_UNROLL for (int line = 0; line < Kind::kUnitBytes; line += kCacheLine) unit.fetch_ahead(line);
   BITMILL_UNROLL for (int run = 0; run < kUnitQuads; run += kRun) {
-    I partial = Steps::begin(dots[run / Quads]);
+    I* totals = dots[run / Quads];
+    I partials[kPanelTiles];
+    BITMILL_EACH_TILE partials[r] = Steps::begin(totals[r]);
     BITMILL_UNROLL for (int q = run; q < run + kRun; ++q) {
-      partial = Steps::add(partial, Kind::quad(tile, unit, q), codes, q);
+      BITMILL_EACH_TILE partials[r] = Steps::add(partials[r], Kind::quad(tile, unit.in_tile(r), q), codes, q);
     }
-    dots[run / Quads] = Steps::end(dots[run / Quads], partial);
+    BITMILL_EACH_TILE totals[r] = Steps::end(totals[r], partials[r]);
   }
 }
 
 /// Takes a group from each of `tiles` tiles in turn, so that they are read as so many streams.
 template <int Quads, class Kind>
-void stream_tiles(const Product& p, int64_t first_tile, int tiles) {
+void stream_tiles(const Product& p, int64_t first_tile, int64_t tiles) {
   constexpr int kUnitGroups = kUnitQuads / Quads;
   const TileFormat& tile = *p.format;
   const bool has_min = static_cast<bool>(tile.format->min);
   const int group_units = kUnitGroups > 1 ? 1 : tile.input.group / kUnitCols;
   const int64_t tile_bytes = tile.tile_bytes(p.cols);
   const std::byte* weights = p.weights + first_tile * tile_bytes;
+  // Near its end, each stream prefetches for its place in the next task, which this thread is likely to get.
+  const auto cursor = [tile_bytes, tiles, end = weights + tile_bytes](const std::byte* at) {
+    const auto ahead = [&](int64_t bytes) { return bytes + (end - at <= bytes ? (tiles - 1) * tile_bytes : 0); };
+    return StreamCursor{at, tile_bytes, ahead(kStreamAhead), ahead(kFarAhead)};
+  };
   const auto* x = static_cast<const QuantizedChunk*>(p.x);
-  for (int line = 0; line < kStreamAhead; line += kCacheLine) {
-    for (int t = 0; t < tiles; ++t) prefetch_soon(weights, t * tile_bytes + line);
-  }
   GroupNumbers numbers[kStreams];
   F sums[kStreams] = {};
   for (int64_t first = 0; first < p.cols; first += kChunkCols, x += p.x_stride) {
     const int cols = chunk_cols(p.cols, first);
     const int groups = tile.groups(cols);
     const int header_bytes = tile.header_bytes(cols);
-    for (int t = 0; t < tiles; ++t) {
-      for (int line = 0; line < header_bytes; line += kCacheLine) {
-        prefetch_soon(weights, t * tile_bytes + kStreamAhead + line);
-      }
-      read_product_header(tile, weights + t * tile_bytes, groups, numbers[t]);
+    StreamCursor at = cursor(weights);
+    for (int64_t t = 0; t < tiles; t += kPanelTiles, at.first = at.in_tile(kPanelTiles)) {
+      for (int line = 0; line < header_bytes; line += kCacheLine) at.fetch_ahead(line);
+      for (int r = 0; r < kPanelTiles; ++r) read_product_header(tile, at.in_tile(r), groups, numbers[t + r]);
     }
     weights += header_bytes;
     const int8_t* codes = x->codes;
     for (int64_t g = 0; g < groups; g += kUnitGroups) {
-      for (int64_t t = 0; t < tiles; ++t) {
-        I dots[kUnitGroups];
-        BITMILL_UNROLL for (int i = 0; i < kUnitGroups; ++i) dots[i] = start_of(*x, g + i);
+      at = cursor(weights);
+      for (int64_t t = 0; t < tiles; t += kPanelTiles, at.first = at.in_tile(kPanelTiles)) {
+        I dots[kUnitGroups][kPanelTiles];
+        BITMILL_UNROLL for (int i = 0; i < kUnitGroups; ++i) BITMILL_EACH_TILE dots[i][r] = start_of(*x, g + i);
+        StreamCursor unit = at;
         int64_t u = 0;
         do {
-          dot_unit<Quads, Kind>(tile, weights + t * tile_bytes + u * Kind::kUnitBytes, codes + u * kUnitCols, dots);
+          dot_unit<Quads, Kind>(tile, unit, codes + u * kUnitCols, dots);
+          unit.first += Kind::kUnitBytes;
         } while (++u < group_units);
-        F sum = sums[t];
+        F sum[kPanelTiles];
+        BITMILL_EACH_TILE sum[r] = sums[t + r];
         BITMILL_UNROLL for (int i = 0; i < kUnitGroups; ++i) {
-          sum = fma(scaled(dots[i], numbers[t].values[g + i]), splat(x->steps[g + i]), sum);
-          if (has_min) sum = fma(numbers[t].values[groups + g + i], splat(x->sums[g + i]), sum);
+          const auto number = [&](int r, int64_t index) { return &numbers[t + r].values[index + g + i]; };
+          BITMILL_EACH_TILE sum[r] = fma(scaled(dots[i][r], *number(r, 0)), splat(x->steps[g + i]), sum[r]);
+          if (!has_min) continue;
+          BITMILL_EACH_TILE sum[r] = fma(*number(r, groups), splat(x->sums[g + i]), sum[r]);
         }
-        sums[t] = sum;
+        BITMILL_EACH_TILE sums[t + r] = sum[r];
       }
       weights += group_units * Kind::kUnitBytes;
       codes += group_units * kUnitCols;
@@ -69,11 +97,13 @@ void stream_tiles(const Product& p, int64_t first_tile, int tiles) {
   std::memcpy(p.sums + first_tile * kLanes, sums, tiles * sizeof(F));
 }
 
+#undef BITMILL_EACH_TILE
+
 inline void stream_int8(const Product& p) {
   with_codes(*p.format, [&]<class Kind>(Kind /*kind*/) {
     const auto stream = p.format->input.group < kUnitCols ? stream_tiles<4, Kind> : stream_tiles<8, Kind>;
     const int64_t tiles = p.panels * kPanelTiles;
-    for (int64_t t = 0; t < tiles; t += kStreams) stream(p, t, static_cast<int>(std::min<int64_t>(kStreams, tiles - t)));
+    for (int64_t t = 0; t < tiles; t += kStreams) stream(p, t, std::min<int64_t>(kStreams, tiles - t));
   });
 }
 

@@ -37,7 +37,9 @@ void quantize_groups(const InputLayout& layout, const float* x, int first, int c
 }
 
 inline void quantize(const InputLayout& layout, const float* x, int cols, QuantizedChunk& out) {
-  const auto some = layout.group == 16 ? quantize_groups<16> : layout.group == 32 ? quantize_groups<32> : quantize_groups<0>;
+  const auto some = layout.group == 16   ? quantize_groups<16>
+                    : layout.group == 32 ? quantize_groups<32>
+                                         : quantize_groups<0>;
   const int groups = cols / layout.group;
   for (int g = 0; g < groups; g += kLanes) some(layout, x, g, std::min(kLanes, groups - g), out);
 }

@@ -32,6 +32,7 @@ BITMILL_INLINE F load_numbers(const std::byte* p) {
 
 template <Encoding Type>
 BITMILL_INLINE void widen(const std::byte* p, int64_t count, F factor, F* out) {
+  BITMILL_PRAGMA(GCC unroll 4)
   for (int64_t i = 0; i < count; ++i) out[i] = factor * load_numbers<Type>(p + i * kLanes * bytes_of(Type));
 }
 
