@@ -26,7 +26,7 @@ def json_of(command: list[object]) -> list[dict[str, object]]:
     return rows
 
 
-def run_bitmill(program: Path, model: Path, options: list[object]) -> Rates:
+def run_bitmill(program: str, model: Path, options: list[object]) -> Rates:
     rows = json_of([program, "bench", model, "--json", *options])
     return {str(row["test"]): float(str(row["tok_per_s"])) for row in rows}
 
@@ -53,7 +53,7 @@ def measure(model: Path, args: argparse.Namespace) -> dict[str, Rates]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", type=Path, nargs="+")
-    parser.add_argument("--bitmill", type=Path, default=Path("build/bitmill"))
+    parser.add_argument("--bitmill", default="build/bitmill")
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=COMMAND")
     parser.add_argument("--device", default="cpu", help="such as cpu:avx2")
     parser.add_argument("-t", "--threads", type=int, default=2)
