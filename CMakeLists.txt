@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(bitmill VERSION 0.1.0 LANGUAGES C CXX)
 
 option(BITMILL_TESTS "Build the tests" OFF)
+set(BITMILL_TEST_FILTER "*" CACHE STRING "The C++ tests that CTest runs, as a GoogleTest filter")
 option(BITMILL_CPU_TESTS_ONLY "Build the tests of the CPU back end and nothing else" OFF)
 
 include(cmake/Layers.cmake)

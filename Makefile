@@ -22,7 +22,7 @@ test:
 	cmake --build --preset release --target python_packages all
 	@"$(BITMILL_VENV)/bin/python" scripts/run_tests.py build
 
-# The C++ tests and those that feed the program bad input, under ASan and UBSan.
+# The C++ tests, but for the slowest, and those that feed the program bad input, under ASan and UBSan.
 sanitize:
 	@scripts/setup.sh build test
 	cmake --preset sanitize

@@ -60,6 +60,6 @@ function(bitmill_test name)
   target_include_directories(${name}_test PRIVATE ${PROJECT_SOURCE_DIR}/tests)
   target_compile_options(${name}_test PRIVATE -O0)
   target_precompile_headers(${name}_test REUSE_FROM bitmill_test_headers)
-  gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+  gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 TEST_FILTER ${BITMILL_TEST_FILTER}
     PROPERTIES ENVIRONMENT BITMILL_SOURCE_DIR=${PROJECT_SOURCE_DIR})
 endfunction()

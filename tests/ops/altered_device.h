@@ -1,6 +1,8 @@
 // A device that is another, but for how it runs an op.
 #pragma once
 
+#include <algorithm>
+
 #include "ops/device.h"
 
 namespace bitmill {

@@ -4,6 +4,7 @@
 #include <fmt/core.h>
 
 #include <bit>
+#include <cmath>
 #include <cstdint>
 #include <source_location>
 #include <string>
@@ -41,7 +42,7 @@ void set_lane(uint32_t* row, int lane, T value) {
   if constexpr (std::is_same_v<T, bool>) {
     row[lane] = value ? ~0U : 0U;
   } else if constexpr (std::is_same_v<T, float>) {
-    row[lane] = value == value ? std::bit_cast<uint32_t>(value) : 0x7FFFFFFFU;  // the only NaN that a GPU makes
+    row[lane] = std::isnan(value) ? 0x7FFFFFFFU : std::bit_cast<uint32_t>(value);  // the only NaN that a GPU makes
   } else {
     row[lane] = static_cast<uint32_t>(value);
     if constexpr (sizeof(T) == 8) row[lane + kWarpSize] = static_cast<uint32_t>(value >> 32);
