@@ -16,7 +16,8 @@ namespace bitmill::gpu {
 namespace {
 
 constexpr int kMostHeads = 8;
-constexpr int kStep = 16;  // of head_dim, for one mma
+constexpr int kWidestPairedHead = 256;  // beyond it the registers hold only one set of scores
+constexpr int kStep = 16;               // of head_dim, for one mma
 
 struct DecodeShape {
   DecodeShape(const AttentionInputs& in, const Target& target)
@@ -252,7 +253,7 @@ class DecodeAttention {
     std::vector<Vals<float>> sums(4, Vals<float>(4));  // [odd][half of the tokens]
     Vals<uint32_t> q;
     for (int d = 0; d < dim_; d += kStep) {
-      const int odd = layout_.quantized() ? 0 : d / kStep % 2;
+      const int odd = layout_.quantized() || dim_ > kWidestPairedHead ? 0 : d / kStep % 2;
       if (odd == 0) q = query_fragment(d);
       const Vals<uint32_t> b = key_fragments(keys, d);
       for (int i = 0; i < 2; ++i) sums[2 * odd + i] = mma(q, slice(b, 2 * i, 2), sums[2 * odd + i]);
@@ -348,8 +349,8 @@ class DecodeAttention {
   }
 
   Vals<float> join_pieces(U32 head, U32 column, int run) {
-    constexpr int kWordsInFlight = 48;
-    const int at_once = ceil_div(shape_.teams, ceil_div(shape_.teams, kWordsInFlight / (run + 1)));
+    const int words_in_flight = p_.one_sequence ? 48 : 36;  // what the registers allow
+    const int at_once = ceil_div(shape_.teams, ceil_div(shape_.teams, words_in_flight / (run + 1)));
     const Var<float> peak = k_.variable<float>(kNoScore);
     const Vars<float> sums = k_.variables<float>(run);
     k_.loop(0, piece_.count, at_once, [&](U32 first) {

@@ -39,9 +39,9 @@ void for_each_piece(KernelBuilder& k, const PagedCache& cache, U32 team, int tea
   k.loop(0, sequences, kWarpSize, [&](U32 base) { total.add(warp_sum(length_of(base + k.lane()))); });
   const U32 stretch = max(ceil_div(*total, teams), U32(round));
   const U32 begin = team * stretch;
-  const U32 end = min(begin + stretch, *total);
+  const U32 end = begin + stretch;
 
-  k.when(begin < end, [&] {
+  k.when(begin < *total, [&] {
     // Skip the sequences that end before the stretch begins.
     const Var<uint32_t> next_sequence = k.variable<uint32_t>();
     const Var<uint32_t> next_start = k.variable<uint32_t>();
@@ -64,10 +64,10 @@ void for_each_piece(KernelBuilder& k, const PagedCache& cache, U32 team, int tea
       piece.end_chunk = select(uncut, piece.position / kChunkTokens + 1, min(stop, end) + shift);
       piece.first_team = start / stretch;
       piece.count = select(uncut, U32(1), (stop - 1) / stretch - piece.first_team + 1);
+      next_start.set(select(piece.sequence + 1 < sequences, stop, end));
       k.when((start >= begin) | !uncut, [&] { body(piece); });
       next_sequence.add(1);
-      next_start.set(stop);
-      return stop < end;
+      return *next_start < end;
     });
   });
 }

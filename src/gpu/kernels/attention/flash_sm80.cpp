@@ -20,7 +20,9 @@ struct FlashShape {
         columns(round_up(dim / slices, kStep)),
         row_tiles(dim <= 128 ? 2 : 1),
         rows(kWarps * row_tiles * kStep),
-        keys(row_tiles * (columns + kMostKeys) > kMostSums ? kMostKeys / 2 : kMostKeys) {
+        keys(slices > 1                                      ? kStep
+             : row_tiles * (columns + kMostKeys) > kMostSums ? kMostKeys / 2
+                                                             : kMostKeys) {
     const int key_pitch = SharedRows::padded_pitch(2 * dim);
     const int value_pitch = SharedRows::padded_pitch(2 * columns);
     while (rows * key_pitch + keys * (key_pitch + value_pitch) > target.shared_bytes_per_block && keys > kStep)
