@@ -18,8 +18,6 @@
 namespace bitmill::gpu {
 namespace {
 
-constexpr int64_t kMostFileMatvecRows = 8;
-constexpr int64_t kMostF32MatvecRows = 32;
 constexpr int64_t kSlabBytes = 128 << 20;
 
 Matmul narrowed(Matmul op, int64_t first_output, int64_t outputs) {
@@ -85,7 +83,7 @@ class MatmulLowering {
     const Matrix& matrix = segment.matrix;
     const FileWeights weights{matrix, segment.experts, segment.gated};
     const bool is_f32 = matrix.format->code.encoding == Encoding::f32;
-    if (op.expert_ids || op.x.rows <= (is_f32 ? kMostF32MatvecRows : kMostFileMatvecRows)) {
+    if (op.expert_ids || op.x.rows <= most_file_matvec_rows(matrix, plan_.target())) {
       return lower_file_matvec(op, weights, plan_);
     }
     if (is_f32) return lower_f32_matmul(op, weights, plan_);

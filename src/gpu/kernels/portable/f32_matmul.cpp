@@ -146,7 +146,8 @@ Kernel f32_matmul(const GemmProblem& p, const Target& target) {
   const U32 outputs = k.scalar<uint32_t>("outputs");
   const U32 first_row = k.block_index() % ceil_div(rows, t.m()) * t.m();
   const U32 first_output = k.block_index() / ceil_div(rows, t.m()) * p.outputs();
-  const StageLoader x(k, p, {k, "x", p.x}, p.x, t.m(), [&](U32 r) { return min(first_row + r, rows - 1); });
+  // Rows past the end wrap round: if they all repeated the last, every block would queue for the same lines of L2.
+  const StageLoader x(k, p, {k, "x", p.x}, p.x, t.m(), [&](U32 r) { return (first_row + r) % rows; });
   const StageLoader w(k, p, {k, "w", p.w, ir::Cache::constant}, p.w, t.n(), [&](U32 r) {
     return p.gated ? min(first_output + r % p.outputs(), outputs - 1) + r / p.outputs() * outputs
                    : min(first_output + r, outputs - 1);

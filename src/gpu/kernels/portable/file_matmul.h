@@ -19,6 +19,9 @@ struct FileWeights {
 /// Any format, and all that a Matmul can ask. Reads the weights once for every few rows, so it suits few.
 void lower_file_matvec(const Matmul& op, const FileWeights& weights, Plan& plan);
 
+/// Up to this many rows it is faster than the f32 matmul, or than repacking.
+int64_t most_file_matvec_rows(const Matrix& matrix, const Target& target);
+
 /// F32 weights and many rows, without expert ids.
 void lower_f32_matmul(const Matmul& op, const FileWeights& weights, Plan& plan);
 

@@ -5,7 +5,6 @@
 
 #include "base/sizes.h"
 #include "gpu/kernels/common/chain.h"
-#include "gpu/kernels/common/knob.h"
 #include "gpu/kernels/common/math.h"
 #include "gpu/kernels/common/tensor_ref.h"
 #include "gpu/kernels/portable/file_decoder.h"
@@ -267,7 +266,7 @@ void choose_tile(MatvecProblem& p, int64_t outputs, int64_t rows, int sm_count) 
   p.in_chain = tiles <= sm_count;
 
   const int64_t units = p.layout.units();
-  const int64_t steps = ceil_div(units, tiles < 8 * sm_count ? 256 : knob("MV_SCAN", 0) && p.bias ? 64 : 128);
+  const int64_t steps = ceil_div(units, tiles < 8 * sm_count ? 256 : 128);
   p.threads = static_cast<int>(round_up(ceil_div(units, steps), kWarpSize));
   const int per_step = p.weight_rows * registers + (p.norm ? p.layout.unit_weights() : 0);
   const int64_t most_unroll =
@@ -276,6 +275,12 @@ void choose_tile(MatvecProblem& p, int64_t outputs, int64_t rows, int sm_count) 
 }
 
 }  // namespace
+
+int64_t most_file_matvec_rows(const Matrix& matrix, const Target& target) {
+  if (matrix.format->code.encoding != Encoding::f32) return 16;
+  const bool tiles_fill_the_chip = matrix.rows >= 16 * target.sm_count;
+  return tiles_fill_the_chip ? 12 : 32;
+}
 
 void lower_file_matvec(const Matmul& op, const FileWeights& weights, Plan& plan) {
   const Matrix& w = weights.first;
