@@ -12,6 +12,9 @@ if(BITMILL_CPU_TESTS_ONLY)
   return()
 endif()
 find_package(fmt REQUIRED)
+if(fmt_VERSION VERSION_GREATER_EQUAL 12)
+  add_compile_definitions(FMT_DEPRECATED_HEAVY_CORE)  # keeps fmt::format in fmt/core.h
+endif()
 find_package(nlohmann_json REQUIRED)
 bitmill_precompile(bitmill_headers)
 

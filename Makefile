@@ -5,7 +5,7 @@ PROMPT ?= Why is the sky blue? Answer in two sentences.
 export BITMILL_VENV ?= $(HOME)/.cache/bitmill/venv
 export PROMPT
 
-.PHONY: all run test sanitize races arm lint clean
+.PHONY: all run test sanitize races arm metal lint clean
 .NOTPARALLEL:
 
 all:
@@ -44,6 +44,13 @@ arm:
 	cmake --build --preset arm
 	qemu-aarch64 -cpu neoverse-n1 build-arm/tests/cpu/cpu_test --gtest_filter='Levels.*:*/neon:-*Ordinary*'
 	qemu-aarch64 -cpu cortex-a53 build-arm/tests/cpu/cpu_test --gtest_filter='Levels.*:*AnyBatch*'
+
+# Every Metal kernel on the CPU under ASan and UBSan, and the sources against macOS's headers.
+metal:
+	@scripts/setup.sh build test python metal
+	cmake --preset release
+	cmake --build --preset release --target bitmill_cli metal_stand_in
+	"$(BITMILL_VENV)/bin/python" -m pytest -q tests/metal
 
 lint:
 	@scripts/setup.sh build test python lint

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Usage: setup.sh [build] [test] [python] [lint] [cpu] [arm]
-# Installs what those need and this machine lacks. Without apt, names what is missing instead.
+# Usage: setup.sh [build] [test] [python] [lint] [metal] [cpu] [arm]
+# Installs what those need and this machine lacks. Without apt or Homebrew, names what is missing instead.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 groups=" $* "
@@ -25,6 +25,8 @@ test  libgtest-dev          header gtest/gtest.h
 test  libgmock-dev          header gmock/gmock.h
 test  librapidcheck-dev     header rapidcheck.h
 test  python3-venv          python3 -c __import__('ensurepip')
+test  clang-19              stand_in program clang++-19
+metal libclang-rt-19-dev    stand_in compgen -G /usr/lib/llvm-19/lib/clang/19/lib/*/libclang_rt.asan*.so
 lint  git                   program git
 lint  clang-format-19       program clang-format-19
 lint  clang-tidy-19         program clang-tidy-19
@@ -34,6 +36,23 @@ arm   qemu-user             program qemu-aarch64
 EOF
 }
 
+# Nothing is printed for what comes with Apple's command line tools, or what Homebrew lacks.
+homebrew_name() {
+  case $1 in
+    cmake | git) echo "$1" ;;
+    ninja-build) echo ninja ;;
+    pkg-config) echo pkgconf ;;
+    libfmt-dev) echo fmt ;;
+    nlohmann-json3-dev) echo nlohmann-json ;;
+    libcli11-dev) echo cli11 ;;
+    libpcre2-dev) echo pcre2 ;;
+    libutf8proc-dev) echo utf8proc ;;
+    libgtest-dev | libgmock-dev) echo googletest ;;
+    python3-venv) echo python ;;
+  esac
+}
+
+stand_in() { [ "$(uname -sm)" != "Linux x86_64" ] || "$@"; } # only there is Metal emulated
 program() { command -v "$1"; }
 certificates() { ! program apt-get || [ -s /etc/ssl/certs/ca-certificates.crt ]; }
 header() { printf '#if !__has_include(<%s>)\n#error\n#endif\n' "$1" | ${CXX:-c++} -I/opt/homebrew/include -E -x c++ -; }
@@ -50,7 +69,23 @@ missing_packages() {
   done
 }
 
+install_with_homebrew() {
+  local names=() name
+  for package in "$@"; do
+    name=$(homebrew_name "$package")
+    [ -n "$name" ] || die "Homebrew has nothing for $package: run xcode-select --install, or build it from source"
+    names+=("$name")
+  done
+  program brew >/dev/null || die "install Homebrew, and run: brew install ${names[*]}"
+  echo "Installing ${names[*]}" >&2
+  brew install "${names[@]}" >&2 || die "brew could not install: ${names[*]}"
+}
+
 install_packages() {
+  if [ "$(uname -s)" = Darwin ]; then
+    install_with_homebrew "$@"
+    return
+  fi
   program apt-get >/dev/null || die "install your system's equivalents of these Debian packages: $*"
   local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120)
   if [ "$(id -u)" != 0 ]; then
@@ -78,4 +113,5 @@ install_python() {
 read -ra missing <<<"$(missing_packages)"
 if ((${#missing[@]} > 0)); then install_packages "${missing[@]}"; fi
 if wanted python; then install_python tests/python/requirements.txt test; fi
+if wanted metal; then install_python tests/metal/requirements.txt metal; fi
 if wanted lint; then install_python scripts/requirements.txt lint; fi

@@ -30,6 +30,7 @@ class Kernels final : public Command {
         .required = true;
     options.add("-o,--output", folder_, "The folder for the files").required = true;
     options.add("-p,--prompt-tokens", prompt_tokens_, "With a model: the length of the prompt", {1, 1 << 20});
+    options.choice("--size", size_, "Without a model: the largest cases", {"tiny", "ordinary"});
     options.add("--filter", filter_, "Without a model: the cases whose names contain all these comma-separated words");
   }
 
@@ -68,7 +69,8 @@ class Kernels final : public Command {
   }
 
   void run_cases(Device& device) const {
-    const std::vector<selftest::Case> cases = selftest::find_cases(selftest::Cost::ordinary, filter_);
+    const std::vector<selftest::Case> cases =
+        selftest::find_cases(size_ == "tiny" ? selftest::Cost::tiny : selftest::Cost::ordinary, filter_);
     if (cases.empty()) fail(ErrorKind::invalid_argument, "no case matches '{}'; see selftest --list", filter_);
     for (const auto& outcome : selftest::run_cases(device, cases, {.threads = usable_cores(), .compare = false})) {
       if (outcome.verdict == selftest::Verdict::failed)
@@ -80,6 +82,7 @@ class Kernels final : public Command {
   std::string target_;
   std::string folder_;
   int64_t prompt_tokens_ = 512;
+  std::string size_ = "ordinary";
   std::string filter_;
   std::mutex mutex_;
   std::set<std::string> written_;

@@ -10,7 +10,7 @@ from tiny_gguf import decode_gguf, gguf_tensors, write_gguf
 from tiny_mlx import decode_mlx, write_mlx
 from tiny_models import Oracle, config_of, read_weights, write_published, write_weights
 
-TOLERANCE = {"ref": 1e-3, "sim": 1e-2, "cuda": 1e-2, "cpu": 4e-2}
+TOLERANCE = {"ref": 1e-3, "sim": 1e-2, "cuda": 1e-2, "metal": 1e-2, "cpu": 4e-2}
 K_SIZES = {"hidden_size": 256}  # K formats need rows of 256
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")

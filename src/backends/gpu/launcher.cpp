@@ -26,7 +26,8 @@ class ProgramWithMemory final : public Program {
 Launcher::Launcher(Runtime& runtime) : runtime_(runtime), fault_(runtime.allocate_host_visible(4)) {}
 
 void Launcher::check_fault() {
-  if (std::atomic_ref(*reinterpret_cast<uint32_t*>(fault_.get())).exchange(0) != 0) {
+  // Not std::atomic_ref, which libc++ lacks before version 19.
+  if (__atomic_exchange_n(reinterpret_cast<uint32_t*>(fault_.get()), 0, __ATOMIC_SEQ_CST) != 0) {
     fail(ErrorKind::invalid_argument, "a token, row or expert id was out of range on {}", runtime_.name());
   }
 }

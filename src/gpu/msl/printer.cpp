@@ -139,7 +139,9 @@ std::string_view pattern(const Inst& inst) {
     case Op::shared_base: return "0u";
     case Op::read:
     case Op::assign: return "$0";
-    case Op::shuffle_xor: return "simd_shuffle_xor($0, ushort($1 & 31u))";
+    case Op::shuffle_xor:  // which the specification gives for integers alone
+      return type == Type::f32 ? "as_type<float>(simd_shuffle_xor(as_type<uint>($0), ushort($1 & 31u)))"
+                               : "simd_shuffle_xor($0, ushort($1 & 31u))";
     case Op::shuffle: return "simd_shuffle($0, ushort($1 & 31u))";
     case Op::ballot: return "uint(simd_vote::vote_t(simd_ballot($0)))";
     case Op::warp_add: return "simd_sum($0)";

@@ -62,14 +62,23 @@ struct PipelineDescriptor final : Object {
   uint64_t most_threads = 384;  // unless asked for more, a kernel with many registers gets no more
 };
 
+void plant_fault(std::string& source) {
+  constexpr std::array<std::array<std::string_view, 3>, 4> kEdits{{
+      {"wrong_space", "reinterpret_cast<device", "reinterpret_cast<threadgroup"},
+      {"read_beyond", "*reinterpret_cast<device uint4*>(", "*reinterpret_cast<device uint4*>(320 + "},
+      {"read_askew", "*reinterpret_cast<device uint4*>(", "*reinterpret_cast<device uint4*>(4 + "},
+      {"skipped_barrier", "threadgroup_barrier", "if (simdgroup != 1u) threadgroup_barrier"},
+  }};
+  for (const auto& [fault, before, after] : kEdits) {
+    if (has_fault(fault)) source.replace(source.rfind(before), before.size(), after);
+  }
+}
+
 Object* new_library(Message& message) {
   std::string source = message.object<String>().text;
   const auto& options = message.object<CompileOptions>();
   require(!options.fast_math && options.language == 196608, "only Metal 3.0 without fast math is emulated");
-  if (has_fault("bad_source")) {
-    source.replace(source.find("reinterpret_cast<device"), std::strlen("reinterpret_cast<device"),
-                   "reinterpret_cast<threadgroup");
-  }
+  plant_fault(source);
   const Compiled compiled = compile(source);
   count("libraries");
   if (compiled.entry != nullptr) return new Library(compiled);

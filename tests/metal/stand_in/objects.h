@@ -1,7 +1,7 @@
 // A stand-in for the Objective-C runtime. An object reads a message's arguments as the types that Apple's headers give
 // them, without a look at the product's declarations.
 //
-//   STAND_IN_FAULT   no_device, old_gpu, no_mapping, bad_source, gpu_error or idle_gpu
+//   STAND_IN_FAULT   no_device, old_gpu, no_mapping, gpu_error, idle_gpu, or an edit of the source in device.cpp
 //   STAND_IN_REPORT  a file that gets the counts, as JSON, when the program ends
 #pragma once
 
