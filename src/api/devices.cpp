@@ -37,6 +37,15 @@ CudaOptions cuda_options(std::string_view text) {
   return options;
 }
 
+std::unique_ptr<Device> open_cuda(const Request& request) {
+  try {
+    return make_cuda_device(cuda_options(request.option));
+  } catch (const Error& error) {
+    if (request.automatic && has_cuda_driver()) fmt::print(stderr, "warning: not using the GPU: {}\n", error.what());
+    throw;
+  }
+}
+
 /// This back end has not been run on Apple hardware, so `auto` takes it only once it has been seen to work here.
 std::unique_ptr<Device> open_metal(const Request& request) {
   if (!request.automatic || !has_metal()) return make_metal_device();
@@ -58,7 +67,7 @@ struct Backend {
 };
 
 constexpr std::array kBackends{
-    Backend{"cuda", true, true, [](const Request& r) { return make_cuda_device(cuda_options(r.option)); }},
+    Backend{"cuda", true, true, open_cuda},
     Backend{"metal", false, true, open_metal},
     Backend{"cpu", true, true, [](const Request& r) { return make_cpu_device({r.threads, r.option}); }},
     Backend{"ref", false, false, [](const Request&) { return make_ref_device(); }},

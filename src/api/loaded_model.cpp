@@ -25,13 +25,16 @@ Checkpoint open_checkpoint(std::string_view model, const ModelOptions& options) 
 }  // namespace
 
 LoadedModel::LoadedModel(std::string_view model, const ModelOptions& options)
+    : LoadedModel(model, options, open_device(options.device, options.threads)) {}
+
+LoadedModel::LoadedModel(std::string_view model, const ModelOptions& options, std::unique_ptr<Device> device)
     : kv_type_(parse_kv_type(options.kv_type)),
       quantize_(options.quantize.empty() ? nullptr : &parse_format(options.quantize)),
       checkpoint_(open_checkpoint(model, options)),
+      device_(std::move(device)),
       network_(describe_network(checkpoint_, quantize_)) {}
 
 void LoadedModel::load(const ModelOptions& options) {
-  device_ = open_device(options.device, options.threads);
   const auto report = [&](int64_t done, int64_t total) {
     if (options.on_progress) options.on_progress("loading", done, total);
   };

@@ -37,8 +37,9 @@ int64_t choose_context(const Device& device, const Network& network, const Engin
   const int64_t page_bytes = KvPool::page_bytes(device, network, options.kv_type) * options.slots;
   const int64_t scratch = Executor::scratch_bytes(network, step_limits(device, network, wanted, options.slots));
   const int64_t free = device.memory().free;
-  // A context that nobody asked for leaves room for the back end's own scratch and kernels, and for other programs.
-  const int64_t margin = options.context > 0 ? 0 : std::max(free / 10, std::min<int64_t>(free / 2, 512 << 20));
+  // A GPU's own scratch is up to twice the activations. A context that nobody asked for also leaves room for others.
+  const int64_t margin = options.context > 0 ? (device.is_asynchronous() ? 2 * scratch : 0)
+                                             : std::max(free / 10, std::min<int64_t>(free / 2, 512 << 20));
   const int64_t fitting = std::max<int64_t>(free - scratch - margin, 0) / page_bytes * kPageTokens;
   if (fitting >= wanted || (options.context == 0 && fitting > 0)) return std::min(wanted, fitting);
   fail(ErrorKind::out_of_memory,

@@ -42,8 +42,9 @@ TEST_P(Configurations, EveryShapeOfTheTiledMatmul) {
     launcher.run(plan, {});
   });
 
-  for (const int tokens : {8, 16, 32, 64, 96, 128}) {
-    for (int tiles = 1; tiles <= (runtime.target().is_hopper() && tokens > 32 ? 2 : 1); ++tiles) {
+  for (const int tokens : {8, 16, 32, 64, 96, 128, 192, 256}) {
+    if (tokens > 128 && !runtime.target().is_hopper()) break;
+    for (int tiles = 1; tiles <= (runtime.target().is_hopper() && tokens > 32 && tokens <= 128 ? 2 : 1); ++tiles) {
       for (const int splits : {1, 2, 3}) {
         shape = {tokens, tiles, splits};
         SCOPED_TRACE(fmt::format("{} tokens, {} tiles a warp, {} splits", tokens, tiles, splits));

@@ -72,6 +72,23 @@ class PinnedReadback final : public Readback {
   Owned copied_;
 };
 
+/// Where an address lies. Ordinary host memory is of unknown type.
+struct Place {
+  MemoryType type = MemoryType::unknown;
+  uint32_t is_managed = 0;
+  int ordinal = -1;
+
+  [[nodiscard]] bool is_gpu_only() const { return type == MemoryType::device && is_managed == 0; }
+};
+
+Place place_of(const void* address) {
+  constexpr std::array kWanted{PointerAttribute::memory_type, PointerAttribute::is_managed, PointerAttribute::ordinal};
+  Place place;
+  const std::array<void*, 3> answers{&place.type, &place.is_managed, &place.ordinal};
+  driver().pointer_attributes(kWanted.size(), kWanted.data(), answers.data(), address);
+  return place;
+}
+
 gpu::Target choose_target(const Context& context, bool force_sm_80) {
   const bool hopper = context.attribute(DeviceAttribute::major_version) == 9 &&
                       context.attribute(DeviceAttribute::minor_version) == 0 && !force_sm_80;
@@ -124,14 +141,8 @@ class CudaRuntime final : public gpu::Runtime {
 
   [[nodiscard]] bool can_access(const void* address) const override {
     const Scope scope(context_);
-    constexpr std::array kWanted{PointerAttribute::memory_type, PointerAttribute::is_managed,
-                                 PointerAttribute::ordinal};
-    MemoryType type = MemoryType::unknown;
-    uint32_t is_managed = 0;
-    int ordinal = -1;
-    const std::array<void*, 3> answers{&type, &is_managed, &ordinal};
-    driver().pointer_attributes(kWanted.size(), kWanted.data(), answers.data(), address);
-    return type == MemoryType::host || is_managed != 0 || (type == MemoryType::device && ordinal == context_.ordinal());
+    const Place place = place_of(address);
+    return place.type != MemoryType::unknown && (!place.is_gpu_only() || place.ordinal == context_.ordinal());
   }
 
   [[nodiscard]] bool is_capturing(Stream stream) const override {
@@ -177,6 +188,9 @@ class CudaRuntime final : public gpu::Runtime {
 
   void upload(void* to, const void* from, int64_t bytes) override {
     const Scope scope(context_);
+    if (bytes > 0 && place_of(from).is_gpu_only()) {
+      fail(ErrorKind::invalid_argument, "data to prepare or upload must be in host memory, and this is on a GPU");
+    }
     uploader_.upload(static_cast<std::byte*>(to), static_cast<const std::byte*>(from), bytes);
   }
 
@@ -274,6 +288,8 @@ class CudaRuntime final : public gpu::Runtime {
 }  // namespace bitmill::cuda
 
 namespace bitmill {
+
+bool has_cuda_driver() { return cuda::driver_library() != nullptr; }
 
 std::unique_ptr<Device> make_cuda_device(const CudaOptions& options) {
   return gpu::make_gpu_device(std::make_unique<cuda::CudaRuntime>(options));

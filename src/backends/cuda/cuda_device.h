@@ -15,6 +15,7 @@ struct CudaOptions {
   bool apple_kernels = false;
 };
 
+bool has_cuda_driver();
 std::unique_ptr<Device> make_cuda_device(const CudaOptions& options);
 
 }  // namespace bitmill

@@ -8,13 +8,17 @@ namespace bitmill::cuda {
 
 static_assert(sizeof(DependentLaunch) == 72 && sizeof(LaunchConfig) == 56 && sizeof(PoolProperties) == 88);
 
+void* driver_library() {
+  static void* const library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+  return library;
+}
+
 void* find_symbol(const char* name) {
-  constexpr const char* kLibrary = "libcuda.so.1";
-  static void* const library = dlopen(kLibrary, RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) {
-    fail(ErrorKind::device, "no NVIDIA driver: {} cannot be loaded; install the driver, or use the device cpu", kLibrary);
+  if (driver_library() == nullptr) {
+    fail(ErrorKind::device,
+         "no NVIDIA driver: libcuda.so.1 cannot be loaded; install the driver, or use the device cpu");
   }
-  return dlsym(library, name);
+  return dlsym(driver_library(), name);
 }
 
 const Driver& driver() {

@@ -57,6 +57,8 @@ struct PoolProperties {
 /// Throws an error with the driver's own words unless `status` is success.
 void check(Status status, std::string_view doing);
 
+/// Null if there is no driver.
+void* driver_library();
 /// Null if the driver lacks it.
 void* find_symbol(const char* name);
 

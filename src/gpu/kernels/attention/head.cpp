@@ -79,7 +79,15 @@ Vals<float> HeadTransform::read(const TensorRef& head) const {
 PackedHead::PackedHead(KernelBuilder& k, int head_dim, KvType type, const Vals<float>& values)
     : k_(k), lanes_(k, head_dim), quantized_(type == KvType::int8) {
   if (!quantized_) {
-    for (int i = 0; i < lanes_.run; i += 2) words_.push_back(bitcast<uint32_t>(pack_f16(values[i], values[i + 1])));
+    constexpr float kLargestHalf = 65504;
+    const auto held = [&](int i) {  // a NaN stays one
+      return select(abs(values[i]) > kLargestHalf, select(values[i] < 0.0F, F32(-kLargestHalf), F32(kLargestHalf)),
+                    values[i]);
+    };
+    for (int i = 0; i < lanes_.run; i += 2) {
+      const F32 low = held(i);
+      words_.push_back(bitcast<uint32_t>(pack_f16(low, held(i + 1))));
+    }
     return;
   }
   // The bits of magnitudes order as they do, and a NaN comes out on top and spreads through the scale.

@@ -43,9 +43,10 @@ void in_own_part(KernelBuilder& k, const std::vector<Part>& parts, const std::fu
     const auto run = [&] {
       const std::string name = name_of_part(index);
       const U32 block = k.block_index() - first_block;
-      const U32 first_row = block * part.row_tiles / part.blocks;
-      body({part, k.global<uint8_t>(name).with(ir::Cache::once), k.scalar<float>(name + "_scale"), first_row,
-            (block + 1) * part.row_tiles / part.blocks - first_row});
+      const int each = part.row_tiles / part.blocks;
+      const int with_one_more = part.row_tiles % part.blocks;
+      body({part, k.global<uint8_t>(name).with(ir::Cache::once), k.scalar<float>(name + "_scale"),
+            block * each + min(block, with_one_more), select(block < with_one_more, U32(each + 1), U32(each))});
     };
     k.when(index + 1 == parts.size() ? Bool(true) : k.block_index() < end, run, [&] { self(self, index + 1, end); });
   };

@@ -6,7 +6,6 @@
 #include <algorithm>
 
 #include "gpu/kernels/common/chain.h"
-#include "gpu/kernels/common/knob.h"
 #include "gpu/kernels/common/ring.h"
 #include "gpu/kernels/matmul/epilogue.h"
 #include "gpu/kernels/matmul/parts.h"
@@ -33,7 +32,6 @@ struct Problem {
   Experts experts = Experts::none;
   int slots = 1;
   bool ids_settled = false;
-  int late = 0;
 
   auto operator<=>(const Problem&) const = default;
 };
@@ -85,7 +83,6 @@ class PartProgram {
     const bool starts_early = p_.experts == Experts::none || p_.ids_settled;
     if (starts_early) fill_ring();
     k_.await_previous_kernel();
-    if (p_.experts == Experts::stacked && p_.late == 0) k_.release_next_kernel();
 
     F32 squares = 0.0F;
     for (int first = 0; first < passes; first += passes_at_once) {
@@ -206,7 +203,7 @@ class PartProgram {
       const U32 col = index % at_.cols;
       barriers_[stage].await(cursor.parity());
       // After the wait, the next kernel can read the ids early; after a tile has landed, its fetches queue behind ours.
-      if (p_.experts == Experts::stacked && p_.late == 1) k_.release_next_kernel();
+      if (p_.experts == Experts::stacked) k_.release_next_kernel();
       const std::array<F32, 2> dots = dot_.multiply(stage_memory(stage), col);
       assign(sums, {*sums[0] + dots[0], *sums[1] + dots[1]});
       if (at_.most_rows * at_.cols > part_.stages * kWarps) {
@@ -320,7 +317,6 @@ bool choose_stages(Problem& p, const Target& target) {
 bool lower_streaming(const Matmul& op, std::span<const Segment> segments, Plan& plan) {
   Problem p{
       .cols = static_cast<int>(op.x.cols), .x = op.x, .norm = op.norm.weight, .epilogue = {op, segments[0].gated}};
-  p.late = knob("BM_LATE", 1);
   Args args;
   args.tensor("x", op.x).tensor("y", op.y).tensor("norm", op.norm.weight).real("eps", op.norm.eps);
   args.pointer("bias", op.bias.data).tensor("ids", op.expert_ids).tensor("mix", op.expert_mix);

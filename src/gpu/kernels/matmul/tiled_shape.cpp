@@ -3,7 +3,6 @@
 #include <cmath>
 #include <limits>
 
-#include "gpu/kernels/common/knob.h"
 #include "gpu/kernels/matmul/tiled.h"
 
 namespace bitmill::gpu {
@@ -58,7 +57,7 @@ TiledShape choose_tiled_shape(const Segment& segment, int64_t rows, bool experts
   const int most_splits = std::min(experts ? 1 : 16, segment.tiles->k_tiles(segment.matrix.cols));
   for (const int tokens : {8, 16, 32, 64, 96, 128, 192, 256}) {
     if (block_tokens != 0 && tokens != block_tokens) continue;
-    if (tokens > (target.is_hopper() ? knob("BM_TOKENS", 256) : 128)) continue;
+    if (tokens > 128 && !target.is_hopper()) continue;
     const double token_blocks =
         experts ? expected_blocks(static_cast<double>(rows), static_cast<double>(segment.experts), tokens)
                 : static_cast<double>(ceil_div(rows, tokens));

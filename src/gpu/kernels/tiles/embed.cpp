@@ -55,8 +55,8 @@ Kernel embed(const EmbedProblem& p, const Target& target) {
   k.release_next_kernel();
   k.await_previous_kernel();
   const int run = p.cols_a_thread();
-  const U32 piece = k.block_index(1) * kThreads + k.thread_index();
-  k.when(piece * run < p.cols, [&] {
+  const U32 first = k.block_index(1) * kThreads + k.thread_index();
+  k.loop(first, ceil_div(p.cols, run), k.block_count(1) * kThreads, [&](U32 piece) {
     const U32 id = read_id(k, p, k.block_index());
     const Bool exists = id < k.scalar<uint32_t>("rows");
     k.when(!exists, [&] { report_fault(k); });
@@ -79,7 +79,8 @@ void lower(const Embed& op, Plan& plan) {
   FileRow::pass(args, "table", matrix);
   args.integer("rows", matrix.rows).real("table_scale", matrix.scale).real("scale", op.scale).tensor("y", op.y);
   args.pointer("ids", op.ids.data).pointer("earlier", op.earlier.data).integer("earlier_count", op.earlier.cols);
-  plan.launch(embed, problem, {op.y.rows, ceil_div(matrix.cols, kThreads * problem.cols_a_thread())}, std::move(args));
+  const int64_t blocks_a_row = ceil_div(matrix.cols, kThreads * problem.cols_a_thread());
+  plan.launch(embed, problem, {op.y.rows, std::min<int64_t>(blocks_a_row, 65535)}, std::move(args));
 }
 
 }  // namespace bitmill::gpu
