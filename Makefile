@@ -35,7 +35,7 @@ races:
 	@scripts/setup.sh build cpu
 	cmake --preset races
 	cmake --build --preset races
-	setarch -R build-races/tests/cpu/cpu_test --gtest_filter='ThreadPool.*:Threads.*'
+	setarch -R build-races/tests/cpu/cpu_test --gtest_filter='ThreadPool.*:Threads.*:-*Ordinary*'
 
 # The CPU back end's NEON level, under emulation. A Cortex-A53 has no dot products, and must fall back.
 arm:

@@ -122,7 +122,7 @@ void ThreadPool::work(int thread) {
       ++done;
     }
   }
-  if (done > 0 && (unfinished_.value -= done) == 0) unfinished_.wake();
+  if (done > 0 && unfinished_.value.fetch_sub(done) == done) unfinished_.wake();
 }
 
 }  // namespace bitmill

@@ -102,14 +102,14 @@ inline void decode(const TileFormat& tile, const std::byte* chunk, int cols, flo
 template <Encoding Type>
 void stream_floats(FloatBlock m, int64_t panels, int64_t tokens) {
   const auto advance = [&](int64_t count) {
-    panels -= count;
     m.b += count * kPanelTiles * m.b_between;
     m.c += count * tokens * m.c_stride;
   };
-  for (; tokens == 1 && panels * kPanelTiles >= kStreams; advance(kStreams / kPanelTiles)) {
+  constexpr int kStreamPanels = kStreams / kPanelTiles;
+  for (; tokens == 1 && panels >= kStreamPanels; panels -= kStreamPanels, advance(kStreamPanels)) {
     multiply_rows<Type, 1, kStreams>(m, m.a, m.c);
   }
-  for (; panels > 0; advance(1)) multiply_block<Type, kPanelTiles>(m, tokens);
+  for (; panels > 0; --panels, advance(1)) multiply_block<Type, kPanelTiles>(m, tokens);
 }
 
 inline void multiply_float(const Product& p) {
