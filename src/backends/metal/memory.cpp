@@ -78,8 +78,8 @@ Buffer Memory::map(const std::byte* start, int64_t bytes, std::function<void()> 
 SharedRegion Memory::find(const void* address) const {
   const auto at = std::bit_cast<uintptr_t>(address);
   const std::scoped_lock lock(mutex_);
-  if (auto after = allocations_.upper_bound(at); after != allocations_.begin() && at < (--after)->second->end)
-    return after->second;
+  const auto after = allocations_.upper_bound(at);
+  if (after != allocations_.begin() && at < std::prev(after)->second->end) return std::prev(after)->second;
   // Kernels read on from an address, so the view that reaches furthest serves any of them.
   SharedRegion best;
   for (const SharedRegion& view : views_) {

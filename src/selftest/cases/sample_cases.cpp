@@ -36,12 +36,13 @@ Tensor draw(Rig& rig, const Tensor& logits, std::span<const SampleSettings> choi
   return op.tokens;
 }
 
-enum class Logits { normal, ties, masked };
+enum class Logits { normal, ties, masked, whole };
 
 std::vector<float> make_logits(Logits kind, int64_t count, Random& random) {
   std::vector<float> logits = random.normals(count, 2, -3);
   for (float& logit : logits) {
     if (kind == Logits::ties) logit = std::min(std::round(logit), -1.0F);
+    if (kind == Logits::whole) logit = std::round(logit);
     if (kind == Logits::masked && random.below(4) != 0) logit = random.below(2) == 0 ? kNan : -kInfinity;
   }
   return logits;
@@ -128,6 +129,8 @@ void add_sample_cases(std::vector<Case>& cases) {
   cases.push_back(sample_case("all", all, 1, 32000));
   cases.push_back(sample_case("top_k", {{5, 3}, {2, 10, 0.7F}}, 2, 17000, f32, Logits::ties));
   cases.push_back(sample_case("min_p", {{1, 0, 1, 0.1F}, {1, 0, 0.4F}}, 48, 20000));
+  // A filter that rejects a logit of zero must raise its floor above it, even on a GPU without subnormals.
+  cases.push_back(sample_case("top_p_above_zero", {{1, 0, 0.4F}}, 24, 500, f32, Logits::whole));
   cases.push_back(sample_case("all", all, 12, 7));
   cases.push_back(sample_case("all", all, 24, 1001, f16, Logits::ties, misaligned));
   cases.push_back(sample_case("all", all, 24, 1000, bf16, Logits::masked, strided));

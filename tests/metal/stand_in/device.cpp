@@ -65,7 +65,7 @@ struct PipelineDescriptor final : Object {
 void plant_fault(std::string& source) {
   constexpr std::array<std::array<std::string_view, 3>, 4> kEdits{{
       {"wrong_space", "reinterpret_cast<device", "reinterpret_cast<threadgroup"},
-      {"read_beyond", "*reinterpret_cast<device uint4*>(", "*reinterpret_cast<device uint4*>(320 + "},
+      {"read_beyond", "*reinterpret_cast<device uint4*>(", "*reinterpret_cast<device uint4*>(512 + "},
       {"read_askew", "*reinterpret_cast<device uint4*>(", "*reinterpret_cast<device uint4*>(4 + "},
       {"skipped_barrier", "threadgroup_barrier", "if (simdgroup != 1u) threadgroup_barrier"},
   }};
