@@ -7,6 +7,7 @@ namespace bitmill::cli {
 
 // Each is defined in commands/NAME.cpp.
 std::unique_ptr<Command> make_bench();
+std::unique_ptr<Command> make_embed();
 std::unique_ptr<Command> make_inspect();
 std::unique_ptr<Command> make_kernels();
 std::unique_ptr<Command> make_logits();
@@ -19,6 +20,7 @@ std::unique_ptr<Command> make_tokenize();
 std::span<const CommandEntry> command_table() {
   static const std::vector<CommandEntry> table = {
       {"run", "Answer a prompt, or chat", make_run},
+      {"embed", "Print a vector for each line of a text", make_embed},
       {"bench", "Measure prefill and decode speed", make_bench},
       {"perplexity", "Measure how well the model predicts a text", make_perplexity},
       {"logits", "Write the logits for a list of token ids", make_logits},

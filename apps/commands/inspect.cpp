@@ -35,6 +35,7 @@ struct Memory {
   int64_t weights = 0;
   int64_t kv_per_token = 0;  // in f16
   int64_t context = 0;
+  int64_t kv_bytes = 0;  // for that context; a cache with a window stops growing
 };
 
 struct Summary {
@@ -60,8 +61,11 @@ Summary summarize(const Checkpoint& checkpoint, const Format* quantize, int64_t 
   try {
     const Network network = describe_network(checkpoint, quantize);
     Memory memory{.weights = network.weights.bytes(), .context = context > 0 ? context : network.context};
-    for (const CacheShape& cache : network.caches)
-      memory.kv_per_token += 2 * cache.heads * cache.head_dim * size_of(DType::f16);
+    for (const CacheShape& cache : network.caches) {
+      const int64_t per_token = 2 * cache.heads * cache.head_dim * size_of(DType::f16);
+      memory.kv_per_token += per_token;
+      memory.kv_bytes += per_token * (cache.window > 0 ? std::min(cache.window, memory.context) : memory.context);
+    }
     summary.memory = memory;
   } catch (const Error& error) {
     summary.problem = error.what();
@@ -77,7 +81,7 @@ void print_summary(const Checkpoint& checkpoint, const Summary& summary) {
   line("architecture", summary.architecture.empty() ? "none" : summary.architecture);
   if (const auto& memory = summary.memory) {
     line("memory", fmt::format("{} of weights + {} of f16 KV cache for {} tokens", memory_text(memory->weights),
-                               memory_text(memory->kv_per_token * memory->context), memory->context));
+                               memory_text(memory->kv_bytes), memory->context));
   } else {
     line("cannot run", summary.problem);
   }
@@ -116,8 +120,10 @@ void print_json(const Checkpoint& checkpoint, const Summary& summary) {
         {{"name", tensor.name}, {"format", tensor.type}, {"shape", tensor.shape}, {"bytes", tensor.bytes}});
   }
   if (const auto& memory = summary.memory) {
-    json["memory"] = {
-        {"weight_bytes", memory->weights}, {"kv_bytes_per_token", memory->kv_per_token}, {"context", memory->context}};
+    json["memory"] = {{"weight_bytes", memory->weights},
+                      {"kv_bytes_per_token", memory->kv_per_token},
+                      {"context", memory->context},
+                      {"kv_bytes", memory->kv_bytes}};
   }
   print(json.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n");
 }

@@ -1,4 +1,4 @@
-// Loads a language model and generates text with it. Every failure throws `bitmill::Error`.
+// Loads a language model and generates or embeds text with it. Every failure throws `bitmill::Error`.
 #pragma once
 
 #include <cstdint>
@@ -89,6 +89,10 @@ class BITMILL_API Model {
   /// The logits after each token, in order. A step feeds at most `chunk` tokens; 0 is as many as is fastest.
   /// Needs no tokenizer.
   void logits(std::span<const int32_t> tokens, const LogitsCallback& on_logits, int64_t chunk = 0);
+
+  /// A vector for each text, pooled and normalised as the checkpoint says. A text longer than the context is an error.
+  /// Only an encoder, such as BERT, can embed, and it has neither `generate` nor `logits`.
+  std::vector<std::vector<float>> embed(std::span<const std::string> texts);
 
  private:
   struct Impl;

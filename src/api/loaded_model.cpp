@@ -45,4 +45,8 @@ std::unique_ptr<Engine> LoadedModel::make_engine(int64_t context, int64_t slots)
   return std::make_unique<Engine>(*device_, network_, EngineOptions{context, slots, kv_type_});
 }
 
+std::unique_ptr<Encoder> LoadedModel::make_encoder(int64_t context) const {
+  return std::make_unique<Encoder>(*device_, network_, context, kv_type_);
+}
+
 }  // namespace bitmill

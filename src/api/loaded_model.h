@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "bitmill/model.h"
+#include "engine/encoder.h"
 #include "engine/engine.h"
 
 namespace bitmill {
@@ -20,8 +21,9 @@ class LoadedModel {
   [[nodiscard]] const Checkpoint& checkpoint() const { return checkpoint_; }
   [[nodiscard]] const Network& network() const { return network_; }
   [[nodiscard]] Device& device() const { return *device_; }
-  /// Only after `load`. An engine must not outlive the model.
+  /// Only after `load`. An engine or encoder must not outlive the model.
   [[nodiscard]] std::unique_ptr<Engine> make_engine(int64_t context, int64_t slots) const;
+  [[nodiscard]] std::unique_ptr<Encoder> make_encoder(int64_t context) const;
 
  private:
   LoadedModel(std::string_view model, const ModelOptions& options, std::unique_ptr<Device> device);

@@ -63,8 +63,17 @@ struct Model::Impl {
     recommended = std::async(std::launch::deferred, [files] { return recommended_sampling(*files); });
     template_given = !options.chat_template.empty();
     loaded.load(options);
+    if (loaded.network().pooling) {
+      encoder = loaded.make_encoder(options.context);
+      return;
+    }
     engine = loaded.make_engine(options.context, 1);
     if (options.on_note) note_context(options);
+  }
+
+  [[nodiscard]] Engine& decoder() const {
+    if (!engine) fail(ErrorKind::unsupported, "the model is an encoder, which can only embed");
+    return *engine;
   }
 
   void note_context(const ModelOptions& options) const {
@@ -83,8 +92,9 @@ struct Model::Impl {
   std::shared_future<ChatTemplate> chat;
   std::shared_future<std::optional<Sampling>> recommended;
   bool template_given = false;
-  std::mutex turn;  // for the engine
+  std::mutex turn;  // for whichever of these two the model has
   std::unique_ptr<Engine> engine;
+  std::unique_ptr<Encoder> encoder;
 };
 
 Model::Model(std::string_view model, const ModelOptions& options) : impl_(std::make_unique<Impl>(model, options)) {}
@@ -94,7 +104,7 @@ Model& Model::operator=(Model&&) noexcept = default;
 
 std::string Model::device() const { return impl_->loaded.device().name(); }
 
-int64_t Model::context() const { return impl_->engine->context(); }
+int64_t Model::context() const { return impl_->engine ? impl_->engine->context() : impl_->encoder->context(); }
 
 int64_t Model::vocab_size() const { return impl_->loaded.network().vocab; }
 
@@ -123,7 +133,7 @@ Generation Model::generate(std::span<const int32_t> prompt, const GenerateOption
   if (!options.ignore_end_tokens) request.end_tokens = {tokenizer.end_tokens().begin(), tokenizer.end_tokens().end()};
 
   const std::scoped_lock lock(impl_->turn);
-  Engine& engine = *impl_->engine;
+  Engine& engine = impl_->decoder();
   engine.limit_vocabulary(tokenizer.vocab_size());
   const RequestScope scope(engine);
   const auto start = Clock::now();
@@ -156,7 +166,17 @@ Generation Model::generate(std::span<const int32_t> prompt, const GenerateOption
 void Model::logits(std::span<const int32_t> tokens, const LogitsCallback& on_logits, int64_t chunk) {
   if (!on_logits) fail(ErrorKind::invalid_argument, "logits: the callback is empty");
   const std::scoped_lock lock(impl_->turn);
-  impl_->engine->score(tokens, chunk == 0 ? INT64_MAX : chunk, on_logits);
+  impl_->decoder().score(tokens, chunk == 0 ? INT64_MAX : chunk, on_logits);
+}
+
+std::vector<std::vector<float>> Model::embed(std::span<const std::string> texts) {
+  if (!impl_->encoder)
+    fail(ErrorKind::unsupported, "the model generates text; only an encoder, such as BERT, can embed");
+  std::vector<std::vector<int32_t>> sequences;
+  for (const std::string& text : texts)
+    sequences.push_back(impl_->tokenizer.get().encode(text, {.parse_special = false}));
+  const std::scoped_lock lock(impl_->turn);
+  return impl_->encoder->embed(sequences);
 }
 
 }  // namespace bitmill

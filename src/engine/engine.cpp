@@ -25,29 +25,52 @@ StepLimits step_limits(const Device& device, const Network& network, int64_t con
   };
   int64_t rows = device.preferred_step_rows();
   while (rows > kFewestFastRows && Executor::scratch_bytes(network, limits(rows)) > kActivationBytes) rows /= 2;
-  return limits(rows);
+  StepLimits result = limits(rows);
+  // A step stores all of its rows before any attends, so a ring holds them and the first one's window, in whole pages.
+  const int64_t ring_pages = ceil_div(network.window() - 1 + result.rows, kPageTokens) + 1;
+  if (network.window() > 0 && ring_pages < result.pages) result.ring_pages = ring_pages;
+  return result;
 }
 
+/// What the caches take as a function of the pages of one sequence.
+struct CacheCost {
+  int64_t global_page = 0;
+  int64_t window_page = 0;
+  int64_t ring_pages = 0;
+
+  [[nodiscard]] int64_t bytes(int64_t pages) const {
+    return checked_mul(pages, global_page) + checked_mul(ring_pages > 0 ? ring_pages : pages, window_page);
+  }
+  [[nodiscard]] int64_t pages_within(int64_t budget) const {
+    const int64_t pages = budget / (global_page + window_page);
+    if (ring_pages == 0 || pages < ring_pages) return pages;
+    return global_page > 0 ? (budget - ring_pages * window_page) / global_page : kMaxContext;
+  }
+};
+
 int64_t choose_context(const Device& device, const Network& network, const EngineOptions& options) {
+  if (network.pooling) fail(ErrorKind::unsupported, "the model is an encoder, which can only embed");
+  network.check_context(options.context);
   if (options.context < 0 || options.context > kMaxContext || options.slots < 1 || options.slots > kMaxSlots) {
     fail(kInvalid, "cannot hold {} sequences of {} tokens; the limits are {} and {}", options.slots, options.context,
          kMaxSlots, kMaxContext);
   }
   const int64_t wanted = options.context > 0 ? options.context : network.context;
-  const int64_t page_bytes = KvPool::page_bytes(device, network, options.kv_type) * options.slots;
-  const int64_t scratch = Executor::scratch_bytes(network, step_limits(device, network, wanted, options.slots));
+  const StepLimits limits = step_limits(device, network, wanted, options.slots);
+  const CacheCost cost{KvPool::page_bytes(device, network, options.kv_type, false) * options.slots,
+                       KvPool::page_bytes(device, network, options.kv_type, true) * options.slots, limits.ring_pages};
+  const int64_t scratch = Executor::scratch_bytes(network, limits);
   const int64_t free = device.memory().free;
   // A GPU's own scratch is up to twice the activations. A context that nobody asked for also leaves room for others.
   const int64_t margin = options.context > 0 ? (device.is_asynchronous() ? 2 * scratch : 0)
                                              : std::max(free / 10, std::min<int64_t>(free / 2, 512 << 20));
-  const int64_t fitting = std::max<int64_t>(free - scratch - margin, 0) / page_bytes * kPageTokens;
+  const int64_t fitting = cost.pages_within(std::max<int64_t>(free - scratch - margin, 0)) * kPageTokens;
   if (fitting >= wanted || (options.context == 0 && fitting > 0)) return std::min(wanted, fitting);
   fail(ErrorKind::out_of_memory,
        "a context of {} tokens{} needs {} of KV cache and {} of activations, but {} has {} free beside the weights; "
        "{} tokens would fit",
        wanted, options.slots > 1 ? fmt::format(" for {} sequences", options.slots) : "",
-       memory_text(checked_mul(ceil_div(wanted, kPageTokens), page_bytes)), memory_text(scratch), device.name(),
-       memory_text(free), fitting);
+       memory_text(cost.bytes(limits.pages)), memory_text(scratch), device.name(), memory_text(free), fitting);
 }
 
 }  // namespace
@@ -56,9 +79,10 @@ Engine::Engine(Device& device, const Network& network, const EngineOptions& opti
     : device_(&device),
       vocab_(network.vocab),
       candidates_(network.vocab),
+      window_(network.window()),
       context_(choose_context(device, network, options)),
       limits_(step_limits(device, network, context_, options.slots)),
-      pool_(device, network, options.kv_type, limits_.pages * options.slots),
+      pool_(device, network, options.kv_type, limits_.pages * options.slots, limits_.ring_pages * options.slots),
       executor_(device, network, pool_.caches(), limits_),
       slots_(options.slots) {}
 
@@ -103,6 +127,7 @@ void Engine::stop(int64_t slot, int64_t keep) {
   ++s.requests;
   s.end = 0;
   s.fed = std::min({s.fed, std::ssize(s.tokens), keep});
+  if (s.overwritten > std::max<int64_t>(s.fed - window_ + 1, 0)) s.fed = s.overwritten = 0;
   s.tokens.resize(s.fed);
   pool_.fit(s.pages, s.fed);  // a queued step may still write to these pages, but before any later step does
 }
@@ -155,8 +180,12 @@ int64_t Engine::add_segment(int64_t slot, int64_t max_rows, std::vector<PendingD
   const int64_t rows = std::min(s.unfed(), max_rows);
   const int32_t* tokens = s.fed < std::ssize(s.tokens) ? &s.tokens[s.fed] : &s.last_draw;
   pool_.fit(s.pages, s.fed + rows);
-  Segment segment{.tokens = {tokens, static_cast<size_t>(rows)}, .position = s.fed, .pages = s.pages};
+  Segment segment{
+      .tokens = {tokens, static_cast<size_t>(rows)}, .position = s.fed, .pages = s.pages, .ring = ring_of(slot)};
   s.fed += rows;
+  if (limits_.ring_pages > 0) {
+    s.overwritten = std::max(s.overwritten, (std::ssize(s.pages) - limits_.ring_pages) * kPageTokens);
+  }
   if (s.fed >= std::ssize(s.tokens)) {
     segment.logit_rows = 1;
     segment.sampling = s.request.sampling.at(s.fed);
@@ -192,7 +221,8 @@ void Engine::score(std::span<const int32_t> tokens, int64_t chunk, const LogitSi
   for (int64_t position = 0; position < std::ssize(tokens);) {
     const int64_t rows = std::min({chunk, limits_.rows, max_logit_rows, std::ssize(tokens) - position});
     pool_.fit(s.pages, position + rows);
-    executor_.compute_logits({tokens.subspan(position, rows), position, s.pages, rows}, logits);
+    const Segment segment{tokens.subspan(position, rows), position, s.pages, rows, {}, ring_of(0)};
+    executor_.compute_logits({&segment, 1}, logits);
     sink(position, logits);
     position += rows;
   }

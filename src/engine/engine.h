@@ -52,7 +52,8 @@ class Engine {
 
   /// Replaces the slot's request. Returns how many tokens of the prompt were already in its cache.
   int64_t start(int64_t slot, Request request);
-  /// Ends the slot's request, and gives back all of its cache but the first `keep` tokens.
+  /// Ends the slot's request, and gives back all of its cache but the first `keep` tokens, or those too if the
+  /// ring has lost some of their last window.
   void stop(int64_t slot, int64_t keep = INT64_MAX);
   [[nodiscard]] bool busy() const;
   /// Finishes one step and returns its tokens, if any. They last until the next call. An error empties every slot.
@@ -66,10 +67,11 @@ class Engine {
     Request request;              // its prompt has moved to `tokens`
     std::vector<int32_t> tokens;  // the prompt, then the draws that the host has seen
     std::vector<int32_t> pages;
-    int64_t fed = 0;        // positions in the cache once the queued steps have run; at most one beyond `tokens`
-    int64_t end = 0;        // the size of `tokens` at which the request finishes; 0 if there is none
-    int32_t last_draw = 0;  // the id that stands for the draw still on the device
-    uint64_t requests = 0;  // tells a stopped request's draws from those of its successor
+    int64_t fed = 0;          // positions in the cache once the queued steps have run; at most one beyond `tokens`
+    int64_t end = 0;          // the size of `tokens` at which the request finishes; 0 if there is none
+    int64_t overwritten = 0;  // the ring has lost the positions below this
+    int32_t last_draw = 0;    // the id that stands for the draw still on the device
+    uint64_t requests = 0;    // tells a stopped request's draws from those of its successor
     Finish at_end = Finish::max_tokens;
 
     /// The last token of a request is drawn but never fed.
@@ -82,6 +84,7 @@ class Engine {
   };
 
   void check_tokens(std::span<const int32_t> tokens, int64_t room) const;
+  [[nodiscard]] Ring ring_of(int64_t slot) const { return {slot * limits_.ring_pages, limits_.ring_pages}; }
   bool queue_step();
   int64_t add_segment(int64_t slot, int64_t max_rows, std::vector<PendingDraw>& draws);
   void collect_step();
@@ -89,6 +92,7 @@ class Engine {
   Device* device_;
   int64_t vocab_;
   int64_t candidates_;
+  int64_t window_;
   int64_t context_;
   StepLimits limits_;
   KvPool pool_;

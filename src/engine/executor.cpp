@@ -18,7 +18,8 @@ StepShape largest_shape(const StepLimits& limits) {
           .sequences = limits.sequences,
           .logit_rows = limits.sequences,
           .table_width = limits.pages,
-          .greedy = false};
+          .greedy = false,
+          .rings = limits.ring_pages > 0};
 }
 
 }  // namespace
@@ -67,8 +68,7 @@ std::span<const int32_t> Executor::collect() {
   return host_draws_;
 }
 
-void Executor::compute_logits(const Segment& segment, std::vector<float>& logits) {
-  const std::span segments(&segment, 1);
+void Executor::compute_logits(std::span<const Segment> segments, std::vector<float>& logits) {
   const Tensor result = launch(segments, shape_of(segments, limits_.pages, 0)).logits;
   logits.resize(result.rows * result.cols);
   device_->download(logits.data(), result.data, std::ssize(logits) * size_of(DType::f32));

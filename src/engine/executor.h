@@ -16,8 +16,9 @@ namespace bitmill {
 /// The largest step.
 struct StepLimits {
   int64_t rows = 0;
-  int64_t sequences = 0;  // and so draws
-  int64_t pages = 0;      // of one sequence
+  int64_t sequences = 0;   // and so draws
+  int64_t pages = 0;       // of one sequence
+  int64_t ring_pages = 0;  // of one sequence; see `Ring`
 };
 
 class Executor {
@@ -37,8 +38,8 @@ class Executor {
   /// Forgets the queued steps, after an error.
   void abandon() { collected_ = queued_; }
 
-  /// Runs a step with no draws, and returns its logits, [rows that have them, vocab].
-  void compute_logits(const Segment& segment, std::vector<float>& logits);
+  /// Runs a step with no draws, and returns what `Network::emit` gives: logits, or an encoder's rows.
+  void compute_logits(std::span<const Segment> segments, std::vector<float>& logits);
 
  private:
   struct Compiled {

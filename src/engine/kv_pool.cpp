@@ -7,24 +7,29 @@
 
 namespace bitmill {
 
-KvPool::KvPool(Device& device, const Network& network, KvType type, int64_t pages) : free_(pages) {
+KvPool::KvPool(Device& device, const Network& network, KvType type, int64_t pages, int64_t ring_pages) : free_(pages) {
   std::iota(free_.rbegin(), free_.rend(), 0);
+  const auto pages_of = [&](const CacheShape& shape) {
+    return shape.window > 0 && ring_pages > 0 ? ring_pages : pages;
+  };
   const auto layer_bytes = [&](const CacheShape& shape) {
-    return round_up(pages * device.kv_page_bytes({shape.heads, shape.head_dim, type}), 256);
+    return round_up(pages_of(shape) * device.kv_page_bytes({shape.heads, shape.head_dim, type}), 256);
   };
   int64_t total = 0;
   for (const CacheShape& shape : network.caches) total += layer_bytes(shape);
   memory_ = device.allocate(total);
   std::byte* next = memory_.get();
   for (const CacheShape& shape : network.caches) {
-    caches_.push_back({next, pages, {shape.heads, shape.head_dim, type}});
+    caches_.push_back({next, pages_of(shape), {shape.heads, shape.head_dim, type}});
     next += layer_bytes(shape);
   }
 }
 
-int64_t KvPool::page_bytes(const Device& device, const Network& network, KvType type) {
+int64_t KvPool::page_bytes(const Device& device, const Network& network, KvType type, bool windowed) {
   int64_t total = 0;
-  for (const CacheShape& shape : network.caches) total += device.kv_page_bytes({shape.heads, shape.head_dim, type});
+  for (const CacheShape& shape : network.caches) {
+    if ((shape.window > 0) == windowed) total += device.kv_page_bytes({shape.heads, shape.head_dim, type});
+  }
   return total;
 }
 

@@ -16,6 +16,12 @@ Tensor words_at(std::byte* metadata, int64_t offset, int64_t rows, int64_t cols)
   return {metadata + offset * size_of(DType::i32), DType::i32, rows, cols};
 }
 
+void list_pages(const Ring& ring, std::span<int32_t> table) {
+  for (; !table.empty(); table = table.subspan(std::min<size_t>(ring.pages, table.size()))) {
+    std::iota(table.begin(), table.begin() + std::min(ring.pages, std::ssize(table)), static_cast<int32_t>(ring.first));
+  }
+}
+
 }  // namespace
 
 StepShape shape_of(std::span<const Segment> segments, int64_t max_pages, int64_t candidates) {
@@ -26,6 +32,7 @@ StepShape shape_of(std::span<const Segment> segments, int64_t max_pages, int64_t
     if (++shape.sequences == shape.rows) shape.single_rows = shape.rows;
     shape.logit_rows += segment.logit_rows;
     shape.greedy &= segment.logit_rows == 0 || segment.sampling.temperature == 0;
+    shape.rings |= segment.ring.pages > 0;
     pages = std::max(pages, segment.pages.size());
   }
   shape.table_width = std::min(static_cast<int64_t>(std::bit_ceil(pages)), max_pages);
@@ -49,6 +56,7 @@ void StepLayout::pack(std::span<const Segment> segments, std::vector<int32_t>& w
     std::ranges::copy(segment.tokens, base + ids_ + row);
     std::iota(base + positions_ + row, base + positions_ + end, static_cast<int32_t>(segment.position));
     std::ranges::copy(segment.pages, base + page_table_ + s * shape_.table_width);
+    if (shape_.rings) list_pages(segment.ring, {base + ring_table_ + s * shape_.table_width, segment.pages.size()});
     for (row = static_cast<int32_t>(end - segment.logit_rows); row < end; ++row, ++draw) {
       base[logit_rows_ + draw] = row;
       if (shape_.greedy) continue;
@@ -59,11 +67,15 @@ void StepLayout::pack(std::span<const Segment> segments, std::vector<int32_t>& w
 }
 
 Step StepLayout::step(std::byte* metadata) const {
+  const auto batch = [&](int64_t table) {
+    return Batch{.positions = words_at(metadata, positions_, 1, shape_.rows),
+                 .starts = words_at(metadata, starts_, 1, shape_.sequences + 1),
+                 .page_table = words_at(metadata, table, shape_.sequences, shape_.table_width),
+                 .single_rows = shape_.single_rows};
+  };
   return {.ids = words_at(metadata, ids_, 1, shape_.rows),
-          .batch = {.positions = words_at(metadata, positions_, 1, shape_.rows),
-                    .starts = words_at(metadata, starts_, 1, shape_.sequences + 1),
-                    .page_table = words_at(metadata, page_table_, shape_.sequences, shape_.table_width),
-                    .single_rows = shape_.single_rows},
+          .batch = batch(page_table_),
+          .window_batch = batch(ring_table_),
           .logit_rows = words_at(metadata, logit_rows_, 1, shape_.logit_rows)};
 }
 

@@ -10,6 +10,12 @@
 
 namespace bitmill {
 
+/// Where a sequence lies in the caches that have a window: its page i is `first + i % pages`.
+struct Ring {
+  int64_t first = 0;
+  int64_t pages = 0;  // 0: no ring; those caches have the same pages as the others
+};
+
 /// One sequence's share of a step. The views need last only until the step is queued.
 struct Segment {
   std::span<const int32_t> tokens;  // an id of -1 - j stands for draw j of the step before
@@ -17,6 +23,7 @@ struct Segment {
   std::span<const int32_t> pages;   // of the sequence, up to its last token here
   int64_t logit_rows = 0;           // this many rows at the end get logits, and a draw each
   SampleSettings sampling;
+  Ring ring;
 };
 
 /// All that a step's ops depend on. Steps of one shape run the same program, and differ only in their metadata.
@@ -28,6 +35,7 @@ struct StepShape {
   int64_t table_width = 0;  // pages
   int64_t candidates = 0;   // draws pick among the ids below this; 0 makes no draws
   bool greedy = true;
+  bool rings = false;
 
   auto operator<=>(const StepShape&) const = default;
 };
@@ -59,6 +67,7 @@ class StepLayout {
   int64_t logit_rows_ = place(shape_.logit_rows);
   int64_t settings_ = place(shape_.greedy ? 0 : shape_.logit_rows * kSampleSettingsWords);
   int64_t page_table_ = place(shape_.sequences * shape_.table_width);
+  int64_t ring_table_ = shape_.rings ? place(shape_.sequences * shape_.table_width) : page_table_;
 };
 
 }  // namespace bitmill

@@ -8,27 +8,37 @@
 namespace bitmill {
 namespace {
 
-constexpr int64_t kFallbackContext = 4096;
 constexpr double kFallbackEps = 1e-6;
+
+/// What comes before every name but the head's. A multimodal model nests its text model, in either order.
+std::string find_root(const Checkpoint& checkpoint, const Dialect& dialect) {
+  if (checkpoint.kind() == CheckpointKind::gguf) return "";
+  for (const char* root : {"model.", "language_model.model.", "model.language_model.", "transformer.", "bert.", ""}) {
+    if (checkpoint.contains(fmt::format("{}{}.weight", root, dialect.embedding))) return root;
+  }
+  return "model.";
+}
 
 }  // namespace
 
-Builder::Builder(const Checkpoint& checkpoint, const Format* quantize)
-    : checkpoint_(&checkpoint), quantize_(quantize), settings_(checkpoint) {
-  network_.hidden = settings_.count({"embedding_length", "hidden_size"});
-  network_.context = settings_.count({"context_length", "max_position_embeddings"}, kFallbackContext);
-  const Name table{"token_embd", "model.embed_tokens"};
+Builder::Builder(const Checkpoint& checkpoint, const Format* quantize, const Dialect& dialect)
+    : checkpoint_(&checkpoint),
+      quantize_(quantize),
+      dialect_(dialect),
+      settings_(checkpoint),
+      root_(find_root(checkpoint, dialect)) {
+  network_.hidden = settings_.count({"embedding_length", dialect.hidden});
+  network_.context = settings_.count({"context_length", dialect.context}, dialect.default_context);
+  const Name table{"token_embd", dialect.embedding};
   // GGUF's own vocab_size is optional, and in some files counts the tokens instead of the rows.
   const int64_t rows = checkpoint.tensor(full_name(table + ".weight")).matrix.rows;
   network_.vocab = settings_.count({"", "vocab_size"}, rows);
   network_.embedding = linear({{table, network_.vocab}}, hidden()).weight;
-  read_head();
 }
 
-void Builder::read_head() {
-  const Name head{"output", "lm_head"};
+void Builder::read_output() {
+  const Name head{"output", root_.starts_with("language_model.") ? "/language_model.lm_head" : "/lm_head"};
   const bool tied = settings_.boolean({"", "tie_word_embeddings"}).value_or(!has(head + ".weight"));
-  network_.head_norm = norm({"output_norm", "model.norm"}, hidden());
   const Linear output =
       tied ? Linear{network_.embedding, bias({{head, network_.vocab}})} : linear({{head, network_.vocab}}, hidden());
   network_.head = output.weight;
@@ -36,9 +46,9 @@ void Builder::read_head() {
 }
 
 void Builder::for_each_layer(const std::function<void(int64_t)>& describe) {
-  const int64_t layers = settings_.count({"block_count", "num_hidden_layers"});
-  for (int64_t i = 0; i < layers; ++i) {
-    prefix_ = fmt::format("{}.{}.", settings_.is_gguf() ? "blk" : "model.layers", i);
+  const int64_t count = layers();
+  for (int64_t i = 0; i < count; ++i) {
+    prefix_ = fmt::format("{}.{}.", settings_.is_gguf() ? "blk" : dialect_.layers, i);
     settings_ = settings_.of_layer(i);
     describe(i);
     refuse_unread_tensors();
@@ -48,15 +58,19 @@ void Builder::for_each_layer(const std::function<void(int64_t)>& describe) {
 
 // A variant that adds a norm, a scale or a shared expert to a known family would otherwise run, and be silently wrong.
 void Builder::refuse_unread_tensors() const {
+  const std::string layer = root_ + prefix_;
   for (const StoredTensor& stored : checkpoint_->tensors()) {
-    if (!stored.name.starts_with(prefix_) || read_.contains(stored.name)) continue;
+    if (!stored.name.starts_with(layer) || read_.contains(stored.name)) continue;
     if (stored.name.ends_with("rotary_emb.inv_freq")) continue;  // follows from the config
     fail(ErrorKind::unsupported, "{}: the tensor {} has no place in the {} architecture as bitmill knows it",
          checkpoint_->path().string(), stored.name, settings_.architecture());
   }
 }
 
-std::string Builder::full_name(const Name& name) const { return prefix_ + (settings_.is_gguf() ? name.gguf : name.hf); }
+std::string Builder::full_name(const Name& name) const {
+  const std::string& own = settings_.is_gguf() ? name.gguf : name.hf;
+  return own.starts_with('/') ? own.substr(1) : root_ + prefix_ + own;
+}
 
 bool Builder::has(const Name& name) const { return checkpoint_->contains(full_name(name)); }
 
@@ -70,15 +84,24 @@ const StoredTensor& Builder::tensor(const Name& name, const std::vector<int64_t>
   return stored;
 }
 
-Linear Builder::linear(const std::vector<Projection>& parts, int64_t inputs, bool quantizable) {
+VectorId Builder::vector(const Name& name, int64_t size, float gain) {
+  std::vector<float> values = tensor(name, {size}).to_floats();
+  for (float& value : values) value *= gain;
+  return network_.weights.add(values);
+}
+
+Linear Builder::linear(const std::vector<Projection>& parts, int64_t inputs, LinearOptions options) {
   WeightSource source;
   int64_t outputs = 0;
   for (const Projection& part : parts) {
-    source.parts.push_back(tensor(part.name + ".weight", {part.outputs, inputs}).matrix);
+    std::vector<int64_t> shape{part.outputs, inputs};
+    if (options.transposed) std::ranges::reverse(shape);
+    source.parts.push_back(tensor(part.name + ".weight", shape).matrix);
     outputs += part.outputs;
   }
-  const Format* format = quantizable ? quantize_ : nullptr;
-  return {network_.weights.add(full_name(parts[0].name), std::move(source), format), bias(parts), outputs};
+  const Format* format = options.quantizable ? quantize_ : nullptr;
+  return {network_.weights.add(full_name(parts[0].name), std::move(source), format, options.transposed), bias(parts),
+          outputs};
 }
 
 VectorId Builder::bias(const std::vector<Projection>& parts) {
@@ -92,9 +115,11 @@ VectorId Builder::bias(const std::vector<Projection>& parts) {
   return network_.weights.add(all);
 }
 
-RmsWeight Builder::norm(const Name& name, int64_t width) {
+RmsWeight Builder::norm(const Name& name, int64_t width, float gain) {
   const double eps = settings_.real({"attention.layer_norm_rms_epsilon", "rms_norm_eps"}).value_or(kFallbackEps);
-  return {network_.weights.add(tensor(name + ".weight", {width}).to_floats()), static_cast<float>(eps)};
+  std::vector<float> values = tensor(name + ".weight", {width}).to_floats();
+  for (float& value : values) value = (value + norm_offset_) * gain;
+  return {network_.weights.add(values), static_cast<float>(eps)};
 }
 
 WeightId Builder::weights(const Name& name, WeightSource source) {

@@ -19,12 +19,32 @@ struct Linear {
   int64_t outputs = 0;
 };
 
+struct LinearOptions {
+  bool quantizable = true;
+  bool transposed = false;  // stored as [inputs, outputs]
+};
+
+/// What a family's Hugging Face files call the things that every family has.
+struct Dialect {
+  const char* embedding = "embed_tokens";
+  const char* layers = "layers";
+  const char* layer_count = "num_hidden_layers";
+  const char* hidden = "hidden_size";
+  const char* heads = "num_attention_heads";
+  const char* context = "max_position_embeddings";
+  int64_t default_context = 4096;
+};
+
 /// Reads tensors by names that leave out ".weight" and ".bias". A wrong shape or a missing tensor is an error.
+/// Names also leave out what a file puts before the whole model, such as "model.", unless they start with "/".
 class Builder {
  public:
-  /// Reads the sizes that all families share, the embedding and the head.
-  Builder(const Checkpoint& checkpoint, const Format* quantize);
+  /// Reads the sizes that all families share, and the embedding.
+  Builder(const Checkpoint& checkpoint, const Format* quantize, const Dialect& dialect);
 
+  [[nodiscard]] const Checkpoint& checkpoint() const { return *checkpoint_; }
+  [[nodiscard]] const Dialect& dialect() const { return dialect_; }
+  [[nodiscard]] int64_t layers() const { return settings_.count({"block_count", dialect_.layer_count}); }
   [[nodiscard]] const Settings& settings() const { return settings_; }
   [[nodiscard]] int64_t hidden() const { return network_.hidden; }
   Network& network() { return network_; }
@@ -33,17 +53,24 @@ class Builder {
   void for_each_layer(const std::function<void(int64_t)>& describe);
   void add(Block block) { network_.blocks.push_back(std::move(block)); }
 
-  /// These three take whole names, such as "attn_q.weight".
+  /// These five take whole names, such as "attn_q.weight".
   [[nodiscard]] std::string full_name(const Name& name) const;
   [[nodiscard]] bool has(const Name& name) const;
   const StoredTensor& tensor(const Name& name, const std::vector<int64_t>& shape);
+  VectorId vector(const Name& name, int64_t size, float gain = 1);
+  /// Allows a tensor that nothing reads.
+  void skip(const Name& name) { read_.insert(full_name(name)); }
 
   struct Projection {
     Name name;
     int64_t outputs = 0;
   };
-  Linear linear(const std::vector<Projection>& parts, int64_t inputs, bool quantizable = true);
-  RmsWeight norm(const Name& name, int64_t width);
+  Linear linear(const std::vector<Projection>& parts, int64_t inputs, LinearOptions options = {});
+  RmsWeight norm(const Name& name, int64_t width, float gain = 1);
+  /// Adds `offset` to the weight of every norm that is read from now on.
+  void offset_norms(float offset) { norm_offset_ = offset; }
+  /// The head's matrix, which may be the embedding.
+  void read_output();
   /// Absent if the checkpoint has none.
   VectorId bias(const std::vector<Projection>& parts);
   WeightId weights(const Name& name, WeightSource source);
@@ -51,14 +78,16 @@ class Builder {
   [[nodiscard]] bool alike(const Matrix& a, const Matrix& b) const;
 
  private:
-  void read_head();
   void refuse_unread_tensors() const;
 
   const Checkpoint* checkpoint_;
   const Format* quantize_;
+  Dialect dialect_;
   Settings settings_;
   Network network_;
-  std::string prefix_;
+  std::string root_;
+  std::string prefix_;  // of the layer, after the root
+  float norm_offset_ = 0;
   std::set<std::string> read_;
 };
 

@@ -5,6 +5,10 @@
 
 namespace bitmill {
 
+void describe_bert(Builder& model);
+void describe_gemma3(Builder& model);
+void describe_gemma4(Builder& model);
+void describe_gpt2(Builder& model);
 void describe_llama(Builder& model);
 void describe_mixtral(Builder& model);
 void describe_qwen2(Builder& model);

@@ -19,7 +19,8 @@ struct Step {
   Tensor ids;      // i32 [1, M]
   Tensor earlier;  // see `Embed`
   Batch batch;
-  Tensor logit_rows;  // i32 [1, L]: the rows that need logits, in order; L may be 0
+  Batch window_batch;  // the same, with the pages of the caches that have a window
+  Tensor logit_rows;   // i32 [1, L]: the rows that need logits, in order; L may be 0
   std::span<const KvCache> caches;
 };
 
@@ -27,6 +28,11 @@ struct RmsWeight {
   VectorId weight;
   float eps = 0;
 };
+
+/// The same elements of a tensor with no gaps, `cols` in each row.
+inline Tensor in_rows_of(const Tensor& tensor, int64_t cols) {
+  return {tensor.data, tensor.dtype, tensor.rows * tensor.cols / cols, cols};
+}
 
 /// Activations are stacked from `scratch` upwards with no check: the ops may run only if `scratch_bytes()` fits there.
 class Graph {
@@ -38,6 +44,9 @@ class Graph {
   [[nodiscard]] WeightView operator[](WeightId id) const { return (*weights_)[id]; }
   [[nodiscard]] Tensor operator[](VectorId id) const { return (*weights_)[id]; }
   [[nodiscard]] RmsScale operator[](RmsWeight norm) const { return {(*weights_)[norm.weight], norm.eps}; }
+
+  /// What `Network::layer_inputs` made, for the rows that blocks get now.
+  Tensor& layer_inputs() { return layer_inputs_; }
 
   void add(const Op& op) { ops_.push_back(op); }
 
@@ -62,6 +71,7 @@ class Graph {
  private:
   const WeightStore* weights_;
   Step step_;
+  Tensor layer_inputs_;
   std::byte* scratch_;
   int64_t top_ = 0;
   int64_t peak_ = 0;

@@ -3,28 +3,59 @@
 
 #include <algorithm>
 
+#include "base/error.h"
+
 namespace bitmill {
+namespace {
+
+Tensor logit_rows_of(Graph& graph, const Tensor& all) {
+  const Tensor& ids = graph.step().logit_rows;
+  if (ids.cols == all.rows) return all;
+  const Tensor kept = graph.activation(ids.cols, all.cols);
+  graph.add(GatherRows{.x = all, .ids = ids, .y = kept});
+  return kept;
+}
+
+}  // namespace
+
+int64_t Network::window() const {
+  return caches.empty() ? 0 : std::ranges::max(caches, {}, &CacheShape::window).window;
+}
+
+void Network::check_context(int64_t tokens) const {
+  if (context_is_limit && (tokens < 0 || tokens > context)) {
+    fail(ErrorKind::invalid_argument, "a context of {} tokens is not possible: the model has {} learned positions",
+         tokens, context);
+  }
+}
 
 Tensor Network::emit(Graph& graph) const {
   const Step& step = graph.step();
   Tensor x = graph.activation(step.ids.cols, hidden);
   const auto run = [&](const Block& block) { graph.scoped([&] { block.emit(graph, x); }); };
-  graph.add(Embed{.table = graph[embedding], .ids = step.ids, .y = x, .earlier = step.earlier});
+  graph.add(
+      Embed{.table = graph[embedding], .ids = step.ids, .y = x, .scale = embedding_scale, .earlier = step.earlier});
+  if (layer_inputs) graph.layer_inputs() = layer_inputs(graph, x);
 
   // After the last attention, only the rows that need logits matter: a prompt skips the last MLP as well as the head.
-  const auto tail = std::find_if(blocks.rbegin(), blocks.rend(), [](const Block& b) { return b.mixes_rows; }).base();
-  std::for_each(blocks.begin(), tail, run);
+  // A step with no such rows has only the caches to fill.
   const int64_t rows = step.logit_rows.cols;
+  const Reach needed = rows == 0 ? Reach::writes_cache : Reach::reads_cache;
+  const auto tail =
+      std::find_if(blocks.rbegin(), blocks.rend(), [&](const Block& b) { return b.reach >= needed; }).base();
+  std::for_each(blocks.begin(), tail, run);
   if (rows == 0) return {};
-  if (rows < x.rows) {
-    const Tensor kept = graph.activation(rows, hidden);
-    graph.add(GatherRows{.x = x, .ids = step.logit_rows, .y = kept});
-    x = kept;
-  }
+  x = logit_rows_of(graph, x);
+  if (layer_inputs) graph.layer_inputs() = logit_rows_of(graph, graph.layer_inputs());
   std::for_each(tail, blocks.end(), run);
+  if (pooling) return x;
 
   const Tensor logits = graph.activation(rows, vocab);
   graph.add(Matmul{.x = x, .w = graph[head], .y = logits, .norm = graph[head_norm], .bias = graph[head_bias]});
+  if (logit_cap > 0) {
+    graph.add(Elementwise{
+        .a = logits, .y = logits, .activation = Activation::tanh, .scale = logit_cap, .input_scale = 1 / logit_cap});
+  }
   return logits;
 }
 

@@ -12,7 +12,18 @@ struct Family {
   std::string_view gguf;  // general.architecture; empty if GGUF has no name of its own for it
   std::string_view hf;    // model_type
   void (*describe)(Builder&);
+  Dialect dialect;
 };
+
+constexpr Dialect kGemma{.default_context = 131072};
+constexpr Dialect kGpt2{.embedding = "wte",
+                        .layers = "h",
+                        .layer_count = "n_layer",
+                        .hidden = "n_embd",
+                        .heads = "n_head",
+                        .context = "n_positions",
+                        .default_context = 1024};
+constexpr Dialect kBert{.embedding = "embeddings.word_embeddings", .layers = "encoder.layer", .default_context = 512};
 
 constexpr auto kFamilies = std::to_array<Family>({
     {"llama", "llama", describe_llama},
@@ -21,6 +32,12 @@ constexpr auto kFamilies = std::to_array<Family>({
     {"qwen2", "qwen2", describe_qwen2},
     {"qwen3", "qwen3", describe_qwen3},
     {"qwen3moe", "qwen3_moe", describe_qwen3_moe},
+    {"gemma3", "gemma3_text", describe_gemma3, kGemma},
+    {"", "gemma3", describe_gemma3, kGemma},
+    {"gemma4", "gemma4_text", describe_gemma4, kGemma},
+    {"", "gemma4", describe_gemma4, kGemma},
+    {"gpt2", "gpt2", describe_gpt2, kGpt2},
+    {"bert", "bert", describe_bert, kBert},
 });
 
 }  // namespace
@@ -31,7 +48,7 @@ Network describe_network(const Checkpoint& checkpoint, const Format* quantize) {
   for (const Family& family : kFamilies) {
     const std::string_view name = settings.is_gguf() ? family.gguf : family.hf;
     if (name == settings.architecture()) {
-      Builder builder(checkpoint, quantize);
+      Builder builder(checkpoint, quantize, family.dialect);
       family.describe(builder);
       return std::move(builder.network());
     }

@@ -13,13 +13,18 @@ namespace {
 constexpr double kTurn = 2 * std::numbers::pi;
 
 /// The scaling settings, which config.json has under `rope_scaling`, or since transformers 5 under `rope_parameters`.
+/// Only the latter can scale sliding layers.
 class Scaling {
  public:
-  explicit Scaling(const Settings& settings)
-      : settings_(&settings), section_(settings.has({"", "rope_scaling"}) ? "rope_scaling." : "rope_parameters.") {}
+  Scaling(const Settings& settings, RotaryLayers layers)
+      : settings_(&settings),
+        sliding_(layers == RotaryLayers::sliding),
+        parameters_(parameters_of(layers)),
+        section_(!sliding_ && settings.has({"", "rope_scaling"}) ? "rope_scaling." : parameters_) {}
 
+  [[nodiscard]] bool sliding() const { return sliding_; }
   [[nodiscard]] Name key(const std::string& gguf, const std::string& hf) const {
-    return {gguf.empty() ? "" : "rope.scaling." + gguf, section_ + hf};
+    return {gguf.empty() || sliding_ ? "" : "rope.scaling." + gguf, section_ + hf};
   }
   [[nodiscard]] std::optional<double> real(const std::string& gguf, const std::string& hf) const {
     return settings_->real(key(gguf, hf));
@@ -38,14 +43,27 @@ class Scaling {
   }
   /// A setting that older configs keep at the top level.
   [[nodiscard]] std::optional<double> moved(const std::string& gguf, const std::string& hf) const {
-    for (const std::string& section : {section_, std::string(), std::string("rope_parameters.")}) {
+    for (const std::string& section : {section_, std::string(), parameters_}) {
       if (const auto value = settings_->real({gguf, section + hf})) return value;
     }
     return {};
   }
 
+  [[nodiscard]] std::optional<double> base() const {
+    if (!sliding_) return moved("rope.freq_base", "rope_theta");
+    const std::optional<double> value = real("", "rope_theta");
+    return value ? value : settings_->real({"rope.freq_base_swa", "rope_local_base_freq"});
+  }
+
  private:
+  static std::string parameters_of(RotaryLayers layers) {
+    if (layers == RotaryLayers::all) return "rope_parameters.";
+    return layers == RotaryLayers::global ? "rope_parameters.full_attention." : "rope_parameters.sliding_attention.";
+  }
+
   const Settings* settings_;
+  bool sliding_;
+  std::string parameters_;
   std::string section_;
 };
 
@@ -94,7 +112,7 @@ double scale_yarn(Builder& model, const Scaling& scaling, double base, std::vect
 }
 
 int64_t rotated_pairs(const Settings& settings, const Scaling& scaling, int64_t head_dim) {
-  const Name key{"rope.dimension_count", "partial_rotary_factor"};
+  const Name key{scaling.sliding() ? "rope.dimension_count_swa" : "rope.dimension_count", "partial_rotary_factor"};
   const double share = std::min(scaling.moved("", key.hf).value_or(1), 2.0);
   const int64_t dims = settings.count({key.gguf, ""}, std::max<int64_t>(1, share * static_cast<double>(head_dim)));
   if (dims % 2 != 0 || dims > head_dim) {
@@ -103,35 +121,48 @@ int64_t rotated_pairs(const Settings& settings, const Scaling& scaling, int64_t 
   return dims / 2;
 }
 
+/// Pairs and frequencies are those of the whole head, but only a share of the pairs turn.
+void scale_proportional(const Scaling& scaling, std::vector<double>& frequencies) {
+  const double factor = scaling.real("", "factor").value_or(1);
+  const double turning =
+      scaling.moved("", "partial_rotary_factor").value_or(1) * static_cast<double>(frequencies.size());
+  for (size_t i = 0; i < frequencies.size(); ++i) {
+    frequencies[i] = static_cast<double>(i + 1) <= turning ? frequencies[i] / factor : 0;
+  }
+}
+
 }  // namespace
 
-Rotary read_rotary(Builder& model, int64_t head_dim, double default_base) {
+Rotary read_rotary(Builder& model, int64_t head_dim, double default_base, RotaryLayers layers) {
   const Settings& settings = model.settings();
-  const Scaling scaling(settings);
-  const double base = scaling.moved("rope.freq_base", "rope_theta").value_or(default_base);
-  const int64_t pairs = rotated_pairs(settings, scaling, head_dim);
+  const Scaling scaling(settings, layers);
+  const std::string kind = settings.string(scaling.kind_key()).value_or("");
+  const double base = scaling.base().value_or(default_base);
+  const int64_t pairs = kind == "proportional" ? head_dim / 2 : rotated_pairs(settings, scaling, head_dim);
   std::vector<double> frequencies(pairs);
   for (int64_t i = 0; i < pairs; ++i) {
     frequencies[i] = std::pow(base, -static_cast<double>(i) / static_cast<double>(pairs));
   }
-  // GGUF keeps llama3 scaling only as its result.
-  if (const Name name{"rope_freqs.weight", ""}; settings.is_gguf() && model.has(name)) {
+  // GGUF keeps llama3 and proportional scaling only as their result.
+  if (const Name name{"/rope_freqs.weight", ""}; settings.is_gguf() && !scaling.sliding() && model.has(name)) {
     const std::vector<float> divisors = model.tensor(name, {pairs}).to_floats();
     for (int64_t i = 0; i < pairs; ++i) frequencies[i] /= divisors[i];
   }
 
   double magnitude = 1;
-  const std::string kind = settings.string(scaling.kind_key()).value_or("");
   if (kind == "linear" || (kind.empty() && settings.is_gguf())) {
     const double old_factor = settings.real({"rope.scale_linear", ""}).value_or(1);
     const double factor = kind.empty() ? scaling.real("factor", "").value_or(old_factor) : scaling.factor();
     for (double& frequency : frequencies) frequency /= factor;
   } else if (kind == "llama3") {
     scale_llama3(scaling, frequencies);
+  } else if (kind == "proportional") {
+    scale_proportional(scaling, frequencies);
   } else if (kind == "yarn") {
     magnitude = scale_yarn(model, scaling, base, frequencies);
   } else if (!kind.empty() && kind != "default" && kind != "none") {
-    settings.refuse(scaling.kind_key(), fmt::format("is '{}'; only linear, llama3 and yarn are supported", kind),
+    settings.refuse(scaling.kind_key(),
+                    fmt::format("is '{}'; only linear, llama3, proportional and yarn are supported", kind),
                     ErrorKind::unsupported);
   }
   magnitude *= settings.real({"rope.scaling.attn_factor", ""}).value_or(1);

@@ -13,7 +13,10 @@ struct Rotary {
   float magnitude = 1;
 };
 
+/// Gemma has separate settings for its two kinds of layer.
+enum class RotaryLayers { all, global, sliding };
+
 /// Pairs are (i, i + d/2) unless the config says otherwise. YaRN also extends the network's context.
-Rotary read_rotary(Builder& model, int64_t head_dim, double default_base);
+Rotary read_rotary(Builder& model, int64_t head_dim, double default_base, RotaryLayers layers = RotaryLayers::all);
 
 }  // namespace bitmill

@@ -13,6 +13,17 @@ namespace {
 // Far above any real size, and small enough that a product of two cannot overflow.
 constexpr int64_t kMaxCount = int64_t{1} << 30;
 
+const Json* descend(const Json* node, const std::string& key) {
+  for (size_t first = 0; first <= key.size();) {
+    const size_t dot = std::min(key.find('.', first), key.size());
+    const auto child = node->find(key.substr(first, dot - first));
+    if (child == node->end() || child->is_null()) return nullptr;
+    node = &*child;
+    first = dot + 1;
+  }
+  return node;
+}
+
 }  // namespace
 
 Settings::Settings(const Checkpoint& checkpoint) : checkpoint_(&checkpoint) {
@@ -22,16 +33,26 @@ Settings::Settings(const Checkpoint& checkpoint) : checkpoint_(&checkpoint) {
     fail(ErrorKind::bad_file, "{} is not a model: it has no {}", checkpoint.path().string(),
          is_gguf() ? "general.architecture" : "config.json with a model_type");
   }
+  text_config_ = find_json("text_config");
 }
 
 Settings Settings::of_layer(int64_t layer) const {
   Settings result = *this;
   result.layer_ = layer;
+  result.layer_config_ = nullptr;
+  for (int digits = 1; digits <= 3 && result.layer_config_ == nullptr; ++digits) {  // keys are padded with zeros
+    result.layer_config_ = find_json(fmt::format("per_layer_config.{:0{}}", layer, digits));
+  }
   return result;
 }
 
 bool Settings::has(const Name& key) const {
   return is_gguf() ? checkpoint_->metadata().contains(full_key(key)) : find_json(key.hf) != nullptr;
+}
+
+bool Settings::is_list(const Name& key) const {
+  return has(key) &&
+         (is_gguf() ? checkpoint_->metadata().find(full_key(key))->is_array : find_json(key.hf)->is_array());
 }
 
 std::optional<int64_t> Settings::integer(const Name& key) const {
@@ -51,6 +72,10 @@ int64_t Settings::count(const Name& key, std::optional<int64_t> fallback) const 
   if (!value) refuse(key, "is missing");
   if (*value < 1 || *value > kMaxCount) refuse(key, fmt::format("is {}, outside 1 to {}", *value, kMaxCount));
   return *value;
+}
+
+int64_t Settings::count_or_zero(const Name& key, int64_t fallback) const {
+  return integer(key).value_or(fallback) == 0 ? 0 : count(key, fallback);
 }
 
 std::optional<double> Settings::real(const Name& key) const {
@@ -93,15 +118,10 @@ void Settings::refuse(const Name& key, const std::string& problem, ErrorKind kin
 std::string Settings::full_key(const Name& key) const { return is_gguf() ? architecture_ + "." + key.gguf : key.hf; }
 
 const Json* Settings::find_json(const std::string& key) const {
-  const Json* node = &checkpoint_->config();
-  for (size_t first = 0; first <= key.size();) {
-    const size_t dot = std::min(key.find('.', first), key.size());
-    const auto child = node->find(key.substr(first, dot - first));
-    if (child == node->end() || child->is_null()) return nullptr;
-    node = &*child;
-    first = dot + 1;
+  for (const Json* section : {layer_config_, text_config_, &checkpoint_->config()}) {
+    if (const Json* value = section != nullptr ? descend(section, key) : nullptr) return value;
   }
-  return node;
+  return nullptr;
 }
 
 const Json* Settings::find_value(const Name& key) const {

@@ -17,6 +17,7 @@ struct Name {
 };
 
 /// A key that is absent or null reads as nothing; one of the wrong type or out of range is a `bad_file` error.
+/// In config.json, the layer's entry in `per_layer_config` comes first, then `text_config`, then the top level.
 class Settings {
  public:
   explicit Settings(const Checkpoint& checkpoint);
@@ -28,9 +29,11 @@ class Settings {
   [[nodiscard]] Settings of_layer(int64_t layer) const;
 
   [[nodiscard]] bool has(const Name& key) const;
+  [[nodiscard]] bool is_list(const Name& key) const;
   [[nodiscard]] std::optional<int64_t> integer(const Name& key) const;
   /// A positive integer, which must be there unless it has a fallback.
   [[nodiscard]] int64_t count(const Name& key, std::optional<int64_t> fallback = {}) const;
+  [[nodiscard]] int64_t count_or_zero(const Name& key, int64_t fallback = 0) const;
   /// A positive, finite number.
   [[nodiscard]] std::optional<double> real(const Name& key) const;
   [[nodiscard]] std::optional<bool> boolean(const Name& key) const;
@@ -49,6 +52,8 @@ class Settings {
 
   const Checkpoint* checkpoint_;
   std::string architecture_;
+  const Json* text_config_ = nullptr;
+  const Json* layer_config_ = nullptr;
   int64_t layer_ = 0;
 };
 

@@ -2,6 +2,7 @@
 #include "models/weight_store.h"
 
 #include <algorithm>
+#include <cstring>
 #include <mutex>
 #include <utility>
 
@@ -22,6 +23,23 @@ constexpr int kUploadsAtOnce = 2;
   fail(files_fault ? ErrorKind::bad_file : error.kind(), "{}: {}", name, error.what());
 }
 
+OwnedMatrix transpose(const Matrix& source) {
+  OwnedMatrix result{source, std::make_unique_for_overwrite<std::byte[]>(source.bytes())};
+  std::swap(result.matrix.rows, result.matrix.cols);
+  result.matrix.streams[0] = result.storage.get();
+  const int64_t size = source.row_bytes(0) / source.cols;
+  constexpr int64_t kBand = 32;  // rows, so that each cache line of the source is fetched once
+  for (int64_t first = 0; first < source.rows; first += kBand) {
+    for (int64_t col = 0; col < source.cols; ++col) {
+      for (int64_t row = first; row < std::min(first + kBand, source.rows); ++row) {
+        std::memcpy(&result.storage[(col * source.rows + row) * size],
+                    source.streams[0] + (row * source.cols + col) * size, size);
+      }
+    }
+  }
+  return result;
+}
+
 }  // namespace
 
 const Format* loaded_format(const Matrix& matrix, const Format* quantize) {
@@ -35,13 +53,17 @@ std::string memory_text(int64_t bytes) {
   return mebibytes < 1024 ? fmt::format("{:.1f} MiB", mebibytes) : fmt::format("{:.2f} GiB", mebibytes / 1024);
 }
 
-WeightId WeightStore::add(std::string name, WeightSource source, const Format* quantize) {
+WeightId WeightStore::add(std::string name, WeightSource source, const Format* quantize, bool transposed) {
   int64_t bytes = 0;
   for (Matrix part : source.parts) {
+    if (transposed && !part.format->is_dense()) {
+      fail(ErrorKind::unsupported, "{} is both quantized and stored as [inputs, outputs]", name);
+    }
+    if (transposed) std::swap(part.rows, part.cols);
     part.format = loaded_format(part, quantize);
     bytes += part.bytes();
   }
-  entries_.push_back({std::move(name), std::move(source), quantize, bytes});
+  entries_.push_back({std::move(name), std::move(source), quantize, transposed, bytes});
   return {entries_.size() - 1};
 }
 
@@ -89,14 +111,17 @@ void WeightStore::load(const Checkpoint& checkpoint, Device& device, const LoadO
 void WeightStore::prepare(Entry& entry, const Checkpoint& checkpoint, Device& device, int threads) try {
   WeightSource source = std::move(entry.source);
   source.consumed = [&checkpoint](const Matrix& matrix) { checkpoint.release(matrix); };
-  std::vector<OwnedMatrix> quantized;
+  std::vector<OwnedMatrix> copies;
+  const auto replace = [&](Matrix& part, OwnedMatrix copy) {
+    checkpoint.release(std::exchange(part, copy.matrix));
+    copies.push_back(std::move(copy));
+  };
   for (Matrix& part : source.parts) {
+    if (entry.transposed) replace(part, transpose(part));
     const Format* format = loaded_format(part, entry.quantize);
-    if (format == part.format) continue;
-    quantized.push_back(quantize(part, *format, threads));
-    checkpoint.release(std::exchange(part, quantized.back().matrix));
+    if (format != part.format) replace(part, quantize(part, *format, threads));
   }
-  source.mapped = quantized.empty();
+  source.mapped = copies.empty();
   entry.weights = device.prepare(source);
 } catch (const Error& error) {
   blame(entry.name, error);

@@ -33,7 +33,8 @@ struct LoadOptions {
 class WeightStore {
  public:
   /// `name` is for errors. With `quantize`, the float parts become that format, or the nearest that fits their width.
-  WeightId add(std::string name, WeightSource source, const Format* quantize);
+  /// `transposed` parts are [K, N], and are turned at load.
+  WeightId add(std::string name, WeightSource source, const Format* quantize, bool transposed = false);
   VectorId add(std::span<const float> values);
 
   /// What the weights take on a device, but for the back end's padding.
@@ -49,6 +50,7 @@ class WeightStore {
     std::string name;
     WeightSource source;
     const Format* quantize = nullptr;
+    bool transposed = false;
     int64_t bytes = 0;
     std::unique_ptr<Weights> weights;
   };

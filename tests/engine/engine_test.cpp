@@ -50,14 +50,16 @@ Answer generate(Engine& engine, const Request& request) {
 
 class EngineTest : public testing::Test {
  protected:
-  EngineTest() { network_.weights.load(checkpoint_, device_, {.threads = 1}); }
+  explicit EngineTest(int window = 0) : files_(window) { network_.weights.load(checkpoint_, device_, {.threads = 1}); }
 
   WatchedDevice::State& device() { return device_.state(); }
   Engine make_engine(int64_t context = 128, int64_t slots = 1) { return {device_, network_, {context, slots}}; }
 
   /// The greedy answer, from the logits of the whole text so far for each token.
   Tokens recomputed(Tokens text, int count) {
-    Engine engine = make_engine();
+    const int64_t step_rows = std::exchange(device().step_rows, 256);  // one step, and so no ring
+    Engine engine = make_engine(256);
+    device().step_rows = step_rows;
     for (int i = 0; i < count; ++i) {
       int32_t best = 0;
       engine.score(text, INT64_MAX, [&](int64_t, std::span<const float> logits) {
@@ -190,6 +192,41 @@ TEST_F(EngineTest, StepsShrinkUntilTheirActivationsAreModest) {
   device().step_rows = 1 << 20;     // would take 640 MiB
   device().free_bytes = 720 << 20;  // the cache takes 512
   EXPECT_EQ(make_engine(1 << 20).context(), 1 << 20);
+}
+
+/// With steps of 16 rows, the sliding layer has a ring of 96 tokens.
+class WindowTest : public EngineTest {
+ protected:
+  WindowTest() : EngineTest(40) {}
+};
+
+TEST_F(WindowTest, SequencesKeepTheirAnswersAsTheirRingsWrap) {
+  const std::vector<Tokens> prompts{prompt_of(93, 1), prompt_of(205, 2)};
+  Engine engine = make_engine(256, 2);
+  for (int64_t slot = 0; slot < 2; ++slot) engine.start(slot, {prompts[slot], 6});
+  Answers answers = finish(engine);
+  for (int64_t slot = 0; slot < 2; ++slot) EXPECT_EQ(answers[slot].tokens, recomputed(prompts[slot], 6)) << slot;
+}
+
+TEST_F(WindowTest, APrefixIsReusedOnlyWhileTheRingHoldsItsWindow) {
+  // 200 tokens end in page 6, so the ring starts at position 128: the window of position 167.
+  for (const auto [shared, reused] : {std::pair{167, 167}, {166, 0}, {20, 0}}) {
+    Engine engine = make_engine(256);
+    Tokens prompt = prompt_of(200, 3);
+    generate(engine, {prompt, 1});
+    prompt.resize(shared + 2);
+    prompt[shared] = (prompt[shared] + 1) % RandomLlama::kVocab;
+    EXPECT_EQ(engine.start(0, {prompt, 3}), reused);
+    EXPECT_EQ(finish(engine)[0].tokens, recomputed(prompt, 3));
+  }
+}
+
+TEST_F(WindowTest, OnlyTheGlobalLayerGrowsWithTheContext) {
+  constexpr int64_t kLayerBytes = int64_t{RandomLlama::kContext} * 2 * RandomLlama::kHidden * sizeof(float);
+  device().free_bytes = kLayerBytes * 11 / 10;
+  const Engine engine = make_engine(RandomLlama::kContext);
+  EXPECT_GT(device().free_bytes, 0);
+  EXPECT_LT(device().free_bytes, kLayerBytes / 10);
 }
 
 }  // namespace

@@ -20,7 +20,8 @@ class RandomLlama {
   static constexpr int kLayers = 2;
   static constexpr int kContext = 1 << 16;
 
-  RandomLlama() {
+  /// With a `window`, the first layer slides.
+  explicit RandomLlama(int window = 0) {
     add("model.embed_tokens", {kVocab, kHidden});
     add("lm_head", {kVocab, kHidden});
     add("model.norm", {kHidden});
@@ -34,8 +35,9 @@ class RandomLlama {
     create_directories(folder_);
     std::ofstream(folder_ / "config.json") << fmt::format(
         R"({{"model_type": "llama", "hidden_size": {0}, "intermediate_size": {0}, "num_attention_heads": 2,
-             "num_hidden_layers": {1}, "max_position_embeddings": {2}}})",
-        kHidden, kLayers, kContext);
+             "num_hidden_layers": {1}, "max_position_embeddings": {2}, "sliding_window": {3},
+             "layer_types": ["{4}_attention", "full_attention"]}})",
+        kHidden, kLayers, kContext, window, window > 0 ? "sliding" : "full");
     std::ofstream file(folder_ / "model.safetensors", std::ios::binary);
     const int64_t length = std::ssize(header_);
     file.write(reinterpret_cast<const char*>(&length), sizeof(length)) << header_;

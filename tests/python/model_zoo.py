@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import snapshot_download
 from tiny_gguf import decode_gguf, gguf_tensors, write_gguf
 from tiny_mlx import decode_mlx, write_mlx
 from tiny_models import Oracle, config_of, read_weights, write_published, write_weights
@@ -38,6 +39,16 @@ def logits(bitmill, model, ids, *options):
     output = model.parent / "logits.npy"
     bitmill("logits", model, "--ids", ",".join(map(str, ids)), "-o", output, *options)
     return np.load(output)
+
+
+def download(repo, folder):
+    """A published model, linked into `folder` so that nothing is written beside the cached files."""
+    try:
+        snapshot = snapshot_download(repo, allow_patterns=["*.json", "model.safetensors"], ignore_patterns="onnx/*")
+    except OSError as error:
+        pytest.skip(f"cannot download {repo}: {error}")
+    (folder / "model").symlink_to(snapshot)
+    return folder / "model"
 
 
 def make_example(folder, family, kind, mlx_scheme=None, **changes):

@@ -20,7 +20,12 @@ def test_sizes_and_memory(bitmill, tmp_path):
         name: array.shape for name, array in weights.items()
     }
     rope = 256  # the frequencies, padded
-    assert found["memory"] == {"weight_bytes": size + rope, "kv_bytes_per_token": 2 * WIDTH * 2, "context": CONTEXT}
+    assert found["memory"] == {
+        "weight_bytes": size + rope,
+        "kv_bytes_per_token": 2 * WIDTH * 2,
+        "context": CONTEXT,
+        "kv_bytes": 2 * WIDTH * 2 * CONTEXT,
+    }
 
     smaller = report(bitmill, tmp_path, "--quantize", "Q8_0", "-c", 16)["memory"]
     assert smaller["context"] == 16

@@ -11,8 +11,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
-from model_zoo import TOLERANCE, logits, make_example, on_every_device
+from model_zoo import TOLERANCE, download, logits, make_example, on_every_device
 from tiny_models import END, TOKENS, Oracle
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -123,16 +122,12 @@ def test_bench_needs_no_tokenizer(bitmill, tiny, tmp_path, device):
 
 
 def test_the_model_of_make_run(bitmill, tmp_path):
-    try:
-        folder = snapshot_download(SMOLLM, allow_patterns=["*.json", "*.safetensors"])
-    except OSError as error:
-        pytest.skip(f"cannot download {SMOLLM}: {error}")
+    folder = download(SMOLLM, tmp_path)
     question = "What is the capital of France?"
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     messages = [{"role": "user", "content": question}]
     ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
     expected = Oracle(folder).logits(ids)
-    (tmp_path / "model").symlink_to(folder)
-    actual = logits(bitmill, tmp_path / "model", ids)
+    actual = logits(bitmill, folder, ids)
     assert np.linalg.norm(actual - expected) / np.linalg.norm(expected) < TOLERANCE["cuda"]  # no int8 with bf16 weights
     assert "Paris" in bitmill("run", SMOLLM, "-p", question, "--temp", 0, "-n", 12)

@@ -107,6 +107,11 @@ def write_gguf(path, config, tensors, mix, named=None, **writer_options):
     writer = gguf.GGUFWriter(path, named or gguf.MODEL_ARCH_NAMES[architecture(config)], **writer_options)
     add_settings(writer, config)
     add_tokenizer(writer)
+    finish_gguf(writer, tensors, mix)
+    return path
+
+
+def finish_gguf(writer, tensors, mix):
     random = np.random.default_rng(0)
     for name, array in tensors.items():
         kind = type_of(mix, name, array)
@@ -117,12 +122,21 @@ def write_gguf(path, config, tensors, mix, named=None, **writer_options):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path
+
+
+def read_gguf(path):
+    return {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(path).tensors}
+
+
+def gguf_names(family, layers, names):
+    """For a family whose tensors map one to one."""
+    table = gguf.get_tensor_name_map(family, layers)
+    return {name: table.get_name(name, try_suffixes=(".weight", ".bias")) for name in names}
 
 
 def decode_gguf(path, config, names):
     """The file's weights under the given Hugging Face names."""
-    stored = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(path).tensors}
+    stored = read_gguf(path)
     weights = {}
     for name, target, expert in places(config, names):
         array = stored[target] if expert is None else stored[target][expert]

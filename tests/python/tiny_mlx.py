@@ -32,6 +32,8 @@ def decode_mlx(folder, names):
         return mx.dequantize(stored[name], *scales, **scheme, dtype=mx.float32)
 
     def weight(name):
+        if fused := re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", name):
+            return mx.concatenate([decode(f"{fused[1]}.switch_glu.{r}_proj.weight") for r in fused[2].split("_")], 1)
         expert = re.fullmatch(r"(.*)\.experts\.(\d+)\.(\w+)\.weight", name)
         if not expert:
             return decode(name)

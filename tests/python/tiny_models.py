@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+torch.set_num_threads(1)  # on models this small, more threads only wait for each other
 
 SPECIAL = ["<|start|>", "<|end|>"]
 TOKENS = sorted(pre_tokenizers.ByteLevel.alphabet()) + SPECIAL + ["th"]
@@ -66,15 +67,19 @@ def write_tokenizer(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def write_random(folder, config, dtype=torch.bfloat16, **save_options):
+def randomize(model):
     """Every layer has unit gain and every norm and bias is random, so that a mistake anywhere moves the logits."""
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**json_copy(config)))
     for name, weight in model.named_parameters():
         if weight.dim() == 1:
-            weight.data.normal_(1 if "norm" in name else 0, 0.25)
+            weight.data.normal_(1 if "norm" in name.lower() or "ln_" in name else 0, 0.25)
         else:
             weight.data.normal_(0, weight.shape[-1] ** -0.5)
+
+
+def write_random(folder, config, dtype=torch.bfloat16, fill=randomize, **save_options):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**json_copy(config)))
+    fill(model)
     model.to(dtype).save_pretrained(folder, **save_options)
     write_tokenizer(folder)
     return folder
@@ -84,9 +89,9 @@ def json_copy(value):
     return json.loads(json.dumps(value))
 
 
-def write_published(folder, config, dtype=torch.bfloat16):
+def write_published(folder, config, dtype=torch.bfloat16, fill=randomize):
     """With config.json as published models have it, from before transformers 5 moved the RoPE settings."""
-    write_random(folder, config, dtype)
+    write_random(folder, config, dtype, fill)
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 
@@ -105,6 +110,8 @@ def write_weights(folder, config, weights):
 class Oracle:
     """transformers in float32 on the weights in a folder."""
 
+    USED_EXPERTS = "num_experts_per_tok"
+
     def __init__(self, folder):
         self.model, report = transformers.AutoModelForCausalLM.from_pretrained(
             folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
@@ -116,13 +123,16 @@ class Oracle:
     def logits(self, ids):
         return self.model(torch.tensor([list(ids)])).logits[0].numpy()
 
+    def router_scores(self, ids):
+        return self.model(torch.tensor([ids]), output_router_logits=True).router_logits
+
     @torch.no_grad()
     def first_near_tie(self, ids):
         """The first position at which a router almost picks another expert, or None."""
-        used = getattr(self.model.config, "num_experts_per_tok", None)
+        used = getattr(self.model.config, self.USED_EXPERTS, None)
         if used is None:
             return None
-        scores = torch.stack(self.model(torch.tensor([ids]), output_router_logits=True).router_logits)
+        scores = torch.stack(self.router_scores(ids))
         ranked = scores.sort(descending=True).values
         close = ((ranked[..., used - 1] - ranked[..., used]) < 0.12 * scores.std()).any(dim=0)
         return int(close.nonzero()[0]) if close.any() else None

@@ -5,10 +5,11 @@ namespace bitmill {
 namespace {
 
 AttentionConfig read_llama_attention(Builder& model, double default_rope_base) {
-  AttentionConfig attention = read_attention_config(model, default_rope_base);
+  AttentionConfig config{.heads = read_heads(model)};
+  config.rotary = read_rotary(model, config.heads.dim, default_rope_base);
   // Conversion to GGUF interleaves the two halves of each head of Q and K.
-  if (model.settings().is_gguf()) attention.rotary.adjacent = true;
-  return attention;
+  if (model.settings().is_gguf()) config.rotary.adjacent = true;
+  return config;
 }
 
 }  // namespace
@@ -19,24 +20,28 @@ void describe_llama(Builder& model) {
     describe_mixtral(model);
     return;
   }
-  AttentionConfig attention = read_llama_attention(model, 1e4);
+  AttentionConfig config = read_llama_attention(model, 1e4);
   model.for_each_layer([&](int64_t) {
-    attention.window = read_window(settings, settings.architecture() == "mistral");
-    model.add(attention_block(model, attention));
-    model.add(mlp_block(model));
+    config.heads = read_heads(model, {.dim = config.heads.dim}, {});  // pruned models vary the counts by layer
+    config.window = read_window(settings, settings.architecture() == "mistral");
+    model.add(residual(attention(model, config)));
+    model.add(residual(gated_mlp(model, read_mlp_config(model))));
   });
+  read_head(model);
 }
 
 void describe_mixtral(Builder& model) {
   const Settings& settings = model.settings();
-  AttentionConfig attention = read_llama_attention(model, 1e6);
+  AttentionConfig config = read_llama_attention(model, 1e6);
   model.for_each_layer([&](int64_t) {
-    attention.window = read_window(settings, true);
-    model.add(attention_block(model, attention));
-    model.add(expert_block(model, {.experts = settings.count({"expert_count", "num_local_experts"}),
-                                   .width = settings.count({"feed_forward_length", "intermediate_size"}),
-                                   .module = "block_sparse_moe"}));
+    config.window = read_window(settings, true);
+    model.add(residual(attention(model, config)));
+    // transformers 5 calls every expert block "mlp".
+    const RouterConfig router{.experts = settings.count({"expert_count", "num_local_experts"}),
+                              .module = model.has({"", "mlp.gate.weight"}) ? "mlp." : "block_sparse_moe."};
+    model.add(residual(expert_mlp(model, read_mlp_config(model), router)));
   });
+  read_head(model);
 }
 
 }  // namespace bitmill

@@ -1,0 +1,48 @@
+// LayerNorm is an op of its own: a matmul can fuse only RMSNorm.
+#include "models/layer_norm_blocks.h"
+
+namespace bitmill {
+
+LayerNorm::LayerNorm(Builder& model, const Name& name, double eps) : eps_(static_cast<float>(eps)) {
+  const bool from_tensorflow = model.has(name + ".gamma");
+  weight_ = model.vector(name + (from_tensorflow ? ".gamma" : ".weight"), model.hidden());
+  bias_ = model.vector(name + (from_tensorflow ? ".beta" : ".bias"), model.hidden());
+}
+
+void LayerNorm::emit(Graph& graph, const Tensor& x, const Tensor& y) const {
+  graph.add(Norm{.x = x, .y = y, .weight = graph[weight_], .bias = graph[bias_], .eps = eps_, .centered = true});
+}
+
+Block LayerNorm::in_place() const {
+  return {[norm = *this](Graph& g, const Tensor& x) { norm.emit(g, x, x); }};
+}
+
+Block LayerNorm::before(const Branch& branch) const {
+  const auto both = [norm = *this, inner = branch.emit](Graph& g, const Tensor& x) {
+    const Tensor normalized = g.activation(x.rows, x.cols);
+    norm.emit(g, x, normalized);
+    inner(g, normalized, {x, true});
+  };
+  return {both, branch.reach};
+}
+
+Block learned_positions(Builder& model, const Name& table, VectorId offset) {
+  model.network().context_is_limit = true;
+  const WeightId rows = model.linear({{table, model.network().context}}, model.hidden(), {.quantizable = false}).weight;
+  return {[=](Graph& g, const Tensor& x) {
+    const Tensor positions = g.activation(x.rows, x.cols);
+    g.add(Embed{.table = g[rows], .ids = g.step().batch.positions, .y = positions});
+    g.add(Elementwise{.a = x, .c = positions, .y = x});
+    if (offset) g.add(Elementwise{.a = x, .c = g[offset], .y = x});
+  }};
+}
+
+Branch plain_mlp(const Linear& up, Activation activation, const Linear& down) {
+  return {[=](Graph& g, const Tensor& x, const Output& out) {
+    const Tensor inner = g.activation(x.rows, up.outputs);
+    g.add(Matmul{.x = x, .w = g[up.weight], .y = inner, .bias = g[up.bias], .activation = activation});
+    g.add(Matmul{.x = inner, .w = g[down.weight], .y = out.y, .bias = g[down.bias], .accumulate = out.accumulate});
+  }};
+}
+
+}  // namespace bitmill

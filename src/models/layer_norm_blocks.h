@@ -1,0 +1,31 @@
+// The blocks of the models from before RMSNorm and RoPE: LayerNorm, learned positions, and an MLP with no gate.
+#pragma once
+
+#include "models/blocks.h"
+
+namespace bitmill {
+
+class LayerNorm {
+ public:
+  LayerNorm(Builder& model, const Name& name, double eps);
+
+  /// x = norm(x)
+  [[nodiscard]] Block in_place() const;
+  /// x += branch(norm(x))
+  [[nodiscard]] Block before(const Branch& branch) const;
+
+ private:
+  void emit(Graph& graph, const Tensor& x, const Tensor& y) const;
+
+  VectorId weight_;
+  VectorId bias_;
+  float eps_;
+};
+
+/// x += table[position] + offset, which is optional. The table's rows limit the context.
+Block learned_positions(Builder& model, const Name& table, VectorId offset = {});
+
+/// down(activation(up(x)))
+Branch plain_mlp(const Linear& up, Activation activation, const Linear& down);
+
+}  // namespace bitmill
