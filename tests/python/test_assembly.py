@@ -24,6 +24,15 @@ def complaints(path, target):
     return [f"{path.name}: {line}" for line in lines]
 
 
+def complaints_of_many(paths, target):
+    """Starting ptxas takes as long as a small kernel, so they go in as one module, and singly only if that fails."""
+    parts = [path.read_text().split(".visible .entry ") for path in paths]
+    module = paths[0].with_suffix(".many.ptx")
+    module.write_text(parts[0][0] + "".join(f".visible .entry k{i}_{body}" for i, (_, body) in enumerate(parts)))
+    together = complaints(module, target)
+    return together and together + [line for path in paths for line in complaints(path, target)]
+
+
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
 def test_kernels_assemble_cleanly(bitmill, tmp_path, target):
     bitmill("kernels", "--target", target, "-o", tmp_path)
@@ -31,7 +40,8 @@ def test_kernels_assemble_cleanly(bitmill, tmp_path, target):
     families = {path.name.split("-")[0] for path in paths}
     assert {"streaming_matmul", "tiled_matmul", "file_matvec", "decode_attention", "flash_attention"} <= families
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        found = [line for lines in pool.map(lambda path: complaints(path, target), paths) for line in lines]
+        batches = [paths[first : first + 20] for first in range(0, len(paths), 20)]
+        found = [line for lines in pool.map(lambda batch: complaints_of_many(batch, target), batches) for line in lines]
     assert not found, "\n".join(found)
 
 
@@ -47,4 +57,5 @@ def test_a_damaged_kernel_is_noticed(bitmill, tmp_path, pattern, replacement, ex
     bitmill("kernels", "--target", "sm_90a", "-o", tmp_path, "--filter", "attention/prefill/,d128/f32/norms/")
     path = next(tmp_path.glob("flash_attention_wgmma-*.ptx"))
     path.write_text(re.sub(pattern, replacement, path.read_text()))
-    assert any(expected in line for line in complaints(path, "sm_90a"))
+    found = complaints_of_many(sorted(tmp_path.glob("*.ptx")), "sm_90a")
+    assert any(line.startswith(path.name) and expected in line for line in found)
