@@ -113,7 +113,7 @@ int64_t Engine::start(int64_t slot, Request request) {
   Slot& s = slots_.at(slot);
   const int64_t length = std::ssize(request.prompt);
   // The last token is always fed again, for its logits.
-  stop(slot, std::min(std::ranges::mismatch(s.tokens, request.prompt).in1 - s.tokens.begin(), length - 1));
+  stop(slot, std::min<int64_t>(std::ranges::mismatch(s.tokens, request.prompt).in1 - s.tokens.begin(), length - 1));
   if (request.max_tokens == 0) return s.fed;
   s.tokens = std::exchange(request.prompt, {});
   s.end = length + std::min(request.max_tokens, context_ - length);
@@ -126,7 +126,7 @@ void Engine::stop(int64_t slot, int64_t keep) {
   Slot& s = slots_.at(slot);
   ++s.requests;
   s.end = 0;
-  s.fed = std::min({s.fed, std::ssize(s.tokens), keep});
+  s.fed = std::min<int64_t>({s.fed, std::ssize(s.tokens), keep});
   if (s.overwritten > std::max<int64_t>(s.fed - window_ + 1, 0)) s.fed = s.overwritten = 0;
   s.tokens.resize(s.fed);
   pool_.fit(s.pages, s.fed);  // a queued step may still write to these pages, but before any later step does

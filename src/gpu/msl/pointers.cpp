@@ -41,8 +41,8 @@ Pointers find_pointers(const ir::Kernel& kernel) {
   Pointers pointers{std::vector<bool>(kernel.registers.size()), std::vector<bool>(kernel.parameters.size())};
   for (bool grew = true; grew;) {  // more than twice only for a variable in a loop
     grew = false;
-    for (auto inst = kernel.code.rbegin(); inst != kernel.code.rend(); ++inst) {
-      for (const ir::Value& v : pointer_sources(*inst, pointers)) {
+    for (size_t i = kernel.code.size(); i-- > 0;) {
+      for (const ir::Value& v : pointer_sources(kernel.code[i], pointers)) {
         if (v.is_constant() || pointers.has(v)) continue;
         pointers.registers[v.reg] = true;
         grew = true;
