@@ -1,6 +1,11 @@
 // That the Apple matmuls are built for speed, as far as the checker's counts can show it.
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <cstdio>
+#include <tuple>
+#include <utility>
+
 #include "backends/sim/sim_device.h"
 #include "selftest/rig.h"
 
