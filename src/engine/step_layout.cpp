@@ -18,7 +18,8 @@ Tensor words_at(std::byte* metadata, int64_t offset, int64_t rows, int64_t cols)
 
 void list_pages(const Ring& ring, std::span<int32_t> table) {
   for (; !table.empty(); table = table.subspan(std::min<size_t>(ring.pages, table.size()))) {
-    std::iota(table.begin(), table.begin() + std::min(ring.pages, std::ssize(table)), static_cast<int32_t>(ring.first));
+    std::iota(table.begin(), table.begin() + std::min<int64_t>(ring.pages, std::ssize(table)),
+              static_cast<int32_t>(ring.first));
   }
 }
 
