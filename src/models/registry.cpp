@@ -36,6 +36,8 @@ constexpr auto kFamilies = std::to_array<Family>({
     {"", "gemma3", describe_gemma3, kGemma},
     {"gemma4", "gemma4_text", describe_gemma4, kGemma},
     {"", "gemma4", describe_gemma4, kGemma},
+    {"", "gemma4_unified_text", describe_gemma4, kGemma},
+    {"", "gemma4_unified", describe_gemma4, kGemma},
     {"gpt2", "gpt2", describe_gpt2, kGpt2},
     {"bert", "bert", describe_bert, kBert},
 });

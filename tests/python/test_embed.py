@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from llama_cpp_tools import convert, needs_llama_cpp
 from model_zoo import TOLERANCE, download, on_every_device
 from tiny_gguf import add_tokenizer, finish_gguf, gguf_names, read_gguf
 from tiny_models import VOCAB, config_of, randomize, read_weights, write_published, write_tokenizer, write_weights
@@ -161,7 +162,9 @@ def test_the_wrong_kind_of_model(bitmill, tiny, tmp_path, text_file):
     assert "only an encoder" in bitmill.error("embed", decoder, "--file", text_file("a"))
 
 
-def test_published_model(embed, tmp_path):
+@pytest.mark.parametrize("kind", ["hf", pytest.param("gguf", marks=needs_llama_cpp)])
+def test_published_model(embed, tmp_path, kind):
     folder = download("sentence-transformers/all-MiniLM-L6-v2", tmp_path)
+    model = folder if kind == "hf" else convert(folder, tmp_path / "model.gguf")
     lines = ["The cat sits on the mat.", "", "Überraschung: naïve cafés cost $4.50", "A kitten rests on a rug. " * 9]
-    assert largest_error(embed(folder, lines), expected_vectors(folder, lines, normalize=True)) < TOLERANCE["cuda"]
+    assert largest_error(embed(model, lines), expected_vectors(folder, lines, normalize=True)) < TOLERANCE["cuda"]

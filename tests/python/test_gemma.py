@@ -6,9 +6,10 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+from llama_cpp_tools import convert, needs_llama_cpp
 from model_zoo import TOLERANCE, Example, logits, needs_gpu, on_every_device
 from tiny_gemma import CONFIGS, GemmaOracle, make_gemma, randomize_gemma
-from tiny_models import VOCAB, read_weights, write_random, write_weights
+from tiny_models import VOCAB, read_weights, write_published, write_random, write_weights
 from tokenizers import Tokenizer
 
 
@@ -38,6 +39,35 @@ def test_as_transformers_5_saves(bitmill, tmp_path, family):
     folder = write_random(tmp_path / "hf", config, torch.float32, randomize_gemma)
     assert not {"rope_theta", "global_head_dim"} & set(json.loads((folder / "config.json").read_text()))
     Example(folder, GemmaOracle(folder)).check(bitmill, "ref")
+
+
+def test_unified(bitmill, tmp_path):
+    config = CONFIGS["gemma4"] | {"model_type": "gemma4_unified_text"}
+    del config["hidden_size_per_layer_input"]
+    folder = write_published(tmp_path / "hf", config, fill=randomize_gemma)
+    Example(folder, GemmaOracle(folder)).check(bitmill, "ref")
+
+
+def test_defaults_that_published_configs_rely_on(bitmill, tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 6, "sliding_window": 9}
+    config = {"model_type": "gemma3_text", "vocab_size": VOCAB} | sizes
+    folder = write_published(tmp_path / "hf", config, fill=randomize_gemma)
+    Example(folder, GemmaOracle(folder)).check(bitmill, "ref")
+
+
+def test_attention_scale_of_the_27b_gguf(bitmill, tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 62, "head_dim": 16}
+    make_gemma(tmp_path, "gemma3", "F32", **sizes, query_pre_attn_scalar=32 // 4).check(bitmill, "ref", length=12)
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("family", CONFIGS)
+def test_converted_by_llama_cpp(bitmill, tmp_path, family):
+    changes = {"num_hidden_layers": 6, "sliding_window_pattern": 6} if family == "gemma3" else {}
+    example = make_gemma(tmp_path, family, "hf", **changes)
+    actual = logits(bitmill, convert(example.path, tmp_path / "model.gguf"), range(30), "--device", "ref")
+    expected = example.oracle.logits(range(30))[:, : actual.shape[1]]  # the converter drops rows that have no token
+    assert np.linalg.norm(actual - expected) / np.linalg.norm(expected) < TOLERANCE["ref"]
 
 
 @pytest.mark.parametrize("root", ["language_model.model.", "model.language_model."])

@@ -5,6 +5,7 @@ from functools import cache
 import gguf
 import numpy as np
 import pytest
+from llama_cpp_tools import convert, needs_llama_cpp
 from model_zoo import TOLERANCE, Example, download, logits, on_every_device
 from tiny_gguf import add_tokenizer, finish_gguf, gguf_names, read_gguf
 from tiny_mlx import decode_mlx, write_mlx
@@ -12,6 +13,7 @@ from tiny_models import END, VOCAB, Oracle, read_weights, write_published, write
 
 CONFIG = {
     "model_type": "gpt2",
+    "architectures": ["GPT2LMHeadModel"],
     "vocab_size": VOCAB,
     "n_embd": 64,
     "n_layer": 2,
@@ -71,6 +73,11 @@ def zoo(tmp_path_factory):
 def test_logits(bitmill, zoo, kind, device):
     zoo(kind).check(bitmill, device, length=12 if device == "sim" else None)
     zoo(kind).check(bitmill, device, "--chunk", 1, length=2 if device == "sim" else None)
+
+
+@needs_llama_cpp
+def test_converted_by_llama_cpp(bitmill, zoo, tmp_path):
+    Example(convert(zoo("hf").path, tmp_path / "model.gguf"), zoo("hf").oracle).check(bitmill, "ref")
 
 
 def test_settings(bitmill, tmp_path):

@@ -1,15 +1,13 @@
 """Logits of every family, from every kind of file, on every device, against transformers in float32."""
 
 import json
-import os
-import shutil
 import subprocess
-import sys
 from functools import cache
 
 import numpy as np
 import pytest
 import torch
+from llama_cpp_tools import convert, needs_llama_cpp
 from model_zoo import K_SIZES, Example, logits, make_example, on_every_device
 from tiny_gguf import decode_gguf, gguf_tensors, write_gguf
 from tiny_models import FAMILIES, Oracle, config_of, read_weights, write_published, write_random, write_weights
@@ -158,27 +156,14 @@ def test_quantizing_at_load(bitmill, zoo):
     assert fine < 4e-2 < coarse < 0.5
 
 
-# The converter knows tokenizers by a checksum of their output, and has never met the tiny one.
-CONVERT = """
-import runpy, sys, conversion.base
-conversion.base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
-runpy.run_path("convert_hf_to_gguf.py", run_name="__main__")
-"""
-
-
-@pytest.mark.skipif(
-    not (os.environ.get("LLAMA_CPP_SOURCE") and shutil.which("llama-quantize")),
-    reason="needs llama-quantize on PATH and llama.cpp's source in LLAMA_CPP_SOURCE",
-)
+@needs_llama_cpp
 @pytest.mark.parametrize("family", FAMILIES)
 def test_converted_and_quantized_by_llama_cpp(bitmill, tmp_path, family):
     config = config_of(
         family, **K_SIZES, **{"llama": {"rope_scaling": LLAMA3}, "qwen3": {"rope_scaling": YARN}}.get(family, {})
     )
     source = write_published(tmp_path / "hf", config)
-    wide, path = tmp_path / "f32.gguf", tmp_path / "model.gguf"
-    convert = [sys.executable, "-c", CONVERT, source, "--outtype", "f32", "--outfile", wide]
-    subprocess.run(convert, cwd=os.environ["LLAMA_CPP_SOURCE"], check=True)
+    wide, path = convert(source, tmp_path / "f32.gguf"), tmp_path / "model.gguf"
     subprocess.run(["llama-quantize", wide, path, "Q4_K_M"], check=True)
     Example(wide, Oracle(source)).check(bitmill, "ref")
     decoded = write_weights(tmp_path / "decoded", config, decode_gguf(path, config, read_weights(source)))

@@ -1,4 +1,5 @@
 // Gemma 4: Gemma 3 with wider global heads, layers that share a cache, an input for each layer, and optional experts.
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <numbers>
@@ -8,6 +9,9 @@
 
 namespace bitmill {
 namespace {
+
+/// The "unified" models differ only in their defaults.
+bool is_unified(const Settings& settings) { return settings.architecture().starts_with("gemma4_unified"); }
 
 Heads read_layer_heads(Builder& model, bool slides) {
   const Settings& settings = model.settings();
@@ -23,7 +27,8 @@ Heads read_layer_heads(Builder& model, bool slides) {
 
 AttentionConfig read_attention(Builder& model, int64_t layer) {
   const Settings& settings = model.settings();
-  const int64_t window = layer + 1 == model.layers() ? 0 : gemma::read_layer_window(settings, layer, 512);
+  const int64_t fallback = is_unified(settings) ? 1024 : 512;
+  const int64_t window = layer + 1 == model.layers() ? 0 : gemma::read_layer_window(settings, layer, fallback);
   AttentionConfig config{
       .heads = read_layer_heads(model, window > 0), .scale = 1, .window = window, .qk_norm = true, .v_norm = true};
   config.rotary = gemma::read_layer_rotary(model, config);
@@ -64,7 +69,10 @@ class SharedCaches {
 void read_layer_inputs(Builder& model, int64_t width) {
   constexpr float kHalfRoot = std::numbers::sqrt2_v<float> / 2;
   const int64_t all = width * model.layers();
-  const Linear table = model.linear({{{"per_layer_token_embd", "embed_tokens_per_layer"}, model.network().vocab}}, all);
+  // Conversion to GGUF cuts the embedding down to the tokenizer's size, but not this table.
+  const Name name{"per_layer_token_embd", "embed_tokens_per_layer"};
+  const int64_t stored_rows = model.checkpoint().tensor(model.full_name(name + ".weight")).matrix.rows;
+  const Linear table = model.linear({{name, std::max(stored_rows, model.network().vocab)}}, all);
   const Linear project = model.linear({{{"per_layer_model_proj", "per_layer_model_projection"}, all}}, model.hidden());
   RmsWeight norm = model.norm({"per_layer_proj_norm", "per_layer_projection_norm"}, width, kHalfRoot);
   norm.eps *= static_cast<float>(model.hidden());  // the same as dividing the norm's input by sqrt(hidden)
@@ -158,7 +166,7 @@ void describe_gemma4(Builder& model) {
   const Settings& settings = model.settings();
   refuse_variants(settings);
   const Name input_key{"embedding_length_per_layer_input", "hidden_size_per_layer_input"};
-  const int64_t input_width = settings.count_or_zero(input_key, settings.is_gguf() ? 0 : 256);
+  const int64_t input_width = settings.count_or_zero(input_key, settings.is_gguf() || is_unified(settings) ? 0 : 256);
   if (input_width > 0) read_layer_inputs(model, input_width);
   SharedCaches caches(model);
   model.for_each_layer([&](int64_t layer) {
