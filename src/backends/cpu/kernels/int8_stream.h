@@ -11,15 +11,11 @@ namespace bitmill::cpu::BITMILL_LEVEL {
 struct StreamCursor {
   const std::byte* first;
   int64_t tile_bytes;
-  int64_t near;  // for the first-level cache
-  int64_t far;   // for the second
+  int64_t ahead;
 
   [[nodiscard]] BITMILL_INLINE const std::byte* in_tile(int64_t r) const { return first + r * tile_bytes; }
   BITMILL_INLINE void fetch_ahead(int64_t offset) const {
-    BITMILL_EACH_TILE prefetch_soon(in_tile(r), near + offset);
-    if constexpr (kFarAhead > 0) {
-      BITMILL_EACH_TILE prefetch(in_tile(r), far + offset);
-    }
+    BITMILL_EACH_TILE prefetch_soon(in_tile(r), ahead + offset);
   }
 };
 
@@ -52,8 +48,7 @@ void stream_tiles(const Product& p, int64_t first_tile, int64_t tiles) {
   const std::byte* weights = p.weights + first_tile * tile_bytes;
   // Near its end, each stream prefetches for its place in the next task, which this thread is likely to get.
   const auto cursor = [tile_bytes, tiles, end = weights + tile_bytes](const std::byte* at) {
-    const auto ahead = [&](int64_t bytes) { return bytes + (end - at <= bytes ? (tiles - 1) * tile_bytes : 0); };
-    return StreamCursor{at, tile_bytes, ahead(kStreamAhead), ahead(kFarAhead)};
+    return StreamCursor{at, tile_bytes, kStreamAhead + (end - at <= kStreamAhead ? (tiles - 1) * tile_bytes : 0)};
   };
   const auto* x = static_cast<const QuantizedChunk*>(p.x);
   GroupNumbers numbers[kStreams];

@@ -12,7 +12,6 @@ BITMILL_BEGIN_TARGET("avx2,fma,f16c")
 namespace bitmill::cpu::avx2 {
 
 constexpr int kPanelTokens = 4;
-constexpr int kFarAhead = 0;
 constexpr bool kSignedFullBytes = true;
 
 /// Products are summed in pairs into 16 bits, which saturate. Activations are at most 127 in size, so 2^(7 - Bits) such

@@ -16,7 +16,6 @@ namespace bitmill::cpu::avx512 {
 
 constexpr int kLanes = 16;
 constexpr int kPanelTokens = 6;
-constexpr int kFarAhead = 2048;
 constexpr bool kSignedFullBytes = false;
 constexpr bool kFusedFma = true;
 

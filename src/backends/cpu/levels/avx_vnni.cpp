@@ -16,7 +16,6 @@ BITMILL_BEGIN_TARGET("avxvnni,avx2,fma,f16c")
 namespace bitmill::cpu::avx_vnni {
 
 constexpr int kPanelTokens = 6;
-constexpr int kFarAhead = 2048;
 
 template <int Bits>
 struct Dot {

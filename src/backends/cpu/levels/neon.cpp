@@ -15,7 +15,6 @@ namespace bitmill::cpu::neon {
 
 constexpr int kLanes = 4;
 constexpr int kPanelTokens = 4;
-constexpr int kFarAhead = 0;
 constexpr bool kSignedFullBytes = true;
 constexpr bool kFusedFma = true;
 

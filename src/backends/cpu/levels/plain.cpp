@@ -7,7 +7,6 @@ namespace bitmill::cpu::plain {
 
 constexpr int kLanes = 4;
 constexpr int kPanelTokens = 2;
-constexpr int kFarAhead = 0;
 constexpr bool kSignedFullBytes = true;
 constexpr bool kFusedFma = false;
 

@@ -15,7 +15,6 @@
 //                                  `end(total, partial)` adds up to `kRun` steps of
 //                                  `partial = add(partial, w, codes, quad)` that started from `begin(total)`
 //   kPanelTokens                   the tokens that one pass over a panel keeps in registers
-//   kFarAhead                      the bytes by which decoding also prefetches into the second-level cache, or 0
 #pragma once
 
 #include <algorithm>
