@@ -36,12 +36,14 @@ class Trial {
         sampling_(sampling),
         any_token_(0, static_cast<int32_t>(model.network().vocab - 1)),
         prompts_(test.batch) {
-    if (test.depth == 0) return;
     fill_prompts(0, test.depth);
-    generate(1);
   }
 
   double tokens_per_second() {
+    if (test_.depth > 0) {  // each time, since the last run may have pushed the depth out of a sliding layer's ring
+      fill_prompts(test_.depth, 0);
+      generate(1);
+    }
     fill_prompts(test_.depth, test_.fed());
     const auto start = std::chrono::steady_clock::now();
     const int64_t cached = generate(test_.drawn());

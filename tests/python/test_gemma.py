@@ -104,6 +104,12 @@ def test_greedy_text_after_a_prompt_of_several_steps(bitmill, zoo):
     assert bitmill("run", example.path, *options) == tokenizer.decode(ids[-4:])
 
 
+def test_bench_at_a_depth_that_the_ring_loses(bitmill, zoo):
+    options = ("-p", 700, "-d", 20, "-n", 0, "-r", 1, "--json", "--device", "cpu")
+    (row,) = json.loads(bitmill("bench", zoo("gemma3", "hf").path, *options))
+    assert (row["tokens"], row["depth"]) == (700, 20)
+
+
 def test_inspect_counts_a_window_once(bitmill, zoo):
     memory = json.loads(bitmill("inspect", zoo("gemma4", "hf").path, "--json"))["memory"]
     assert memory["kv_bytes"] == 2 * 2 * 2 * (9 * 32 + 512 * 64)  # K and V, heads, bytes; two of four layers
