@@ -14,9 +14,7 @@ struct StreamCursor {
   int64_t ahead;
 
   [[nodiscard]] BITMILL_INLINE const std::byte* in_tile(int64_t r) const { return first + r * tile_bytes; }
-  BITMILL_INLINE void fetch_ahead(int64_t offset) const {
-    BITMILL_EACH_TILE prefetch_soon(in_tile(r), ahead + offset);
-  }
+  BITMILL_INLINE void fetch_ahead(int64_t offset) const { BITMILL_EACH_TILE prefetch_soon(in_tile(r), ahead + offset); }
 };
 
 /// Adds one unit of a panel to the dot products of its groups, each of `Quads` quads. The tiles share each broadcast of
