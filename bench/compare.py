@@ -43,6 +43,8 @@ ROWS = [
     *(Row(model, "prefill", 4096) for model in (LLAMA, LLAMA_Q6, EXPERTS)),
 ]
 
+PEER_THREADS = 4  # its idle threads spin, and would slow the one that drives the GPU
+
 Rates = dict[Row, float]
 
 
@@ -72,7 +74,8 @@ def run_bitmill(program: Path, model: Path, rows: list[Row], repetitions: int) -
 
 
 def run_llama_bench(program: Path, model: Path, rows: list[Row], repetitions: int) -> Rates:
-    options = [*lengths(rows), "-fa", 1, "-b", 4096, "-ub", 4096, "-r", repetitions]
+    step = ["-b", 4096, "-ub", 4096] if rows[0].test == "prefill" else []
+    options = [*lengths(rows), "-fa", 1, "-t", PEER_THREADS, *step, "-r", repetitions]
     results = json.loads(output_of([program, "-m", model, "-o", "json", *options]))
     rates = {r["n_prompt"] + r["n_gen"]: max(r["samples_ts"]) for r in results}
     return {row: rates[row.tokens] for row in rows}
@@ -80,7 +83,7 @@ def run_llama_bench(program: Path, model: Path, rows: list[Row], repetitions: in
 
 def run_batched_bench(program: Path, model: Path, rows: list[Row]) -> Rates:
     batches = [row.batch for row in rows]
-    options = ["-npp", rows[0].depth, "-ntg", rows[0].tokens, "-npl", listed(batches), "-fa", "on"]
+    options = ["-npp", rows[0].depth, "-ntg", rows[0].tokens, "-npl", listed(batches), "-fa", "on", "-t", PEER_THREADS]
     context = max(batches) * 2 * (rows[0].depth + rows[0].tokens)
     lines = output_of([program, "-m", model, "-c", context, "--output-format", "jsonl", *options]).splitlines()
     rates = {r["pl"]: r["speed_tg"] for r in (json.loads(line) for line in lines if line.startswith("{"))}

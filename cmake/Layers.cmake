@@ -34,18 +34,34 @@ function(bitmill_precompile target)
     <fmt/core.h> ${ARGN})
 endfunction()
 
+# bitmill_cold(TARGET)
+# For code that is never a hot loop. It builds in about half the time: at -O1, or under the sanitizers at -O0, which
+# needs a precompiled header of its own.
+function(bitmill_cold target)
+  set(headers bitmill_headers)
+  if(CMAKE_BUILD_TYPE STREQUAL "Sanitize")
+    set(headers bitmill_cold_headers)
+    if(NOT TARGET ${headers})
+      bitmill_precompile(${headers})
+      target_compile_options(${headers} PRIVATE -O0)
+    endif()
+  endif()
+  target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1> $<$<CONFIG:Sanitize>:-O0>)
+  target_precompile_headers(${target} REUSE_FROM ${headers})
+endfunction()
+
 # bitmill_layer(NAME [USES layer...] [LINKS target...] [COLD])
 # Makes the static library bitmill_NAME from every source under the current folder.
-# COLD marks code that is never a hot loop: it is built at -O1, in about half the time.
 function(bitmill_layer name)
   cmake_parse_arguments(ARG "COLD" "" "USES;LINKS" ${ARGN})
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
   add_library(bitmill_${name} STATIC ${sources})
   list(TRANSFORM ARG_USES PREPEND bitmill_)
   target_link_libraries(bitmill_${name} PUBLIC ${ARG_USES} ${ARG_LINKS})
-  target_precompile_headers(bitmill_${name} REUSE_FROM bitmill_headers)
   if(ARG_COLD)
-    target_compile_options(bitmill_${name} PRIVATE $<$<CONFIG:Release>:-O1>)
+    bitmill_cold(bitmill_${name})
+  else()
+    target_precompile_headers(bitmill_${name} REUSE_FROM bitmill_headers)
   endif()
 endfunction()
 
