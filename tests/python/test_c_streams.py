@@ -117,3 +117,8 @@ def test_host_memory_is_refused(layer):
         call("matmul", layer.context, x, layer.prepared, x.cuda(), None)
     with pytest.raises(StatusError, match="codes is not in the memory of cuda:0"):
         Handle("weight_in_place", layer.context, layer.dense.data())
+
+
+def test_gpu_memory_cannot_be_prepared(layer):
+    with pytest.raises(StatusError, match="must be in host memory"):
+        Handle("weight_prepare", layer.context, layer.lent)

@@ -279,7 +279,7 @@ void choose_tile(MatvecProblem& p, int64_t outputs, int64_t rows, int sm_count) 
 int64_t most_file_matvec_rows(const Matrix& matrix, const Target& target) {
   if (matrix.format->code.encoding != Encoding::f32) return 16;
   const bool tiles_fill_the_chip = matrix.rows >= 16 * target.sm_count;
-  return tiles_fill_the_chip ? 12 : 32;
+  return tiles_fill_the_chip ? 8 : 32;
 }
 
 void lower_file_matvec(const Matmul& op, const FileWeights& weights, Plan& plan) {
