@@ -210,7 +210,7 @@ TEST_F(WindowTest, SequencesKeepTheirAnswersAsTheirRingsWrap) {
 
 TEST_F(WindowTest, APrefixIsReusedOnlyWhileTheRingHoldsItsWindow) {
   // 200 tokens end in page 6, so the ring starts at position 128: the window of position 167.
-  for (const auto [shared, reused] : {std::pair{167, 167}, {166, 0}, {20, 0}}) {
+  for (const auto& [shared, reused] : {std::pair{167, 167}, {166, 0}, {20, 0}}) {
     Engine engine = make_engine(256);
     Tokens prompt = prompt_of(200, 3);
     generate(engine, {prompt, 1});
