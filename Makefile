@@ -30,12 +30,12 @@ sanitize:
 	@ASAN_OPTIONS=exitcode=70:allocator_may_return_null=1 UBSAN_OPTIONS=exitcode=70:print_stacktrace=1 \
 	  "$(BITMILL_VENV)/bin/python" scripts/run_tests.py build-sanitize -k "bad_ or hub or formats"
 
-# The CPU back end under ThreadSanitizer, which needs addresses not to be randomised.
+# The CPU back end under ThreadSanitizer, which on some kernels needs addresses not to be randomised.
 races:
 	@scripts/setup.sh build cpu
 	cmake --preset races
 	cmake --build --preset races
-	setarch -R build-races/tests/cpu/cpu_test --gtest_filter='ThreadPool.*:Threads.*:-*Ordinary*'
+	$$(setarch -R true 2>/dev/null && echo setarch -R) build-races/tests/cpu/cpu_test --gtest_filter='ThreadPool.*:Threads.*:-*Ordinary*'
 
 # The CPU back end's NEON level, under emulation. A Cortex-A53 has no dot products, and must fall back.
 arm:

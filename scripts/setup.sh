@@ -20,7 +20,7 @@ build libcli11-dev          header CLI/CLI.hpp
 build libpcre2-dev          header pcre2.h
 build libutf8proc-dev       header utf8proc.h
 build libcurl4-openssl-dev  header curl/curl.h
-build libedit-dev           header histedit.h
+build libedit2              line_editing
 test  libgtest-dev          header gtest/gtest.h
 test  libgmock-dev          header gmock/gmock.h
 test  librapidcheck-dev     header rapidcheck.h
@@ -55,6 +55,7 @@ homebrew_name() {
 stand_in() { [ "$(uname -sm)" != "Linux x86_64" ] || "$@"; } # only there is Metal emulated
 program() { command -v "$1"; }
 certificates() { ! program apt-get || [ -s /etc/ssl/certs/ca-certificates.crt ]; }
+line_editing() { ! program apt-get || compgen -G '/usr/lib/*/libedit.so.2'; } # optional, and opened at run time
 header() { printf '#if !__has_include(<%s>)\n#error\n#endif\n' "$1" | ${CXX:-c++} -I/opt/homebrew/include -E -x c++ -; }
 wanted() { [[ $groups == *" $1 "* ]]; }
 die() {
@@ -73,7 +74,7 @@ install_with_homebrew() {
   local names=() name
   for package in "$@"; do
     name=$(homebrew_name "$package")
-    [ -n "$name" ] || die "Homebrew has nothing for $package: run xcode-select --install, or build it from source"
+    [ -n "$name" ] || die "Homebrew has nothing for $package: build it from source, or if it is a compiler run xcode-select --install"
     names+=("$name")
   done
   program brew >/dev/null || die "install Homebrew, and run: brew install ${names[*]}"

@@ -105,7 +105,9 @@ void WeightStore::load(const Checkpoint& checkpoint, Device& device, const LoadO
     done += order[i]->bytes;
     if (options.progress) options.progress(done, total);
   };
-  parallel_for(std::ssize(order), load_one, device.is_asynchronous() ? std::min(threads, kUploadsAtOnce) : threads);
+  // Uploading and quantizing each spread over threads of their own.
+  const bool nests = device.is_asynchronous() || std::ranges::any_of(entries_, &Entry::quantize);
+  parallel_for(std::ssize(order), load_one, nests ? std::min(threads, kUploadsAtOnce) : threads);
 }
 
 void WeightStore::prepare(Entry& entry, const Checkpoint& checkpoint, Device& device, int threads) try {

@@ -141,7 +141,9 @@ std::unique_ptr<Device> make_cpu_device(const CpuOptions& options) {
     fail(ErrorKind::invalid_argument, "cpu: {} threads were asked for; use 1 to {}, or 0 for one on each core",
          options.threads, kMaxThreads);
   }
-  const int threads = options.threads > 0 ? options.threads : usable_cores();
+  // Far more threads than cores would spend their time waking one another.
+  const int threads =
+      options.threads > 0 ? std::min(options.threads, std::max(32, 4 * usable_cores())) : usable_cores();
   for (const cpu::Level& level : cpu::all_levels()) {
     if ((options.level.empty() || options.level == level.name) && level.supported()) {
       return std::make_unique<CpuDevice>(level, !options.level.empty(), threads);
