@@ -5,8 +5,8 @@ import subprocess
 
 from program import ROOT
 
-# Apple's command line tools bring a compiler, libcurl and libedit.
-COMPILER = "grep -q -e curl/curl.h -e histedit.h"
+# Apple's command line tools bring a compiler and libcurl.
+COMPILER = "grep -q curl/curl.h"
 
 
 def run_setup(folder, **programs):
