@@ -23,7 +23,7 @@ endif()
 
 # bitmill_precompile(TARGET [HEADER...])
 # Parsing the standard library is half of a typical file's time. Other targets take TARGET's result with REUSE_FROM.
-# The linter does without it, and so still sees a missing include.
+# The cross build for macOS does without it, and so still sees a missing include.
 function(bitmill_precompile target)
   file(CONFIGURE OUTPUT ${target}.cpp CONTENT "")
   add_library(${target} OBJECT ${CMAKE_CURRENT_BINARY_DIR}/${target}.cpp)

@@ -1,6 +1,7 @@
 """Usage: lint.py [PATH...]. Runs ruff, mypy, clang-format and clang-tidy on the project's files under each PATH.
 
-clang-tidy takes seconds a file, so its passes are remembered, keyed by everything that it reads.
+clang-tidy takes seconds a file, most of them in the standard headers. So it reads several files as one, and its passes
+are remembered, keyed by everything that it reads.
 """
 
 import functools
@@ -10,8 +11,11 @@ import os
 import shlex
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from source_groups import group_sources, join_sources
 
 ROOT = Path(__file__).resolve().parents[1]
 PASSES = Path.home() / ".cache" / "bitmill" / "tidy"
@@ -61,18 +65,38 @@ class Tidy:
         inputs = [*self.setup, *command, *(digest_of(ROOT / source) for source in sources)]
         return PASSES / hashlib.sha256("\n".join(inputs).replace(str(ROOT), "").encode()).hexdigest()
 
-    def passes(self, file: str) -> bool:
-        record = self.record_of(file)
-        if record and record.exists():
-            return True
-        command = [*TIDY, file, "--", *self.command_of(file)[1:]]
-        result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    def run(self, path: str, like: str) -> subprocess.CompletedProcess[str]:
+        command = [*TIDY, f"--config-file={ROOT}/.clang-tidy", path, "--", *self.command_of(like)[1:]]
+        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+
+    def passes_alone(self, file: str) -> bool:
+        result = self.run(file, file)
         if result.returncode != 0:
             print(result.stdout or result.stderr, end="", flush=True)
-        elif record:
-            record.parent.mkdir(parents=True, exist_ok=True)
-            record.touch()
         return result.returncode == 0
+
+    def pass_together(self, files: list[str]) -> bool:
+        with tempfile.NamedTemporaryFile("w", suffix=".cpp") as joined:
+            joined.write(join_sources([ROOT / file for file in files]))
+            joined.flush()
+            return self.run(joined.name, files[0]).returncode == 0
+
+    def passing(self, files: list[str]) -> list[str]:
+        """Files that fail together are tried alone, since they may only have been in each other's way."""
+        if len(files) > 1 and self.pass_together(files):
+            return files
+        return [file for file in files if self.passes_alone(file)]
+
+    def all_pass(self, files: list[str]) -> bool:
+        with ThreadPoolExecutor(int(os.environ.get("JOBS") or os.cpu_count() or 1)) as pool:
+            records = dict(zip(files, pool.map(self.record_of, files), strict=True))
+            due = [file for file, record in records.items() if not (record and record.exists())]
+            groups = group_sources(due, ROOT, lambda file: tuple(self.command_of(file)))
+            passed = [file for group in pool.map(self.passing, groups) for file in group]
+        PASSES.mkdir(parents=True, exist_ok=True)
+        for record in filter(None, map(records.get, passed)):
+            record.touch()
+        return len(passed) == len(due)
 
 
 def main(paths: list[str]) -> int:
@@ -93,10 +117,8 @@ def main(paths: list[str]) -> int:
         for name, (command, arguments) in checks.items()
         if arguments and subprocess.run(command + arguments, cwd=ROOT, check=False).returncode != 0
     ]
-    sources = files(".c", ".cpp")
-    with ThreadPoolExecutor(int(os.environ.get("JOBS") or os.cpu_count() or 1)) as pool:
-        if not all(list(pool.map(Tidy().passes, sources))):
-            failed.append("clang-tidy")
+    if not Tidy().all_pass(files(".c", ".cpp")):
+        failed.append("clang-tidy")
     print(f"lint failed: {', '.join(failed)}" if failed else f"lint passed on {len(listed)} files")
     return 1 if failed else 0
 
