@@ -22,6 +22,8 @@ struct Step {
   Batch window_batch;  // the same, with the pages of the caches that have a window
   Tensor logit_rows;   // i32 [1, L]: the rows that need logits, in order; L may be 0
   std::span<const KvCache> caches;
+  std::span<const Tensor> states;  // for each of `Network::states`, f32 [slots, its size]
+  bool batch_invariant = false;    // a row's bits must not depend on the other rows, nor on how its prompt was cut
 };
 
 struct RmsWeight {

@@ -35,6 +35,7 @@ struct Network {
   int64_t context = 0;            // as trained
   bool context_is_limit = false;  // positions are rows of a table
   std::vector<CacheShape> caches;
+  std::vector<int64_t> states;  // for each recurrent layer, the floats that a sequence keeps
   WeightStore weights;
 
   WeightId embedding;
