@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "apps/options.h"
 
@@ -16,10 +17,16 @@ class Command {
   virtual void run() = 0;
 };
 
+struct Example {
+  const char* purpose;
+  const char* arguments;  // what follows "bitmill NAME"
+};
+
 struct CommandEntry {
   const char* name;
   const char* summary;
   std::unique_ptr<Command> (*make)();
+  std::vector<Example> examples;  // end the command's help
 };
 
 std::span<const CommandEntry> command_table();

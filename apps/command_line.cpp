@@ -27,6 +27,14 @@ void add_option(CLI::App& app, const Option& option) {
   }
 }
 
+std::string examples_of(const CommandEntry& entry) {
+  std::string text = "Examples:";
+  for (const Example& example : entry.examples) {
+    text += std::string("\n  # ") + example.purpose + "\n  bitmill " + entry.name + " " + example.arguments;
+  }
+  return text;
+}
+
 }  // namespace
 
 std::unique_ptr<Command> parse_command_line(int argc, const char* const* argv) {
@@ -36,10 +44,13 @@ std::unique_ptr<Command> parse_command_line(int argc, const char* const* argv) {
   std::vector<std::pair<CLI::App*, std::unique_ptr<Command>>> commands;
   for (const CommandEntry& entry : command_table()) {
     auto& [parser, command] = commands.emplace_back(app.add_subcommand(entry.name, entry.summary), entry.make());
+    parser->footer(examples_of(entry));
     Options options;
     command->declare(options);
     for (const Option& option : options.all()) add_option(*parser, option);
   }
+  app.footer(examples_of(command_table().front()) +
+             "\n\n`bitmill COMMAND --help` gives each command's options and examples.");
   try {
     app.parse(argc, argv);
   } catch (const CLI::CallForVersion& version) {
