@@ -141,6 +141,12 @@ const Json& Checkpoint::config() const { return state_->config; }
 std::span<const StoredTensor> Checkpoint::tensors() const { return state_->tensors; }
 bool Checkpoint::contains(std::string_view name) const { return state_->by_name.contains(name); }
 
+std::vector<const MappedFile*> Checkpoint::files() const {
+  std::vector<const MappedFile*> all;
+  for (const MappedFile& file : state_->files) all.push_back(&file);
+  return all;
+}
+
 const StoredTensor* Checkpoint::find(std::string_view name) const {
   const auto found = state_->by_name.find(name);
   if (found == state_->by_name.end()) return nullptr;

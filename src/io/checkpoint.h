@@ -5,6 +5,7 @@
 #include <memory>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "io/gguf.h"
 #include "io/json.h"
@@ -35,6 +36,8 @@ class Checkpoint {
   [[nodiscard]] const std::filesystem::path& path() const;
   /// Where the files lie: look here for tokenizer.json and generation_config.json.
   [[nodiscard]] const std::filesystem::path& folder() const;
+  /// Those that hold the tensors.
+  [[nodiscard]] std::vector<const MappedFile*> files() const;
 
   /// Empty unless the kind is `gguf`.
   [[nodiscard]] const GgufMetadata& metadata() const;

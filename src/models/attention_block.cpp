@@ -77,6 +77,8 @@ Branch attention(Builder& model, const AttentionConfig& config) {
 }
 
 Branch attention(Builder& model, const AttentionConfig& config, const AttentionWeights& weights) {
+  model.network().inventory.attentions.push_back(
+      {config.heads.queries, config.heads.kv, config.heads.dim, config.window, config.scale});
   std::vector<CacheShape>& caches = model.network().caches;
   const size_t cache = config.cache.value_or(caches.size());
   if (!config.cache) caches.push_back({config.heads.kv, config.heads.dim, config.window});

@@ -46,7 +46,8 @@ void Builder::read_output() {
 }
 
 void Builder::for_each_layer(const std::function<void(int64_t)>& describe) {
-  const int64_t count = layers();
+  const int64_t count = network_.inventory.layers = layers();
+  network_.inventory.layers_name = dialect_.layers;
   for (int64_t i = 0; i < count; ++i) {
     prefix_ = fmt::format("{}.{}.", settings_.is_gguf() ? "blk" : dialect_.layers, i);
     settings_ = settings_.of_layer(i);
@@ -81,7 +82,13 @@ const StoredTensor& Builder::tensor(const Name& name, const std::vector<int64_t>
          checkpoint_->path().string(), stored.name, stored.shape_text(), StoredTensor{.shape = shape}.shape_text());
   }
   read_.insert(stored.name);
+  record(name, shape, {stored.matrix});
   return stored;
+}
+
+void Builder::record(const Name& name, std::vector<int64_t> shape, std::vector<Matrix> parts) {
+  const int64_t layer = prefix_.empty() ? -1 : std::stoll(prefix_.substr(prefix_.find_first_of("0123456789")));
+  network_.inventory.tensors.push_back({name, layer, std::move(shape), std::move(parts)});
 }
 
 VectorId Builder::vector(const Name& name, int64_t size, float gain) {
@@ -119,6 +126,7 @@ RmsWeight Builder::norm(const Name& name, int64_t width, float gain) {
   const double eps = settings_.real({"attention.layer_norm_rms_epsilon", "rms_norm_eps"}).value_or(kFallbackEps);
   std::vector<float> values = tensor(name + ".weight", {width}).to_floats();
   for (float& value : values) value = (value + norm_offset_) * gain;
+  network_.inventory.tensors.back().norm_offset = norm_offset_;
   return {network_.weights.add(values), static_cast<float>(eps)};
 }
 

@@ -58,6 +58,8 @@ class Builder {
   [[nodiscard]] bool has(const Name& name) const;
   const StoredTensor& tensor(const Name& name, const std::vector<int64_t>& shape);
   VectorId vector(const Name& name, int64_t size, float gain = 1);
+  /// Adds to the inventory, as `tensor` does by itself.
+  void record(const Name& name, std::vector<int64_t> shape, std::vector<Matrix> parts);
   /// Allows a tensor that nothing reads.
   void skip(const Name& name) { read_.insert(full_name(name)); }
 

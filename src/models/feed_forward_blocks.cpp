@@ -75,6 +75,7 @@ std::vector<Matrix> read_experts(Builder& model, const RouterConfig& config, int
     return Name{fmt::format("ffn_{}.{}.weight", name, e), fmt::format("{}experts.{}.{}_proj.weight", module, e, name)};
   };
 
+  const size_t recorded = model.network().inventory.tensors.size();
   std::vector<Matrix> matrices;
   for (int64_t e = 0; e < config.experts; ++e) {
     if (model.has(fused)) {
@@ -86,6 +87,8 @@ std::vector<Matrix> read_experts(Builder& model, const RouterConfig& config, int
       matrices.push_back(model.tensor(stacked, {config.experts, rows, cols}).expert(e));
     }
   }
+  model.network().inventory.tensors.resize(recorded);  // one stack stands for all that the loop read
+  model.record(stacked, {config.experts, rows, cols}, matrices);
   return matrices;
 }
 

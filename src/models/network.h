@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "models/graph.h"
+#include "models/inventory.h"
 #include "models/pooling.h"
 
 namespace bitmill {
@@ -37,6 +38,7 @@ struct Network {
   std::vector<CacheShape> caches;
   std::vector<int64_t> states;  // for each recurrent layer, the floats that a sequence keeps
   WeightStore weights;
+  Inventory inventory;
 
   WeightId embedding;
   float embedding_scale = 1;

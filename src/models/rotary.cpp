@@ -166,6 +166,8 @@ Rotary read_rotary(Builder& model, int64_t head_dim, double default_base, Rotary
                     ErrorKind::unsupported);
   }
   magnitude *= settings.real({"rope.scaling.attn_factor", ""}).value_or(1);
+  model.network().inventory.rotaries.push_back(
+      {scaling.sliding(), kind, scaling.key("", "").hf, base, frequencies, magnitude});
 
   return {.frequencies = model.network().weights.add(std::vector<float>(frequencies.begin(), frequencies.end())),
           .adjacent = settings.boolean({"", "rope_traditional"}).value_or(false),

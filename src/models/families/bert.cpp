@@ -18,12 +18,14 @@ void refuse_variants(const Settings& settings) {
 
 /// Every token is of type 0.
 VectorId read_token_type(Builder& model) {
-  const std::string name = model.full_name({"token_types.weight", "embeddings.token_type_embeddings.weight"});
+  const Name table{"token_types.weight", "embeddings.token_type_embeddings.weight"};
+  const std::string name = model.full_name(table);
   const StoredTensor& types = model.checkpoint().tensor(name);
   if (types.matrix.rows < 1 || types.matrix.cols != model.hidden()) {
     fail(ErrorKind::bad_file, "{}: the tensor {} has the shape {}, but the model's settings call for rows of {}",
          model.checkpoint().path().string(), name, types.shape_text(), model.hidden());
   }
+  model.record(table, types.shape, {types.matrix});
   std::vector<float> row(model.hidden());
   decode_row(types.matrix, 0, row);
   return model.network().weights.add(row);

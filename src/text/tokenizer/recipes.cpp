@@ -1,0 +1,60 @@
+// The values of tokenizer.ggml.pre, and what each stands for.
+#include "text/tokenizer/recipes.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "text/tokenizer/steps.h"
+
+namespace bitmill::text {
+namespace {
+
+std::string llama3_words(std::string_view letters, std::string_view digits) {
+  return fmt::format(R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{0}]+|{1}|)"
+                     R"( ?[^\s{0}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)",
+                     letters, digits);
+}
+
+/// Cuts where lower case turns to upper.
+std::string cased_words(std::string_view ending, std::string_view digits) {
+  return fmt::format(R"({0}{1}*{2}+{3}|{0}{1}+{2}*{3}|{4}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+)",
+                     R"([^\r\n\p{L}\p{N}]?)", R"([\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}])", R"([\p{Ll}\p{Lm}\p{Lo}\p{M}])",
+                     ending, digits);
+}
+
+}  // namespace
+
+std::vector<Recipe> all_recipes() {
+  constexpr std::string_view kLetter = R"(\p{L})";
+  constexpr std::string_view kDigit = R"(\p{N})";
+  constexpr std::string_view kThreeDigits = R"(\p{N}{1,3})";
+  const std::string gpt2(kGpt2Words);
+  const std::string llama3 = llama3_words(kLetter, kThreeDigits);
+  const std::string qwen2 = llama3_words(kLetter, kDigit);
+  return {
+      {{"gpt-2", "phi-2", "roberta-bpe", "exaone4", "a.x-4.0", "gigachat", "mellum", "trillion"}, {gpt2}},
+      {{"mpt", "olmo"}, {gpt2}, /*nfc=*/true},
+      {{"smollm", "starcoder", "refact", "command-r", "exaone", "minerva-7b"}, {std::string(kDigit), gpt2}},
+      {.names = {"llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2", "midm-2.0"},
+       .patterns = {llama3},
+       .whole_words = true,
+       .add_bos = true},
+      {{"smaug-bpe", "dbrx"}, {llama3}},
+      {{"qwen2", "deepseek-r1-qwen", "f2llmv2"}, {qwen2}, /*nfc=*/true},
+      {{"stablelm2", "megrez", "kormo"}, {qwen2}},
+      {{"qwen35"}, {llama3_words(R"(\p{L}\p{M})", kDigit)}, /*nfc=*/true},
+      {.names = {"tekken", "pixtral"}, .patterns = {cased_words("", kDigit)}, .whole_words = true, .add_bos = true},
+      {{"gpt-4o", "llama4", "kanana2"}, {cased_words("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", kThreeDigits)}},
+      {{"deepseek-coder"},
+       {R"([\r\n])", R"(\s?\p{L}+)", R"(\s?\p{P}+)", R"([\u0800-\u9FA5\uAC00-\uD7FF]+)", std::string(kDigit)}},
+  };
+}
+
+Recipe find_recipe(std::string_view name) {
+  for (const Recipe& recipe : all_recipes()) {
+    if (std::ranges::count(recipe.names, name) > 0) return recipe;
+  }
+  fail(ErrorKind::unsupported, "the pre-tokenizer \"{}\" (tokenizer.ggml.pre) is not supported", name);
+}
+
+}  // namespace bitmill::text
