@@ -50,7 +50,11 @@ class Graph {
   /// What `Network::layer_inputs` made, for the rows that blocks get now.
   Tensor& layer_inputs() { return layer_inputs_; }
 
-  void add(const Op& op) { ops_.push_back(op); }
+  template <class AnOp>
+  void add(AnOp op) {
+    if constexpr (requires { op.batch_invariant; }) op.batch_invariant = step_.batch_invariant;
+    ops_.emplace_back(op);
+  }
 
   Tensor activation(int64_t rows, int64_t cols, DType type = DType::f32) {
     const Tensor tensor{scratch_ + top_, type, rows, cols};

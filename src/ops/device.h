@@ -88,5 +88,6 @@ class Device {
 /// Throws an error that names the op and the operand unless shapes, types and devices are as ops.h says.
 void validate(const Op& op, const Device& device);
 void validate(const KvLayout& layout);
+void validate(const DeltaShape& shape);
 
 }  // namespace bitmill

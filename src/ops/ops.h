@@ -1,6 +1,9 @@
 // What each op means. Tensors are in the device's memory; "float" is any of f32, f16 and bf16, and the arithmetic is
 // f32 whatever the operands. Any row stride and any element-aligned address is allowed. An output may be the very same
 // view as an input only where that is said.
+//
+// A row's bits do not depend on the other rows of its batch, nor on how its sequence was cut into steps. The ops that
+// have a `batch_invariant` flag promise that only with it, since it costs speed.
 #pragma once
 
 #include <cstdint>
@@ -35,6 +38,7 @@ struct Matmul {
   bool accumulate = false;  // add to y, which must be f32
   Tensor expert_ids;        // i32 [T, k]
   Tensor expert_mix;        // f32 [T, k]
+  bool batch_invariant = false;
 };
 
 /// y[i] = scale * row `ids[i]` of the table, decoded; without `ids`, every row in order. The table has one part.
@@ -161,19 +165,24 @@ struct Attention {
   bool causal = true;  // if not, a row sees every position up to its sequence's last
   int64_t window = 0;  // if not 0, a row sees only keys with query - key < window
   float soft_cap = 0;  // if not 0, a scaled score s becomes soft_cap * tanh(s / soft_cap)
+  bool batch_invariant = false;
 };
+
+constexpr int64_t kMaxDeltaDim = 128;
 
 struct DeltaShape {
   int64_t key_heads = 0;
   int64_t heads = 0;    // of values; a multiple of `key_heads`
-  int64_t key_dim = 0;  // both a multiple of 16, at most 256
+  int64_t key_dim = 0;  // both a multiple of 16, at most `kMaxDeltaDim`
   int64_t value_dim = 0;
   int64_t taps = 0;  // of the convolution, 2 to 8
 
   /// Queries, keys and values, side by side in that order.
   [[nodiscard]] int64_t channels() const { return 2 * key_heads * key_dim + heads * value_dim; }
-  /// Of one sequence: a matrix for each head, and the last inputs of the convolution.
-  [[nodiscard]] int64_t state_floats() const { return heads * key_dim * value_dim + taps * channels(); }
+  /// Of one sequence: for each head a matrix, and its own copy of the last inputs of the convolution.
+  [[nodiscard]] int64_t state_floats() const {
+    return heads * (key_dim * value_dim + (taps - 1) * (2 * key_dim + value_dim));
+  }
   bool operator==(const DeltaShape&) const = default;
 };
 
@@ -184,7 +193,8 @@ struct DeltaShape {
 ///
 /// Sequence s starts from row `state_slots[s][0]` of `states`, or from nothing at position 0, and leaves its state in
 /// row `state_slots[s][1]`. The two may be the same, but no other sequence of the batch reads or writes the second.
-/// The order within a row is the back end's own. No other op of the same program touches `states`.
+/// The order within a row is the back end's own. No other op of the same program touches `states`. A slot out of range
+/// faults the device. `filter`, the norm's weight and each row of `states` start on 16 bytes, and `filter` has no gaps.
 struct DeltaNet {
   Tensor qkv;       // f32 [M, shape.channels()]
   Tensor gate;      // f32 [M, heads * value_dim]
@@ -199,6 +209,7 @@ struct DeltaNet {
   bool keys_tiled = false;  // head h uses key head h % key_heads, instead of h / (heads / key_heads)
   Tensor states;            // f32 [any, shape.state_floats()]
   Batch batch;              // its page table is not used
+  bool batch_invariant = false;
 };
 
 /// One row of `Sample::settings`. The filters apply in this order, on logits / temperature, and keep all of a tie.
@@ -231,6 +242,7 @@ struct Sample {
   Tensor settings;  // i32 [M, kSampleSettingsWords], holding SampleSettings
 };
 
-using Op = std::variant<Matmul, Embed, GatherRows, Elementwise, Norm, Softmax, Route, Rope, Attention, Sample>;
+using Op =
+    std::variant<Matmul, Embed, GatherRows, Elementwise, Norm, Softmax, Route, Rope, Attention, DeltaNet, Sample>;
 
 }  // namespace bitmill

@@ -14,6 +14,7 @@ constexpr int64_t kMaxExperts = 1024;
 constexpr int64_t kMaxChosenExperts = 32;
 constexpr int64_t kMaxHeadDim = 512;
 constexpr int64_t kMaxKvHeads = 65535;
+constexpr int64_t kMaxDeltaHeads = 4096;
 
 void check_activation(const Operands& in, Activation activation) {
   in.require(activation >= Activation::none && activation <= Activation::tanh, "activation {} is unknown",
@@ -124,12 +125,10 @@ void check(const Rope& op, Operands& in) {
   in.output("y", op.y, {floating, op.x.rows, op.x.cols}, {"x"});
 }
 
-void check_batch(Operands& in, const Batch& batch, int64_t rows) {
+void check_batch(Operands& in, const Batch& batch, int64_t rows, int64_t sequences) {
   in.input("positions", batch.positions, {i32, 1, rows});
-  in.input("page_table", batch.page_table, {i32});
-  const int64_t sequences = batch.page_table.rows;
   in.input("starts", batch.starts, {i32, 1, sequences + 1});
-  in.require(sequences <= rows, "page_table has {} sequences, more than the {} rows", sequences, rows);
+  in.require(sequences <= rows, "the batch has {} sequences, more than the {} rows", sequences, rows);
   in.require(
       batch.single_rows >= 0 && batch.single_rows <= sequences && (batch.single_rows < sequences || sequences == rows),
       "single_rows is {}, with {} rows in {} sequences", batch.single_rows, rows, sequences);
@@ -153,7 +152,8 @@ void check(const Attention& op, Operands& in) {
     in.input("k", op.k, {floating, attends ? op.q.rows : kAny, kv_width});
     in.input("v", op.v, {floating, op.k.rows, kv_width});
   }
-  check_batch(in, op.batch, attends ? op.q.rows : op.k.rows);
+  in.input("page_table", op.batch.page_table, {i32});
+  check_batch(in, op.batch, attends ? op.q.rows : op.k.rows, op.batch.page_table.rows);
   check_rms(in, "q_norm", op.q_norm, head_dim);
   check_rms(in, "k_norm", op.k_norm, head_dim);
   if (op.rotation) check_rotation(in, op.rotation, head_dim);
@@ -161,6 +161,29 @@ void check(const Attention& op, Operands& in) {
   in.require(op.window >= 0, "window is {}, and must not be negative", op.window);
   in.require(std::isfinite(op.soft_cap) && op.soft_cap >= 0, "soft_cap is {}, and must not be negative", op.soft_cap);
   if (attends) in.output("y", op.y, {floating, op.q.rows, op.q.cols});
+}
+
+void check(const DeltaNet& op, Operands& in) {
+  const DeltaShape& s = op.shape;
+  validate(s);
+  in.input("qkv", op.qkv, {f32, kAny, s.channels()});
+  const int64_t rows = op.qkv.rows;
+  in.input("gate", op.gate, {f32, rows, s.heads * s.value_dim});
+  in.input("strength", op.strength, {f32, rows, s.heads});
+  in.input("decay", op.decay, {f32, rows, s.heads});
+  in.input("filter", op.filter, {f32, s.channels(), s.taps});
+  in.input("decay_rate", op.decay_rate, {f32, 1, s.heads});
+  in.input("decay_bias", op.decay_bias, {f32, 1, s.heads});
+  in.require(static_cast<bool>(op.norm), "norm is missing");
+  check_rms(in, "norm", op.norm, s.value_dim);
+  in.input("state_slots", op.batch.state_slots, {i32, kAny, 2});
+  check_batch(in, op.batch, rows, op.batch.state_slots.rows);
+  in.output("states", op.states, {f32, kAny, s.state_floats()});
+  in.output("y", op.y, {f32, rows, op.gate.cols});
+  in.memory("filter", op.filter.data, 16);
+  in.memory("norm", op.norm.weight.data, 16);
+  in.memory("states", op.states.data, 16);
+  in.require(op.filter.stride == s.taps && op.states.stride % 4 == 0, "filter or states has a gap that is not allowed");
 }
 
 void check(const Sample& op, Operands& in) {
@@ -181,9 +204,23 @@ void validate(const KvLayout& layout) {
   }
 }
 
+void validate(const DeltaShape& s) {
+  constexpr auto kInvalid = ErrorKind::invalid_argument;
+  if (s.key_heads < 1 || s.heads < 1 || s.heads > kMaxDeltaHeads || s.heads % s.key_heads != 0) {
+    fail(kInvalid, "delta_net: there are {} value heads, and must be a multiple of the {} key heads up to {}", s.heads,
+         s.key_heads, kMaxDeltaHeads);
+  }
+  for (const int64_t dim : {s.key_dim, s.value_dim}) {
+    if (dim < 1 || dim % 16 != 0 || dim > kMaxDeltaDim) {
+      fail(kInvalid, "delta_net: a head has {} elements, and must have a multiple of 16 up to {}", dim, kMaxDeltaDim);
+    }
+  }
+  if (s.taps < 2 || s.taps > 8) fail(kInvalid, "delta_net: the convolution has {} taps, and must have 2 to 8", s.taps);
+}
+
 void validate(const Op& op, const Device& device, Addresses addresses) {
-  constexpr std::array kNames{"matmul",  "embed", "gather_rows", "elementwise", "norm",
-                              "softmax", "route", "rope",        "attention",   "sample"};
+  constexpr std::array kNames{"matmul", "embed", "gather_rows", "elementwise", "norm",  "softmax",
+                              "route",  "rope",  "attention",   "delta_net",   "sample"};
   static_assert(kNames.size() == std::variant_size_v<Op>);
   Operands in(kNames[op.index()], device, addresses);
   std::visit([&](const auto& one) { check(one, in); }, op);

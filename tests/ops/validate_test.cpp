@@ -127,6 +127,24 @@ TEST_P(Refused, RowOps) {
                 });
 }
 
+TEST_P(Refused, DeltaNets) {
+  const DeltaShape shape{1, 2, 16, 16, 4};
+  const Batch batch{
+      .positions = in(1, 1, i32), .starts = rig().ints(1, std::array{0, 1}), .state_slots = in(1, 2, i32)};
+  expect_errors(DeltaNet{in(1, 64), in(1, 32), in(1, 2), in(1, 2), out(1, 32), shape, in(64, 4), in(1, 2), in(1, 2),
+                         rig().rms_scale(16), false, out(1, shape.state_floats()), batch},
+                {
+                    CHANGE("delta_net: a head has 24 elements", op.shape.key_dim = 24),
+                    CHANGE("multiple of the 3 key heads", op.shape.key_heads = 3),
+                    CHANGE("has 9 taps", op.shape.taps = 9),
+                    CHANGE("qkv is [1, 48]", op.qkv.cols = 48),
+                    CHANGE("norm is missing", op.norm = {}),
+                    CHANGE("state_slots is missing", op.batch.state_slots = {}),
+                    CHANGE("states is [1, 16]", op.states.cols = 16),
+                    CHANGE("y overlaps gate", op.y = op.gate),
+                });
+}
+
 TEST_P(Refused, Attentions) {
   const Batch batch{in(1, 1, i32), rig().ints(1, std::array{0, 1}), in(1, 1, i32)};
   expect_errors(Attention{in(1, 64), in(1, 32), in(1, 32), out(1, 64), rig().cache(1, {2, 16}), batch},

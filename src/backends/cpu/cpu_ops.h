@@ -14,6 +14,7 @@ ScratchSize scratch_size(const Attention& op);
 ScratchSize scratch_size(const Sample& op);
 inline ScratchSize scratch_size(const GatherRows& /*op*/) { return {}; }
 inline ScratchSize scratch_size(const Elementwise& /*op*/) { return {}; }
+inline ScratchSize scratch_size(const DeltaNet& /*op*/) { return {}; }
 inline ScratchSize scratch_size(const Route& /*op*/) { return {}; }
 
 void execute(const Matmul& op, Context& context);
@@ -25,6 +26,7 @@ void execute(const Softmax& op, Context& context);
 void execute(const Route& op, Context& context);
 void execute(const Rope& op, Context& context);
 void execute(const Attention& op, Context& context);
+void execute(const DeltaNet& op, Context& context);
 void execute(const Sample& op, Context& context);
 
 }  // namespace bitmill::cpu

@@ -29,6 +29,7 @@ void execute(const Matmul& op, Fault& fault);
 void execute(const Embed& op, Fault& fault);
 void execute(const GatherRows& op, Fault& fault);
 void execute(const Attention& op, Fault& fault);
+void execute(const DeltaNet& op, Fault& fault);
 void execute(const Elementwise& op);
 void execute(const Norm& op);
 void execute(const Softmax& op);

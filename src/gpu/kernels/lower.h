@@ -20,6 +20,7 @@ void lower(const Softmax& op, Plan& plan);
 void lower(const Route& op, Plan& plan);
 void lower(const Rope& op, Plan& plan);
 void lower(const Attention& op, Plan& plan);
+void lower(const DeltaNet& op, Plan& plan);
 void lower(const Sample& op, Plan& plan);
 
 }  // namespace bitmill::gpu

@@ -20,6 +20,8 @@ void add_embed_cases(std::vector<Case>& cases);
 void add_matmul_cases(std::vector<Case>& cases);
 void add_row_cases(std::vector<Case>& cases);
 void add_attention_cases(std::vector<Case>& cases);
+void add_delta_cases(std::vector<Case>& cases);
+void add_invariance_cases(std::vector<Case>& cases);
 void add_sample_cases(std::vector<Case>& cases);
 void add_chain_cases(std::vector<Case>& cases);
 
@@ -28,6 +30,7 @@ Case draw_matmul_case(Chooser& choose);
 Case draw_experts_case(Chooser& choose);
 Case draw_row_case(Chooser& choose);
 Case draw_attention_case(Chooser& choose);
+Case draw_delta_case(Chooser& choose);
 
 inline DType draw_type(Chooser& choose) { return choose.among({DType::f32, DType::f16, DType::bf16}); }
 inline Placement draw_placement(Chooser& choose) { return static_cast<Placement>(choose.between(0, 2)); }

@@ -36,7 +36,8 @@ void lower_part(const Matmul& op, std::span<const Matrix> matrices, int tile_tok
 int choose_tile_tokens(const Matmul& op, const Target& target) {
   const int64_t matrices = op.expert_ids ? op.w.weights->shape().experts : 1;
   const int64_t rows = ceil_div(product_rows(op), matrices);
-  if (!target.has_simd_matrix || rows <= (op.expert_ids ? kMostMatvecPairsPerExpert : kMostMatvecRows)) return 0;
+  if (op.batch_invariant || !target.has_simd_matrix) return 0;
+  if (rows <= (op.expert_ids ? kMostMatvecPairsPerExpert : kMostMatvecRows)) return 0;
   return rows > 3 * kFewestTileTokens || (rows > kFewestTileTokens && rows <= kMostTileTokens) ? kMostTileTokens
                                                                                                : kFewestTileTokens;
 }

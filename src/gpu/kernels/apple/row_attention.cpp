@@ -209,7 +209,7 @@ void launch_row_attention(const Attention& op, const FlashAttentionProblem& prob
   // Only the device knows a context's length, so the page table's width stands in for it.
   const int64_t pieces = std::clamp<int64_t>(
       std::min(kWarpsPerCore * plan.target().sm_count / tasks, op.batch.page_table.cols / kFewestPagesPerPiece), 1,
-      kWarpSize);
+      op.batch_invariant ? 1 : kWarpSize);
   p.in_pieces = pieces > 1;
   const int64_t heads = rows * p.all_heads();
   if (p.in_pieces)

@@ -44,6 +44,12 @@ AttentionInputs inputs(const Attention& op) {
 }  // namespace
 
 void lower(const Attention& op, Plan& plan) {
+  if (op.batch_invariant && op.batch.single_rows > 0) {
+    // Flash attention meets the keys in the same tiles wherever a row stands; the decode kernel's split varies.
+    Attention as_prompts = op;
+    as_prompts.batch.single_rows = 0;
+    return lower(as_prompts, plan);
+  }
   const int64_t rows = op.batch.positions.cols;
   const int64_t single_rows = op.batch.single_rows;
   if (rows == 0) return;

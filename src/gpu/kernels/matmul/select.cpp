@@ -6,6 +6,9 @@
 //   tiles          more    (sort,) pack, tiled (, combine)
 //   file layout    few     file matvec
 //   file layout    many    f32: f32 matmul; others: repack a slab into scratch, then as for tiles
+//
+// A batch-invariant op takes one kernel whatever its rows: tiled without a split of K, whose sums are then the same for
+// every block size, or the file matvec.
 #include <algorithm>
 
 #include "gpu/kernels/apple/matmul.h"
@@ -33,14 +36,14 @@ bool is_tiled(const Segment& segment) { return segment.tiles.has_value(); }
 bool streams_experts(const Matmul& op, const Segment& segment) {
   const Tensor& ids = op.expert_ids;
   const int64_t pairs = ids.rows * ids.cols;
-  if (ids.cols > kWarpSize || (ids.rows > 1 && 4 * pairs > segment.experts)) return false;
+  if (op.batch_invariant || ids.cols > kWarpSize || (ids.rows > 1 && 4 * pairs > segment.experts)) return false;
   if (!op.expert_mix) return op.x.rows == ids.rows;
   return op.x.rows == pairs && !op.norm && !segment.gated && op.activation == Activation::none;
 }
 
 /// Returns false, having planned nothing, unless a streaming kernel can take all the segments in one launch.
 bool lower_few_rows(const Matmul& op, std::span<const Segment> segments, Plan& plan) {
-  if (op.x.rows > kBatchRows || !std::ranges::all_of(segments, is_tiled)) return false;
+  if (op.batch_invariant || op.x.rows > kBatchRows || !std::ranges::all_of(segments, is_tiled)) return false;
   if (op.x.rows == 1 && lower_streaming(op, segments, plan)) return true;
   const auto width = [](const Segment& segment) { return segment.tiles->cols(); };
   if (std::ranges::adjacent_find(segments, std::not_equal_to(), width) != segments.end()) return false;
@@ -68,8 +71,7 @@ class MatmulLowering {
     const int cols = segment.tiles->cols();
     const bool reuse = packed_ && !op.expert_ids && packed_->format.tile_cols == cols && packed_->format.kind == kind;
     const int64_t pairs = product_rows(op);
-    const TiledShape shape = choose_tiled_shape(segment, pairs, bool(op.expert_ids),
-                                                reuse ? packed_->format.block_tokens : 0, plan_.target());
+    const TiledShape shape = choose_tiled_shape(op, segment, reuse ? packed_->format.block_tokens : 0, plan_.target());
     if (!reuse) packed_ = lower_pack(op, segment.experts, {cols, shape.block_tokens, kind}, plan_);
     if (!op.expert_mix) return lower_tiled(op, segment, *packed_, shape, plan_);
     Matmul each = op;
@@ -83,7 +85,7 @@ class MatmulLowering {
     const Matrix& matrix = segment.matrix;
     const FileWeights weights{matrix, segment.experts, segment.gated};
     const bool is_f32 = matrix.format->code.encoding == Encoding::f32;
-    if (op.expert_ids || op.x.rows <= most_file_matvec_rows(matrix, plan_.target())) {
+    if (op.expert_ids || op.batch_invariant || op.x.rows <= most_file_matvec_rows(matrix, plan_.target())) {
       return lower_file_matvec(op, weights, plan_);
     }
     if (is_f32) return lower_f32_matmul(op, weights, plan_);

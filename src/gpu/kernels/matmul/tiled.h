@@ -14,10 +14,8 @@ struct TiledShape {
   int splits = 1;
 };
 
-/// The shape that should be fastest for `rows` rows, or with `experts` that many pairs spread over the experts.
-/// `block_tokens`, if not 0, is already decided.
-TiledShape choose_tiled_shape(const Segment& segment, int64_t rows, bool experts, int block_tokens,
-                              const Target& target);
+/// The shape that should be fastest. `block_tokens`, if not 0, is already decided.
+TiledShape choose_tiled_shape(const Matmul& op, const Segment& segment, int block_tokens, const Target& target);
 
 /// Reads x from `packed`. The op's y and bias are the segment's own, and its mix is ignored.
 void lower_tiled(const Matmul& op, const Segment& segment, const Packed& packed, const TiledShape& shape, Plan& plan);

@@ -50,11 +50,12 @@ double estimate(const Segment& segment, double token_blocks, bool experts, const
 
 }  // namespace
 
-TiledShape choose_tiled_shape(const Segment& segment, int64_t rows, bool experts, int block_tokens,
-                              const Target& target) {
+TiledShape choose_tiled_shape(const Matmul& op, const Segment& segment, int block_tokens, const Target& target) {
+  const int64_t rows = product_rows(op);
+  const bool experts = static_cast<bool>(op.expert_ids);
   TiledShape best;
   double least = std::numeric_limits<double>::infinity();
-  const int most_splits = std::min(experts ? 1 : 16, segment.tiles->k_tiles(segment.matrix.cols));
+  const int most_splits = std::min(experts || op.batch_invariant ? 1 : 16, segment.tiles->k_tiles(segment.matrix.cols));
   for (const int tokens : {8, 16, 32, 64, 96, 128, 192, 256}) {
     if (block_tokens != 0 && tokens != block_tokens) continue;
     if (tokens > 128 && !target.is_hopper()) continue;

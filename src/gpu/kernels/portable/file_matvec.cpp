@@ -13,6 +13,7 @@
 namespace bitmill::gpu {
 namespace {
 
+constexpr int64_t kInvariantRows = 32;  // what a batch-invariant op is tuned for, since the order of its sums is fixed
 struct MatvecProblem {
   FileLayout layout;
   TensorKind x, y, norm;
@@ -263,8 +264,6 @@ void choose_tile(MatvecProblem& p, int64_t outputs, int64_t rows, int sm_count) 
     (p.x_rows > 1 && 2 * p.x_rows > p.weight_rows ? p.x_rows : p.weight_rows) /= 2;
   }
   const int64_t tiles = tile_count(p, outputs, rows);
-  p.in_chain = tiles <= sm_count;
-
   const int64_t units = p.layout.units();
   const int64_t steps = ceil_div(units, tiles < 8 * sm_count ? 256 : 128);
   p.threads = static_cast<int>(round_up(ceil_div(units, steps), kWarpSize));
@@ -295,7 +294,8 @@ void lower_file_matvec(const Matmul& op, const FileWeights& weights, Plan& plan)
                   .mixed = static_cast<bool>(op.expert_mix),
                   .activation = op.activation};
   const int sm_count = plan.target().sm_count;
-  choose_tile(p, op.y.cols, op.y.rows, sm_count);
+  choose_tile(p, op.y.cols, op.batch_invariant ? kInvariantRows : op.y.rows, sm_count);
+  p.in_chain = tile_count(p, op.y.cols, op.y.rows) <= sm_count;
 
   Args args;
   for (int s = 0; s < kMaxStreams; ++s) args.pointer("w" + std::to_string(s), w.streams[s]);
