@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "apps/output.h"
+#include "engine/engine.h"
 #include "io/json.h"
 
 namespace bitmill::cli {
@@ -14,6 +15,13 @@ void ModelArguments::declare(Options& parser) {
   parser.add("-c,--context", options.context, "Tokens in one sequence (default: the model's, if memory allows)", {0});
   parser.choice("--kv-type", options.kv_type, "How the KV cache is stored", {"f16", "int8"});
   parser.add("--quantize", options.quantize, "Quantize float weights to this format at load: Q4_K, Q8_0, mlx-4, ...");
+  parser.flag("--deterministic", options.deterministic, "Give the same bits whatever is batched, cached or guessed");
+}
+
+void ModelArguments::declare_speculation(Options& parser) {
+  parser.add("--speculate", options.speculate, "Guess up to this many tokens ahead, and check them in one step",
+             {0, kMaxDraftTokens});
+  parser.add("--draft", options.draft, "A small model that makes the guesses (default: n-grams of the context)");
 }
 
 void ModelArguments::declare_template(Options& parser) {

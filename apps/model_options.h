@@ -8,7 +8,7 @@
 
 namespace bitmill::cli {
 
-/// MODEL, `--device`, `-t`, `-c`, `--kv-type` and `--quantize`.
+/// MODEL, `--device`, `-t`, `-c`, `--kv-type`, `--quantize` and `--deterministic`.
 struct ModelArguments {
   std::string model;
   DeviceOptions device;
@@ -17,6 +17,8 @@ struct ModelArguments {
 
   void declare(Options& parser);
   void declare_template(Options& parser);
+  /// `--speculate` and `--draft`.
+  void declare_speculation(Options& parser);
   /// With a progress bar and notes on standard error.
   [[nodiscard]] ModelOptions complete() const;
   [[nodiscard]] Model load() const { return Model(model, complete()); }

@@ -31,7 +31,7 @@ struct Test {
 class Trial {
  public:
   Trial(const LoadedModel& model, const Test& test, int64_t context, const Sampling& sampling)
-      : engine_(model.make_engine(context > 0 ? context : test.depth + test.fed() + test.drawn(), test.batch)),
+      : engine_(make_engine(model, context > 0 ? context : test.depth + test.fed() + test.drawn(), test.batch)),
         test_(test),
         sampling_(sampling),
         any_token_(0, static_cast<int32_t>(model.network().vocab - 1)),
@@ -40,33 +40,40 @@ class Trial {
   }
 
   double tokens_per_second() {
-    if (test_.depth > 0) {  // each time, since the last run may have pushed the depth out of a sliding layer's ring
+    if (test_.depth > 0) {  // each time, since the last run may have used up a window or a recurrent state
       fill_prompts(test_.depth, 0);
-      generate(1);
+      generate(1, true);
     }
     fill_prompts(test_.depth, test_.fed());
     const auto start = std::chrono::steady_clock::now();
-    const int64_t cached = generate(test_.drawn());
+    const int64_t cached = generate(test_.drawn(), false);
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-    invariant(cached == test_.depth * test_.batch, "a timed run finds exactly its depth in the cache");
+    if (cached < test_.depth * test_.batch) {
+      fail(ErrorKind::out_of_memory, "the cache cannot keep {} sequences at depth {}", test_.batch, test_.depth);
+    }
     return static_cast<double>(test_.tokens * test_.batch) / elapsed.count();
   }
 
  private:
+  static std::unique_ptr<Engine> make_engine(const LoadedModel& model, int64_t context, int64_t batch) {
+    return model.make_engine(context, batch, checked_mul(round_up(context, kPageTokens), batch));
+  }
+
   void fill_prompts(int64_t kept, int64_t added) {
-    for (int64_t slot = 0; slot < test_.batch; ++slot) {
-      engine_->stop(slot, kept);
-      prompts_[slot].resize(kept);
-      for (int64_t i = 0; i < added; ++i) prompts_[slot].push_back(any_token_(random_));
+    for (std::vector<int32_t>& prompt : prompts_) {
+      prompt.resize(kept);
+      if (added == 0) continue;
+      prompt.push_back(static_cast<int32_t>(branches_++ % (any_token_.max() + 1)));  // so that none of it is cached
+      while (std::ssize(prompt) < kept + added) prompt.push_back(any_token_(random_));
     }
   }
 
   /// Returns how many tokens came from the cache.
-  int64_t generate(int64_t tokens) {
-    int64_t cached = 0;
-    for (int64_t slot = 0; slot < test_.batch; ++slot) {
+  int64_t generate(int64_t tokens, bool may_fork) {
+    const int64_t cached_before = engine_->stats().cached_tokens;
+    for (const std::vector<int32_t>& prompt : prompts_) {
       ++sampling_.seed;
-      cached += engine_->start(slot, {.prompt = prompts_[slot], .max_tokens = tokens, .sampling = sampling_});
+      engine_->submit({.prompt = prompt, .max_tokens = tokens, .sampling = sampling_, .may_fork = may_fork});
     }
     int64_t drawn = 0;
     while (engine_->busy()) drawn += std::ssize(engine_->step());
@@ -74,13 +81,14 @@ class Trial {
       fail(ErrorKind::invalid_argument, "a context of {} tokens is too short for {} at depth {}", engine_->context(),
            tokens, test_.depth);
     }
-    return cached;
+    return engine_->stats().cached_tokens - cached_before;
   }
 
   std::unique_ptr<Engine> engine_;
   Test test_;
   Sampling sampling_;
   std::mt19937 random_;
+  int64_t branches_ = 0;
   std::uniform_int_distribution<int32_t> any_token_;
   std::vector<std::vector<int32_t>> prompts_;
 };
@@ -93,7 +101,7 @@ class Bench final : public Command {
     options.add("-n,--new-tokens", answers_, "Answer lengths to time; 0 skips decode", {0, kMaxTokens});
     options.add("-d,--depth", depths_, "Tokens already in each sequence's cache", {0, kMaxTokens});
     options.add("-b,--batch", batches_, "Sequences at once", {1, 4096});
-    options.add("-r,--repetitions", repetitions_, "Timed runs of each test, after one to warm up", {1, 1e6});
+    options.add("-r,--repetitions", repetitions_, "Timed runs of each test, after warming up", {1, 1e6});
     options.flag("--json", json_, "Print a JSON array instead of a table");
     add_sampling_options(options, sampling_);
   }
@@ -141,6 +149,7 @@ class Bench final : public Command {
     ProgressBar bar(fmt::format("{} {}", test.name(), test.tokens));
     Trial trial(model, test, model_.options.context, sampling);
     trial.tokens_per_second();  // compiles the kernels and touches the memory
+    if (model.device().is_asynchronous() && !test.decode) trial.tokens_per_second();  // a recurring step gets a graph
     std::vector<double> rates;
     for (int64_t i = 0; i < repetitions_; ++i) {
       bar.update(i, repetitions_);

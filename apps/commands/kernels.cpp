@@ -64,7 +64,7 @@ class Kernels final : public Command {
     Network network = describe_network(checkpoint, nullptr);
     network.weights.load(checkpoint, device, {});
     Engine engine(device, network, {.context = prompt_tokens_ + 2});
-    engine.start(0, {.prompt = std::vector<int32_t>(prompt_tokens_), .max_tokens = 2});
+    engine.submit({.prompt = std::vector<int32_t>(prompt_tokens_), .max_tokens = 2});
     while (engine.busy()) engine.step();
   }
 

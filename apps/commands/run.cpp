@@ -26,8 +26,11 @@ std::string answer(Model& model, const std::vector<int32_t>& prompt, const Gener
   }
   const int64_t fed = result.tokens.empty() ? 0 : std::ssize(prompt) - result.cached_tokens;
   const int64_t drawn = std::ssize(result.tokens);
-  note(fmt::format("[{}: {} prompt tokens{}, {} new{}]", model.device(), fed, speed(fed, result.prompt_seconds), drawn,
-                   speed(drawn - 1, result.decode_seconds)));
+  const std::string guesses = result.drafted_tokens > 0 ? fmt::format("; {} of {} guesses were right",
+                                                                      result.accepted_tokens, result.drafted_tokens)
+                                                        : "";
+  note(fmt::format("[{}: {} prompt tokens{}, {} new{}{}]", model.device(), fed, speed(fed, result.prompt_seconds),
+                   drawn, speed(drawn - 1, result.decode_seconds), guesses));
   return result.text;
 }
 
@@ -78,6 +81,7 @@ class Run final : public Command {
     options.add("-n,--max-tokens", generate_.max_tokens, "Stop an answer after this many tokens", {0});
     options.flag("--ignore-eos", generate_.ignore_end_tokens, "Go on after an end token");
     add_sampling_options(options, generate_);
+    model_.declare_speculation(options);
   }
 
   void run() override {

@@ -24,6 +24,9 @@ struct ModelOptions {
   /// Both are optional, and are called only during construction, by one thread at a time. Progress is in bytes.
   std::function<void(std::string_view task, int64_t done, int64_t total)> on_progress;
   std::function<void(std::string_view note)> on_note;
+  bool deterministic = false;  // results are the same to the bit, whatever is cached, guessed or batched with them
+  int speculate = 0;           // guess up to this many tokens ahead, at most 15, and check them in one step
+  std::string draft;           // a small model that makes the guesses, 4 by default; empty: they come from the context
 };
 
 struct Message {
@@ -51,6 +54,8 @@ struct Generation {
   int64_t cached_tokens = 0;  // of the prompt, that an earlier call had left in the cache
   double prompt_seconds = 0;  // until the first token
   double decode_seconds = 0;  // from then on
+  int64_t drafted_tokens = 0;
+  int64_t accepted_tokens = 0;  // of those
 };
 
 /// Safe to use from several threads; calls that run the model take turns. Their callbacks must not run it again.

@@ -1,13 +1,39 @@
 // Ties the hub, the checkpoint, the model's family and the back end together.
 #include "api/loaded_model.h"
 
+#include <algorithm>
+#include <random>
+
 #include "api/devices.h"
 #include "base/error.h"
 #include "io/hub.h"
 #include "quant/encode.h"
+#include "text/tokenizer.h"
 
 namespace bitmill {
 namespace {
+
+constexpr int64_t kUsualDraftTokens = 4;
+// For when neither the caller nor the checkpoint says how to sample.
+constexpr Sampling kFallbackSampling{.temperature = 0.7F, .min_p = 0.05F};
+
+uint64_t random_seed() {
+  std::random_device source;
+  return std::uniform_int_distribution<uint64_t>()(source);
+}
+
+// Models of one family may differ in a few control tokens, which costs only some wrong guesses.
+void check_same_vocabulary(const Tokenizer& model, const Tokenizer& draft) {
+  int32_t same = 0;
+  for (int32_t id = 0; id < std::min(model.vocab_size(), draft.vocab_size()); ++id) {
+    same += model.piece(id) == draft.piece(id) ? 1 : 0;
+  }
+  if (same >= 0.99 * std::max(model.vocab_size(), draft.vocab_size())) return;
+  fail(ErrorKind::invalid_argument,
+       "the draft model has another vocabulary: it has {} tokens, the model has {}, and {} are the same; "
+       "use a smaller model of the same family",
+       draft.vocab_size(), model.vocab_size(), same);
+}
 
 KvType parse_kv_type(const std::string& name) {
   if (name == "f16") return KvType::f16;
@@ -29,24 +55,53 @@ LoadedModel::LoadedModel(std::string_view model, const ModelOptions& options)
 
 LoadedModel::LoadedModel(std::string_view model, const ModelOptions& options, std::unique_ptr<Device> device)
     : kv_type_(parse_kv_type(options.kv_type)),
+      deterministic_(options.deterministic),
+      draft_tokens_(options.speculate == 0 && !options.draft.empty() ? kUsualDraftTokens : options.speculate),
       quantize_(options.quantize.empty() ? nullptr : &parse_format(options.quantize)),
       checkpoint_(open_checkpoint(model, options)),
       device_(std::move(device)),
-      network_(describe_network(checkpoint_, quantize_)) {}
+      network_(describe_network(checkpoint_, quantize_)) {
+  if (options.draft.empty()) return;
+  draft_ = std::make_unique<Draft>(Draft{open_checkpoint(options.draft, options), {}});
+  draft_->network = describe_network(draft_->checkpoint, quantize_);
+  check_same_vocabulary(Tokenizer(checkpoint_), Tokenizer(draft_->checkpoint));
+}
 
 void LoadedModel::load(const ModelOptions& options) {
   const auto report = [&](int64_t done, int64_t total) {
     if (options.on_progress) options.on_progress("loading", done, total);
   };
   network_.weights.load(checkpoint_, *device_, {.threads = options.threads, .progress = report});
+  if (draft_) {
+    draft_->network.weights.load(draft_->checkpoint, *device_, {.threads = options.threads, .progress = report});
+  }
 }
 
-std::unique_ptr<Engine> LoadedModel::make_engine(int64_t context, int64_t slots) const {
-  return std::make_unique<Engine>(*device_, network_, EngineOptions{context, slots, kv_type_});
+std::unique_ptr<Engine> LoadedModel::make_engine(int64_t context, int64_t slots, int64_t cache_tokens) const {
+  return std::make_unique<Engine>(*device_, network_,
+                                  EngineOptions{context, slots, cache_tokens, kv_type_, deterministic_, draft_tokens_,
+                                                draft_ ? &draft_->network : nullptr});
 }
 
 std::unique_ptr<Encoder> LoadedModel::make_encoder(int64_t context) const {
-  return std::make_unique<Encoder>(*device_, network_, context, kv_type_);
+  return std::make_unique<Encoder>(*device_, network_, context, kv_type_, deterministic_);
+}
+
+Sampling choose_sampling(const GenerateOptions& asked, const std::optional<Sampling>& recommended) {
+  const bool any = asked.temperature || asked.top_k || asked.top_p || asked.min_p;
+  const Sampling rest = recommended.value_or(any ? Sampling{.temperature = 1} : kFallbackSampling);
+  return {asked.temperature.value_or(rest.temperature), asked.top_k.value_or(rest.top_k),
+          asked.top_p.value_or(rest.top_p), asked.min_p.value_or(rest.min_p), asked.seed ? *asked.seed : random_seed()};
+}
+
+void note_context(const Engine& engine, const Network& network, const ModelOptions& options) {
+  if (!options.on_note) return;
+  const int64_t trained = network.context;
+  if (engine.context() > trained) {
+    options.on_note(fmt::format("the model was trained for {} tokens, and may write badly beyond them", trained));
+  } else if (options.context == 0 && engine.context() < trained) {
+    options.on_note(fmt::format("memory allows a context of {} of the model's {} tokens", engine.context(), trained));
+  }
 }
 
 }  // namespace bitmill

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string_view>
 
 #include "bitmill/model.h"
@@ -21,18 +22,33 @@ class LoadedModel {
   [[nodiscard]] const Checkpoint& checkpoint() const { return checkpoint_; }
   [[nodiscard]] const Network& network() const { return network_; }
   [[nodiscard]] Device& device() const { return *device_; }
-  /// Only after `load`. An engine or encoder must not outlive the model.
-  [[nodiscard]] std::unique_ptr<Engine> make_engine(int64_t context, int64_t slots) const;
+  /// Only after `load`. An engine or encoder must not outlive the model. The arguments are those of `EngineOptions`,
+  /// and its other fields come from the `ModelOptions`.
+  [[nodiscard]] std::unique_ptr<Engine> make_engine(int64_t context, int64_t slots, int64_t cache_tokens = 0) const;
   [[nodiscard]] std::unique_ptr<Encoder> make_encoder(int64_t context) const;
 
  private:
   LoadedModel(std::string_view model, const ModelOptions& options, std::unique_ptr<Device> device);
 
+  struct Draft {
+    Checkpoint checkpoint;
+    Network network;
+  };
+
   KvType kv_type_;
+  bool deterministic_;
+  int64_t draft_tokens_;
   const Format* quantize_;
   Checkpoint checkpoint_;
   std::unique_ptr<Device> device_;
   Network network_;
+  std::unique_ptr<Draft> draft_;
 };
+
+/// Fills what the caller left empty from `recommended_sampling`, or from our own defaults; the seed is then random.
+Sampling choose_sampling(const GenerateOptions& asked, const std::optional<Sampling>& recommended);
+
+/// Tells `options.on_note` if the engine's context is not the one that the model was trained for.
+void note_context(const Engine& engine, const Network& network, const ModelOptions& options);
 
 }  // namespace bitmill

@@ -4,7 +4,6 @@
 #include <chrono>
 #include <future>
 #include <mutex>
-#include <random>
 
 #include "api/loaded_model.h"
 #include "base/error.h"
@@ -16,21 +15,6 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// For when neither the caller nor the checkpoint says how to sample.
-constexpr Sampling kFallbackSampling{.temperature = 0.7F, .min_p = 0.05F};
-
-uint64_t random_seed() {
-  std::random_device source;
-  return std::uniform_int_distribution<uint64_t>()(source);
-}
-
-Sampling choose_sampling(const GenerateOptions& asked, const std::optional<Sampling>& recommended) {
-  const bool any = asked.temperature || asked.top_k || asked.top_p || asked.min_p;
-  const Sampling rest = recommended.value_or(any ? Sampling{.temperature = 1} : kFallbackSampling);
-  return {asked.temperature.value_or(rest.temperature), asked.top_k.value_or(rest.top_k),
-          asked.top_p.value_or(rest.top_p), asked.min_p.value_or(rest.min_p), asked.seed ? *asked.seed : random_seed()};
-}
-
 StopReason stop_reason(Finish finish) {
   if (finish == Finish::end_token) return StopReason::end_token;
   return finish == Finish::context_full ? StopReason::context_full : StopReason::max_tokens;
@@ -38,16 +22,17 @@ StopReason stop_reason(Finish finish) {
 
 double seconds(Clock::duration span) { return std::chrono::duration<double>(span).count(); }
 
-/// Ends the slot's request, however its scope is left.
+/// Ends a request, however its scope is left.
 class RequestScope {
  public:
-  explicit RequestScope(Engine& engine) : engine_(&engine) {}
-  ~RequestScope() { engine_->stop(0); }
+  RequestScope(Engine& engine, RequestId request) : engine_(&engine), request_(request) {}
+  ~RequestScope() { engine_->cancel(request_); }
   RequestScope(const RequestScope&) = delete;
   RequestScope& operator=(const RequestScope&) = delete;
 
  private:
   Engine* engine_;
+  RequestId request_;
 };
 
 }  // namespace
@@ -68,22 +53,12 @@ struct Model::Impl {
       return;
     }
     engine = loaded.make_engine(options.context, 1);
-    if (options.on_note) note_context(options);
+    note_context(*engine, loaded.network(), options);
   }
 
   [[nodiscard]] Engine& decoder() const {
     if (!engine) fail(ErrorKind::unsupported, "the model is an encoder, which can only embed");
     return *engine;
-  }
-
-  void note_context(const ModelOptions& options) const {
-    const int64_t trained = loaded.network().context;
-    if (engine->context() > trained) {
-      options.on_note(fmt::format("the model was trained for {} tokens, and may write badly beyond them", trained));
-    } else if (options.context == 0 && engine->context() < trained) {
-      options.on_note(
-          fmt::format("memory allows a context of {} of the model's {} tokens", engine->context(), trained));
-    }
   }
 
   LoadedModel loaded;
@@ -135,10 +110,16 @@ Generation Model::generate(std::span<const int32_t> prompt, const GenerateOption
   const std::scoped_lock lock(impl_->turn);
   Engine& engine = impl_->decoder();
   engine.limit_vocabulary(tokenizer.vocab_size());
-  const RequestScope scope(engine);
+  Generation result{.cached_tokens = engine.cached_tokens(prompt)};
+  if (request.max_tokens == 0) {
+    request.max_tokens = 1;
+    engine.check(request);
+    return result;
+  }
+  const EngineStats before = engine.stats();
   const auto start = Clock::now();
   auto first_token = start;
-  Generation result{.cached_tokens = engine.start(0, std::move(request))};
+  const RequestScope scope(engine, engine.submit(std::move(request)));
   StreamDecoder decoder(tokenizer);
   while (engine.busy()) {
     std::string text;
@@ -160,6 +141,8 @@ Generation Model::generate(std::span<const int32_t> prompt, const GenerateOption
   if (result.tokens.empty()) first_token = end;
   result.prompt_seconds = seconds(first_token - start);
   result.decode_seconds = seconds(end - first_token);
+  result.drafted_tokens = engine.stats().drafted_tokens - before.drafted_tokens;
+  result.accepted_tokens = engine.stats().accepted_tokens - before.accepted_tokens;
   return result;
 }
 

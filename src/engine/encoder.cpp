@@ -2,6 +2,7 @@
 #include "engine/encoder.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/error.h"
 #include "base/sizes.h"
@@ -19,13 +20,15 @@ int64_t choose_context(const Network& network, int64_t asked) {
 }  // namespace
 
 // Every row attends to its whole sequence, so a step must hold the longest one.
-Encoder::Encoder(Device& device, const Network& network, int64_t context, KvType kv_type)
+Encoder::Encoder(Device& device, const Network& network, int64_t context, KvType kv_type, bool deterministic)
     : network_(&network),
       context_(choose_context(network, context)),
-      limits_{std::max(context_, device.preferred_step_rows()), kMaxSequences, ceil_div(context_, kPageTokens)},
-      pool_(device, network, kv_type, ceil_div(limits_.rows, kPageTokens) + kMaxSequences),
-      executor_(device, network, pool_.caches(), limits_) {
-  pool_.fit(pages_, pool_.free_pages() * kPageTokens);
+      limits_{std::max(context_, device.preferred_step_rows()), kMaxSequences, ceil_div(context_, kPageTokens),
+              kMaxSequences},
+      pages_(ceil_div(limits_.rows, kPageTokens) + kMaxSequences),
+      pool_(device, network, kv_type, {.pages = std::ssize(pages_)}),
+      executor_(device, network, pool_, limits_, deterministic) {
+  std::iota(pages_.begin(), pages_.end(), 0);
 }
 
 void Encoder::check(std::span<const int32_t> tokens, size_t index) const {

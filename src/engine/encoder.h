@@ -15,7 +15,7 @@ class Encoder {
  public:
   /// The network has a pooling. Its weights are on the device, and both outlive the encoder. A `context` of 0 is the
   /// model's.
-  Encoder(Device& device, const Network& network, int64_t context, KvType kv_type);
+  Encoder(Device& device, const Network& network, int64_t context, KvType kv_type, bool deterministic);
 
   [[nodiscard]] int64_t context() const { return context_; }
   /// One pooled vector for each sequence. Checks them all before it runs any.

@@ -1,47 +1,43 @@
-// One allocation, cut into layers and pages.
+// One allocation, cut into layers.
 #include "engine/kv_pool.h"
-
-#include <numeric>
 
 #include "base/sizes.h"
 
 namespace bitmill {
+namespace {
 
-KvPool::KvPool(Device& device, const Network& network, KvType type, int64_t pages, int64_t ring_pages) : free_(pages) {
-  std::iota(free_.rbegin(), free_.rend(), 0);
-  const auto pages_of = [&](const CacheShape& shape) {
-    return shape.window > 0 && ring_pages > 0 ? ring_pages : pages;
-  };
-  const auto layer_bytes = [&](const CacheShape& shape) {
-    return round_up(pages_of(shape) * device.kv_page_bytes({shape.heads, shape.head_dim, type}), 256);
-  };
-  int64_t total = 0;
-  for (const CacheShape& shape : network.caches) total += layer_bytes(shape);
-  memory_ = device.allocate(total);
+int64_t pages_of(const CacheShape& shape, const PoolSize& size) {
+  return shape.window > 0 && size.window_pages > 0 ? size.window_pages : size.pages;
+}
+
+int64_t cache_bytes(const Device& device, const CacheShape& shape, KvType type, const PoolSize& size) {
+  return round_up(checked_mul(pages_of(shape, size), device.kv_page_bytes({shape.heads, shape.head_dim, type})), 256);
+}
+
+int64_t state_bytes(int64_t floats, const PoolSize& size) {
+  return round_up(checked_mul(size.states, floats * size_of(DType::f32)), 256);
+}
+
+}  // namespace
+
+KvPool::KvPool(Device& device, const Network& network, KvType type, const PoolSize& size)
+    : memory_(device.allocate(bytes(device, network, type, size))) {
   std::byte* next = memory_.get();
   for (const CacheShape& shape : network.caches) {
-    caches_.push_back({next, pages_of(shape), {shape.heads, shape.head_dim, type}});
-    next += layer_bytes(shape);
+    caches_.push_back({next, pages_of(shape, size), {shape.heads, shape.head_dim, type}});
+    next += cache_bytes(device, shape, type, size);
+  }
+  for (const int64_t floats : network.states) {
+    states_.push_back({next, DType::f32, size.states, floats});
+    next += state_bytes(floats, size);
   }
 }
 
-int64_t KvPool::page_bytes(const Device& device, const Network& network, KvType type, bool windowed) {
+int64_t KvPool::bytes(const Device& device, const Network& network, KvType type, const PoolSize& size) {
   int64_t total = 0;
-  for (const CacheShape& shape : network.caches) {
-    if ((shape.window > 0) == windowed) total += device.kv_page_bytes({shape.heads, shape.head_dim, type});
-  }
+  for (const CacheShape& shape : network.caches) total += cache_bytes(device, shape, type, size);
+  for (const int64_t floats : network.states) total += state_bytes(floats, size);
   return total;
-}
-
-void KvPool::fit(std::vector<int32_t>& pages, int64_t tokens) {
-  const auto move_one = [](std::vector<int32_t>& from, std::vector<int32_t>& to) {
-    invariant(!from.empty(), "the pool has a page for every token of every sequence");
-    to.push_back(from.back());
-    from.pop_back();
-  };
-  const int64_t needed = ceil_div(tokens, kPageTokens);
-  while (std::ssize(pages) < needed) move_one(free_, pages);
-  while (std::ssize(pages) > needed) move_one(pages, free_);
 }
 
 }  // namespace bitmill

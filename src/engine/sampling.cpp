@@ -2,6 +2,7 @@
 #include "engine/sampling.h"
 
 #include <algorithm>
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
@@ -15,6 +16,15 @@ void Sampling::check() const {
   fail(ErrorKind::invalid_argument,
        "the temperature ({}) and top-k ({}) must be 0 or more, and top-p ({}) and min-p ({}) from 0 to 1", temperature,
        top_k, top_p, min_p);
+}
+
+void Penalties::check() const {
+  if (repetition >= 1e-3F && repetition <= 1e3F && std::abs(frequency) <= 1e3F && std::abs(presence) <= 1e3F) return;
+  fail(
+      ErrorKind::invalid_argument,
+      "the repetition penalty ({}) must be from 0.001 to 1000, and the frequency ({}) and presence ({}) penalties from "
+      "-1000 to 1000",
+      repetition, frequency, presence);
 }
 
 SampleSettings Sampling::at(int64_t position) const {

@@ -23,6 +23,24 @@ struct Sampling {
   [[nodiscard]] SampleSettings at(int64_t position) const;
 };
 
+/// They change the logits before a draw, in this order, and the bias is added after them.
+struct Penalties {
+  float repetition = 1;  // divides the positive logits of tokens in the prompt or the answer, and multiplies the others
+  float frequency = 0;   // is taken off for each time that a token is in the answer so far
+  float presence = 0;    // is taken off once if it is there at all
+
+  /// Throws `invalid_argument` for a value out of range.
+  void check() const;
+  [[nodiscard]] bool any() const { return repetition != 1 || frequency != 0 || presence != 0; }
+};
+
+constexpr int64_t kMaxBiases = 1024;  // of one request
+
+struct TokenBias {
+  int32_t token = 0;
+  float bias = 0;
+};
+
 /// What the checkpoint's publisher recommends, in generation_config.json or GGUF's `general.sampling`.
 std::optional<Sampling> recommended_sampling(const Checkpoint& checkpoint);
 

@@ -242,7 +242,32 @@ struct Sample {
   Tensor settings;  // i32 [M, kSampleSettingsWords], holding SampleSettings
 };
 
-using Op =
-    std::variant<Matmul, Embed, GatherRows, Elementwise, Norm, Softmax, Route, Rope, Attention, DeltaNet, Sample>;
+/// One row of `ChangeLogits::changes`: the token's logit l becomes (l > 0 ? l / penalty : l * penalty) + addend.
+struct LogitChange {
+  int32_t token = 0;
+  float penalty = 1;
+  float addend = 0;
+};
+constexpr int64_t kLogitChangeWords = sizeof(LogitChange) / 4;
+
+/// In place. Row i gets the changes [starts[i], starts[i + 1]), whose tokens differ. One out of range faults the
+/// device.
+struct ChangeLogits {
+  Tensor logits;   // f32 [M, V]
+  Tensor starts;   // i32 [1, M + 1]
+  Tensor changes;  // i32 [any, kLogitChangeWords], holding LogitChange
+};
+
+/// The logarithm of the softmax at each row's token, and then at its K likeliest tokens, best first. Ties go to the
+/// lowest index, and NaN counts as minus infinity. A token out of range faults the device.
+struct Logprobs {
+  Tensor logits;    // f32 [M, V]
+  Tensor tokens;    // i32 [1, M]
+  Tensor logprobs;  // f32 [M, 1 + K]
+  Tensor top;       // i32 [M, K], K at most V; absent for 0
+};
+
+using Op = std::variant<Matmul, Embed, GatherRows, Elementwise, Norm, Softmax, Route, Rope, Attention, DeltaNet, Sample,
+                        ChangeLogits, Logprobs>;
 
 }  // namespace bitmill

@@ -192,6 +192,21 @@ void check(const Sample& op, Operands& in) {
   in.output("tokens", op.tokens, {i32, 1, op.logits.rows});
 }
 
+void check(const ChangeLogits& op, Operands& in) {
+  in.input("starts", op.starts, {i32, 1, op.logits.rows + 1});
+  in.input("changes", op.changes, {i32, kAny, kLogitChangeWords});
+  in.output("logits", op.logits, {f32});
+}
+
+void check(const Logprobs& op, Operands& in) {
+  in.input("logits", op.logits, {f32});
+  in.input("tokens", op.tokens, {i32, 1, op.logits.rows});
+  const int64_t top = op.top ? op.top.cols : 0;
+  in.require(top <= op.logits.cols, "top has {} columns, more than the {} logits", top, op.logits.cols);
+  in.output("logprobs", op.logprobs, {f32, op.logits.rows, 1 + top});
+  if (op.top) in.output("top", op.top, {i32, op.logits.rows, top});
+}
+
 }  // namespace
 
 void validate(const KvLayout& layout) {
@@ -219,8 +234,8 @@ void validate(const DeltaShape& s) {
 }
 
 void validate(const Op& op, const Device& device, Addresses addresses) {
-  constexpr std::array kNames{"matmul", "embed", "gather_rows", "elementwise", "norm",  "softmax",
-                              "route",  "rope",  "attention",   "delta_net",   "sample"};
+  constexpr std::array kNames{"matmul", "embed",     "gather_rows", "elementwise", "norm",          "softmax", "route",
+                              "rope",   "attention", "delta_net",   "sample",      "change_logits", "logprobs"};
   static_assert(kNames.size() == std::variant_size_v<Op>);
   Operands in(kNames[op.index()], device, addresses);
   std::visit([&](const auto& one) { check(one, in); }, op);

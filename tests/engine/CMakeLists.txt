@@ -1,1 +1,1 @@
-bitmill_test(engine USES engine ref)
+bitmill_test(engine USES engine ref cpu sim)

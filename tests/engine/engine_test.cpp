@@ -1,82 +1,10 @@
-// However requests are batched, chunked, cached or queued ahead, each gets the tokens that it would get alone.
-#include "engine/engine.h"
-
-#include <gtest/gtest.h>
-
+// However requests are batched, chunked or queued ahead, each gets the tokens that it would get alone.
 #include <set>
 
-#include "engine/random_llama.h"
-#include "engine/watched_device.h"
+#include "engine/engine_fixture.h"
 
 namespace bitmill {
 namespace {
-
-using Tokens = std::vector<int32_t>;
-
-Tokens prompt_of(int length, int seed) {
-  std::mt19937 random(seed);
-  Tokens tokens(length);
-  for (int32_t& token : tokens) token = static_cast<int32_t>(random() % RandomLlama::kVocab);
-  return tokens;
-}
-
-Tokens joined(Tokens first, const Tokens& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
-}
-
-struct Answer {
-  Tokens tokens;
-  Finish finish = Finish::not_yet;
-};
-using Answers = std::map<int64_t, Answer>;
-
-void step(Engine& engine, Answers& answers) {
-  for (const Drawn& drawn : engine.step()) {
-    answers[drawn.slot].tokens.push_back(drawn.token);
-    answers[drawn.slot].finish = drawn.finish;
-  }
-}
-
-Answers finish(Engine& engine, Answers answers = {}) {
-  while (engine.busy()) step(engine, answers);
-  return answers;
-}
-
-Answer generate(Engine& engine, const Request& request) {
-  engine.start(0, request);
-  return finish(engine)[0];
-}
-
-class EngineTest : public testing::Test {
- protected:
-  explicit EngineTest(int window = 0) : files_(window) { network_.weights.load(checkpoint_, device_, {.threads = 1}); }
-
-  WatchedDevice::State& device() { return device_.state(); }
-  Engine make_engine(int64_t context = 128, int64_t slots = 1) { return {device_, network_, {context, slots}}; }
-
-  /// The greedy answer, from the logits of the whole text so far for each token.
-  Tokens recomputed(Tokens text, int count) {
-    const int64_t step_rows = std::exchange(device().step_rows, 256);  // one step, and so no ring
-    Engine engine = make_engine(256);
-    device().step_rows = step_rows;
-    for (int i = 0; i < count; ++i) {
-      int32_t best = 0;
-      engine.score(text, INT64_MAX, [&](int64_t, std::span<const float> logits) {
-        const std::span last = logits.last(RandomLlama::kVocab);
-        best = static_cast<int32_t>(std::ranges::max_element(last) - last.begin());
-      });
-      text.push_back(best);
-    }
-    return {text.end() - count, text.end()};
-  }
-
- private:
-  RandomLlama files_;
-  Checkpoint checkpoint_{files_.folder()};
-  WatchedDevice device_;
-  Network network_ = describe_network(checkpoint_, nullptr);
-};
 
 TEST_F(EngineTest, GreedyTokensAreTheArgmaxWhetherOrNotStepsAreQueuedAhead) {
   const Tokens prompt = prompt_of(27, 11);  // two chunks, and an answer that crosses into a second page
@@ -105,15 +33,84 @@ TEST_F(EngineTest, PromptChunksShareStepsWithDecodeRows) {
                                       {prompt_of(21, 3), 8, {.temperature = 2, .seed = 8}}};
   Engine engine = make_engine(64, 3);
   Answers answers;
-  for (int64_t slot = 0; slot < 3; ++slot) {
-    engine.start(slot, requests[slot]);
+  for (const Request& request : requests) {
+    engine.submit(request);
     step(engine, answers);
   }
   answers = finish(engine, answers);
   EXPECT_GT(std::ranges::count(device().steps, std::pair<int64_t, int64_t>(WatchedDevice::kStepRows, 1)), 0);
-  for (int64_t slot = 0; slot < 3; ++slot) {
+  for (RequestId id = 1; id <= 3; ++id) {
     Engine alone = make_engine();
-    EXPECT_EQ(answers[slot].tokens, generate(alone, requests[slot]).tokens) << slot;
+    EXPECT_EQ(answers[id].tokens, generate(alone, requests[id - 1]).tokens) << id;
+  }
+}
+
+TEST_F(EngineTest, AStepWithAPromptIsCompiledOnlyWhenItsShapeComesAgain) {
+  Engine engine = make_engine();
+  for (const int compiles : {0, 1, 0}) {
+    device().log.clear();
+    generate(engine, {prompt_of(9, engine.stats().steps), 1});
+    EXPECT_EQ(std::ranges::count(device().log, 'C'), compiles);
+  }
+}
+
+TEST_F(EngineTest, AfterWarmingUpMixedTrafficNeitherAllocatesNorCompiles) {
+  Engine engine = make_engine(128, 4);
+  engine.warm_up();
+  device().log.clear();
+  for (int i = 0; i < 4; ++i) engine.submit({prompt_of(3 + i, i), 3 + 2 * i, {.temperature = i == 2 ? 1.0F : 0.0F}});
+  EXPECT_EQ(finish(engine).size(), 4);
+  EXPECT_EQ(device().log.find_first_of("ACS"), std::string::npos) << device().log;
+}
+
+TEST_F(EngineTest, AFirstTokenDoesNotWaitForThePromptsBehindIt) {
+  device().step_rows = 2048;
+  Engine engine = make_engine(1024, 4);
+  for (int i = 0; i < 2; ++i) engine.submit({prompt_of(500, i), 2});
+  EXPECT_EQ(engine.step().size(), 1);
+  EXPECT_EQ(device().steps, (std::vector<WatchedDevice::Shape>{{500, 0}, {501, 1}}));
+}
+
+TEST_F(EngineTest, RequestsBeyondTheSlotsWaitTheirTurn) {
+  Engine engine = make_engine(64, 2);
+  for (int i = 0; i < 5; ++i) engine.submit({prompt_of(4, i), 3});
+  std::vector<RequestId> finished;
+  while (engine.busy()) {
+    for (const Drawn& drawn : engine.step()) {
+      if (drawn.finish != Finish::not_yet) finished.push_back(drawn.request);
+    }
+    EXPECT_LE(engine.stats().running, 2);
+  }
+  EXPECT_EQ(finished, (std::vector<RequestId>{1, 2, 3, 4, 5}));
+}
+
+TEST_F(EngineTest, CancellingFreesPagesAtOnceWhetherQueuedInPrefillOrDecoding) {
+  Engine engine = make_engine(256, 2);
+  const RequestId decoding = engine.submit({prompt_of(5, 1), 100});
+  const RequestId in_prefill = engine.submit({prompt_of(200, 2), 10});
+  const RequestId queued = engine.submit({prompt_of(5, 3), 10});
+  for (int i = 0; i < 3; ++i) engine.step();
+  EXPECT_EQ(engine.stats().waiting, 1);
+  engine.cancel(queued);
+  EXPECT_EQ(engine.stats().waiting, 0);
+  EXPECT_EQ(engine.stats().pages_in_use, 1 + 7);
+  engine.cancel(in_prefill);
+  EXPECT_EQ(engine.stats().pages_in_use, 1);
+  engine.cancel(decoding);
+  EXPECT_EQ(engine.stats().pages_in_use, 0);
+  EXPECT_FALSE(engine.busy());
+  EXPECT_TRUE(engine.step().empty());
+}
+
+TEST_F(EngineTest, AFullCachePreemptsTheNewestRequestWhichLaterGoesOn) {
+  Engine engine = make_engine(128, 2, 128);
+  const std::vector<Request> requests{{prompt_of(20, 1), 90}, {prompt_of(20, 2), 90, {.temperature = 1}}};
+  for (const Request& request : requests) engine.submit(request);
+  Answers answers = finish(engine);
+  EXPECT_EQ(engine.stats().preemptions, 1);
+  for (RequestId id = 1; id <= 2; ++id) {
+    Engine alone = make_engine();
+    EXPECT_EQ(answers[id].tokens, generate(alone, requests[id - 1]).tokens) << id;
   }
 }
 
@@ -127,18 +124,7 @@ TEST_F(EngineTest, AnEndTokenStopsTheAnswerAndLeavesACacheThatTheNextTurnCanUse)
   EXPECT_EQ(answer.finish, Finish::end_token);
 
   const Tokens next = joined(joined(prompt, expected), prompt_of(5, 5));
-  EXPECT_EQ(engine.start(0, {next, 6}), std::ssize(next) - 5);
-  EXPECT_EQ(finish(engine)[0].tokens, recomputed(next, 6));
-}
-
-TEST_F(EngineTest, ARequestThatIsReplacedMidwayKeepsOnlyTheSharedPrefix) {
-  Engine engine = make_engine();
-  Tokens prompt = prompt_of(40, 6);
-  engine.start(0, {prompt, 50});
-  for (int i = 0; i < 5; ++i) engine.step();
-  prompt[20] = (prompt[20] + 1) % RandomLlama::kVocab;
-  EXPECT_EQ(engine.start(0, {prompt, 6}), 20);
-  EXPECT_EQ(finish(engine)[0].tokens, recomputed(prompt, 6));
+  EXPECT_EQ(reused(engine, next, 6), std::ssize(next) - 5);
 }
 
 TEST_F(EngineTest, TheContextEndsAnAnswerAndRefusesAPromptThatFillsIt) {
@@ -146,7 +132,22 @@ TEST_F(EngineTest, TheContextEndsAnAnswerAndRefusesAPromptThatFillsIt) {
   const Answer answer = generate(engine, {prompt_of(29, 7), 50});
   EXPECT_EQ(answer.tokens.size(), 3);
   EXPECT_EQ(answer.finish, Finish::context_full);
-  EXPECT_THROW(engine.start(0, {prompt_of(32, 7), 1}), Error);
+  EXPECT_THROW(engine.submit({prompt_of(32, 7), 1}), Error);
+}
+
+TEST_F(EngineTest, BadRequestsAreRefusedAndQueueNothing) {
+  Engine engine = make_engine();
+  for (const Request& request : {Request{},
+                                 {{RandomLlama::kVocab}},
+                                 {{1}, 0},
+                                 {.prompt = {1}, .logprobs = kMaxTopLogprobs + 1},
+                                 {.prompt = {1}, .penalties = {.repetition = 0}},
+                                 {.prompt = {1}, .penalties = {.presence = NAN}},
+                                 {.prompt = {1}, .logit_bias = {{-1, 1}}},
+                                 {.prompt = {1}, .logit_bias = {{1, INFINITY}}}}) {
+    EXPECT_THROW(engine.submit(request), Error);
+  }
+  EXPECT_FALSE(engine.busy());
 }
 
 TEST_F(EngineTest, IdsBeyondTheTokenizerAreNeverDrawn) {
@@ -160,7 +161,7 @@ TEST_F(EngineTest, IdsBeyondTheTokenizerAreNeverDrawn) {
 TEST_F(EngineTest, AFailedStepLeavesTheEngineUsable) {
   const Tokens prompt = prompt_of(20, 8);
   Engine engine = make_engine();
-  engine.start(0, {prompt, 9});
+  engine.submit({prompt, 9});
   engine.step();
   device().broken = true;
   EXPECT_THROW(engine.step(), Error);
@@ -175,6 +176,17 @@ TEST_F(EngineTest, OnlyAContextThatNobodyAskedForIsCutToTheFreeMemory) {
   const Engine engine = make_engine(0);
   EXPECT_GE(engine.context(), 1024);
   EXPECT_GT(device().free_bytes, 1 << 20);
+}
+
+TEST_F(EngineTest, OnlyACacheThatNobodyAskedForIsCutToTheFreeMemoryAndMoreSoOnAHost) {
+  device().free_bytes = 64 << 20;
+  EXPECT_THROW(make_engine(8192, 64, 8192 * 64), Error);
+  EXPECT_THROW(make_engine(8192, 64, 4096), Error);
+  const int64_t on_gpu = make_engine(8192, 64).cache_tokens();
+  EXPECT_GT(on_gpu, 8192 * 4);
+  EXPECT_LT(on_gpu, 8192 * 16);
+  device().asynchronous = false;
+  EXPECT_NEAR(make_engine(8192, 64).cache_tokens(), on_gpu / 4, kPageTokens);
 }
 
 TEST_F(EngineTest, ActivationsTakeWhatTheStepsNeedNotWhatTheLargestCould) {
@@ -192,41 +204,6 @@ TEST_F(EngineTest, StepsShrinkUntilTheirActivationsAreModest) {
   device().step_rows = 1 << 20;      // would take 640 MiB
   device().free_bytes = 1040 << 20;  // the cache takes 512, and the back end twice the activations
   EXPECT_EQ(make_engine(1 << 20).context(), 1 << 20);
-}
-
-/// With steps of 16 rows, the sliding layer has a ring of 96 tokens.
-class WindowTest : public EngineTest {
- protected:
-  WindowTest() : EngineTest(40) {}
-};
-
-TEST_F(WindowTest, SequencesKeepTheirAnswersAsTheirRingsWrap) {
-  const std::vector<Tokens> prompts{prompt_of(93, 1), prompt_of(205, 2)};
-  Engine engine = make_engine(256, 2);
-  for (int64_t slot = 0; slot < 2; ++slot) engine.start(slot, {prompts[slot], 6});
-  Answers answers = finish(engine);
-  for (int64_t slot = 0; slot < 2; ++slot) EXPECT_EQ(answers[slot].tokens, recomputed(prompts[slot], 6)) << slot;
-}
-
-TEST_F(WindowTest, APrefixIsReusedOnlyWhileTheRingHoldsItsWindow) {
-  // 200 tokens end in page 6, so the ring starts at position 128: the window of position 167.
-  for (const auto& [shared, reused] : {std::pair{167, 167}, {166, 0}, {20, 0}}) {
-    Engine engine = make_engine(256);
-    Tokens prompt = prompt_of(200, 3);
-    generate(engine, {prompt, 1});
-    prompt.resize(shared + 2);
-    prompt[shared] = (prompt[shared] + 1) % RandomLlama::kVocab;
-    EXPECT_EQ(engine.start(0, {prompt, 3}), reused);
-    EXPECT_EQ(finish(engine)[0].tokens, recomputed(prompt, 3));
-  }
-}
-
-TEST_F(WindowTest, OnlyTheGlobalLayerGrowsWithTheContext) {
-  constexpr int64_t kLayerBytes = int64_t{RandomLlama::kContext} * 2 * RandomLlama::kHidden * sizeof(float);
-  device().free_bytes = kLayerBytes * 11 / 10;
-  const Engine engine = make_engine(RandomLlama::kContext);
-  EXPECT_GT(device().free_bytes, 0);
-  EXPECT_LT(device().free_bytes, kLayerBytes / 10);
 }
 
 }  // namespace

@@ -62,7 +62,9 @@ class RandomLlama {
                            shape[0], is_norm ? "" : fmt::format(", {}", shape[1]), first * 4, values_.size() * 4);
   }
 
-  std::filesystem::path folder_ = std::filesystem::temp_directory_path() / fmt::format("bitmill-llama-{}", getpid());
+  static inline int made = 0;
+  std::filesystem::path folder_ =
+      std::filesystem::temp_directory_path() / fmt::format("bitmill-llama-{}-{}", getpid(), made++);
   std::mt19937 random_{1};
   std::string header_ = "{";
   std::vector<float> values_;

@@ -1,4 +1,4 @@
-// The reference device, made to look like a GPU to the engine, with a log of what it is asked to do.
+// A host device, made to look like a GPU to the engine, with a log of what it is asked to do.
 #pragma once
 
 #include <algorithm>
@@ -16,6 +16,8 @@ class WatchedDevice final : public Device {
  public:
   static constexpr int64_t kStepRows = 16;
 
+  using Shape = std::pair<int64_t, int64_t>;  // of a step: its rows, and the single rows among them
+
   struct State {
     bool asynchronous = true;
     bool broken = false;  // programs throw
@@ -23,8 +25,9 @@ class WatchedDevice final : public Device {
     int64_t step_rows = kStepRows;
     /// A letter for each call: Allocate, Compile, Upload, Run, start a copy Back, Wait for one, Synchronize, Download.
     std::string log;
-    std::vector<std::pair<int64_t, int64_t>> steps;  // of each run: its rows, and the single rows among them
+    std::vector<Shape> steps;
   };
+  explicit WatchedDevice(std::unique_ptr<Device> inner = make_ref_device()) : inner_(std::move(inner)) {}
   State& state() { return state_; }
 
   [[nodiscard]] std::string name() const override { return "watched"; }
@@ -32,57 +35,65 @@ class WatchedDevice final : public Device {
   [[nodiscard]] MemoryInfo memory() const override { return {state_.free_bytes, state_.free_bytes}; }
   [[nodiscard]] int64_t preferred_step_rows() const override { return state_.step_rows; }
   [[nodiscard]] bool is_asynchronous() const override { return state_.asynchronous; }
-  [[nodiscard]] int64_t kv_page_bytes(const KvLayout& layout) const override { return ref_->kv_page_bytes(layout); }
-  [[nodiscard]] bool can_access(const void* address) const override { return ref_->can_access(address); }
+  [[nodiscard]] int64_t kv_page_bytes(const KvLayout& layout) const override { return inner_->kv_page_bytes(layout); }
+  [[nodiscard]] bool can_access(const void* address) const override { return inner_->can_access(address); }
 
   Buffer allocate(int64_t bytes) override {
     state_.log += 'A';
     state_.free_bytes -= bytes;
-    return {ref_->allocate(bytes).release(), [this, bytes, free = ref_->allocate(1).get_deleter()](std::byte* data) {
+    Buffer inner = inner_->allocate(bytes);
+    const auto free = inner.get_deleter();
+    return {inner.release(), [this, bytes, free](std::byte* data) {
               state_.free_bytes += bytes;
               free(data);
             }};
   }
   void upload(void* to, const void* from, int64_t bytes) override {
     state_.log += 'U';
-    ref_->upload(to, from, bytes);
+    inner_->upload(to, from, bytes);
   }
   void download(void* to, const void* from, int64_t bytes) override {
     state_.log += 'D';
-    ref_->download(to, from, bytes);
+    inner_->download(to, from, bytes);
   }
   std::unique_ptr<Readback> make_readback(int64_t bytes) override {
-    return std::make_unique<WatchedReadback>(state_, ref_->make_readback(bytes));
+    return std::make_unique<WatchedReadback>(state_, inner_->make_readback(bytes));
   }
   void synchronize(Stream stream) override {
     state_.log += 'S';
-    ref_->synchronize(stream);
+    inner_->synchronize(stream);
   }
-  std::unique_ptr<Weights> prepare(const WeightSource& source) override { return ref_->prepare(source); }
-  std::unique_ptr<Weights> borrow(const WeightSource& source) override { return ref_->borrow(source); }
-  void run(std::span<const Op> ops, Stream stream) override { ref_->run(ops, stream); }
+  std::unique_ptr<Weights> prepare(const WeightSource& source) override { return inner_->prepare(source); }
+  std::unique_ptr<Weights> borrow(const WeightSource& source) override { return inner_->borrow(source); }
+  void run(std::span<const Op> ops, Stream /*stream*/) override {
+    WatchedProgram(state_, shape_of(ops), inner_->compile({ops.begin(), ops.end()})).run();
+  }
   std::unique_ptr<Program> compile(std::vector<Op> ops) override {
     state_.log += 'C';
-    const auto is_attention = [](const Op& op) { return std::holds_alternative<Attention>(op); };
-    const Batch batch = std::get<Attention>(*std::ranges::find_if(ops, is_attention)).batch;
-    return std::make_unique<WatchedProgram>(state_, batch, ref_->compile(std::move(ops)));
+    const Shape shape = shape_of(ops);
+    return std::make_unique<WatchedProgram>(state_, shape, inner_->compile(std::move(ops)));
   }
 
  private:
+  static Shape shape_of(std::span<const Op> ops) {
+    const auto found = std::ranges::find_if(ops, [](const Op& op) { return std::holds_alternative<Attention>(op); });
+    return {std::get<Embed>(ops[0]).y.rows, found == ops.end() ? 0 : std::get<Attention>(*found).batch.single_rows};
+  }
+
   class WatchedProgram final : public Program {
    public:
-    WatchedProgram(State& state, const Batch& batch, std::unique_ptr<Program> inner)
-        : state_(&state), batch_(batch), inner_(std::move(inner)) {}
+    WatchedProgram(State& state, Shape shape, std::unique_ptr<Program> inner)
+        : state_(&state), shape_(std::move(shape)), inner_(std::move(inner)) {}
     void run() override {
       if (state_->broken) fail(ErrorKind::device, "broken on purpose");
       state_->log += 'R';
-      state_->steps.emplace_back(batch_.positions.cols, batch_.single_rows);
+      state_->steps.push_back(shape_);
       inner_->run();
     }
 
    private:
     State* state_;
-    Batch batch_;
+    Shape shape_;
     std::unique_ptr<Program> inner_;
   };
 
@@ -104,7 +115,7 @@ class WatchedDevice final : public Device {
   };
 
   State state_;
-  std::unique_ptr<Device> ref_ = make_ref_device();
+  std::unique_ptr<Device> inner_;
 };
 
 }  // namespace bitmill

@@ -100,7 +100,8 @@ class AttentionRun {
                           [&](int64_t index, int thread) { store(shared_.blocks[index], thread); });
     if (!op_.q || blocks_ == 0) return;
     const int64_t wholes = blocks_ * s_.kv_heads;
-    splits_ = std::max<int64_t>(1, std::min(kEnoughTasks / wholes, most_pages_ / kMinSplitPages));
+    if (!op_.batch_invariant)
+      splits_ = std::max<int64_t>(1, std::min(kEnoughTasks / wholes, most_pages_ / kMinSplitPages));
     context_.pool.run(wholes * splits_, [&](int64_t task, int thread) {
       const auto scratch = context_.carve_for_thread<ThreadScratch>(thread, s_);
       float* partial = splits_ == 1 ? scratch.partial : shared_.partials + task * Partial::floats(s_);

@@ -12,6 +12,8 @@ ScratchSize scratch_size(const Softmax& op);
 ScratchSize scratch_size(const Rope& op);
 ScratchSize scratch_size(const Attention& op);
 ScratchSize scratch_size(const Sample& op);
+ScratchSize scratch_size(const Logprobs& op);
+inline ScratchSize scratch_size(const ChangeLogits& /*op*/) { return {}; }
 inline ScratchSize scratch_size(const GatherRows& /*op*/) { return {}; }
 inline ScratchSize scratch_size(const Elementwise& /*op*/) { return {}; }
 inline ScratchSize scratch_size(const DeltaNet& /*op*/) { return {}; }
@@ -28,5 +30,7 @@ void execute(const Rope& op, Context& context);
 void execute(const Attention& op, Context& context);
 void execute(const DeltaNet& op, Context& context);
 void execute(const Sample& op, Context& context);
+void execute(const ChangeLogits& op, Context& context);
+void execute(const Logprobs& op, Context& context);
 
 }  // namespace bitmill::cpu

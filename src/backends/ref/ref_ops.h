@@ -36,5 +36,7 @@ void execute(const Softmax& op);
 void execute(const Rope& op);
 void execute(const Route& op);
 void execute(const Sample& op);
+void execute(const ChangeLogits& op, Fault& fault);
+void execute(const Logprobs& op, Fault& fault);
 
 }  // namespace bitmill::ref

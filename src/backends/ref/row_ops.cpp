@@ -134,4 +134,40 @@ void execute(const Sample& op) {
   });
 }
 
+void execute(const ChangeLogits& op, Fault& fault) {
+  const auto start = [&](int64_t i) {
+    return std::min<int64_t>(static_cast<uint32_t>(int_at(op.starts, 0, i)), op.changes.rows);
+  };
+  for (int64_t i = 0; i < op.logits.rows; ++i) {
+    Row logits = load_row(op.logits, i);
+    for (int64_t j = start(i); j < start(i + 1); ++j) {
+      LogitChange change;
+      std::memcpy(static_cast<void*>(&change), &int_at(op.changes, j, 0), sizeof change);
+      if (!fault.check(change.token, op.logits.cols)) continue;
+      double& logit = logits[change.token];
+      logit = (logit > 0 ? logit / change.penalty : logit * change.penalty) + change.addend;
+    }
+    store_row(op.logits, i, logits);
+  }
+}
+
+void execute(const Logprobs& op, Fault& fault) {
+  for (int64_t i = 0; i < op.logits.rows; ++i) {
+    const Row logits = load_scores(op.logits, i);
+    std::vector<int32_t> order(logits.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, std::greater(), [&](int32_t token) { return logits[token]; });
+    double mass = 0;
+    for (const double logit : logits) mass += std::exp(logit - logits[order[0]]);
+    const double log_sum = logits[order[0]] + std::log(mass);
+    const int32_t token = int_at(op.tokens, 0, i);
+    Row logprobs{fault.check(token, op.logits.cols) ? logits[token] - log_sum : 0};
+    for (int64_t j = 0; j + 1 < op.logprobs.cols; ++j) {
+      int_at(op.top, i, j) = order[j];
+      logprobs.push_back(logits[order[j]] - log_sum);
+    }
+    store_row(op.logprobs, i, logprobs);
+  }
+}
+
 }  // namespace bitmill::ref

@@ -22,5 +22,7 @@ void lower(const Rope& op, Plan& plan);
 void lower(const Attention& op, Plan& plan);
 void lower(const DeltaNet& op, Plan& plan);
 void lower(const Sample& op, Plan& plan);
+void lower(const ChangeLogits& op, Plan& plan);
+void lower(const Logprobs& op, Plan& plan);
 
 }  // namespace bitmill::gpu

@@ -6,7 +6,7 @@
 // if not, the block draws again among the logits above it. Those later scans skip every piece that the summaries rule
 // out, which leaves few. Sums have a fixed order, and only counts are atomic.
 #include "base/sizes.h"
-#include "gpu/kernels/common/order_key.h"
+#include "gpu/kernels/common/choice.h"
 #include "gpu/kernels/common/radix_select.h"
 #include "gpu/kernels/lower.h"
 #include "gpu/kernels/portable/row_sweep.h"
@@ -17,7 +17,6 @@ namespace {
 constexpr int kThreads = 512;
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kSummaryWords = 8;
-constexpr uint32_t kNoToken = UINT32_MAX;
 constexpr float kLn2 = std::numbers::ln2_v<float>;
 
 /// Blocks of an Apple GPU cannot hand results to one another, so there the two halves are two launches.
@@ -39,25 +38,6 @@ struct SampleProblem {
 };
 
 using Visitor = std::function<void(F32 logit, U32 token)>;
-
-struct Choice {
-  U32 key;
-  U32 token;
-};
-
-Choice best_in_warp(const Choice& mine) {
-  const U32 key = warp_max(mine.key);
-  return {key, warp_min(select(mine.key == key, mine.token, kNoToken))};
-}
-
-Choice best_in_block(KernelBuilder& k, const Choice& mine) {
-  const Ptr<uint32_t> slots = k.shared<uint32_t>(2 * kWarps);
-  const Choice best = best_in_warp(mine);
-  k.when(k.lane() == 0, [&] { (slots + k.warp() * 2).store({best.key, best.token}); });
-  k.sync_block();
-  const Vals<uint32_t> other = (slots + k.lane() % kWarps * 2).load(2);
-  return best_in_warp({other[0], other[1]});
-}
 
 /// A thread's best so far. Tokens are offered in rising order, and NaN never wins.
 class Leader {

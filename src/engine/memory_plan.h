@@ -1,0 +1,29 @@
+// Fits the context, the cache and the steps into the device's free memory.
+#pragma once
+
+#include <cstdint>
+
+#include "engine/engine.h"
+#include "engine/executor.h"
+#include "engine/kv_pool.h"
+
+namespace bitmill {
+
+/// The guesses of all requests in one step. With more rows than this, checking them is no longer nearly free.
+constexpr int64_t kMaxDraftRows = 32;
+
+struct NetworkPlan {
+  int64_t context = 0;
+  StepLimits limits;
+  PoolSize pool;
+};
+
+struct MemoryPlan {
+  NetworkPlan model;
+  NetworkPlan draft;  // if there is one
+};
+
+/// Throws for options out of range, and for sizes that were asked for and do not fit.
+MemoryPlan plan_memory(const Device& device, const Network& network, const EngineOptions& options);
+
+}  // namespace bitmill

@@ -1,0 +1,91 @@
+// Logprobs, bias, penalties and speculation, against their definitions.
+#include <cmath>
+
+#include "engine/engine_fixture.h"
+
+namespace bitmill {
+namespace {
+
+TEST_F(EngineTest, LogprobsAreThoseOfTheRawLogits) {
+  Tokens text = prompt_of(10, 1);
+  Engine engine = make_engine();
+  const Answer answer = generate(
+      engine, {.prompt = text, .max_tokens = 4, .sampling = {.temperature = 3}, .logprobs = 2, .logit_bias = {{7, 4}}});
+  ASSERT_EQ(answer.logprobs.size(), 4 * 3);
+  for (size_t i = 0; i < 4; ++i) {
+    const std::vector<float> logits = last_logits(text);
+    double mass = 0;
+    for (const float logit : logits) mass += std::exp(logit);
+    std::vector<float> sorted = logits;
+    std::ranges::sort(sorted, std::greater());
+    for (size_t j = 0; j < 3; ++j) {
+      const auto [token, logprob] = answer.logprobs[3 * i + j];
+      EXPECT_NEAR(logprob, logits[token] - std::log(mass), 1e-5);
+      EXPECT_EQ(logits[token], j == 0 ? logits[answer.tokens[i]] : sorted[j - 1]);
+    }
+    text.push_back(answer.tokens[i]);
+  }
+}
+
+TEST_F(EngineTest, BiasAndPenaltiesFollowTheirFormulas) {
+  const Tokens prompt = prompt_of(30, 2);
+  const Tokens plain = recomputed(prompt, 16);
+  for (const auto& [penalties, bias] : {std::pair{Penalties{}, -100.0F},
+                                        {{.repetition = 1.8F}, 0.0F},
+                                        {{.frequency = -0.4F}, 0.0F},
+                                        {{.presence = -2}, 0.0F},
+                                        {{0.7F, 0.3F, 0.5F}, 2.0F}}) {
+    Tokens expected;
+    while (expected.size() < plain.size()) {
+      std::vector<float> logits = last_logits(joined(prompt, expected));
+      for (int32_t token = 0; token < RandomLlama::kVocab; ++token) {
+        float& logit = logits[token];
+        const auto count = static_cast<float>(std::ranges::count(expected, token));
+        if (count > 0 || std::ranges::count(prompt, token) > 0) {
+          logit = logit > 0 ? logit / penalties.repetition : logit * penalties.repetition;
+        }
+        if (count > 0) logit -= count * penalties.frequency + penalties.presence;
+      }
+      logits[plain[1]] += bias;
+      expected.push_back(static_cast<int32_t>(std::ranges::max_element(logits) - logits.begin()));
+    }
+    EXPECT_NE(expected, plain);
+    Engine engine = make_engine();
+    const Request request{.prompt = prompt, .max_tokens = 16, .penalties = penalties, .logit_bias = {{plain[1], bias}}};
+    EXPECT_EQ(generate(engine, request).tokens, expected);
+  }
+}
+
+TEST_F(EngineTest, ADraftThatAgreesGivesSeveralTokensAStepEvenWhenSampling) {
+  const Request request{prompt_of(12, 3), 41, {.temperature = 1, .seed = 5}};
+  Engine plain = make_engine();
+  Engine engine = model_.engine({.context = 128, .draft_tokens = 4, .draft = &model_.network()});
+  EXPECT_EQ(generate(engine, request).tokens, generate(plain, request).tokens);
+  EXPECT_EQ(engine.stats().steps, 1 + 40 / 5);
+  EXPECT_EQ(engine.stats().accepted_tokens, 32);
+}
+
+TEST_F(EngineTest, NgramsContinueARepetitionAndStopAtTheLimitOrAnEndToken) {
+  Request request{.prompt = Tokens(6, 9), .max_tokens = 20, .logit_bias = {{9, 100}}};
+  Engine engine = model_.engine({.context = 128, .draft_tokens = 7});
+  EXPECT_EQ(generate(engine, request).tokens, Tokens(20, 9));
+  EXPECT_EQ(engine.stats().steps, 4);
+
+  request.penalties.frequency = 30;  // four times are too many
+  request.logit_bias.push_back({3, 25});
+  request.end_tokens = {3};
+  EXPECT_EQ(generate(engine, request).tokens, (Tokens{9, 9, 9, 3}));
+}
+
+TEST_F(EngineTest, WrongGuessesSoonBecomeRare) {
+  const TestModel other(device_, kOnlyRecurrent);
+  const Request request{prompt_of(5, 4), 120};
+  Engine plain = make_engine();
+  Engine engine = model_.engine({.context = 128, .draft_tokens = 8, .draft = &other.network()});
+  EXPECT_EQ(generate(engine, request).tokens, generate(plain, request).tokens);
+  EXPECT_GT(engine.stats().drafted_tokens, 0);
+  EXPECT_LT(engine.stats().drafted_tokens, 60);
+}
+
+}  // namespace
+}  // namespace bitmill

@@ -1,0 +1,138 @@
+// A tiny network of each kind on a watched device, and helpers that run requests.
+#pragma once
+
+#include <map>
+#include <random>
+
+#include "engine/engine.h"
+#include "engine/random_llama.h"
+#include "engine/watched_device.h"
+
+namespace bitmill {
+
+using Tokens = std::vector<int32_t>;
+
+inline Tokens prompt_of(int64_t length, uint32_t seed) {
+  std::mt19937 random(seed);
+  Tokens tokens(length);
+  for (int32_t& token : tokens) token = static_cast<int32_t>(random() % RandomLlama::kVocab);
+  return tokens;
+}
+
+inline Tokens joined(Tokens first, const Tokens& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+/// The first `shared` tokens, and then `added` that differ from the start.
+inline Tokens branch_of(const Tokens& tokens, int64_t shared, int64_t added) {
+  Tokens branch = joined({tokens.begin(), tokens.begin() + shared}, prompt_of(added, shared));
+  if (shared < std::ssize(tokens)) branch[shared] = (tokens[shared] + 1) % RandomLlama::kVocab;
+  return branch;
+}
+
+struct Answer {
+  Tokens tokens;
+  std::vector<TokenLogprob> logprobs;  // of each token, followed by its top ones
+  Finish finish = Finish::not_yet;
+  int64_t cached = 0;
+};
+using Answers = std::map<RequestId, Answer>;
+
+inline void step(Engine& engine, Answers& answers) {
+  for (const Drawn& drawn : engine.step()) {
+    Answer& answer = answers[drawn.request];
+    invariant(answer.finish == Finish::not_yet, "no token follows the last");
+    answer.tokens.push_back(drawn.token);
+    answer.logprobs.push_back({drawn.token, drawn.logprob});
+    answer.logprobs.insert(answer.logprobs.end(), drawn.top.begin(), drawn.top.end());
+    answer.finish = drawn.finish;
+    answer.cached = drawn.cached_tokens;
+  }
+}
+
+inline Answers finish(Engine& engine, Answers answers = {}) {
+  while (engine.busy()) step(engine, answers);
+  return answers;
+}
+
+inline Answer generate(Engine& engine, const Request& request) {
+  const RequestId id = engine.submit(request);
+  return finish(engine)[id];
+}
+
+struct Architecture {
+  const char* name = "dense";
+  int window = 0;  // of the first layer
+  bool recurrent = false;
+  bool attends = true;
+};
+constexpr Architecture kDense;
+constexpr Architecture kWindowed{"windowed", 40};
+constexpr Architecture kRecurrent{"recurrent", 0, true};
+constexpr Architecture kWindowedRecurrent{"windowed_recurrent", 40, true};
+constexpr Architecture kOnlyRecurrent{"only_recurrent", 0, true, false};
+
+class TestModel {
+ public:
+  TestModel(Device& device, const Architecture& architecture, const Format* quantize = nullptr)
+      : device_(&device),
+        files_(architecture.window),
+        checkpoint_(files_.folder()),
+        network_(describe_network(checkpoint_, quantize)) {
+    network_.weights.load(checkpoint_, device, {.threads = 1});
+    if (!architecture.attends) {
+      std::erase_if(network_.blocks, [](const Block& block) { return block.reach != Reach::own_row; });
+      network_.caches.clear();
+    }
+    if (architecture.recurrent) add_recurrent_layer();
+  }
+
+  [[nodiscard]] const Network& network() const { return network_; }
+  [[nodiscard]] Engine engine(const EngineOptions& options) const { return {*device_, network_, options}; }
+
+ private:
+  Tensor upload(int64_t rows, const std::vector<float>& values) {
+    const int64_t size = std::ssize(values);
+    buffers_.push_back(device_->allocate(size * 4));
+    device_->upload(buffers_.back().get(), values.data(), size * 4);
+    return {buffers_.back().get(), DType::f32, rows, size / rows};
+  }
+
+  /// It borrows the head as its projection, and forgets slowly, so that a wrong state shows.
+  void add_recurrent_layer() {
+    constexpr DeltaShape kShape{1, 2, 16, 16, 4};
+    std::mt19937 random(2);
+    std::vector<float> filter(kShape.channels() * kShape.taps);
+    for (float& tap : filter) tap = std::normal_distribution<float>(0, 0.5F)(random);
+    const DeltaNet layer{.shape = kShape,
+                         .filter = upload(kShape.channels(), filter),
+                         .decay_rate = upload(1, {-0.001F, -0.05F}),
+                         .decay_bias = upload(1, {0, 0}),
+                         .norm = {upload(1, std::vector<float>(kShape.value_dim, 0.5F)), 1e-6F}};
+    const auto emit = [this, layer](Graph& g, const Tensor& x) {
+      const Tensor all = g.activation(x.rows, RandomLlama::kVocab);
+      g.add(Matmul{.x = x, .w = g[network_.head], .y = all, .norm = g[network_.head_norm]});
+      DeltaNet op = layer;
+      op.qkv = all.col_range(0, layer.shape.channels());
+      op.gate = all.col_range(layer.shape.channels(), x.cols);
+      op.strength = all.col_range(0, 2);
+      op.decay = all.col_range(2, 2);
+      op.y = g.activation(x.rows, x.cols);
+      op.states = g.step().states[0];
+      op.batch = g.step().batch;
+      g.add(op);
+      g.add(Elementwise{.a = op.y, .c = x, .y = x});
+    };
+    network_.states.push_back(kShape.state_floats());
+    network_.blocks.insert(network_.blocks.begin(), {emit, Reach::writes_cache});
+  }
+
+  Device* device_;
+  RandomLlama files_;
+  Checkpoint checkpoint_;
+  std::vector<Buffer> buffers_;
+  Network network_;
+};
+
+}  // namespace bitmill
