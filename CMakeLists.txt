@@ -1,6 +1,10 @@
 cmake_minimum_required(VERSION 3.22)
+if(SKBUILD)
+  include(cmake/CheckPackages.cmake)
+endif()
 project(bitmill VERSION 0.1.0 LANGUAGES C CXX)
 
+option(BITMILL_PYTHON "Build the Python package, for a Python_EXECUTABLE that has nanobind" OFF)
 option(BITMILL_TESTS "Build the tests" OFF)
 set(BITMILL_TEST_FILTER "*" CACHE STRING "The C++ tests that CTest runs, as a GoogleTest filter")
 option(BITMILL_CPU_TESTS_ONLY "Build the tests of the CPU back end and nothing else" OFF)
@@ -27,6 +31,9 @@ foreach(folder
 endforeach()
 
 include(cmake/Install.cmake)
+if(BITMILL_PYTHON)
+  add_subdirectory(python)
+endif()
 
 if(BITMILL_TESTS)
   enable_testing()

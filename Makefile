@@ -4,21 +4,22 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue? Answer in two sentences.
 export BITMILL_VENV ?= $(HOME)/.cache/bitmill/venv
 export PROMPT
+WITH_PYTHON = -DBITMILL_PYTHON=ON -DPython_EXECUTABLE="$(BITMILL_VENV)/bin/python"
 
 .PHONY: all run test sanitize races arm metal lint clean
 .NOTPARALLEL:
 
 all:
 	@scripts/setup.sh build
-	cmake --preset release -DBITMILL_TESTS=OFF
+	cmake --preset release -DBITMILL_TESTS=OFF -DBITMILL_PYTHON=OFF
 	cmake --build --preset release
 
 run: all
 	build/bitmill run "$(MODEL)" -p "$$PROMPT" -n 200
 
 test:
-	@scripts/setup.sh build test
-	cmake --preset release
+	@scripts/setup.sh build bindings test
+	cmake --preset release $(WITH_PYTHON)
 	cmake --build --preset release --target python_packages all
 	@"$(BITMILL_VENV)/bin/python" scripts/run_tests.py build
 
@@ -53,8 +54,8 @@ metal:
 	"$(BITMILL_VENV)/bin/python" -m pytest -q tests/metal
 
 lint:
-	@scripts/setup.sh build test python lint
-	cmake --preset release
+	@scripts/setup.sh build bindings test python lint
+	cmake --preset release $(WITH_PYTHON)
 	@"$(BITMILL_VENV)/bin/python" scripts/lint.py
 
 clean:

@@ -10,3 +10,7 @@ add_executable(cpu_limits EXCLUDE_FROM_ALL cpu_limits.cpp)
 set_target_properties(cpu_limits PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 target_precompile_headers(cpu_limits REUSE_FROM bitmill_headers)
 target_link_libraries(cpu_limits PRIVATE bitmill_cpu)
+
+add_executable(call_cost EXCLUDE_FROM_ALL call_cost.cpp)
+set_target_properties(call_cost PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+target_link_libraries(call_cost PRIVATE bitmill_api)

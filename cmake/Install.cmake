@@ -1,4 +1,4 @@
-# libbitmill.so, and what `cmake --install` gives.
+# libbitmill.so, what `cmake --install` gives, and the tarball.
 
 include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
@@ -34,3 +34,10 @@ install(FILES ${PROJECT_BINARY_DIR}/bitmill-config-version.cmake DESTINATION ${p
 file(RELATIVE_PATH prefix_from_pkgconfig ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_PREFIX})
 configure_file(cmake/bitmill.pc.in bitmill.pc @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/bitmill.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+
+# `cpack` packs that same tree as bitmill-VERSION-SYSTEM-PROCESSOR.tar.gz.
+install(FILES LICENSE TYPE DOC)
+set(CPACK_GENERATOR TGZ)
+set(CPACK_STRIP_FILES ON)
+string(TOLOWER bitmill-${PROJECT_VERSION}-${CMAKE_SYSTEM_NAME}-${CMAKE_SYSTEM_PROCESSOR} CPACK_PACKAGE_FILE_NAME)
+include(CPack)

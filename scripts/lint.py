@@ -107,9 +107,9 @@ def main(paths: list[str]) -> int:
 
     python = [sys.executable, "-m"]
     checks = {
-        "ruff check": ([*python, "ruff", "check", "--quiet"], files(".py")),
-        "ruff format": ([*python, "ruff", "format", "--quiet", "--diff"], files(".py")),
-        "mypy": ([*python, "mypy"], [file for file in files(".py") if not file.startswith("tests/")]),
+        "ruff check": ([*python, "ruff", "check", "--quiet"], files(".py", ".pyi")),
+        "ruff format": ([*python, "ruff", "format", "--quiet", "--diff"], files(".py", ".pyi")),
+        "mypy": ([*python, "mypy"], [file for file in files(".py", ".pyi") if not file.startswith("tests/")]),
         "clang-format": (["clang-format-19", "--dry-run", "--Werror"], files(".c", ".cpp", ".h")),
     }
     failed = [

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Usage: setup.sh [build] [test] [python] [lint] [metal] [cpu] [arm]
+# Usage: setup.sh [--check] [build] [bindings] [test] [python] [lint] [metal] [cpu] [arm]
 # Installs what those need and this machine lacks. Without apt or Homebrew, names what is missing instead.
+# --check only names it, and leaves out what a build by pip does without.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 groups=" $* "
@@ -21,6 +22,7 @@ build libpcre2-dev          header pcre2.h
 build libutf8proc-dev       header utf8proc.h
 build libcurl4-openssl-dev  header curl/curl.h
 build libedit2              line_editing
+bindings python3-dev        python_headers
 test  libgtest-dev          header gtest/gtest.h
 test  libgmock-dev          header gmock/gmock.h
 test  librapidcheck-dev     header rapidcheck.h
@@ -48,7 +50,7 @@ homebrew_name() {
     libpcre2-dev) echo pcre2 ;;
     libutf8proc-dev) echo utf8proc ;;
     libgtest-dev | libgmock-dev) echo googletest ;;
-    python3-venv) echo python ;;
+    python3-venv | python3-dev) echo python ;;
   esac
 }
 
@@ -57,6 +59,7 @@ program() { command -v "$1"; }
 certificates() { ! program apt-get || [ -s /etc/ssl/certs/ca-certificates.crt ]; }
 line_editing() { ! program apt-get || compgen -G '/usr/lib/*/libedit.so.2'; } # optional, and opened at run time
 header() { printf '#if !__has_include(<%s>)\n#error\n#endif\n' "$1" | ${CXX:-c++} -I/opt/homebrew/include -E -x c++ -; }
+python_headers() { [ -f "$("${PYTHON:-python3}" -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h" ]; }
 wanted() { [[ $groups == *" $1 "* ]]; }
 die() {
   echo "error: $*" >&2
@@ -65,9 +68,18 @@ die() {
 
 missing_packages() {
   needs | while read -r group package check; do
+    if wanted --check && [[ $package =~ ^(cmake|ninja-build|ca-certificates|libedit2)$ ]]; then continue; fi
     # shellcheck disable=SC2086  # the check is a command with arguments
     if wanted "$group" && ! $check >/dev/null 2>&1 </dev/null; then printf '%s ' "$package"; fi
   done
+}
+
+name_packages() {
+  if [ "$(uname -s)" = Darwin ]; then
+    die "bitmill needs more to build. Run: xcode-select --install; brew install $(for p; do homebrew_name "$p"; done | xargs)"
+  fi
+  die "bitmill needs more to build. On Debian or Ubuntu run this, and elsewhere install the equivalents:
+  sudo apt-get install $*"
 }
 
 install_with_homebrew() {
@@ -112,7 +124,12 @@ install_python() {
 }
 
 read -ra missing <<<"$(missing_packages)"
+if wanted --check; then
+  if ((${#missing[@]} > 0)); then name_packages "${missing[@]}"; fi
+  exit 0
+fi
 if ((${#missing[@]} > 0)); then install_packages "${missing[@]}"; fi
+if wanted bindings; then install_python python/requirements.txt bindings; fi
 if wanted python; then install_python tests/python/requirements.txt test; fi
 if wanted metal; then install_python tests/metal/requirements.txt metal; fi
 if wanted lint; then install_python scripts/requirements.txt lint; fi
