@@ -110,9 +110,11 @@ void check(const Softmax& op, Operands& in) {
 void check(const Route& op, Operands& in) {
   in.input("logits", op.logits, {f32});
   in.require(op.logits.cols <= kMaxExperts, "logits has {} experts, more than {}", op.logits.cols, kMaxExperts);
+  if (op.scales) in.input("scales", op.scales, {f32, 1, op.candidates()});
   in.output("ids", op.ids, {i32, op.logits.rows, kAny});
   in.require(op.ids.cols <= kMaxChosenExperts, "ids asks for {} experts, more than {}", op.ids.cols, kMaxChosenExperts);
   in.require(op.ids.cols <= op.logits.cols, "ids asks for {} experts of only {}", op.ids.cols, op.logits.cols);
+  in.require(op.chosen() > 0, "ids has room for the shared expert alone");
   in.output("mix", op.mix, {f32, op.ids.rows, op.ids.cols});
 }
 

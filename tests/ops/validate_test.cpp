@@ -112,13 +112,14 @@ TEST_P(Refused, RowOps) {
                             });
   expect_errors(Softmax{x, y}, {CHANGE("softmax: y is [3, 8]", op.y.rows = 3)});
   expect_errors(Sample{x, out(1, 4, i32)}, {CHANGE("sample: tokens is f32", op.tokens.dtype = f32)});
-  expect_errors(Route{x, out(4, 2, i32), out(4, 2)},
-                {
-                    CHANGE("route: logits is f16", op.logits.dtype = f16),
-                    CHANGE("1025 experts, more than 1024", op.logits = in(4, 1025)),
-                    CHANGE("asks for 9 experts of only 8", op.ids = out(4, 9, i32)),
-                    CHANGE("asks for 33 experts, more than 32", op.ids = out(4, 33, i32)),
-                });
+  expect_errors(Route{x, out(4, 2, i32), out(4, 2)}, {
+    CHANGE("route: logits is f16", op.logits.dtype = f16),
+        CHANGE("1025 experts, more than 1024", op.logits = in(4, 1025)),
+        CHANGE("asks for 9 experts of only 8", op.ids = out(4, 9, i32)),
+        CHANGE("asks for 33 experts, more than 32", op.ids = out(4, 33, i32)),
+        CHANGE("route: scales is [1, 7]", op.scales = in(1, 7)),
+        CHANGE("the shared expert alone", op.shared_id = 7; op.ids.cols = 1),
+  });
   expect_errors(Rope{x, y, in(1, 4, i32), 4, rig().rotation(2)},
                 {
                     CHANGE("rope: x has 8 columns, which are not whole heads of 3", op.head_dim = 3),

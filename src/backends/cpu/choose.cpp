@@ -16,8 +16,8 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 float ordered(float logit) { return std::isnan(logit) ? -kInfinity : logit; }
 
 void route(const Route& op, int64_t token) {
-  const std::span<const float> logits(&element<float>(op.logits, token, 0), op.logits.cols);
-  const std::span<int32_t> ids(&element<int32_t>(op.ids, token, 0), op.ids.cols);
+  const std::span<const float> logits(&element<float>(op.logits, token, 0), op.candidates());
+  const std::span<int32_t> ids(&element<int32_t>(op.ids, token, 0), op.chosen());
   const std::span<float> mix(&element<float>(op.mix, token, 0), op.mix.cols);
   // An insertion sort that keeps the best; a later expert must be strictly better to pass an earlier one.
   for (size_t expert = 0; expert < logits.size(); ++expert) {
@@ -27,16 +27,21 @@ void route(const Route& op, int64_t token) {
     }
     if (place < ids.size()) ids[place] = static_cast<int32_t>(expert);
   }
-  const auto weight = [&](double logit) {
-    return op.sigmoid ? 1 / (1 + std::exp(-logit)) : std::exp(logit - logits[ids[0]]);
-  };
+  const auto sigmoid = [](double logit) { return 1 / (1 + std::exp(-logit)); };
+  const auto weight = [&](double logit) { return op.sigmoid ? sigmoid(logit) : std::exp(logit - logits[ids[0]]); };
   double total = op.sigmoid && !op.renormalize ? 1 : 0;
   if (op.renormalize) {
     for (const int32_t id : ids) total += weight(ordered(logits[id]));
   } else if (!op.sigmoid) {
     for (const float logit : logits) total += weight(ordered(logit));
   }
-  for (size_t j = 0; j < ids.size(); ++j) mix[j] = static_cast<float>(weight(ordered(logits[ids[j]])) / total);
+  for (size_t j = 0; j < ids.size(); ++j) {
+    const float scale = op.scales ? element<float>(op.scales, 0, ids[j]) : 1;
+    mix[j] = static_cast<float>(weight(ordered(logits[ids[j]])) / total * scale);
+  }
+  if (!op.has_shared()) return;
+  element<int32_t>(op.ids, token, op.chosen()) = op.shared_id;
+  mix.back() = static_cast<float>(sigmoid(ordered(element<float>(op.logits, token, op.candidates()))));
 }
 
 struct SampleScratch {

@@ -105,6 +105,8 @@ void execute(const Rope& op) {
 void execute(const Route& op) {
   for (int64_t t = 0; t < op.logits.rows; ++t) {
     Row scores = load_scores(op.logits, t);
+    const double last = scores.back();
+    scores.resize(op.candidates());
     std::vector<int32_t> order(scores.size());
     std::iota(order.begin(), order.end(), 0);
     std::ranges::sort(order, [&](int a, int b) { return scores[a] != scores[b] ? scores[a] > scores[b] : a < b; });
@@ -113,13 +115,18 @@ void execute(const Route& op) {
     } else {
       softmax(scores);
     }
-    Row mix(op.ids.cols);
-    for (int64_t j = 0; j < op.ids.cols; ++j) {
+    Row mix(op.chosen());
+    for (int64_t j = 0; j < op.chosen(); ++j) {
       int_at(op.ids, t, j) = order[j];
       mix[j] = scores[order[j]];
     }
     const double total = op.renormalize ? std::accumulate(mix.begin(), mix.end(), 0.0) : 1;
-    for (double& share : mix) share /= total;
+    const Row scales = load_row_or(op.scales, 0, op.candidates(), 1);
+    for (int64_t j = 0; j < op.chosen(); ++j) mix[j] = mix[j] / total * scales[order[j]];
+    if (op.has_shared()) {
+      int_at(op.ids, t, op.chosen()) = op.shared_id;
+      mix.push_back(activate(Activation::sigmoid, last));
+    }
     store_row(op.mix, t, mix);
   }
 }

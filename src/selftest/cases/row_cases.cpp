@@ -181,14 +181,24 @@ Case rope_case(const Shape& shape, int64_t head_dim, int64_t pairs, bool adjacen
   });
 }
 
-Case route_case(const Shape& shape, int64_t k, bool use_sigmoid, bool renormalize, bool ties = false) {
-  const std::string variant =
-      tag("top", k) + tag(use_sigmoid, "sigmoid") + tag(renormalize, "renormalize") + tag(ties, "ties");
+struct RouteTraits {
+  bool sigmoid = false;
+  bool renormalize = true;
+  bool ties = false;
+  bool scaled = false;
+  bool shared = false;
+};
+
+Case route_case(const Shape& shape, int64_t k, RouteTraits t = {}) {
+  const std::string variant = tag("top", k) + tag(t.sigmoid, "sigmoid") + tag(t.renormalize, "renormalize") +
+                              tag(t.ties, "ties") + tag(t.scaled, "scaled") + tag(t.shared, "shared");
   return row_case("route", shape, variant, [=](Rig& rig, const Shape& s) {
-    std::vector<float> logits = rig.random().normals(s.rows * s.cols, 2, use_sigmoid ? 0 : 100);
-    for (float& logit : logits) logit = ties ? std::round(logit) : logit;
-    const Route op{rig.floats(f32, s.rows, logits), rig.output(i32, s.rows, k), rig.output(f32, s.rows, k), use_sigmoid,
-                   renormalize};
+    std::vector<float> logits = rig.random().normals(s.rows * s.cols, 2, t.sigmoid || t.shared ? 0 : 100);
+    for (float& logit : logits) logit = t.ties ? std::round(logit) : logit;
+    Route op{rig.floats(f32, s.rows, logits), rig.output(i32, s.rows, k), rig.output(f32, s.rows, k), t.sigmoid,
+             t.renormalize};
+    if (t.shared) op.shared_id = rig.random().below(s.cols);
+    if (t.scaled) op.scales = rig.normal(f32, 1, op.candidates());
     rig.run(op);
     rig.expect("ids", op.ids, kExact);
     rig.expect("mix", op.mix, kF32Tolerance);
@@ -226,8 +236,9 @@ Case draw_rope(Chooser& choose, Shape shape) {
 Case draw_route(Chooser& choose, const Shape& shape) {
   const int64_t experts = choose.size(1024);
   const int64_t k = choose.size(std::min<int64_t>(experts, 32));
-  const std::array flags{choose.one_in(2), choose.one_in(2), choose.one_in(3)};
-  return route_case({shape.rows, experts, f32, f32, shape.placement}, k, flags[0], flags[1], flags[2]);
+  const RouteTraits traits{choose.one_in(2), choose.one_in(2), choose.one_in(3), choose.one_in(3),
+                           choose.one_in(3) && k > 1};
+  return route_case({shape.rows, experts, f32, f32, shape.placement}, k, traits);
 }
 
 }  // namespace
@@ -256,14 +267,17 @@ void add_row_cases(std::vector<Case>& cases) {
   cases.push_back(rope_case({5, 21, f32, f16}, 7, 3, true, false));
   cases.push_back(rope_case({65600, 16}, 16, 8, false, false));
 
-  cases.push_back(route_case({1, 128}, 8, false, true));
-  cases.push_back(route_case({37, 8}, 2, false, true));
-  cases.push_back(route_case({5, 60, f32, f32, misaligned}, 4, false, false));
-  cases.push_back(route_case({5, 33, f32, f32, strided}, 1, true, false));
-  cases.push_back(route_case({3, 1024}, 32, true, true));
-  cases.push_back(route_case({3, 4}, 4, false, false));
-  cases.push_back(route_case({9, 128}, 8, false, true, true));
-  cases.push_back(route_case({65600, 8}, 2, false, true));
+  cases.push_back(route_case({1, 128}, 8));
+  cases.push_back(route_case({37, 8}, 2));
+  cases.push_back(route_case({5, 60, f32, f32, misaligned}, 4, {.renormalize = false}));
+  cases.push_back(route_case({5, 33, f32, f32, strided}, 1, {.sigmoid = true, .renormalize = false}));
+  cases.push_back(route_case({3, 1024}, 32, {.sigmoid = true}));
+  cases.push_back(route_case({3, 4}, 4, {.renormalize = false}));
+  cases.push_back(route_case({9, 128}, 8, {.ties = true}));
+  cases.push_back(route_case({3, 128}, 8, {.scaled = true}));
+  cases.push_back(route_case({9, 257}, 9, {.shared = true}));
+  cases.push_back(route_case({9, 32, f32, f32, strided}, 32, {.renormalize = false, .scaled = true, .shared = true}));
+  cases.push_back(route_case({65600, 8}, 2));
 }
 
 }  // namespace bitmill::selftest

@@ -51,8 +51,8 @@ std::vector<Candidate> load_candidates(KernelBuilder& k, const Routing& routing,
 }  // namespace
 
 Routing::Routing(const Route& op)
-    : experts(static_cast<int>(op.logits.cols)),
-      chosen(static_cast<int>(op.ids.cols)),
+    : experts(static_cast<int>(op.candidates())),
+      chosen(static_cast<int>(op.chosen())),
       sigmoid(op.sigmoid),
       renormalize(op.renormalize),
       aligned(TensorKind(op.logits).aligned) {}

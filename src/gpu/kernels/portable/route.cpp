@@ -1,6 +1,7 @@
 // The router's choice of experts, one warp a token.
 #include "base/sizes.h"
 #include "gpu/kernels/common/chain.h"
+#include "gpu/kernels/common/math.h"
 #include "gpu/kernels/common/routing.h"
 #include "gpu/kernels/lower.h"
 
@@ -12,6 +13,8 @@ constexpr int kWarps = 4;
 struct RouteProblem {
   Routing routing;
   bool in_chain = false;
+  bool scaled = false;
+  bool has_shared = false;
 
   auto operator<=>(const RouteProblem&) const = default;
 };
@@ -28,8 +31,16 @@ Kernel route(const RouteProblem& p, const Target& target) {
   const Ptr<float> mix = k.global<float>("mix") + row_start("mix") + k.lane();
   k.await_previous_kernel();
   k.when(token < k.scalar<uint32_t>("tokens"), [&] {
-    const ChosenExpert chosen = choose_experts(k, p.routing, logits);
-    k.when(k.lane() < p.routing.chosen, [&] {
+    // Loaded with the other logits, so that the token waits for memory once.
+    const F32 shared_logit = p.has_shared ? max((logits + p.routing.experts).load(), -kInfinity) : F32(0.0F);
+    ChosenExpert chosen = choose_experts(k, p.routing, logits);
+    if (p.scaled) chosen.mix = chosen.mix * (k.global<float>("scales") + chosen.id).load();
+    if (p.has_shared) {
+      const Bool routed = k.lane() < p.routing.chosen;
+      chosen = {select(routed, chosen.id, k.scalar<uint32_t>("shared_id")),
+                select(routed, chosen.mix, activate(Activation::sigmoid, shared_logit))};
+    }
+    k.when(k.lane() < p.routing.chosen + (p.has_shared ? 1 : 0), [&] {
       id.store(chosen.id);
       mix.store(chosen.mix);
     });
@@ -44,8 +55,11 @@ void lower(const Route& op, Plan& plan) {
   const int64_t tokens = op.logits.rows;
   const int64_t sm_count = plan.target().sm_count;
   const int64_t blocks = std::max(sm_count, ceil_div(tokens, kWarps));
-  plan.launch(route, RouteProblem{Routing(op), blocks == sm_count}, {blocks},
-              Args().tensor("logits", op.logits).tensor("ids", op.ids).tensor("mix", op.mix).integer("tokens", tokens));
+  Args args;
+  args.tensor("logits", op.logits).tensor("ids", op.ids).tensor("mix", op.mix).integer("tokens", tokens);
+  args.pointer("scales", op.scales.data).integer("shared_id", std::max(op.shared_id, 0));
+  plan.launch(route, RouteProblem{Routing(op), blocks == sm_count, bool(op.scales), op.has_shared()}, {blocks},
+              std::move(args));
 }
 
 }  // namespace bitmill::gpu
