@@ -11,12 +11,12 @@ ScratchSize scratch_size(const Norm& op);
 ScratchSize scratch_size(const Softmax& op);
 ScratchSize scratch_size(const Rope& op);
 ScratchSize scratch_size(const Attention& op);
+ScratchSize scratch_size(const DeltaNet& op);
 ScratchSize scratch_size(const Sample& op);
 ScratchSize scratch_size(const Logprobs& op);
 inline ScratchSize scratch_size(const ChangeLogits& /*op*/) { return {}; }
 inline ScratchSize scratch_size(const GatherRows& /*op*/) { return {}; }
 inline ScratchSize scratch_size(const Elementwise& /*op*/) { return {}; }
-inline ScratchSize scratch_size(const DeltaNet& /*op*/) { return {}; }
 inline ScratchSize scratch_size(const Route& /*op*/) { return {}; }
 
 void execute(const Matmul& op, Context& context);

@@ -1,4 +1,4 @@
-// Gated DeltaNet, a head of a sequence to each task. A head's state is S, [key_dim][value_dim], and then the last
+// Gated DeltaNet, a head of a sequence to each task. A head's state is S, in the kernel's order, and then the last
 // `taps - 1` rows of its own q, k and v before the convolution, oldest first.
 #include <algorithm>
 #include <array>
@@ -9,65 +9,74 @@
 namespace bitmill::cpu {
 namespace {
 
-float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+constexpr int64_t kTileTokens = 32;
 
-float inverse_length(const float* x, int64_t count, float eps) {
-  for (int64_t i = 0; i < count; ++i) eps += x[i] * x[i];
-  return 1 / std::sqrt(eps);
-}
+/// A head's q, k or v.
+struct Columns {
+  int64_t first;  // in `qkv`
+  int64_t count;
+};
 
-void advance(const DeltaNet& op, int64_t row, int64_t head, float* state) {
-  const DeltaShape& s = op.shape;
-  const int64_t key_head = op.keys_tiled ? head % s.key_heads : head / (s.heads / s.key_heads);
-  const int64_t channels = 2 * s.key_dim + s.value_dim;
-  float* history = state + s.key_dim * s.value_dim;
-  std::array<float, 3 * kMaxDeltaDim> mixed{};
-  for (int64_t c = 0; c < channels; ++c) {
-    const int64_t column = c >= 2 * s.key_dim ? 2 * (s.key_heads - 1) * s.key_dim + head * s.value_dim + c
-                                              : (c / s.key_dim * (s.key_heads - 1) + key_head) * s.key_dim + c;
-    float total = 0;
-    for (int64_t tap = 0; tap < s.taps; ++tap) {
-      const float x = tap + 1 < s.taps ? history[tap * channels + c] : element<float>(op.qkv, row, column);
-      total += x * element<float>(op.filter, column, tap);
-      if (tap > 0) history[(tap - 1) * channels + c] = x;
-    }
-    mixed[c] = total * sigmoid(total);
-  }
-  const float* q = mixed.data();
-  const float* k = q + s.key_dim;
-  const float q_factor = inverse_length(q, s.key_dim, 1e-6F) / std::sqrt(static_cast<float>(s.key_dim));
-  const float k_factor = inverse_length(k, s.key_dim, 1e-6F);
+float decay_of(const DeltaNet& op, int64_t row, int64_t head) {
   const float x = element<float>(op.decay, row, head) + element<float>(op.decay_bias, 0, head);
-  const float decay =
-      std::exp(element<float>(op.decay_rate, 0, head) * (std::max(x, 0.0F) + std::log1p(std::exp(-std::abs(x)))));
-  const float strength = sigmoid(element<float>(op.strength, row, head));
+  const float power = element<float>(op.decay_rate, 0, head) * (std::max(x, 0.0F) + std::log1p(std::exp(-std::abs(x))));
+  return power < -40 ? 0 : std::exp(power);  // what would be left of S could be subnormal, and so slow
+}
 
-  std::array<float, kMaxDeltaDim> delta{};
-  std::array<float, kMaxDeltaDim> output{};
-  for (int64_t i = 0; i < s.key_dim; ++i) {
-    for (int64_t j = 0; j < s.value_dim; ++j) delta[j] += (state[i * s.value_dim + j] *= decay) * k[i];
+class HeadRun {
+ public:
+  HeadRun(Carver& carver, const DeltaNet& op) : head_{&op} {
+    const int64_t channels = head_.channels();
+    head_.filter = carver.take<float>(op.shape.taps * channels);
+    head_.window = carver.take<float>((op.shape.taps - 1 + kTileTokens) * channels);
+    head_.mixed = carver.take<float>(kTileTokens * channels);
+    head_.decays = carver.take<float>(kTileTokens);
+    head_.strengths = carver.take<float>(kTileTokens);
   }
-  for (int64_t j = 0; j < s.value_dim; ++j) delta[j] = (k[s.key_dim + j] - delta[j] * k_factor) * strength * k_factor;
-  for (int64_t i = 0; i < s.key_dim; ++i) {
-    for (int64_t j = 0; j < s.value_dim; ++j) {
-      output[j] += (state[i * s.value_dim + j] += k[i] * delta[j]) * (q[i] * q_factor);
+
+  void run(const Kernels& kernels, int64_t head, int64_t first, int64_t end, float* state) {
+    const DeltaNet& op = *head_.op;
+    const DeltaShape& s = op.shape;
+    const int64_t key_head = op.keys_tiled ? head % s.key_heads : head / (s.heads / s.key_heads);
+    const std::array<Columns, 3> parts{{{key_head * s.key_dim, s.key_dim},
+                                        {(s.key_heads + key_head) * s.key_dim, s.key_dim},
+                                        {2 * s.key_heads * s.key_dim + head * s.value_dim, s.value_dim}}};
+    head_.index = head;
+    head_.matrix = state;
+    float* filter = head_.filter;
+    for (int64_t tap = 0; tap < s.taps; ++tap) {
+      for (const Columns& part : parts) {
+        for (int64_t i = 0; i < part.count; ++i) *filter++ = element<float>(op.filter, part.first + i, tap);
+      }
+    }
+    float* history = state + s.key_dim * s.value_dim;
+    const int64_t kept = (s.taps - 1) * head_.channels();
+    for (int64_t row = first; row < end; row += kTileTokens) {
+      const int64_t tokens = std::min(kTileTokens, end - row);
+      float* next = std::copy_n(history, kept, head_.window);
+      for (int64_t t = 0; t < tokens; ++t) {
+        for (const Columns& part : parts)
+          next = std::copy_n(&element<float>(op.qkv, row + t, part.first), part.count, next);
+        head_.decays[t] = decay_of(op, row + t, head);
+        head_.strengths[t] = 1 / (1 + std::exp(-element<float>(op.strength, row + t, head)));
+      }
+      std::copy_n(next - kept, kept, history);
+      kernels.delta_tile(head_, row, tokens);
     }
   }
-  const auto width = static_cast<float>(s.value_dim);
-  const float factor = inverse_length(output.data(), s.value_dim, op.norm.eps * width) * std::sqrt(width);
-  for (int64_t j = 0; j < s.value_dim; ++j) {
-    const float gate = element<float>(op.gate, row, head * s.value_dim + j);
-    element<float>(op.y, row, head * s.value_dim + j) =
-        output[j] * factor * element<float>(op.norm.weight, 0, j) * gate * sigmoid(gate);
-  }
-}
+
+ private:
+  DeltaHead head_;
+};
 
 }  // namespace
+
+ScratchSize scratch_size(const DeltaNet& op) { return {.each_thread = measure<HeadRun>(op)}; }
 
 void execute(const DeltaNet& op, Context& context) {
   const Batch& batch = op.batch;
   const int64_t floats = op.shape.state_floats() / op.shape.heads;
-  context.pool.run(batch.state_slots.rows * op.shape.heads, [&](int64_t task, int /*thread*/) {
+  context.pool.run(batch.state_slots.rows * op.shape.heads, [&](int64_t task, int thread) {
     const int64_t s = task / op.shape.heads;
     const int64_t head = task % op.shape.heads;
     const int64_t first = element<int32_t>(batch.starts, 0, s);
@@ -84,7 +93,7 @@ void execute(const DeltaNet& op, Context& context) {
     } else if (from != to) {
       std::copy_n(&element<float>(op.states, from, head * floats), floats, state);
     }
-    for (int64_t row = first; row < end; ++row) advance(op, row, head, state);
+    context.carve_for_thread<HeadRun>(thread, op).run(context.kernels, head, first, end, state);
   });
 }
 

@@ -95,6 +95,20 @@ struct QueryBlock {
   float* widened;  // scratch, [kPageTokens * dim]
 };
 
+/// One head of a `DeltaNet`, and a tile of consecutive tokens. A row of channels is the head's own q, k and v.
+struct DeltaHead {
+  const DeltaNet* op;
+  int64_t index;
+  float* matrix;     // S, as strips of columns that are each [key_dim][the strip's width]
+  float* filter;     // [taps][channels]
+  float* window;     // [taps - 1 + tokens][channels], before the convolution
+  float* decays;     // [tokens], the factor on S
+  float* strengths;  // [tokens], after the sigmoid
+  float* mixed;      // scratch, [tokens][channels]
+
+  [[nodiscard]] int64_t channels() const { return 2 * op->shape.key_dim + op->shape.value_dim; }
+};
+
 struct Kernels {
   VectorShape shape;
 
@@ -112,6 +126,8 @@ struct Kernels {
   /// `cosines` and `sines` have room for whole vectors.
   void (*angles)(const Rotation&, int32_t position, float* cosines, float* sines);
   void (*rotate)(const Rotation&, const float* cosines, const float* sines, float* head);
+  /// Advances S, and writes the head's share of y from `first_row` on.
+  void (*delta_tile)(const DeltaHead&, int64_t first_row, int64_t tokens);
 
   void (*convert)(Row from, Row to, int64_t count);
   void (*rms_scale)(const RmsScale&, float* x, int64_t count);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cpu/kernels/attend.h"
+#include "backends/cpu/kernels/delta.h"
 #include "backends/cpu/kernels/float_product.h"
 #include "backends/cpu/kernels/int8_panel.h"
 #include "backends/cpu/kernels/int8_stream.h"
@@ -25,6 +26,7 @@ constexpr Kernels all_kernels() {
           .attend = attend,
           .angles = angles,
           .rotate = rotate,
+          .delta_tile = delta_tile,
           .convert = convert,
           .rms_scale = rms_scale,
           .elementwise = elementwise,
