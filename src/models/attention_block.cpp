@@ -1,4 +1,4 @@
-// Self-attention in three ops, or four with a norm on V.
+// Self-attention in three ops, or four with a norm on V or a gate.
 #include <cmath>
 
 #include "base/error.h"
@@ -8,7 +8,7 @@ namespace bitmill {
 namespace {
 
 std::vector<Builder::Projection> qkv_parts(Builder& model, const AttentionConfig& config) {
-  const int64_t q_width = config.heads.queries * config.heads.dim;
+  const int64_t q_width = config.heads.queries * config.heads.dim * (config.gated ? 2 : 1);
   const int64_t kv_width = config.heads.kv * config.heads.dim;
   std::vector<Builder::Projection> parts{{{"attn_q", "self_attn.q_proj"}, q_width},
                                          {{"attn_k", "self_attn.k_proj"}, kv_width},
@@ -23,6 +23,7 @@ std::vector<Builder::Projection> qkv_parts(Builder& model, const AttentionConfig
   } else if (const Name fused{"attn_qkv", "self_attn.qkv_proj"}; model.has(fused + ".weight")) {
     parts = {{fused, q_width + 2 * kv_width}};
   }
+  if (config.gated) parts[0].interleaving = {config.heads.queries, {config.heads.dim, config.heads.dim}};
   return parts;
 }
 
@@ -101,10 +102,14 @@ Branch attention(Builder& model, const AttentionConfig& config, const AttentionW
                  .window = config.window};
     if (config.has_kv) {
       const Tensor values = config.v_norm ? normalized_heads(g, projected, config.heads.dim, w.k_norm.eps) : projected;
-      op.k = projected.col_range(q_width, kv_width);
+      op.k = projected.col_range(config.gated ? 2 * q_width : q_width, kv_width);
       op.v = values.col_range(values.cols - kv_width, kv_width);
     }
     g.add(op);
+    if (config.gated) {
+      const Tensor gate = projected.col_range(q_width, q_width);
+      g.add(Elementwise{.a = gate, .b = attended, .y = attended, .activation = Activation::sigmoid});
+    }
     g.add(Matmul{
         .x = attended, .w = g[w.output.weight], .y = out.y, .bias = g[w.output.bias], .accumulate = out.accumulate});
   };

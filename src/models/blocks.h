@@ -62,6 +62,7 @@ struct AttentionConfig {
   bool qk_norm = false;
   bool v_norm = false;          // an RMSNorm with no weight on each head
   bool v_is_k = false;          // V has no projection: it is K before its norm and rotation
+  bool gated = false;           // each head of Q's matrix is followed by a gate, whose sigmoid multiplies the result
   bool has_kv = true;           // if not, the layer only reads what an earlier one left in `cache`
   std::optional<size_t> cache;  // an earlier layer's, instead of a new one
 };
@@ -82,6 +83,11 @@ Branch attention(Builder& model, const AttentionConfig& config, const AttentionW
 /// The same from tensors with Llama's names, and whatever biases the checkpoint has.
 Branch attention(Builder& model, const AttentionConfig& config);
 
+/// O(DeltaNet(projections(norm(x)))), with a new entry in `Network::states`.
+Branch delta_net(Builder& model, bool keys_tiled);
+/// Whether DeltaNet's filters are [channels, taps, 1]: the one sign that MLX has converted a folder's tensors.
+bool has_mlx_convolutions(const Checkpoint& checkpoint);
+
 struct MlpConfig {
   RmsWeight norm;
   int64_t width = 0;
@@ -100,8 +106,9 @@ struct RouterConfig {
   std::string module = "mlp.";  // what safetensors put before the names of the router and the experts
   std::string name = "gate";
   std::string used_key = "num_experts_per_tok";
-  RmsWeight norm;          // if absent, the experts'
-  VectorId expert_scales;  // optional
+  RmsWeight norm;            // if absent, the experts'
+  VectorId expert_scales;    // optional
+  int64_t shared_width = 0;  // if not 0, of an expert that every row gets, times the sigmoid of a gate of its own
 };
 
 /// The same, as a weighted sum over the experts that a softmax router picks for each row.

@@ -2,6 +2,8 @@
 #include "models/builder.h"
 
 #include <algorithm>
+#include <iterator>
+#include <numeric>
 
 #include "base/error.h"
 
@@ -19,6 +21,25 @@ std::string find_root(const Checkpoint& checkpoint, const Dialect& dialect) {
   return "model.";
 }
 
+struct Rows {
+  int64_t first;
+  int64_t count;
+};
+
+/// The stored rows in the order of the outputs.
+std::vector<Rows> row_order(const Builder::Projection& part) {
+  const auto& [groups, sizes] = part.interleaving;
+  const int64_t stride = std::accumulate(sizes.begin(), sizes.end(), int64_t{0});
+  std::vector<Rows> order;
+  int64_t offset = 0;
+  for (const int64_t size : sizes) {
+    for (int64_t group = 0; group < groups; ++group) order.push_back({group * stride + offset, size});
+    offset += size;
+  }
+  if (const int64_t rest = part.outputs - groups * stride; rest > 0) order.push_back({groups * stride, rest});
+  return order;
+}
+
 }  // namespace
 
 Builder::Builder(const Checkpoint& checkpoint, const Format* quantize, const Dialect& dialect)
@@ -34,6 +55,13 @@ Builder::Builder(const Checkpoint& checkpoint, const Format* quantize, const Dia
   const int64_t rows = checkpoint.tensor(full_name(table + ".weight")).matrix.rows;
   network_.vocab = settings_.count({"", "vocab_size"}, rows);
   network_.embedding = linear({{table, network_.vocab}}, hidden()).weight;
+}
+
+int64_t Builder::layers() const {
+  const int64_t all = settings_.count({"block_count", dialect_.layer_count});
+  const Name extra{"nextn_predict_layers", ""};
+  if (settings_.count_or_zero(extra) >= all) settings_.refuse(extra, "leaves no layer for the model itself");
+  return all - settings_.count_or_zero(extra);
 }
 
 void Builder::read_output() {
@@ -102,12 +130,20 @@ Linear Builder::linear(const std::vector<Projection>& parts, int64_t inputs, Lin
   int64_t outputs = 0;
   for (const Projection& part : parts) {
     std::vector<int64_t> shape{part.outputs, inputs};
-    if (options.transposed) std::ranges::reverse(shape);
-    source.parts.push_back(tensor(part.name + ".weight", shape).matrix);
+    const Name name = part.name + ".weight";
+    if (options.arrangement == Arrangement::transposed) std::ranges::reverse(shape);
+    if (part.outputs == 1 && checkpoint_->tensor(full_name(name)).shape.size() == 1) shape = {inputs};
+    const Matrix& matrix = tensor(name, shape).matrix;
+    if (part.interleaving.groups == 0) {
+      source.parts.push_back(matrix);
+    } else {
+      for (const Rows& rows : row_order(part)) source.parts.push_back(matrix.row_range(rows.first, rows.count));
+      options.arrangement = Arrangement::joined;
+    }
     outputs += part.outputs;
   }
   const Format* format = options.quantizable ? quantize_ : nullptr;
-  return {network_.weights.add(full_name(parts[0].name), std::move(source), format, options.transposed), bias(parts),
+  return {network_.weights.add(full_name(parts[0].name), std::move(source), format, options.arrangement), bias(parts),
           outputs};
 }
 
@@ -117,7 +153,7 @@ VectorId Builder::bias(const std::vector<Projection>& parts) {
   for (const Projection& part : parts) {
     const Name name = part.name + ".bias";
     const auto values = has(name) ? tensor(name, {part.outputs}).to_floats() : std::vector<float>(part.outputs);
-    all.insert(all.end(), values.begin(), values.end());
+    for (const Rows& rows : row_order(part)) std::copy_n(&values[rows.first], rows.count, std::back_inserter(all));
   }
   return network_.weights.add(all);
 }

@@ -21,7 +21,13 @@ struct Linear {
 
 struct LinearOptions {
   bool quantizable = true;
-  bool transposed = false;  // stored as [inputs, outputs]
+  Arrangement arrangement = Arrangement::as_stored;
+};
+
+/// A matrix that starts with `groups` groups of rows, each with `sizes[i]` rows of kind i, in that order.
+struct Interleaving {
+  int64_t groups = 0;
+  std::vector<int64_t> sizes;
 };
 
 /// What a family's Hugging Face files call the things that every family has.
@@ -44,7 +50,8 @@ class Builder {
 
   [[nodiscard]] const Checkpoint& checkpoint() const { return *checkpoint_; }
   [[nodiscard]] const Dialect& dialect() const { return dialect_; }
-  [[nodiscard]] int64_t layers() const { return settings_.count({"block_count", dialect_.layer_count}); }
+  /// Without those that predict further tokens, which GGUF files count too.
+  [[nodiscard]] int64_t layers() const;
   [[nodiscard]] const Settings& settings() const { return settings_; }
   [[nodiscard]] int64_t hidden() const { return network_.hidden; }
   Network& network() { return network_; }
@@ -66,6 +73,7 @@ class Builder {
   struct Projection {
     Name name;
     int64_t outputs = 0;
+    Interleaving interleaving;  // undone at load: all rows of the first kind come first
   };
   Linear linear(const std::vector<Projection>& parts, int64_t inputs, LinearOptions options = {});
   RmsWeight norm(const Name& name, int64_t width, float gain = 1);

@@ -14,5 +14,8 @@ void describe_mixtral(Builder& model);
 void describe_qwen2(Builder& model);
 void describe_qwen3(Builder& model);
 void describe_qwen3_moe(Builder& model);
+void describe_qwen3_next(Builder& model);
+void describe_qwen3_5(Builder& model);
+void describe_qwen3_5_moe(Builder& model);
 
 }  // namespace bitmill

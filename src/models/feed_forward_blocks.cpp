@@ -1,7 +1,8 @@
-// The gated MLP in two ops, and the mixture of experts in four.
+// The gated MLP in two ops, and the mixture of experts in four, or six with a shared expert that is unlike the others.
 #include <array>
 
 #include "base/error.h"
+#include "base/sizes.h"
 #include "models/blocks.h"
 
 namespace bitmill {
@@ -64,11 +65,12 @@ std::vector<Matrix> read_experts(Builder& model, const RouterConfig& config, int
   const int64_t rows = role == kDown ? model.hidden() : width;
   const int64_t cols = role == kDown ? width : model.hidden();
   const char* name = kRoleNames[role];
-  const Name stacked{
-      fmt::format("ffn_{}_exps.weight", name),
-      fmt::format("{}.{}_proj.weight", module.empty() ? "experts.switch_glu" : module + "switch_mlp", name)};
-  const Name fused = role == kDown ? Name{"", module + "experts.down_proj"}
-                                   : Name{"ffn_gate_up_exps.weight", module + "experts.gate_up_proj"};
+  const std::string mlx_module = module.empty() ? "experts.switch_glu" : module + "switch_mlp";
+  const Name stacked{fmt::format("ffn_{}_exps.weight", name), fmt::format("{}.{}_proj.weight", mlx_module, name)};
+  Name fused = role == kDown ? Name{"", module + "experts.down_proj"}
+                             : Name{"ffn_gate_up_exps.weight", module + "experts.gate_up_proj"};
+  if (!model.has(fused)) fused.hf += ".weight";  // as it must be called to have scales
+  if (!model.has(fused) && role != kDown) fused.hf = mlx_module + ".gate_up_proj.weight";
   const auto single = [&](int64_t e) {
     Name mixtral{"", fmt::format("{}experts.{}.{}.weight", module, e, kMixtralNames[role])};
     if (model.has(mixtral)) return mixtral;
@@ -92,12 +94,61 @@ std::vector<Matrix> read_experts(Builder& model, const RouterConfig& config, int
   return matrices;
 }
 
-/// mix[t][j] *= scales[ids[t][j]]
-void scale_by_expert(Graph& g, const Tensor& scales, const Tensor& ids, const Tensor& mix) {
-  const Tensor chosen = g.activation(mix.rows, mix.cols);
-  g.add(
-      GatherRows{.x = in_rows_of(scales, 1), .ids = in_rows_of(ids, ids.rows * ids.cols), .y = in_rows_of(chosen, 1)});
-  g.add(Elementwise{.a = mix, .b = chosen, .y = mix});
+/// The shared expert's matrix.
+Matrix read_shared(Builder& model, const RouterConfig& config, Role role) {
+  const Name name{fmt::format("ffn_{}_shexp.weight", kRoleNames[role]),
+                  fmt::format("{}shared_expert.{}_proj.weight", config.module, kRoleNames[role])};
+  const int64_t width = config.shared_width;
+  return model.tensor(name, role == kDown ? std::vector{model.hidden(), width} : std::vector{width, model.hidden()})
+      .matrix;
+}
+
+/// For each role, a matrix for each expert.
+using ExpertMatrices = std::array<std::vector<Matrix>, 3>;
+
+/// MLPs of one shape and format.
+class ExpertStack {
+ public:
+  ExpertStack(Builder& model, const ExpertMatrices& matrices, Activation activation)
+      : unit_(model, matrices[kGate], matrices[kUp], activation),
+        count_(std::ssize(matrices[kDown])),
+        down_(model.weights(dense_name(kDown), {.parts = matrices[kDown], .experts = count_})) {}
+
+  /// Emits gate and up, and returns the op that finishes the job.
+  Matmul begin(Graph& g, const Tensor& x, const RmsScale& norm, const Tensor& ids, const Tensor& mix,
+               const Output& out) const {
+    const Tensor inner = unit_.emit(g, x, norm, count_ > 1 ? ids : Tensor());
+    return {.x = inner, .w = g[down_], .y = out.y, .accumulate = out.accumulate, .expert_ids = ids, .expert_mix = mix};
+  }
+
+ private:
+  GatedUnit unit_;
+  int64_t count_;
+  WeightId down_;
+};
+
+/// The routed experts, then the shared one: in the same stack if it fits there, where it costs no op of its own.
+std::vector<ExpertMatrices> read_stacks(Builder& model, const RouterConfig& config, int64_t width) {
+  ExpertMatrices routed;
+  for (const Role role : {kGate, kUp, kDown}) routed[role] = read_experts(model, config, width, role);
+  if (config.shared_width == 0) return {routed};
+  ExpertMatrices shared;
+  bool fits = config.shared_width == width;
+  for (const Role role : {kGate, kUp, kDown}) {
+    shared[role] = {read_shared(model, config, role)};
+    fits = fits && model.alike(shared[role][0], routed[role][0]);
+  }
+  if (!fits) return {routed, shared};
+  for (const Role role : {kGate, kUp, kDown}) routed[role].push_back(shared[role][0]);
+  return {routed};
+}
+
+/// A row for each expert, and one for the shared expert's gate. It is small, and a rounding error in it picks another
+/// expert, so it is never quantized at load.
+Linear read_router(Builder& model, const RouterConfig& config) {
+  std::vector<Builder::Projection> parts{{{"ffn_gate_inp", config.module + config.name}, config.experts}};
+  if (config.shared_width > 0) parts.push_back({{"ffn_gate_inp_shexp", config.module + "shared_expert_gate"}, 1});
+  return model.linear(parts, model.hidden(), {.quantizable = false, .arrangement = Arrangement::joined});
 }
 
 }  // namespace
@@ -134,30 +185,37 @@ Branch gated_mlp(Builder& model, const MlpConfig& config) {
 Branch expert_mlp(Builder& model, const MlpConfig& config, const RouterConfig& router) {
   const Name used_key{"expert_used_count", router.used_key};
   const int64_t used = model.settings().count(used_key);
-  if (used > router.experts || used > 32 || router.experts > 1024) {
-    model.settings().refuse(used_key,
-                            fmt::format("is {} of {} experts; at most 32 of 1024 can be routed", used, router.experts));
+  const int64_t shared = router.shared_width > 0 ? 1 : 0;
+  if (used > router.experts || used + shared > 32 || router.experts + shared > 1024) {
+    model.settings().refuse(used_key, fmt::format("is {} of {} experts; at most {} of {} can be routed", used,
+                                                  router.experts, 32 - shared, 1024 - shared));
   }
-  // The router is small and a rounding error in it picks another expert, so it is never quantized at load.
-  const Linear gate = model.linear({{{"ffn_gate_inp", router.module + router.name}, router.experts}}, model.hidden(),
-                                   {.quantizable = false});
+  const Linear gate = read_router(model, router);
   const RmsWeight gate_norm = router.norm.weight ? router.norm : config.norm;
-  const auto read = [&](Role role) { return read_experts(model, router, config.width, role); };
-  const std::vector<Matrix> gates = read(kGate);
-  const GatedUnit unit(model, gates, read(kUp), config.activation);
-  const WeightId down = model.weights(dense_name(kDown), {.parts = read(kDown), .experts = router.experts});
+  std::vector<ExpertStack> stacks;
+  for (const ExpertMatrices& matrices : read_stacks(model, router, config.width)) {
+    stacks.emplace_back(model, matrices, config.activation);
+  }
+  const bool apart = stacks.size() > 1;
+  Route choice{.renormalize = router.renormalize};
+  if (shared > 0) choice.shared_id = apart ? 0 : static_cast<int32_t>(router.experts);
 
-  return {[=, renormalize = router.renormalize, scales = router.expert_scales](Graph& g, const Tensor& x,
-                                                                               const Output& out) {
-    const Tensor scores = g.activation(x.rows, gate.outputs);
-    const Tensor ids = g.activation(x.rows, used, DType::i32);
-    const Tensor mix = g.activation(x.rows, used);
-    g.add(Matmul{.x = x, .w = g[gate.weight], .y = scores, .norm = g[gate_norm], .bias = g[gate.bias]});
-    g.add(Route{.logits = scores, .ids = ids, .mix = mix, .renormalize = renormalize});
-    if (scales) scale_by_expert(g, g[scales], ids, mix);
-    const Tensor inner = unit.emit(g, x, g[config.norm], ids);
-    g.add(Matmul{
-        .x = inner, .w = g[down], .y = out.y, .accumulate = out.accumulate, .expert_ids = ids, .expert_mix = mix});
+  return {[=, scales = router.expert_scales](Graph& g, const Tensor& x, const Output& out) {
+    Route route = choice;
+    route.logits = g.activation(x.rows, round_up(gate.outputs, 4)).col_range(0, gate.outputs);  // for wide loads
+    route.ids = g.activation(x.rows, used + shared, DType::i32);
+    route.mix = g.activation(x.rows, used + shared);
+    route.scales = g[scales];
+    g.add(Matmul{.x = x, .w = g[gate.weight], .y = route.logits, .norm = g[gate_norm], .bias = g[gate.bias]});
+    g.add(route);
+    const auto begin = [&](const ExpertStack& stack, int64_t first, int64_t slots, const Output& to) {
+      return stack.begin(g, x, g[config.norm], route.ids.col_range(first, slots), route.mix.col_range(first, slots),
+                         to);
+    };
+    if (!apart) return g.add(begin(stacks[0], 0, used + shared, out));
+    const Matmul last = begin(stacks[1], used, 1, {out.y, true});  // x may be the output, so it is read first
+    g.add(begin(stacks[0], 0, used, out));
+    g.add(last);
   }};
 }
 

@@ -15,6 +15,7 @@ struct Family {
   Dialect dialect;
 };
 
+constexpr Dialect kQwenNext{.default_context = 32768};
 constexpr Dialect kGemma{.default_context = 131072};
 constexpr Dialect kGpt2{.embedding = "wte",
                         .layers = "h",
@@ -32,6 +33,11 @@ constexpr auto kFamilies = std::to_array<Family>({
     {"qwen2", "qwen2", describe_qwen2},
     {"qwen3", "qwen3", describe_qwen3},
     {"qwen3moe", "qwen3_moe", describe_qwen3_moe},
+    {"qwen3next", "qwen3_next", describe_qwen3_next, kQwenNext},
+    {"qwen35", "qwen3_5_text", describe_qwen3_5, kQwenNext},
+    {"", "qwen3_5", describe_qwen3_5, kQwenNext},
+    {"qwen35moe", "qwen3_5_moe_text", describe_qwen3_5_moe, kQwenNext},
+    {"", "qwen3_5_moe", describe_qwen3_5_moe, kQwenNext},
     {"gemma3", "gemma3_text", describe_gemma3, kGemma},
     {"", "gemma3", describe_gemma3, kGemma},
     {"gemma4", "gemma4_text", describe_gemma4, kGemma},
@@ -46,6 +52,11 @@ constexpr auto kFamilies = std::to_array<Family>({
 
 Network describe_network(const Checkpoint& checkpoint, const Format* quantize) {
   const Settings settings(checkpoint);
+  // Such weights have the usual names and shapes, but expect each input to be rotated first.
+  if (checkpoint.metadata().contains("prism.hadamard.version")) {
+    fail(ErrorKind::unsupported, "{}: weights with a Hadamard rotation folded in (prism.hadamard) are not supported",
+         checkpoint.path().string());
+  }
   std::string known;
   for (const Family& family : kFamilies) {
     const std::string_view name = settings.is_gguf() ? family.gguf : family.hf;

@@ -111,9 +111,9 @@ double scale_yarn(Builder& model, const Scaling& scaling, double base, std::vect
   return weight && all_dims_weight ? magnitude(*weight) / magnitude(*all_dims_weight) : magnitude(1);
 }
 
-int64_t rotated_pairs(const Settings& settings, const Scaling& scaling, int64_t head_dim) {
+int64_t rotated_pairs(const Settings& settings, const Scaling& scaling, int64_t head_dim, double default_share) {
   const Name key{scaling.sliding() ? "rope.dimension_count_swa" : "rope.dimension_count", "partial_rotary_factor"};
-  const double share = std::min(scaling.moved("", key.hf).value_or(1), 2.0);
+  const double share = std::min(scaling.moved("", key.hf).value_or(default_share), 2.0);
   const int64_t dims = settings.count({key.gguf, ""}, std::max<int64_t>(1, share * static_cast<double>(head_dim)));
   if (dims % 2 != 0 || dims > head_dim) {
     settings.refuse(key, fmt::format("would rotate {} elements of a head of {}", dims, head_dim));
@@ -133,12 +133,13 @@ void scale_proportional(const Scaling& scaling, std::vector<double>& frequencies
 
 }  // namespace
 
-Rotary read_rotary(Builder& model, int64_t head_dim, double default_base, RotaryLayers layers) {
+Rotary read_rotary(Builder& model, int64_t head_dim, double default_base, RotaryLayers layers, double default_share) {
   const Settings& settings = model.settings();
   const Scaling scaling(settings, layers);
   const std::string kind = settings.string(scaling.kind_key()).value_or("");
   const double base = scaling.base().value_or(default_base);
-  const int64_t pairs = kind == "proportional" ? head_dim / 2 : rotated_pairs(settings, scaling, head_dim);
+  const int64_t pairs =
+      kind == "proportional" ? head_dim / 2 : rotated_pairs(settings, scaling, head_dim, default_share);
   std::vector<double> frequencies(pairs);
   for (int64_t i = 0; i < pairs; ++i) {
     frequencies[i] = std::pow(base, -static_cast<double>(i) / static_cast<double>(pairs));

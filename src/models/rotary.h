@@ -17,6 +17,8 @@ struct Rotary {
 enum class RotaryLayers { all, global, sliding };
 
 /// Pairs are (i, i + d/2) unless the config says otherwise. YaRN also extends the network's context.
-Rotary read_rotary(Builder& model, int64_t head_dim, double default_base, RotaryLayers layers = RotaryLayers::all);
+/// `default_share` is the part of a head that turns.
+Rotary read_rotary(Builder& model, int64_t head_dim, double default_base, RotaryLayers layers = RotaryLayers::all,
+                   double default_share = 1);
 
 }  // namespace bitmill

@@ -40,6 +40,35 @@ OwnedMatrix transpose(const Matrix& source) {
   return result;
 }
 
+/// The parts have one format.
+OwnedMatrix concatenate(std::span<const Matrix> parts) {
+  OwnedMatrix result{parts[0], nullptr};
+  for (const Matrix& part : parts.subspan(1)) result.matrix.rows += part.rows;
+  result.storage = std::make_unique_for_overwrite<std::byte[]>(result.matrix.bytes());
+  std::byte* next = result.storage.get();
+  for (int s = 0; s < kMaxStreams; ++s) {
+    if (result.matrix.row_bytes(s) == 0) continue;
+    result.matrix.streams[s] = next;
+    for (const Matrix& part : parts) next = std::copy_n(part.streams[s], part.rows * part.row_bytes(s), next);
+  }
+  return result;
+}
+
+std::vector<Matrix> join(std::span<const Matrix> parts, const Checkpoint& checkpoint,
+                         std::vector<OwnedMatrix>& copies) {
+  std::vector<Matrix> joined;
+  while (!parts.empty()) {
+    const auto unlike = [&](const Matrix& part) {
+      return part.format != parts[0].format || part.scale != parts[0].scale;
+    };
+    const auto run = parts.first(std::ranges::find_if(parts, unlike) - parts.begin());
+    joined.push_back(run.size() == 1 ? run[0] : copies.emplace_back(concatenate(run)).matrix);
+    if (run.size() > 1) std::ranges::for_each(run, [&](const Matrix& part) { checkpoint.release(part); });
+    parts = parts.subspan(run.size());
+  }
+  return joined;
+}
+
 }  // namespace
 
 const Format* loaded_format(const Matrix& matrix, const Format* quantize) {
@@ -53,7 +82,8 @@ std::string memory_text(int64_t bytes) {
   return mebibytes < 1024 ? fmt::format("{:.1f} MiB", mebibytes) : fmt::format("{:.2f} GiB", mebibytes / 1024);
 }
 
-WeightId WeightStore::add(std::string name, WeightSource source, const Format* quantize, bool transposed) {
+WeightId WeightStore::add(std::string name, WeightSource source, const Format* quantize, Arrangement arrangement) {
+  const bool transposed = arrangement == Arrangement::transposed;
   int64_t bytes = 0;
   for (Matrix part : source.parts) {
     if (transposed && !part.format->is_dense()) {
@@ -63,7 +93,7 @@ WeightId WeightStore::add(std::string name, WeightSource source, const Format* q
     part.format = loaded_format(part, quantize);
     bytes += part.bytes();
   }
-  entries_.push_back({std::move(name), std::move(source), quantize, transposed, bytes});
+  entries_.push_back({std::move(name), std::move(source), quantize, arrangement, bytes});
   return {entries_.size() - 1};
 }
 
@@ -118,8 +148,9 @@ void WeightStore::prepare(Entry& entry, const Checkpoint& checkpoint, Device& de
     checkpoint.release(std::exchange(part, copy.matrix));
     copies.push_back(std::move(copy));
   };
+  if (entry.arrangement == Arrangement::joined) source.parts = join(source.parts, checkpoint, copies);
   for (Matrix& part : source.parts) {
-    if (entry.transposed) replace(part, transpose(part));
+    if (entry.arrangement == Arrangement::transposed) replace(part, transpose(part));
     const Format* format = loaded_format(part, entry.quantize);
     if (format != part.format) replace(part, quantize(part, *format, threads));
   }

@@ -30,11 +30,18 @@ struct LoadOptions {
   std::function<void(int64_t done, int64_t total)> progress;  // bytes; called by one thread at a time; optional
 };
 
+/// What happens to a source's parts at load.
+enum class Arrangement {
+  as_stored,
+  transposed,  // each is [K, N], and is turned
+  joined,      // neighbours with one format are copied into one matrix
+};
+
 class WeightStore {
  public:
   /// `name` is for errors. With `quantize`, the float parts become that format, or the nearest that fits their width.
-  /// `transposed` parts are [K, N], and are turned at load.
-  WeightId add(std::string name, WeightSource source, const Format* quantize, bool transposed = false);
+  WeightId add(std::string name, WeightSource source, const Format* quantize,
+               Arrangement arrangement = Arrangement::as_stored);
   VectorId add(std::span<const float> values);
 
   /// What the weights take on a device, but for the back end's padding.
@@ -50,7 +57,7 @@ class WeightStore {
     std::string name;
     WeightSource source;
     const Format* quantize = nullptr;
-    bool transposed = false;
+    Arrangement arrangement = Arrangement::as_stored;
     int64_t bytes = 0;
     std::unique_ptr<Weights> weights;
   };

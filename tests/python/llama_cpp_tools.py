@@ -22,8 +22,8 @@ runpy.run_path("convert_hf_to_gguf.py", run_name="__main__")
 """
 
 
-def convert(folder, path):
+def convert(folder, path, *options):
     """A Hugging Face folder as a float32 GGUF file."""
-    command = [sys.executable, "-c", CONVERT, folder, "--outtype", "f32", "--outfile", path]
+    command = [sys.executable, "-c", CONVERT, folder, "--outtype", "f32", "--outfile", path, *options]
     subprocess.run(command, cwd=os.environ["LLAMA_CPP_SOURCE"], check=True)
     return path

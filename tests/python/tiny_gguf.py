@@ -7,7 +7,14 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from tiny_models import END, SPECIAL, TEMPLATE, TOKENS
 
-ARCHITECTURES = {"qwen2": gguf.MODEL_ARCH.QWEN2, "qwen3": gguf.MODEL_ARCH.QWEN3, "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE}
+ARCHITECTURES = {
+    "qwen2": gguf.MODEL_ARCH.QWEN2,
+    "qwen3": gguf.MODEL_ARCH.QWEN3,
+    "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
+    "qwen3_next": gguf.MODEL_ARCH.QWEN3NEXT,
+    "qwen3_5_text": gguf.MODEL_ARCH.QWEN35,
+    "qwen3_5_moe_text": gguf.MODEL_ARCH.QWEN35MOE,
+}
 EXPERT = re.compile(r"experts\.(\d+)\.")
 
 
@@ -48,7 +55,7 @@ def random_k_blocks(kind, shape, random):
 
 
 def type_of(mix, name, array):
-    if array.ndim == 1 or "ffn_gate_inp" in name:
+    if array.ndim == 1 or "ffn_gate_inp" in name or "ssm_conv1d" in name:
         return Type.F32
     if mix != "Q4_K_M":
         return Type[mix]

@@ -31,7 +31,8 @@ void describe_gpt2(Builder& model) {
     const Name qkv{"attn_qkv", "attn.c_attn"};
     const bool transposed = model.checkpoint().tensor(model.full_name(qkv + ".weight")).matrix.rows == hidden;
     const auto linear = [&](const Name& name, int64_t outputs, int64_t inputs) {
-      return model.linear({{name, outputs}}, inputs, {.transposed = transposed});
+      return model.linear({{name, outputs}}, inputs,
+                          {.arrangement = transposed ? Arrangement::transposed : Arrangement::as_stored});
     };
     const AttentionWeights weights{.qkv = linear(qkv, 3 * hidden, hidden),
                                    .output = linear({"attn_output", "attn.c_proj"}, hidden, hidden)};
