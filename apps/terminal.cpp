@@ -65,7 +65,12 @@ std::optional<std::string> read_edited_line(const Editor& editor, const char* pr
 
 std::optional<std::string> read_piped_input() {
   if (isatty(STDIN_FILENO) != 0) return {};
-  return read_standard_input();
+  const std::string text = read_standard_input();
+  std::string prompt;
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (text.compare(i, 2, "\r\n") != 0) prompt += text[i];  // the same prompt, whichever system saved the file
+  }
+  return prompt;
 }
 
 std::optional<std::string> read_line(const char* prompt) {

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import gguf
+import mlx.core as mx
 import numpy as np
 import pytest
 import torch
@@ -11,6 +12,7 @@ import transformers
 from llama_cpp_tools import convert, needs_llama_cpp
 from model_zoo import TOLERANCE, download, on_every_device
 from tiny_gguf import add_tokenizer, finish_gguf, gguf_names, read_gguf
+from tiny_mlx import decode_mlx
 from tiny_models import VOCAB, config_of, randomize, read_weights, write_published, write_tokenizer, write_weights
 from tokenizers import Tokenizer
 
@@ -113,6 +115,22 @@ def test_names_of_the_original_checkpoints(embed, tiny, copy):
 
     write_weights(copy, CONFIG, {rename(name): array for name, array in read_weights(tiny).items()})
     assert np.array_equal(embed(copy, LINES), embed(tiny, LINES))
+
+
+@pytest.mark.parametrize("device", ["ref", "cpu", "sim:apple"])
+def test_mlx(embed, copy, tmp_path, device):
+    """mlx-lm has no BERT. Other converters keep its names, and quantize each matrix that holds whole groups."""
+    stored = mx.load(str(copy / "model.safetensors"))
+    for name in [name for name, array in stored.items() if array.shape[1:] == (64,)]:
+        parts = (name.replace(".weight", part) for part in (".weight", ".scales", ".biases"))
+        stored |= dict(zip(parts, mx.quantize(stored[name], group_size=64, bits=4), strict=True))
+    folder = shutil.copytree(copy, tmp_path / "mlx")
+    mx.save_safetensors(str(folder / "model.safetensors"), stored)
+    (folder / "config.json").write_text(
+        json.dumps(CONFIG | {"quantization": {"group_size": 64, "bits": 4, "mode": "affine"}})
+    )
+    expected = expected_vectors(write_weights(copy, CONFIG, decode_mlx(folder, read_weights(copy))), LINES)
+    assert largest_error(embed(folder, LINES, "--device", device), expected) < TOLERANCE[device.split(":")[0]]
 
 
 @on_every_device

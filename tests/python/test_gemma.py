@@ -34,6 +34,11 @@ def test_gguf(bitmill, zoo, family, device, chunk):
 
 
 @pytest.mark.parametrize("family", CONFIGS)
+def test_apple_kernels(bitmill, zoo, family):
+    zoo(family, "mlx").check(bitmill, "sim:apple", "--chunk", 10, length=11)
+
+
+@pytest.mark.parametrize("family", CONFIGS)
 def test_as_transformers_5_saves(bitmill, tmp_path, family):
     config = CONFIGS[family] | ({"query_pre_attn_scalar": 20} if family == "gemma3" else {})
     folder = write_random(tmp_path / "hf", config, torch.float32, randomize_gemma)

@@ -75,6 +75,10 @@ def test_logits(bitmill, zoo, kind, device):
     zoo(kind).check(bitmill, device, "--chunk", 1, length=2 if device == "sim" else None)
 
 
+def test_apple_kernels(bitmill, zoo):
+    zoo("mlx").check(bitmill, "sim:apple", "--chunk", 10, length=11)
+
+
 @needs_llama_cpp
 def test_converted_by_llama_cpp(bitmill, zoo, tmp_path):
     Example(convert(zoo("hf").path, tmp_path / "model.gguf"), zoo("hf").oracle).check(bitmill, "ref")

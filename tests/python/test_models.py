@@ -1,9 +1,12 @@
 """Logits of every family, from every kind of file, on every device, against transformers in float32."""
 
 import json
+import re
+import shutil
 import subprocess
 from functools import cache
 
+import mlx.core as mx
 import numpy as np
 import pytest
 import torch
@@ -80,6 +83,7 @@ def test_a_run_repeats_bit_for_bit(bitmill, zoo, device):
         ("llama", "F16", {"rope_scaling": LINEAR, "attention_bias": True, "head_dim": 48}),
         ("qwen3", "hf", {"rope_scaling": YARN}),
         ("qwen2", "Q8_0", {"rope_scaling": YARN}),
+        ("qwen2", "hf", {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}}),
         ("mistral", "hf", {"sliding_window": 9}),
         ("mistral", "Q4_0", {}),
         ("mixtral", "hf", {"sliding_window": 17}),
@@ -117,10 +121,12 @@ def test_mlx_schemes(bitmill, tmp_path, scheme):
     ("family", "changes", "options"),
     [
         ("llama", {"rope_scaling": LLAMA3}, {"max_shard_size": "300KB"}),
+        ("llama", {"rope_scaling": LINEAR}, {}),
+        ("qwen3", {"rope_scaling": YARN}, {}),
         ("qwen3_moe", {}, {"save_original_format": False}),
         ("mixtral", {}, {"save_original_format": False}),
     ],
-    ids=["sharded", "fused-qwen3_moe", "fused-mixtral"],
+    ids=["sharded", "linear", "yarn", "fused-qwen3_moe", "fused-mixtral"],
 )
 def test_as_transformers_5_saves(bitmill, tmp_path, family, changes, options):
     folder = write_random(tmp_path / "hf", config_of(family, **changes), torch.float32, **options)
@@ -145,6 +151,24 @@ def test_old_mixtral_gguf_with_a_tensor_for_each_expert(bitmill, zoo, tmp_path):
     for name in [name for name in tensors if "_exps" in name]:
         tensors |= {name.replace("_exps", f".{e}"): matrix for e, matrix in enumerate(tensors.pop(name))}
     Example(write_gguf(tmp_path / "model.gguf", config, tensors, "F32"), example.oracle).check(bitmill, "ref")
+
+
+@pytest.mark.parametrize("place", ["experts.{e}.{role}", "experts.{roles}", "switch_mlp.{roles}"])
+def test_mlx_experts_one_by_one_or_fused(bitmill, zoo, tmp_path, place):
+    example = zoo("qwen3_moe", "mlx")
+    folder = shutil.copytree(example.path, tmp_path / "model", ignore=shutil.ignore_patterns("model.*"))
+    pieces = {}
+    for name, array in sorted(mx.load(str(example.path / "model.safetensors")).items()):  # gate before up
+        found = re.fullmatch(r"(.*)switch_mlp\.(\w+)(_proj\.\w+)", name)
+        if not found:
+            pieces[name] = [array]
+            continue
+        for e, part in enumerate(array if "{e}" in place else [array]):
+            middle = place.format(e=e, role=found[2], roles="down" if found[2] == "down" else "gate_up")
+            pieces.setdefault(found[1] + middle + found[3], []).append(part)
+    stored = {name: mx.concatenate(parts, 1) if len(parts) > 1 else parts[0] for name, parts in pieces.items()}
+    mx.save_safetensors(str(folder / "model.safetensors"), stored)
+    assert np.array_equal(*(logits(bitmill, path, range(9), "--device", "ref") for path in (folder, example.path)))
 
 
 def test_quantizing_at_load(bitmill, zoo):

@@ -1,10 +1,14 @@
 """Token ids equal those of `tokenizers` and `sentencepiece`, from tokenizer.json and from GGUF."""
 
 import json
+import os
+import subprocess
+from pathlib import Path
 
 import huggingface_hub
 import pytest
 import vocabularies as v
+from llama_cpp_tools import needs_llama_cpp
 from program import within_caps
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
 from vocabularies import assert_same_ids, gguf_keys, outside_files, tokenize, write_folder, write_vocabulary
@@ -173,13 +177,54 @@ def test_a_megabyte_of_one_character_takes_little_time(bitmill, tmp_path, style)
     assert_same_ids(bitmill, tmp_path, tokenizer, [".".join(unit * 1001 for unit in units)])
 
 
-@pytest.mark.parametrize("path", outside_files("vocab/*.gguf"))
-def test_llama_cpp_vocabulary(bitmill, path):
+def stored_cases(path):
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     lines = path.with_suffix(".gguf.out").read_text().splitlines()
     assert texts
-    for text, line in zip(texts, lines, strict=True):
-        assert tokenize(bitmill, path, text, "--no-special") == [int(id) for id in line.split()], text
+    return [(text, [int(id) for id in line.split()]) for text, line in zip(texts, lines, strict=True)]
+
+
+@pytest.mark.parametrize("path", outside_files("vocab/*.gguf"))
+def test_llama_cpp_vocabulary(bitmill, path):
+    for text, ids in stored_cases(path):
+        assert tokenize(bitmill, path, text, "--no-special") == ids, text
+
+
+@needs_llama_cpp
+def test_every_vocabulary_in_llama_cpps_source(bitmill):
+    """Its Qwen3.5 file does not declare the NFC of that model's tokenizer.json, and its ids are those without it."""
+    paths = [out.with_suffix("") for out in Path(os.environ["LLAMA_CPP_SOURCE"]).glob("models/*.gguf.out")]
+    assert paths
+    for path in paths:
+        for text, ids in stored_cases(path):
+            composed = normalizers.NFC().normalize_str(text) if "qwen35" in path.name else text
+            expected = ids if composed == text else llama_cpp_ids(path, composed)
+            assert tokenize(bitmill, path, text, "--no-special") == expected, (path.name, text)
+
+
+def llama_cpp_ids(path, text):
+    options = ["--stdin", "--ids", "--no-bos", "--no-escape", "--no-parse-special", "--log-disable"]
+    result = subprocess.run(
+        ["llama-tokenize", "-m", path, *options], input=text.encode(), capture_output=True, check=True
+    )
+    return json.loads(result.stdout)
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("name", ["deepseek-llm", "deepseek-v3", "falcon", "bloom", "viking"])
+def test_pre_tokenizers_that_only_llama_cpp_defines(bitmill, tmp_path, name):
+    path = write_vocabulary(tmp_path / "v.gguf", gguf_keys(v.byte_level("gpt-2"), "gpt2", pre=name))
+    for text in (*v.PROSE, v.jumble(0)):
+        assert tokenize(bitmill, path, text, "--no-special") == llama_cpp_ids(path, text), text[:60]
+
+
+def test_a_gguf_file_may_say_whether_to_compose_accents(bitmill, tmp_path):
+    tokenizer = v.byte_level("qwen35")
+    composed = tokenizer.encode(v.PROSE[3]).ids
+    tokenizer.normalizer = None
+    keys = gguf_keys(tokenizer, "gpt2", pre="qwen35") | {"normalizer.nfc": False}
+    actual = tokenize(bitmill, write_vocabulary(tmp_path / "v.gguf", keys), v.PROSE[3])
+    assert actual == tokenizer.encode(v.PROSE[3]).ids != composed
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,11 @@ std::vector<Recipe> all_recipes() {
   const std::string gpt2(kGpt2Words);
   const std::string llama3 = llama3_words(kLetter, kThreeDigits);
   const std::string qwen2 = llama3_words(kLetter, kDigit);
+  const std::string unpunctuated = R"( ?[^(\s|.,!?…。，、।۔،)]+)";
+  // Letters that have a case, but for some scripts and blocks.
+  const std::string cased = R"([^\P{L&}\u0560-\u0588\u10C7-\u10FF\u1C80-\u1C8F\u2D00-\u2D2F\uA790-\uA7FF\uAB30-\uAB6F)"
+                            R"(\x{10570}-\x{105BF}\x{10D40}-\x{10D8F}\x{16E40}-\x{1DFFF}])";
+  const std::string east_asian = R"([\u0800-\u9FA5\uAC00-\uD7FF]+)";
   return {
       {{"gpt-2", "phi-2", "roberta-bpe", "exaone4", "a.x-4.0", "gigachat", "mellum", "trillion"}, {gpt2}},
       {{"mpt", "olmo"}, {gpt2}, /*nfc=*/true},
@@ -45,8 +50,16 @@ std::vector<Recipe> all_recipes() {
       {{"qwen35"}, {llama3_words(R"(\p{L}\p{M})", kDigit)}, /*nfc=*/true},
       {.names = {"tekken", "pixtral"}, .patterns = {cased_words("", kDigit)}, .whole_words = true, .add_bos = true},
       {{"gpt-4o", "llama4", "kanana2"}, {cased_words("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", kThreeDigits)}},
-      {{"deepseek-coder"},
-       {R"([\r\n])", R"(\s?\p{L}+)", R"(\s?\p{P}+)", R"([\u0800-\u9FA5\uAC00-\uD7FF]+)", std::string(kDigit)}},
+      {{"deepseek-coder"}, {R"([\r\n])", R"(\s?\p{L}+)", R"(\s?\p{P}+)", east_asian, std::string(kDigit)}},
+      {{"deepseek-llm"},
+       {R"([\r\n])", R"(\s?)" + cased + "+", R"(\s?[!-/:-~\uFF01-\uFF0F\uFF1A-\uFF5E\u2018-\u201F\u3000-\u3002]+)",
+        R"((?<!\s)\s+$)", east_asian, R"(\p{N}+)"}},
+      {{"deepseek-v3"},
+       {std::string(kThreeDigits), R"([\u4E00-\u9FA5\u3040-\u30FF]+)",
+        R"([!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)"}},
+      {{"falcon"}, {std::string(kPunctuation) + "+", gpt2, "[0-9]{3}"}},
+      {{"bloom", "poro-chat", "gpt3-finnish"}, {unpunctuated}},
+      {{"viking"}, {unpunctuated, std::string(kDigit)}},
   };
 }
 
