@@ -31,12 +31,15 @@ sanitize:
 	@ASAN_OPTIONS=exitcode=70:allocator_may_return_null=1 UBSAN_OPTIONS=exitcode=70:print_stacktrace=1 \
 	  "$(BITMILL_VENV)/bin/python" scripts/run_tests.py build-sanitize -k "bad_ or hub or formats"
 
-# The CPU back end under ThreadSanitizer, which on some kernels needs addresses not to be randomised.
+# The CPU back end and the server under ThreadSanitizer, which on some kernels needs addresses not to be randomised.
+races: FIXED = $$(setarch -R true 2>/dev/null && echo setarch -R)
 races:
-	@scripts/setup.sh build cpu
+	@scripts/setup.sh build test python
 	cmake --preset races
-	cmake --build --preset races
-	$$(setarch -R true 2>/dev/null && echo setarch -R) build-races/tests/cpu/cpu_test --gtest_filter='ThreadPool.*:Threads.*:-*Ordinary*'
+	cmake --build --preset races --target cpu_test serve_only
+	$(FIXED) build-races/tests/cpu/cpu_test --gtest_filter='ThreadPool.*:Threads.*:-*Ordinary*'
+	BITMILL_BUILD_DIR=build-races/tests/server $(FIXED) "$(BITMILL_VENV)/bin/python" -m pytest -q \
+	  tests/python/test_server_http.py tests/python/test_server_soak.py tests/server
 
 # The CPU back end's NEON level, under emulation. A Cortex-A53 has no dot products, and must fall back.
 arm:

@@ -8,6 +8,7 @@ target_compile_definitions(bitmill_cli PRIVATE BITMILL_VERSION="${PROJECT_VERSIO
 bitmill_cold(bitmill_cli)
 target_link_libraries(bitmill_cli PRIVATE
   bitmill_base
+  bitmill_server
   bitmill_api
   bitmill_selftest
   bitmill_text

@@ -14,6 +14,7 @@ std::unique_ptr<Command> make_logits();
 std::unique_ptr<Command> make_perplexity();
 std::unique_ptr<Command> make_run();
 std::unique_ptr<Command> make_selftest();
+std::unique_ptr<Command> make_serve();
 std::unique_ptr<Command> make_template();
 std::unique_ptr<Command> make_tokenize();
 
@@ -24,6 +25,11 @@ std::span<const CommandEntry> command_table() {
        make_run,
        {{"Chat with a model from the hub", "HuggingFaceTB/SmolLM2-135M-Instruct"},
         {"One answer, the same every time", "model.gguf -p 'Why is the sky blue?' --temp 0"}}},
+      {"serve",
+       "Serve a model through the OpenAI API",
+       make_serve,
+       {{"On http://127.0.0.1:8080/v1", "HuggingFaceTB/SmolLM2-135M-Instruct"},
+        {"To other machines, with a key", "model.gguf --host 0.0.0.0 --api-key SECRET --parallel 64"}}},
       {"embed",
        "Print a vector for each line of a text",
        make_embed,

@@ -1,4 +1,4 @@
-# Only the CPU back end and its tests, for ThreadSanitizer and for other processors.
+# Only the CPU back end and its tests, for other processors.
 # No installed library is linked: fmt comes from its headers, and GoogleTest from its source.
 
 find_path(FMT_INCLUDE_DIR fmt/core.h REQUIRED)

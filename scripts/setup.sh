@@ -18,6 +18,7 @@ build ca-certificates       certificates
 build libfmt-dev            header fmt/core.h
 build nlohmann-json3-dev    header nlohmann/json.hpp
 build libcli11-dev          header CLI/CLI.hpp
+build libboost-dev          header boost/beast/version.hpp
 build libpcre2-dev          header pcre2.h
 build libutf8proc-dev       header utf8proc.h
 build libcurl4-openssl-dev  header curl/curl.h
@@ -47,6 +48,7 @@ homebrew_name() {
     libfmt-dev) echo fmt ;;
     nlohmann-json3-dev) echo nlohmann-json ;;
     libcli11-dev) echo cli11 ;;
+    libboost-dev) echo boost ;;
     libpcre2-dev) echo pcre2 ;;
     libutf8proc-dev) echo utf8proc ;;
     libgtest-dev | libgmock-dev) echo googletest ;;

@@ -8,5 +8,5 @@ bitmill_layer(text USES base io LINKS PkgConfig::PCRE2 ${UTF8PROC_LIBRARY})
 target_include_directories(bitmill_text SYSTEM PRIVATE ${UTF8PROC_INCLUDE_DIRS})
 
 # Only encoding is a hot loop.
-file(GLOB cold CONFIGURE_DEPENDS chat.cpp settings.cpp tokenizer/from_*.cpp tokenizer/recipes.cpp jinja/*.cpp)
+file(GLOB cold CONFIGURE_DEPENDS chat.cpp settings.cpp tokenizer/from_*.cpp tokenizer/recipes.cpp jinja/*.cpp reply/*.cpp)
 set_source_files_properties(${cold} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)

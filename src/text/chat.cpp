@@ -109,9 +109,20 @@ Value prepare_message(const Value& given) {
   return Value::dict(std::move(entries));
 }
 
+struct ParsedTemplate {
+  explicit ParsedTemplate(std::string_view text) : source(text), root(jinja::parse(text)) {}
+
+  std::string source;
+  jinja::Node root;
+};
+
 }  // namespace
 
 struct ChatTemplate::Impl {
+  [[nodiscard]] const ParsedTemplate& chosen(bool with_tools) const {
+    return with_tools && for_tools ? *for_tools : standard;
+  }
+
   [[nodiscard]] MarkedText render(Items messages, const Value& tools, const Entries& options) const {
     require(!messages.empty(), "`messages` must not be empty");
     Entries variables;
@@ -122,12 +133,12 @@ struct ChatTemplate::Impl {
     variables.insert(variables.end(), options.begin(), options.end());
     variables.emplace_back("messages", Value::list(std::move(messages)));
     variables.emplace_back("tools", tools);
-    return jinja::render(tools.present() && for_tools ? *for_tools : standard, Value::dict(std::move(variables)));
+    return jinja::render(chosen(tools.present()).root, Value::dict(std::move(variables)));
   }
 
   text::NamedTexts tokens;
-  jinja::Node standard;
-  std::optional<jinja::Node> for_tools;
+  ParsedTemplate standard;
+  std::optional<ParsedTemplate> for_tools;
 };
 
 bool ChatTemplate::present_in(const Checkpoint& checkpoint) {
@@ -140,13 +151,13 @@ ChatTemplate::ChatTemplate(const Checkpoint& checkpoint) {
     fail(ErrorKind::unsupported, "{} has no chat template; give one with --template, or use --raw",
          checkpoint.path().string());
   }
-  Impl impl{text::read_named_tokens(checkpoint), jinja::parse(sources["default"])};
-  if (sources.contains("tool_use")) impl.for_tools = jinja::parse(sources["tool_use"]);
+  Impl impl{text::read_named_tokens(checkpoint), ParsedTemplate(sources["default"])};
+  if (sources.contains("tool_use")) impl.for_tools.emplace(sources["tool_use"]);
   impl_ = std::make_shared<const Impl>(std::move(impl));
 }
 
 ChatTemplate::ChatTemplate(const Checkpoint& checkpoint, std::string_view source)
-    : impl_(std::make_shared<const Impl>(Impl{text::read_named_tokens(checkpoint), jinja::parse(source)})) {}
+    : impl_(std::make_shared<const Impl>(Impl{text::read_named_tokens(checkpoint), ParsedTemplate(source)})) {}
 
 MarkedText ChatTemplate::render(std::span<const ChatMessage> messages) const {
   Items items;
@@ -169,5 +180,7 @@ MarkedText ChatTemplate::render_request(std::string_view request) const {
   for (const Value& message : messages.items()) prepared.push_back(prepare_message(message));
   return impl_->render(std::move(prepared), tools, options.present() ? options.entries() : Entries());
 }
+
+const std::string& ChatTemplate::source(bool with_tools) const { return impl_->chosen(with_tools).source; }
 
 }  // namespace bitmill

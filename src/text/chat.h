@@ -36,6 +36,9 @@ class ChatTemplate {
   /// From the JSON of an OpenAI chat request: `messages`, `tools` and `chat_template_kwargs`.
   [[nodiscard]] MarkedText render_request(std::string_view request) const;
 
+  /// The Jinja that renders a request with tools, or one without. It shows what the model has been taught.
+  [[nodiscard]] const std::string& source(bool with_tools) const;
+
  private:
   struct Impl;
   std::shared_ptr<const Impl> impl_;

@@ -7,7 +7,7 @@
 
 namespace bitmill {
 
-class AlteredDevice final : public Device {
+class AlteredDevice : public Device {
  public:
   using Run = std::function<void(const Op&)>;
 
