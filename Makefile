@@ -6,7 +6,7 @@ export BITMILL_VENV ?= $(HOME)/.cache/bitmill/venv
 export PROMPT
 WITH_PYTHON = -DBITMILL_PYTHON=ON -DPython_EXECUTABLE="$(BITMILL_VENV)/bin/python"
 
-.PHONY: all run test sanitize races arm metal lint clean
+.PHONY: all run test packages sanitize races arm metal lint clean
 .NOTPARALLEL:
 
 all:
@@ -22,6 +22,13 @@ test:
 	cmake --preset release $(WITH_PYTHON)
 	cmake --build --preset release --target python_packages all
 	@"$(BITMILL_VENV)/bin/python" scripts/run_tests.py build
+
+# The tarball and the wheel, into dist/. Each is tried outside the checkout, and so is pip on the clone's git URL.
+packages:
+	@scripts/setup.sh build bindings test python packages
+	cmake --preset release
+	cmake --build --preset release --target bitmill_cli bitmill_shared
+	"$(BITMILL_VENV)/bin/python" -m pytest -q tests/packages
 
 # The C++ tests, but for the slowest, and those that feed the program bad input, under ASan and UBSan.
 sanitize:
@@ -62,4 +69,4 @@ lint:
 	@"$(BITMILL_VENV)/bin/python" scripts/lint.py
 
 clean:
-	rm -rf build build-sanitize build-races build-arm
+	rm -rf dist build build-wheel build-sanitize build-races build-arm

@@ -4,7 +4,7 @@ project(bitmill_examples LANGUAGES C CXX)
 
 find_package(bitmill REQUIRED)
 
-foreach(source matmul.c matmul.cpp generate.c generate.cpp)
+foreach(source matmul.c matmul.cpp generate.c generate.cpp kernel.cpp)
   string(REPLACE . _ program ${source})
   add_executable(${program} ${source})
   target_link_libraries(${program} PRIVATE bitmill::bitmill)

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import subprocess
 
 import numpy as np
@@ -59,6 +60,16 @@ def test_the_generate_examples_answer_as_the_program_does(prefix, examples, tmp_
     assert re.fullmatch(r"error: .*absent\.gguf.*\n", failed.stderr.decode())
 
 
+def test_the_kernel_example(examples, tmp_path):
+    """It fails by itself if a result is wrong."""
+    printed = output_of(examples / "kernel_cpp")
+    assert ".entry normalize_rows(" in printed
+    assert "// on sim:hopper, the largest error is" in printed
+    if ptxas := shutil.which("ptxas"):
+        (tmp_path / "kernel.ptx").write_text(printed)
+        output_of(ptxas, "--gpu-name=sm_80", "--warning-as-error", "kernel.ptx", cwd=tmp_path)
+
+
 def test_pkg_config_and_plain_c99(library, tmp_path):
     environment = {**os.environ, "PKG_CONFIG_PATH": library.parent / "pkgconfig", "LD_LIBRARY_PATH": library.parent}
     flags = shlex.split(output_of("pkg-config", "--cflags", "--libs", "bitmill", env=environment))
@@ -72,7 +83,10 @@ def test_the_library_exports_what_the_headers_declare_and_no_more(prefix, librar
     in_c = set(re.findall(r"BITMILL_API [^(;\n]*\b(bitmill_\w+)\(", headers.pop("bitmill.h")))
     in_cpp = set(re.findall(r"BITMILL_API (?:void )?(\w+)", "".join(headers.values()))) - {"__attribute__"}
     assert in_c <= exported
-    assert {re.sub(r"^(?:[a-z ]+ for )?bitmill::(\w+).*", r"\1", symbol) for symbol in exported - in_c} == in_cpp
+    assert {
+        re.sub(r"^(?:[a-z ]+ for )?bitmill::(?:kernel::)?(?:detail::)?(\w+).*", r"\1", symbol)
+        for symbol in exported - in_c
+    } == in_cpp
 
 
 def test_the_program_is_small_and_links_only_what_every_system_has(prefix, library):

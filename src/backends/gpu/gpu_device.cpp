@@ -29,6 +29,8 @@ class GpuDevice final : public Device {
  public:
   explicit GpuDevice(std::unique_ptr<Runtime> runtime) : runtime_(std::move(runtime)), launcher_(*runtime_) {}
 
+  Runtime& runtime() { return *runtime_; }
+
   [[nodiscard]] std::string name() const override { return runtime_->name(); }
   [[nodiscard]] std::string description() const override { return runtime_->description(); }
   [[nodiscard]] MemoryInfo memory() const override { return runtime_->memory(); }
@@ -76,6 +78,11 @@ class GpuDevice final : public Device {
 
 std::unique_ptr<Device> make_gpu_device(std::unique_ptr<Runtime> runtime) {
   return std::make_unique<GpuDevice>(std::move(runtime));
+}
+
+Runtime* runtime_of(Device& device) {
+  auto* gpu = dynamic_cast<GpuDevice*>(&device);
+  return gpu != nullptr ? &gpu->runtime() : nullptr;
 }
 
 }  // namespace bitmill::gpu

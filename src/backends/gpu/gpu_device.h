@@ -8,5 +8,7 @@
 namespace bitmill::gpu {
 
 std::unique_ptr<Device> make_gpu_device(std::unique_ptr<Runtime> runtime);
+/// Null unless `device` is one of those.
+Runtime* runtime_of(Device& device);
 
 }  // namespace bitmill::gpu
