@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/printable.h"
 
 namespace bitmill::cli {
 namespace {
@@ -22,6 +23,9 @@ void write_to_stderr(std::string_view text) { std::fwrite(text.data(), 1, text.s
 }  // namespace
 
 void print(std::string_view text) {
+  static const bool is_terminal = isatty(STDOUT_FILENO) != 0;
+  std::string escaped;
+  if (is_terminal) text = escaped = printable_lines(text);
   if (!text.empty()) std::fwrite(text.data(), 1, text.size(), stdout);
   flush_output();
 }
@@ -32,7 +36,7 @@ void flush_output() {
   }
 }
 
-void note(std::string_view line) { write_to_stderr(fmt::format("{}\n", line)); }
+void note(std::string_view line) { write_to_stderr(printable_lines(line) + "\n"); }
 
 ProgressBar::ProgressBar(std::string label)
     : label_(std::move(label)), next_draw_(std::chrono::steady_clock::now() + kRedraw) {}
@@ -46,7 +50,7 @@ void ProgressBar::update(int64_t done, int64_t total, std::string_view detail) {
     const int64_t percent = std::clamp<int64_t>(done, 0, total) * 100 / total;
     bar = fmt::format("[{:<{}}] {:3}% ", std::string(percent * kBarWidth / 100, '#'), kBarWidth, percent);
   }
-  write_to_stderr(fmt::format("\r{} {}{}\033[K", label_, bar, detail));
+  write_to_stderr(fmt::format("\r{} {}{}\033[K", printable(label_), bar, printable(detail)));
   drawn_ = true;
 }
 

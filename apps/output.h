@@ -8,7 +8,8 @@
 
 namespace bitmill::cli {
 
-/// Writes to standard output at once. Both throw if it is closed or full.
+/// Writes to standard output at once. A terminal gets control characters as escapes, since a model's vocabulary and
+/// template may hold any; a pipe or a file gets the exact bytes. Both functions throw if it is closed or full.
 void print(std::string_view text);
 void flush_output();
 

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <bit>
 #include <cstdint>
 
@@ -39,6 +40,18 @@ std::string printable(std::string_view text, size_t limit) {
       out += text[0] == '\n' ? "\\n" : fmt::format("\\x{:02x}", static_cast<uint8_t>(text[0]));
     }
     text.remove_prefix(length > 0 ? length : 1);
+  }
+  return out;
+}
+
+std::string printable_lines(std::string_view text) {
+  std::string out;
+  while (!text.empty()) {
+    const size_t end = std::min(text.find_first_of("\n\t"), text.size());
+    std::string_view part = text.substr(0, end);
+    if (part.ends_with('\r')) part.remove_suffix(1);  // its line feed may come with the next token
+    out.append(printable(part, SIZE_MAX)).append(text.substr(end, 1));
+    text.remove_prefix(std::min(end + 1, text.size()));
   }
   return out;
 }

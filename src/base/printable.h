@@ -11,4 +11,7 @@ namespace bitmill {
 /// `limit` bytes becomes "...". The message of every `fail` goes through it.
 std::string printable(std::string_view text, size_t limit = 200);
 
+/// The same for text of any length, which keeps its line feeds and tabs. A carriage return that ends a line is dropped.
+std::string printable_lines(std::string_view text);
+
 }  // namespace bitmill

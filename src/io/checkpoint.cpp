@@ -15,6 +15,25 @@ namespace bitmill {
 
 namespace fs = std::filesystem;
 
+namespace {
+
+/// A damaged offset or shape would otherwise pass for weights. Tied tensors may share all of their bytes.
+void refuse_overlap(const std::vector<StoredTensor>& tensors, const fs::path& file) {
+  std::map<std::pair<const std::byte*, int64_t>, const StoredTensor*> by_place;
+  for (const StoredTensor& tensor : tensors) {
+    if (tensor.bytes > 0) by_place.emplace(std::pair(tensor.matrix.streams[0], tensor.bytes), &tensor);
+  }
+  const StoredTensor* before = nullptr;
+  for (const auto& [place, tensor] : by_place) {
+    if (before != nullptr && before->matrix.streams[0] + before->bytes > place.first) {
+      fail(ErrorKind::bad_file, "{} is corrupt: tensors {} and {} overlap", file.string(), before->name, tensor->name);
+    }
+    before = tensor;
+  }
+}
+
+}  // namespace
+
 struct Checkpoint::State {
   CheckpointKind kind = CheckpointKind::safetensors;
   fs::path path;
@@ -56,6 +75,7 @@ struct Checkpoint::State {
     if (std::ssize(tensors) + std::ssize(more) > limits::kTensors) {
       fail(ErrorKind::bad_file, "{} exceeds the limit of {} tensors", path.string(), limits::kTensors);
     }
+    refuse_overlap(more, files.back().path());
     std::move(more.begin(), more.end(), std::back_inserter(tensors));
   }
 

@@ -6,10 +6,12 @@
 #include <cstdio>
 #include <memory>
 #include <nlohmann/json.hpp>
+#include <stdexcept>
 #include <system_error>
 #include <vector>
 
 #include "base/error.h"
+#include "base/mapped_file.h"
 #include "base/strings.h"
 #include "io/diagnose.h"
 #include "io/limits.h"
@@ -25,24 +27,18 @@ constexpr int64_t kOrderedKeyComparisons = 200'000'000;
   fail(ErrorKind::bad_file, "cannot read {}: {}", name, std::generic_category().message(cause));
 }
 
-std::string read_stream(FILE* file, const std::string& name, int64_t limit) {
+std::string read_stream(FILE* file, const std::string& name) {
   std::string content;
   std::vector<char> chunk(1 << 16);
   while (std::feof(file) == 0) {
     const size_t count = std::fread(chunk.data(), 1, chunk.size(), file);
     if (std::ferror(file) != 0) cannot_read(name);
-    if (static_cast<int64_t>(content.size() + count) > limit) {
-      fail(ErrorKind::bad_file, "{} is larger than the limit of {} MiB", name, limit >> 20);
+    if (static_cast<int64_t>(content.size() + count) > limits::kTextBytes) {
+      fail(ErrorKind::bad_file, "{} is larger than the limit of {} MiB", name, limits::kTextBytes >> 20);
     }
     content.append(chunk.data(), count);
   }
   return content;
-}
-
-std::string read_at_most(const std::filesystem::path& path, int64_t limit) {
-  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "rb"), &std::fclose);
-  if (!file) cannot_read(path.string());
-  return read_stream(file.get(), path.string(), limit);
 }
 
 std::string plain_text(std::string text) {
@@ -110,11 +106,15 @@ Value parse(std::string_view text, std::string_view source) {
 
 }  // namespace
 
-std::string read_file(const std::filesystem::path& path) { return read_at_most(path, limits::kTextBytes); }
+std::string read_file(const std::filesystem::path& path) {
+  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "rb"), &std::fclose);
+  if (!file) cannot_read(path.string());
+  return read_stream(file.get(), path.string());
+}
 
 std::string read_text_file(const std::filesystem::path& path) { return plain_text(read_file(path)); }
 
-std::string read_standard_input() { return plain_text(read_stream(stdin, "standard input", limits::kTextBytes)); }
+std::string read_standard_input() { return plain_text(read_stream(stdin, "standard input")); }
 
 Json parse_json(std::string_view text, std::string_view source) { return parse<Json>(text, source); }
 
@@ -123,7 +123,8 @@ OrderedJson parse_ordered_json(std::string_view text, std::string_view source) {
 }
 
 Json read_json_file(const std::filesystem::path& path) {
-  return parse_json(read_at_most(path, limits::kJsonBytes), path.string());
+  // Mapping refuses a pipe or a device, which might never end.
+  return parse_json(MappedFile(path).text(), path.string());
 }
 
 void reading_json(std::string_view source, const std::function<void()>& body) {
@@ -131,6 +132,8 @@ void reading_json(std::string_view source, const std::function<void()>& body) {
     body();
   } catch (const Json::exception& error) {
     fail(ErrorKind::bad_file, "{} is malformed: {}", source, reason(error));
+  } catch (const std::range_error& error) {  // from `whole_number`
+    fail(ErrorKind::bad_file, "{} is malformed: {}", source, error.what());
   }
 }
 

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "io/json_number.h"
 
 namespace bitmill {
 namespace {
@@ -20,12 +21,13 @@ struct Scheme {
 
 /// What is left out takes MLX's default, even in a layer's own entry: there, no mode means affine, not the global mode.
 Scheme read_scheme(const Json& entry) {
-  const auto field = [&]<class T>(const char* key, const T& fallback) {
-    return entry.contains(key) && !entry[key].is_null() ? entry[key].get<T>() : fallback;
+  const auto given = [&](const char* key) { return entry.contains(key) && !entry[key].is_null(); };
+  const auto number = [&](const char* key, int64_t fallback) {
+    return given(key) ? whole_number(entry[key]) : fallback;
   };
-  const std::string mode = field("mode", std::string("affine"));
+  const std::string mode = given("mode") ? entry["mode"].get<std::string>() : "affine";
   const int64_t group = mode == "affine" ? 64 : mode == "nvfp4" ? 16 : 32;
-  return {mode, field("bits", int64_t{mode == "mxfp8" ? 8 : 4}), field("group_size", group)};
+  return {mode, number("bits", mode == "mxfp8" ? 8 : 4), number("group_size", group)};
 }
 
 /// Tensors and config entries of multimodal models nest these two prefixes in either order, or omit one.

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "io/paths.h"
 
 namespace bitmill {
 namespace {
@@ -63,7 +64,12 @@ Pooling read_pooling(const Checkpoint& checkpoint) {
       for (const Json& module : read_json_file(list)) {
         const auto type = module.at("type").get<std::string>();
         if (type.ends_with(".Pooling")) {
-          config = checkpoint.folder() / module.at("path").get<std::string>() / "config.json";
+          const auto name =
+              (std::filesystem::path(module.at("path").get<std::string>()) / "config.json").lexically_normal();
+          if (!is_inner_path(name.native())) {
+            fail(ErrorKind::bad_file, "{} names {}, which is outside its folder", list.string(), name.string());
+          }
+          config = checkpoint.folder() / name;
           listed = true;
         } else if (type.ends_with(".Normalize")) {
           pooling.normalize = true;

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "io/checkpoint.h"
+#include "io/json_number.h"
 #include "text/tokenizer/json_file.h"
 
 namespace bitmill::text {
@@ -41,7 +42,7 @@ NamedTexts read_gguf_tokens(const GgufMetadata& metadata) {
 
 void append_end_tokens(const Json& config, std::vector<int64_t>& ids) {
   if (!config.contains("eos_token_id")) return;
-  for (const Json& id : config["eos_token_id"]) ids.push_back(id.get<int64_t>());  // a number, a list or null
+  for (const Json& id : config["eos_token_id"]) ids.push_back(whole_number(id));  // a number, a list or null
 }
 
 }  // namespace
@@ -85,7 +86,8 @@ NamedTexts read_chat_templates(const Checkpoint& checkpoint) {
   for (const auto& [name, file] : {std::pair{"default", "chat_template.jinja"},
                                    std::pair{"tool_use", "additional_chat_templates/tool_use.jinja"}}) {
     const std::filesystem::path path = checkpoint.folder() / file;
-    if (std::filesystem::exists(path)) templates[name] = read_text_file(path);
+    // Mapping refuses a pipe or a device, which might never end.
+    if (std::filesystem::exists(path)) templates[name] = read_text_file(MappedFile(path).path());
   }
   for (const char* name : {"tokenizer_config.json", "chat_template.json"}) {
     if (!templates.empty()) break;

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "io/checkpoint.h"
+#include "text/tokenizer/limits.h"
 #include "text/tokenizer/spec.h"
 
 namespace bitmill {
@@ -87,7 +88,10 @@ struct Tokenizer::Impl {
 
   [[nodiscard]] std::string normalize(std::string_view text) const {
     std::string result(text);
-    for (const text::Normalizer& normalizer : spec.normalizers) result = normalizer(result);
+    for (const text::Normalizer& normalizer : spec.normalizers) {
+      result = normalizer(result);
+      text::check_growth(text.size(), result.size());
+    }
     return result;
   }
 
@@ -100,9 +104,14 @@ struct Tokenizer::Impl {
               std::vector<int32_t>& ids) const {
     // sinks[i] feeds pre-tokenizer i, and the last one the word model.
     std::vector<text::WordSink> sinks(spec.pre_tokenizers.size() + 1);
-    sinks.back() = [&](std::string_view word, bool) { spec.model(word, ids); };
+    sinks.back() = [&, fed = size_t{0}](std::string_view word, bool) mutable {
+      text::check_growth(input.size(), fed += word.size());
+      spec.model(word, ids);
+    };
     for (size_t i = 0; i < spec.pre_tokenizers.size(); ++i) {
-      sinks[i] = [&step = spec.pre_tokenizers[i], &next = sinks[i + 1]](std::string_view word, bool first) {
+      sinks[i] = [&step = spec.pre_tokenizers[i], &next = sinks[i + 1], size = input.size(), fed = size_t{0}](
+                     std::string_view word, bool first) mutable {
+        text::check_growth(size, fed += word.size());
         step(word, first, next);
       };
     }

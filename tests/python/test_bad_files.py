@@ -68,6 +68,7 @@ BAD_GGUF = [
     ("bytes before a tensor", header(1) + tensor([1], offset=2**64 - 32) + bytes(99)),
     ("tensor w needs", header(1) + tensor([2**30]) + bytes(99)),
     ("tensor w twice", header(2) + tensor([1]) * 2 + bytes(99)),
+    ("tensors v and w overlap", header(2) + tensor([9], name=b"v") + tensor([1], offset=32) + bytes(99)),
     ("tensor w is GGUF type 999", header(1) + tensor([1], kind=999) + bytes(99)),
     ("has no tensor w", header(1) + tensor([1], name=b"v") + bytes(99)),
 ]
@@ -166,6 +167,7 @@ def test_missing_and_misplaced_gguf_shards(refusal, tmp_path):
         ("config.json is not a JSON object", {"config.json": b"[]"}),
         ("config.json is a Git LFS pointer", {"config.json": LFS_POINTER}),
         ("quantization in config.json is malformed", {"config.json": b'{"quantization": {"bits": "four"}}'}),
+        ("-1e+300 is not a whole number", {"config.json": b'{"quantization": {"bits": -1e300}}'}),
         ("00001-of-00002.safetensors is missing", {"model-00002-of-00002.safetensors": safetensors()}),
         ("tensor w twice", {"model.safetensors": safetensors(), "model-old.safetensors": safetensors()}),
         ("gone.safetensors is missing", {"model.safetensors.index.json": b'{"weight_map": {"w": "gone.safetensors"}}'}),
@@ -200,6 +202,17 @@ def test_paths_that_are_no_file(refusal, tmp_path):
     assert "does not exist" in refusal(tmp_path / "absent.gguf")
     os.mkfifo(tmp_path / "pipe")
     assert "not a regular file" in refusal(tmp_path / "pipe")
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors.index.json", "model.safetensors"])
+def test_a_pipe_in_a_folder_is_not_waited_for(refusal, tmp_path, name):
+    os.mkfifo(tmp_path / name)
+    assert f"{name} is not a regular file" in refusal(tmp_path)
+
+
+def test_tied_tensors_may_share_their_bytes(bitmill, tmp_path):
+    (tmp_path / "m.gguf").write_bytes(header(2) + tensor([9], name=b"v") + tensor([9]) + bytes(99))
+    assert json.loads(bitmill("inspect", tmp_path / "m.gguf", "--json"))["parameters"] == 18
 
 
 @pytest.mark.parametrize(("value", "cause"), [(np.nan, "NaN or infinity"), (1e30, "too large for Q4_K")])

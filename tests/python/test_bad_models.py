@@ -6,9 +6,10 @@ import shutil
 import numpy as np
 import pytest
 import torch
+import transformers
 from program import within_caps
 from tiny_gguf import gguf_tensors, write_gguf
-from tiny_models import VOCAB, config_of, read_weights, write_published, write_weights
+from tiny_models import VOCAB, config_of, read_weights, write_published, write_tokenizer, write_weights
 
 CONFIG = config_of("qwen3_moe", mlp_only_layers=[0])
 UP = "model.layers.0.mlp.up_proj.weight"
@@ -137,3 +138,15 @@ def test_nothing_to_work_on(bitmill, good, tmp_path):
 @pytest.mark.parametrize("options", [("--temp", -1), ("--top-p", 2), ("-n", "many"), ("--raw", "--system", "x")])
 def test_command_line(bitmill, good, options):
     assert options[0] in bitmill.error("run", good, "-p", "hi", *options, code=2)
+
+
+@pytest.mark.parametrize("outside", ["../pooling", "a/../../pooling", "{}/pooling"])
+def test_a_module_outside_the_folder(bitmill, tmp_path, outside):
+    folder = tmp_path / "model"
+    bert = transformers.BertConfig(vocab_size=8, hidden_size=32, num_hidden_layers=1, num_attention_heads=1)
+    transformers.BertModel(bert).save_pretrained(folder)
+    write_tokenizer(folder)
+    (tmp_path / "pooling").mkdir()
+    (tmp_path / "pooling/config.json").write_text('{"pooling_mode": "mean"}')
+    (folder / "modules.json").write_text(json.dumps([{"type": "m.Pooling", "path": outside.format(tmp_path)}]))
+    assert "outside its folder" in bitmill.error("embed", folder, "--file", "/dev/stdin", stdin=b"a")

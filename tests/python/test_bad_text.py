@@ -1,6 +1,7 @@
 """A tokenizer, template or request that cannot be used is refused by name, in bounded time and memory."""
 
 import json
+import os
 
 import pytest
 import vocabularies as v
@@ -13,6 +14,23 @@ HELLO = {"messages": [{"role": "user", "content": "hello"}]}
 
 def split(pattern):
     return {"pre_tokenizer": {"type": "Split", "pattern": {"Regex": pattern}}}
+
+
+def normalizers(*steps):
+    return {"normalizer": {"type": "Sequence", "normalizers": steps}}
+
+
+def pre_tokenizers(*steps):
+    return {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
+
+
+def replace_a(content):
+    return {"type": "Replace", "pattern": {"String": "a"}, "content": content}
+
+
+def framing(items, ids):
+    single, tokens = [{"SpecialToken": {"id": "s"}}] * items, {"s": {"ids": [0] * ids}}
+    return {"post_processor": {"type": "TemplateProcessing", "single": single, "special_tokens": tokens}}
 
 
 def tokenize_error(bitmill, model):
@@ -35,6 +53,9 @@ def tokenize_error(bitmill, model):
         ("lacks `vocab` or `merges`", {"model": BPE | {"merges": None}}),
         ("token id -1", {"model": BPE | {"vocab": {"a": -1}}}),
         ("token id 1099511627776", {"added_tokens": [{"id": 2**40, "content": "x"}]}),
+        ("1e+300 is not a whole number", {"added_tokens": [{"id": 1e300, "content": "x"}]}),
+        ("not a whole number", {"post_processor": {"type": "BertProcessing", "cls": ["c", 1e300], "sep": ["s", 0]}}),
+        ("not a whole number", {"model": {"type": "WordPiece", "vocab": {}, "max_input_chars_per_word": -1e300}}),
         ("not in the vocabulary", {"model": BPE | {"merges": ["b a"]}}),
         ("not two tokens", {"model": BPE | {"merges": ["ab"]}}),
         ("no unknown token", {"model": {"type": "WordPiece", "vocab": {"a": 0}}}),
@@ -43,6 +64,12 @@ def tokenize_error(bitmill, model):
         ("intersects character classes", split("[a-z&&[^b]]")),
         ("a + after a count", split(r"\p{N}{1,3}+")),
         ("pattern fails on this text", split("(a|aa)+$")),
+        ("over 64 times as long", normalizers(*[replace_a("aa")] * 60)),
+        ("over 64 times as long", normalizers(replace_a("a" * 60), replace_a("a" * 10**6))),
+        ("over 64 times as long", pre_tokenizers(*[{"type": "ByteLevel", "use_regex": False}] * 60)),
+        ("256 normalizers", normalizers(*[{"type": "NFC"}] * 257)),
+        ("256 pre-tokenizers", pre_tokenizers(*[{"type": "Digits"}] * 10**5)),
+        ("4096 tokens around a text", framing(10**5, 10**5)),
     ],
 )
 def test_bad_tokenizer_json(bitmill, tmp_path, cause, changes):
@@ -86,6 +113,7 @@ def test_tokenizer_json_cut_off_anywhere(bitmill, tmp_path):
         ("merges is missing", {"merges": None}),
         ("token_type has 1 entries for 3 tokens", {"token_type": [1]}),
         ("scores has 0 entries for 3 tokens", {"model": "llama"}),
+        ("has 1000000 bytes; the limit", {"model": "llama", "tokens": ["a" * 10**6], "scores": [0.0]}),
     ],
 )
 def test_bad_gguf_vocabulary(bitmill, tmp_path, cause, changes):
@@ -95,9 +123,23 @@ def test_bad_gguf_vocabulary(bitmill, tmp_path, cause, changes):
     assert "v.gguf" in message
 
 
+def test_an_end_token_that_no_integer_holds(bitmill, tmp_path):
+    (tmp_path / "tokenizer.json").write_text(json.dumps({"model": BPE}))
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [1.0, 1e300]}')
+    assert "generation_config.json is malformed: 1e+300" in tokenize_error(bitmill, tmp_path)
+
+
 def test_a_folder_without_tokenizer_json(bitmill, tmp_path):
     (tmp_path / "vocab.txt").write_text("a\n")
     assert "no tokenizer.json" in tokenize_error(bitmill, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["tokenizer_config.json", "chat_template.jinja"])
+def test_a_pipe_in_a_folder_is_not_waited_for(bitmill, tmp_path, name):
+    (tmp_path / "tokenizer.json").write_text(json.dumps({"model": BPE}))
+    os.mkfifo(tmp_path / name)
+    message = bitmill.error("template", tmp_path, "--request", "/dev/stdin", stdin=json.dumps(HELLO).encode())
+    assert f"{name} is not a regular file" in message
 
 
 @pytest.fixture
@@ -140,6 +182,7 @@ BAD_TEMPLATES = [
     ("too large", "{{ 9 ** 9 ** 9 ** 9 }}"),
     ("steps", repeated("{% for j in range(99999) %}{% endfor %}")),
     ("steps", "{% set x = 'x' * 10 ** 7 %}" + repeated("{{ 'y' in x }}")),
+    ("limit of 2 s", "{{ (['a'] * 99999) | join(attribute='0.' * 99999 ~ '0') }}"),
 ]
 
 

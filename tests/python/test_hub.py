@@ -1,7 +1,9 @@
 """Downloads, against a hub that the tests start on loopback."""
 
+import contextlib
 import json
 import os
+import resource
 import subprocess
 import sys
 import threading
@@ -13,6 +15,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from mock_hub import REPO, MockHub
+from program import within_caps
 from stored import write_gguf
 
 WEIGHTS = safetensors.numpy.save({"w": np.random.default_rng(0).random((300, 1000), np.float32)})
@@ -105,6 +108,44 @@ def test_the_token_goes_to_the_hub_alone(fetch, hub, tmp_path):
     assert {request.headers.get("Authorization") for request in hub.sent_to("storage")} == {None}
 
 
+@pytest.mark.parametrize("form", ["http://{storage}", "http://{api}@{storage}"])
+def test_the_token_does_not_follow_a_redirect_of_the_api(fetch, hub, monkeypatch, form):
+    monkeypatch.setenv("HF_TOKEN", "made-up")
+    elsewhere = form.format(**{role: url.removeprefix("http://") for role, url in hub.urls.items()})
+    hub.faults["api"] = [lambda handler: handler.reply(307, headers={"Location": elsewhere + handler.path})]
+    hub.faults["storage"] = [lambda handler: handler.api()]
+    assert_whole(fetch())
+    assert hub.sent_to("storage")[0].path.endswith("/revision/main")
+    assert "made-up" not in repr(hub.sent_to("storage"))
+
+
+@pytest.mark.parametrize(("token", "advice"), [("", "set HF_TOKEN"), ("made-up", "your token has access")])
+def test_a_gated_model_lists_its_files_and_refuses_them(bitmill, hub, monkeypatch, token, advice):
+    monkeypatch.setenv("HF_TOKEN", token)
+    hub.faults["api"] = [lambda handler: handler.api(), status(403 if token else 401, X_Error_Code="GatedRepo")]
+    message = bitmill.error("inspect", REPO)
+    assert f"accept its terms at {hub.urls['api']}/{REPO}" in message
+    assert advice in message
+    assert "made-up" not in message
+
+
+def test_waits_as_long_as_it_is_asked_to(fetch, hub):
+    times = []
+    hub.faults["api"] = [
+        lambda handler: (times.append(time.monotonic()), status(429, Retry_After=1)(handler)),
+        lambda handler: (times.append(time.monotonic()), handler.api()),
+    ]
+    fetch()
+    assert times[1] - times[0] >= 1
+
+
+def test_resumes_after_a_full_disk(bitmill, fetch, hub):
+    full = bitmill.error("inspect", REPO, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (7000, 7000)))
+    assert "cannot write" in full
+    assert_whole(fetch())
+    assert hub.sent_to("storage")[-1].headers["Range"] == "bytes=7000-"
+
+
 def test_retries_and_resumes(fetch, hub):
     hub.faults["api"] = [status(429, Retry_After=0), status(503, Retry_After=0)]
     hub.faults["storage"] = [lambda handler: handler.storage(cut_at=1000), status(500, Retry_After=0)]
@@ -164,6 +205,34 @@ def test_wrong_content_is_not_kept(bitmill, fetch, hub, tmp_path, body, cause):
     assert_whole(fetch())
 
 
+def described_as(size, digest):
+    """Answers the question about the first file, which follows the listing."""
+    return [lambda handler: handler.api(), status(302, X_Linked_Size=size, X_Linked_ETag=digest)]
+
+
+@pytest.mark.parametrize(
+    ("faults", "cause"),
+    [
+        (described_as(2, "../../../../out"), "could not be checked"),
+        (described_as("many", "0" * 64), "could not be checked"),
+        (described_as(2**62, "0" * 64), "make room"),
+        (described_as(19, "0" * 40), "size and hash"),
+    ],
+)
+def test_a_wrong_description(bitmill, hub, tmp_path, faults, cause):
+    hub.faults["api"] = list(faults)
+    assert cause in bitmill.error("inspect", REPO)
+    assert [path for path in tmp_path.rglob("*") if path.is_file() and path.stat().st_size > 0] == []
+
+
+def endless_refusal(handler):
+    handler.send_response(404)
+    handler.end_headers()
+    with contextlib.suppress(OSError):
+        while True:
+            handler.wfile.write(bytes(1 << 16))
+
+
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
@@ -173,11 +242,13 @@ def test_wrong_content_is_not_kept(bitmill, fetch, hub, tmp_path, body, cause):
         (status(302, Location="/again"), "redirects more than"),
         (lambda handler: handler.reply(200, b"<html>Sign in</html>"), "HTML page"),
         (lambda handler: handler.reply(200, b'{"sha": "../up", "siblings": []}'), "bad commit id"),
+        (lambda handler: handler.reply(200, b'{"sha": "\\u001b[2J", "siblings": []}'), "bad commit id \\x1b[2J"),
+        (endless_refusal, "was not found"),
     ],
 )
 def test_refusals(bitmill, hub, fault, cause):
     hub.faults["api"] = [fault] * 20
-    assert cause in bitmill.error("inspect", REPO)
+    assert cause in bitmill.error("inspect", REPO, preexec_fn=within_caps)
 
 
 def test_names_never_lead_out_of_the_cache(bitmill, hub, tmp_path):

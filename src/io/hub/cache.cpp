@@ -11,6 +11,7 @@
 #include "base/printable.h"
 #include "base/strings.h"
 #include "io/json.h"
+#include "io/paths.h"
 
 namespace bitmill::hub {
 namespace {

@@ -15,6 +15,8 @@
 namespace bitmill::hub {
 namespace {
 
+constexpr size_t kLongestRefusal = 1 << 20;  // its body is read only to keep the connection, and need not end
+
 void* open_libcurl() {
   for (const char* name : {"libcurl.so.4", "libcurl-gnutls.so.4", "libcurl.4.dylib"}) {
     if (void* library = dlopen(name, RTLD_NOW | RTLD_LOCAL)) return library;
@@ -57,6 +59,7 @@ struct Exchange {
   const HttpRequest& request;
   HttpResponse response;
   std::exception_ptr error;
+  size_t ignored_bytes = 0;
 
   template <class Body>
   bool guarded(const Body& body) noexcept {
@@ -83,7 +86,7 @@ struct Exchange {
   }
 
   static size_t on_body(char* data, size_t /*one*/, size_t size, Exchange* self) {
-    if (self->response.status / 100 != 2) return size;
+    if (self->response.status / 100 != 2) return (self->ignored_bytes += size) <= kLongestRefusal ? size : 0;
     return self->guarded([&] { self->request.receive(self->response, {data, size}); }) ? size : 0;
   }
 

@@ -101,14 +101,6 @@ Selection select_files(const Listing& listing, std::string_view repo, std::strin
   return selection;
 }
 
-bool is_inner_path(std::string_view name) {
-  const std::string framed = fmt::format("/{}/", name);
-  const auto contains = [&](const char* part) { return framed.find(part) != std::string::npos; };
-  const bool odd =
-      std::any_of(name.begin(), name.end(), [](unsigned char c) { return c < ' ' || c == 0x7F || c == '\\'; });
-  return !odd && !contains("//") && !contains("/./") && !contains("/../");
-}
-
 bool is_hash(std::string_view text, size_t digits) {
   return text.size() == digits && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
 }

@@ -20,8 +20,6 @@ struct Selection {
 /// `variant` is what follows the colon in `owner/repo:Q4_K_M`, or empty. Throws if nothing suits, with the choices.
 Selection select_files(const Listing& listing, std::string_view repo, std::string_view variant, bool weights);
 
-/// Whether `name`, joined to a folder, stays inside it.
-bool is_inner_path(std::string_view name);
 bool is_hash(std::string_view text, size_t digits);
 
 }  // namespace bitmill::hub

@@ -3,6 +3,7 @@
 
 #include <ctime>
 
+#include "base/fuzzing.h"
 #include "text/jinja/methods.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/print.h"
@@ -13,7 +14,7 @@ namespace {
 using In = const Value&;
 using Args = Arguments&;
 
-constexpr size_t kMaxRange = 100'000;  // as in Jinja's sandbox
+constexpr size_t kMaxRange = kFuzzing ? 2000 : 100'000;  // as in Jinja's sandbox
 
 Value operand(Args args) { return args.bind("other")[0]; }
 

@@ -70,6 +70,7 @@ class Printer {
     const char mark = json_ != nullptr || (has('\'') && !has('"')) ? '"' : '\'';
     std::string result(1, mark);
     for (size_t offset = 0; offset < text.size();) {
+      check_bytes(result.size());
       const char32_t code = unicode::next(text, offset);
       if (code == '\\' || code == static_cast<char32_t>(mark)) {
         result += {'\\', static_cast<char>(code)};

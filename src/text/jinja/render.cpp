@@ -5,6 +5,7 @@
 #include <map>
 
 #include "text/jinja/builtins.h"
+#include "text/jinja/deadline.h"
 #include "text/jinja/lexer.h"
 #include "text/jinja/limits.h"
 #include "text/jinja/operators.h"
@@ -79,6 +80,7 @@ class Renderer {
   }
 
   MarkedText run(const Node& root) {
+    const Deadline deadline(kSecondsForBaseSteps * static_cast<double>(max_steps_) / kBaseSteps);
     try {
       return capture(root, inside(nullptr));
     } catch (const Error& error) {
@@ -110,6 +112,7 @@ class Renderer {
   void charge(size_t bytes) {
     steps_ += bytes / kBytesPerStep;
     if (steps_ > max_steps_) reject("the template is over its limit of {} steps", max_steps_);
+    Deadline::check();
   }
 
   /// Charges for an operation that read `bytes` and gave `result`.

@@ -30,6 +30,7 @@ MarkedText reversed(const MarkedText& text) {
     const size_t end = begin;
     unicode::previous(text.str(), begin);
     result.append(text, begin, end);
+    check_bytes(result.size());
   }
   return result;
 }
@@ -148,6 +149,7 @@ MarkedText change_case(const MarkedText& text, Case to) {
     std::string changed;
     (upper ? unicode::append_upper : unicode::append_lower)(changed, code);
     result.append(changed, text.marked(begin, offset));
+    check_bytes(result.size());
     previous = code;
   }
   return result;

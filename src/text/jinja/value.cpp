@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "text/jinja/deadline.h"
 #include "text/jinja/limits.h"
 #include "text/unicode.h"
 
@@ -50,6 +51,7 @@ class Function : public Object {
 
 void check_bytes(size_t bytes) {
   if (bytes > kMaxBytes) reject("a value or the output is over the limit of {} MiB", kMaxBytes >> 20);
+  Deadline::check();
 }
 
 Integer truncate(double value) {
@@ -205,6 +207,7 @@ bool Value::same_as(const Value& other) const {
 }
 
 bool operator==(const Value& a, const Value& b) {
+  Deadline::check();
   if (a.is_number() && b.is_number()) return compare(a, b) == 0;
   if (a.type() != b.type()) return false;
   if (!a.present()) return true;
@@ -239,6 +242,7 @@ size_t Arguments::weight() const {
 }
 
 Value Arguments::take(std::string_view name) {
+  Deadline::check();
   const auto found = std::ranges::find_if(named, [&](const auto& argument) { return argument.first == name; });
   if (found == named.end()) return {};
   Value value = std::move(found->second);

@@ -22,7 +22,7 @@ template <class... Args>
   throw_error(ErrorKind::invalid_argument, format, fmt::make_format_args(args...));
 }
 
-/// Throws if a value or the output would be larger than the limit.
+/// Throws if a value or the output would be larger than the limit, or the time is up. Every long loop calls it.
 void check_bytes(size_t bytes);
 
 class Value;

@@ -6,6 +6,7 @@
 #include <queue>
 
 #include "base/error.h"
+#include "base/fuzzing.h"
 #include "text/tokenizer/pair_map.h"
 #include "text/tokenizer/word_model.h"
 #include "text/unicode.h"
@@ -96,7 +97,7 @@ class Bpe {
   }
 
  private:
-  static constexpr int kJointBits = 22;
+  static constexpr int kJointBits = kFuzzing ? 10 : 22;
 
   /// A hash of the two characters that meet between two tokens. A collision only costs a cut.
   [[nodiscard]] size_t joint(int32_t left, int32_t right) const {
@@ -184,7 +185,7 @@ class Bpe {
   BpeOptions options_;
   PairMap<Merge> merges_;
   std::vector<bool> joints_ = std::vector<bool>(size_t{1} << kJointBits);
-  std::array<int32_t, 0x800> common_{};  // the token of each character of one or two bytes
+  std::array<int32_t, kFuzzing ? 0x80 : 0x800> common_{};  // the token of each character of one or two bytes
   std::array<int32_t, 256> bytes_{};
 };
 

@@ -4,8 +4,10 @@
 
 #include "base/error.h"
 #include "io/checkpoint.h"
+#include "io/json_number.h"
 #include "text/settings.h"
 #include "text/tokenizer/json_file.h"
+#include "text/tokenizer/limits.h"
 #include "text/tokenizer/spec.h"
 
 namespace bitmill {
@@ -33,6 +35,10 @@ bool flag(const Json& object, const char* name, bool fallback = false) {
 
 [[noreturn]] void refuse(std::string_view part, std::string_view name) {
   fail(ErrorKind::unsupported, "the {} \"{}\" in tokenizer.json is not supported", part, name);
+}
+
+void check_count(size_t count, size_t limit, std::string_view what) {
+  if (count > limit) fail(ErrorKind::bad_file, "tokenizer.json exceeds the limit of {} {}", limit, what);
 }
 
 /// Calls `body(type, step)` for each step of a stage, which is null, one step, or a Sequence under the key `list`.
@@ -113,12 +119,13 @@ class Reader {
     }
     vocabulary_->reserve(source.vocabulary.size());
     for (const auto& [text, id] : source.vocabulary) vocabulary_->set(id, text, TokenKind::normal);
-    for (const Json& token : field(file, "added_tokens")) add_token(token.at("id").get<int64_t>(), token);
+    for (const Json& token : field(file, "added_tokens")) add_token(whole_number(token.at("id")), token);
     read_later_tokens(field(config, "added_tokens_decoder"));
     read_roles(checkpoint);
 
     for_each_step(field(file, "normalizer"), "normalizers", [&](const std::string& name, const Json& step) {
       spec_.normalizers.push_back(read_normalizer(name, step));
+      check_count(spec_.normalizers.size(), kMaxSteps, "normalizers");
       if (name == "Prepend" && step.at("prepend") == kSpaceMark) spec_.adds_space = true;
     });
     for_each_step(field(file, "pre_tokenizer"), "pretokenizers", std::bind_front(&Reader::read_pre_tokenizer, this));
@@ -187,10 +194,11 @@ class Reader {
     } else {
       steps.push_back(read_splitter(type, step));
     }
+    check_count(steps.size(), kMaxSteps, "pre-tokenizers");
   }
 
   [[nodiscard]] int32_t read_id(const Json& value) const {
-    const auto id = value.get<int64_t>();
+    const int64_t id = whole_number(value);
     if (!vocabulary_->contains(id)) fail(ErrorKind::bad_file, "the post-processor's token {} does not exist", id);
     return static_cast<int32_t>(id);
   }
@@ -206,6 +214,7 @@ class Reader {
         }
         const Json& token = step.at("special_tokens").at(string_of(item.at("SpecialToken").at("id")));
         for (const Json& id : token.at("ids")) side->push_back(read_id(id));
+        check_count(side->size(), kMaxFramingTokens, "tokens around a text");
       }
     } else if (type == "BertProcessing" || type == "RobertaProcessing") {
       before.push_back(read_id(step.at("cls").at(1)));
@@ -214,6 +223,7 @@ class Reader {
       refuse("post-processor", type);
     }
     spec_.before.insert(spec_.before.begin(), before.begin(), before.end());
+    check_count(spec_.before.size(), kMaxFramingTokens, "tokens around a text");
   }
 
   [[nodiscard]] int32_t read_unknown(const Json& model) const {
@@ -238,11 +248,12 @@ class Reader {
   void read_word_piece(const Json& model) {
     const std::string prefix = string_or(field(model, "continuing_subword_prefix"), "##");
     if (prefix != "##") refuse("WordPiece prefix", prefix);
+    const int64_t longest = whole_number(model.value("max_input_chars_per_word", Json(100)));
     spec_.spelling = Spelling::continuing_mark;
     spec_.adds_space = true;
-    spec_.model = word_piece(vocabulary_, {.unknown = read_unknown(model),
-                                           .later_prefix = prefix,
-                                           .max_characters = model.value("max_input_chars_per_word", size_t{100})});
+    spec_.model = word_piece(
+        vocabulary_,
+        {.unknown = read_unknown(model), .later_prefix = prefix, .max_characters = static_cast<size_t>(longest)});
   }
 
   std::shared_ptr<Vocabulary> vocabulary_ = std::make_shared<Vocabulary>();

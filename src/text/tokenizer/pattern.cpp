@@ -104,8 +104,10 @@ std::optional<Pattern::Match> Pattern::find(std::string_view text, size_t offset
   thread_local const MatchState state;
   if (!state.data || !state.context) throw std::bad_alloc();
   // Real patterns back over a long run of one character a few times, so the limit on backtracking grows with the text.
-  pcre2_set_match_limit(state.context.get(),
-                        static_cast<uint32_t>(std::min<size_t>(10'000'000 + (32 * text.size()), UINT32_MAX)));
+  // It holds for each place where a match is tried.
+  const auto limit = [](size_t value) { return static_cast<uint32_t>(std::min<size_t>(value, UINT32_MAX)); };
+  pcre2_set_match_limit(state.context.get(), limit(100'000 + (32 * text.size())));
+  pcre2_set_heap_limit(state.context.get(), limit(65'536 + text.size()));  // KiB
   const auto run = [&](uint32_t options) {
     return pcre2_match(code_.get(), units(text), text.size(), offset,
                        options | PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY_ATSTART, state.data.get(), state.context.get());

@@ -4,6 +4,8 @@
 #include <array>
 #include <utility>
 
+#include "text/tokenizer/limits.h"
+
 namespace bitmill::text {
 namespace {
 
@@ -100,6 +102,7 @@ Normalizer replace(Pattern pattern, std::string replacement) {
     size_t offset = 0;
     while (const auto match = pattern.find(text, offset)) {
       result.append(text.substr(offset, match->begin - offset)).append(replacement);
+      check_growth(text.size(), result.size());
       offset = match->end;
     }
     return result.append(text.substr(offset));

@@ -5,11 +5,10 @@
 #include <utility>
 
 #include "base/error.h"
+#include "text/tokenizer/limits.h"
 
 namespace bitmill::text {
 namespace {
-
-constexpr int64_t kMaxTokens = int64_t{1} << 23;
 
 uint32_t hash_of(std::string_view text) { return static_cast<uint32_t>(std::hash<std::string_view>()(text)); }
 
@@ -24,6 +23,9 @@ void Vocabulary::reserve(size_t count) {
 
 void Vocabulary::set(int64_t id, std::string_view text, TokenKind kind) {
   if (id < 0 || id >= kMaxTokens) fail(ErrorKind::bad_file, "the token id {} is not in [0, {})", id, kMaxTokens);
+  if (text.size() > kMaxTokenBytes) {
+    fail(ErrorKind::bad_file, "the token {} has {} bytes; the limit is {}", id, text.size(), kMaxTokenBytes);
+  }
   if (texts_.size() + text.size() > UINT32_MAX) fail(ErrorKind::bad_file, "the vocabulary is larger than 4 GiB");
   if (id >= size()) entries_.resize(id + 1);
   entries_[id] = {static_cast<uint32_t>(texts_.size()), static_cast<uint32_t>(text.size()), kind};
