@@ -8,6 +8,7 @@ option(BITMILL_PYTHON "Build the Python package, for a Python_EXECUTABLE that ha
 option(BITMILL_TESTS "Build the tests" OFF)
 set(BITMILL_TEST_FILTER "*" CACHE STRING "The C++ tests that CTest runs, as a GoogleTest filter")
 option(BITMILL_CPU_TESTS_ONLY "Build the tests of the CPU back end and nothing else" OFF)
+option(BITMILL_FUZZ "Build the fuzzers and nothing else; needs Clang" OFF)
 
 include(cmake/Layers.cmake)
 find_package(Threads REQUIRED)
@@ -20,6 +21,10 @@ if(fmt_VERSION VERSION_GREATER_EQUAL 12)
   add_compile_definitions(FMT_DEPRECATED_HEAVY_CORE)  # keeps fmt::format in fmt/core.h
 endif()
 find_package(nlohmann_json REQUIRED)
+if(BITMILL_FUZZ)
+  add_subdirectory(fuzz)
+  return()
+endif()
 bitmill_precompile(bitmill_headers)
 
 foreach(folder
@@ -38,4 +43,5 @@ endif()
 if(BITMILL_TESTS)
   enable_testing()
   add_subdirectory(tests)
+  add_subdirectory(fuzz)
 endif()

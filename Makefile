@@ -6,7 +6,7 @@ export BITMILL_VENV ?= $(HOME)/.cache/bitmill/venv
 export PROMPT
 WITH_PYTHON = -DBITMILL_PYTHON=ON -DPython_EXECUTABLE="$(BITMILL_VENV)/bin/python"
 
-.PHONY: all run test packages sanitize races arm metal lint clean
+.PHONY: all run test packages sanitize races arm metal fuzz lint clean
 .NOTPARALLEL:
 
 all:
@@ -63,10 +63,17 @@ metal:
 	cmake --build --preset release --target bitmill_cli metal_stand_in
 	"$(BITMILL_VENV)/bin/python" -m pytest -q tests/metal
 
+# The readers of files under libFuzzer: a short run, or with FUZZ="-s 600 jinja" ten minutes of one target.
+fuzz:
+	@scripts/setup.sh build test python fuzz
+	cmake --preset fuzz
+	cmake --build --preset fuzz
+	@"$(BITMILL_VENV)/bin/python" fuzz/run.py build-fuzz $(FUZZ)
+
 lint:
 	@scripts/setup.sh build bindings test python lint
 	cmake --preset release $(WITH_PYTHON)
 	@"$(BITMILL_VENV)/bin/python" scripts/lint.py
 
 clean:
-	rm -rf dist build build-wheel build-sanitize build-races build-arm
+	rm -rf dist build build-wheel build-sanitize build-races build-arm build-fuzz

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: setup.sh [--check] [build] [bindings] [test] [python] [packages] [lint] [metal] [cpu] [arm]
+# Usage: setup.sh [--check] [build] [bindings] [test] [python] [packages] [lint] [metal] [cpu] [arm] [fuzz]
 # Installs what those need and this machine lacks. Without apt or Homebrew, names what is missing instead.
 # --check only names it, and leaves out what a build by pip does without.
 set -euo pipefail
@@ -31,6 +31,8 @@ test  python3-venv          python3 -c __import__('ensurepip')
 test  clang-19              stand_in program clang++-19
 metal libclang-rt-19-dev    stand_in compgen -G /usr/lib/llvm-19/lib/clang/19/lib/*/libclang_rt.asan*.so
 packages git                program git
+fuzz  clang-19              program clang++-19
+fuzz  libclang-rt-19-dev    compgen -G /usr/lib/llvm-19/lib/clang/19/lib/*/libclang_rt.fuzzer*.a
 lint  git                   program git
 lint  clang-format-19       program clang-format-19
 lint  clang-tidy-19         program clang-tidy-19

@@ -1,0 +1,95 @@
+"""GGUF and safetensors files: every type of value and of tensor, shards, and the tests' bad files."""
+
+import math
+import struct
+from collections.abc import Iterator, Mapping
+
+import gguf
+
+from .common import bundle, compact, literals
+
+NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+STRING, ARRAY = 8, 9
+
+
+def sized(text: bytes) -> bytes:
+    return struct.pack("<Q", len(text)) + text
+
+
+def gguf_value(value: object) -> tuple[int, bytes]:
+    """A tuple is a type and its bytes already."""
+    if isinstance(value, tuple):
+        return value
+    if isinstance(value, list):
+        items = [gguf_value(item) for item in value]
+        return ARRAY, struct.pack("<IQ", items[0][0], len(items)) + b"".join(data for _, data in items)
+    if isinstance(value, str):
+        return STRING, sized(value.encode())
+    kind = 7 if isinstance(value, bool) else 6 if isinstance(value, float) else 5
+    return kind, struct.pack("<" + NUMBERS[kind], value)
+
+
+def gguf_file(keys: Mapping[str, object], tensors: Mapping[str, tuple[int, list[int]]] = {}) -> bytes:
+    """A tensor is its type and its shape in blocks."""
+    header = b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(keys))
+    for name, value in keys.items():
+        kind, data = gguf_value(value)
+        header += sized(name.encode()) + struct.pack("<I", kind) + data
+    offset = 0
+    for name, (kind, shape) in tensors.items():
+        block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(kind)]
+        axes = [shape[-1] * block, *reversed(shape[:-1])]
+        header += sized(name.encode()) + struct.pack(f"<I{len(axes)}QIQ", len(axes), *axes, kind, offset)
+        offset += -(-math.prod(shape) * size // 32) * 32
+    return header + bytes(-len(header) % 32 + offset if tensors else 0)
+
+
+def gguf_seeds() -> Iterator[bytes]:
+    from test_bad_files import BAD_GGUF, IMPOSTORS
+
+    keys: dict[str, object] = {"general.alignment": 32, "a.text": "é", "a.texts": ["a", "bc"], "a.deep": [[1], ["x"]]}
+    yield bundle({"open.gguf": gguf_file(keys, {"v": (0, [2]), "w": (1, [2, 2, 2])})})
+    for kind, code in NUMBERS.items():
+        one = (kind, struct.pack("<" + code, 1))
+        yield bundle({"m.gguf": gguf_file({"a.one": one, "a.two": [one, one]})})
+    for kind in gguf.GGMLQuantizationType:
+        yield bundle({"open.gguf": gguf_file({}, {"w": (kind, [1, 1])})})
+    for stem in ("open", "m"):
+        split = {"split.count": 2, "split.tensors.count": 2}
+        shards = [gguf_file(split | {"split.no": i}, {f"w{i}": (0, [2])}) for i in range(2)]
+        yield bundle({f"{stem}-0000{i + 1}-of-00002.gguf": shard for i, shard in enumerate(shards)})
+    yield from (bundle({"open.gguf": data}) for _, data in [*BAD_GGUF, *IMPOSTORS.items()] if len(data) < 1000)
+
+
+def safetensors_file(tensors: Mapping[str, tuple[str, list[int]]]) -> bytes:
+    header: dict[str, object] = {}
+    offset = 0
+    for name, (kind, shape) in tensors.items():
+        size = math.prod(shape) * int(kind.lstrip("BFIU")) // 8
+        header[name] = {"dtype": kind, "shape": shape, "data_offsets": [offset, offset + size]}
+        offset += size
+    return sized(compact(header)) + bytes(offset + 16)
+
+
+def safetensors_seeds() -> Iterator[bytes]:
+    from test_bad_files import BAD_SAFETENSORS
+
+    for kind in ("F32", "F16", "BF16", "I64", "U8"):
+        yield bundle({"open.safetensors": safetensors_file({"w": (kind, [2, 1, 2])})})
+    schemes = [("affine", bits, 32, kind) for bits, kind in ((2, "F32"), (3, "F16"), (4, "BF16"), (6, "F16"))]
+    for mode, bits, group, kind in [*schemes, ("mxfp4", 4, 32, "U8"), ("nvfp4", 4, 16, "U8"), ("mxfp8", 8, 32, "U8")]:
+        arrays = {"w.weight": ("U32", [2, bits * group // 32]), "w.scales": (kind, [2, 1])}
+        arrays |= {"w.biases": (kind, [2, 1])} if mode == "affine" else {}
+        scheme = {"mode": mode, "bits": bits, "group_size": group}
+        for config in ({"quantization": scheme}, {"text_config": {"quantization_config": {"model.w": scheme}}}, {}):
+            yield bundle({"model.safetensors": safetensors_file(arrays), "config.json": config})
+    for stem in ("open", "model"):
+        shards = {f"{stem}-0000{i}-of-00002.safetensors": safetensors_file({f"w{i}": ("F16", [1])}) for i in (1, 2)}
+        index = {"weight_map": dict(zip(("w1", "w2"), shards, strict=True))}
+        awq = {"quantization_config": {"quant_method": "awq"}}
+        yield bundle({**shards, "model.safetensors.index.json": index, "config.json": awq})
+    yield from (bundle({"open.safetensors": data}) for _, data in BAD_SAFETENSORS if len(data) < 1000)
+
+
+def safetensors_words() -> list[str]:
+    return [*literals("io/safetensors.cpp", "io/mlx.cpp"), "w.weight", "w.scales", "w.biases", "../x", "I64", "F8_E4M3"]

@@ -1,0 +1,84 @@
+"""The tests' tiny models of every family, without their weights, which the fuzzer makes up."""
+
+import json
+import struct
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import gguf
+
+from .common import bundle, compact, literals
+from .files import gguf_file, sized
+
+
+def headers(model: Path) -> dict[str, object]:
+    if model.is_file():
+        return {"open.gguf": model.read_bytes()[: gguf.GGUFReader(model).data_offset]}
+    data = (model / "model.safetensors").read_bytes()
+    header = json.loads(data[8 : 8 + struct.unpack_from("<Q", data)[0]])
+    return {"config.json": json.loads((model / "config.json").read_text()), "model.safetensors": sized(compact(header))}
+
+
+def makers() -> Iterator[Callable[[Path], Any]]:
+    import test_gpt2
+    import test_models
+    import tiny_gemma
+    import tiny_qwen3_5
+    from model_zoo import make_example
+    from tiny_models import FAMILIES
+
+    small = {"num_hidden_layers": 1}
+    scalings = {"llama": test_models.LLAMA3, "qwen2": test_models.YARN, "qwen3": test_models.LINEAR}
+    for kind in ("hf", "Q8_0"):
+        for family in FAMILIES:
+            scaling = {"rope_scaling": scalings[family]} if family in scalings else {}
+            yield partial(make_example, family=family, kind=kind, **small, **scaling)
+        yield from (partial(tiny_gemma.make_gemma, family=family, kind=kind) for family in tiny_gemma.CONFIGS)
+        layers = {"num_hidden_layers": 2, "layer_types": [tiny_qwen3_5.LINEAR, tiny_qwen3_5.FULL]}
+        yield from (
+            partial(tiny_qwen3_5.make_qwen, family=family, kind=kind, **layers) for family in tiny_qwen3_5.CONFIGS
+        )
+    yield partial(make_example, family="qwen3_moe", kind="mlx", **small)
+    yield from (partial(test_gpt2.make_gpt2, kind=kind) for kind in ("hf", "gguf"))
+
+
+def encoder_seeds(folder: Path) -> Iterator[bytes]:
+    import transformers
+    from test_embed import CONFIG
+    from tiny_gguf import gguf_names
+
+    model = transformers.BertModel(transformers.AutoConfig.for_model(**CONFIG | {"num_hidden_layers": 1}), False)
+    model.save_pretrained(folder)
+    modules = [{"type": f"models.{name}", "path": "."} for name in ("Transformer", "Pooling", "Normalize")]
+    for pooling in ({"pooling_mode": "cls"}, {"pooling_mode_mean_tokens": True}):
+        yield bundle(
+            headers(folder) | {"config.json": CONFIG | {"num_hidden_layers": 1} | pooling, "modules.json": modules}
+        )
+
+    shapes = {name: list(weight.shape) for name, weight in model.named_parameters()}
+    tensors = {target: (0, shapes[name]) for name, target in gguf_names(gguf.MODEL_ARCH.BERT, 1, shapes).items()}
+    sizes = {"block_count": 1, "pooling_type": 2, "attention.layer_norm_epsilon": 1e-4}
+    sizes |= {"context_length": CONFIG["max_position_embeddings"], "embedding_length": CONFIG["hidden_size"]}
+    sizes |= {"feed_forward_length": CONFIG["intermediate_size"], "attention.head_count": CONFIG["num_attention_heads"]}
+    keys = {"general.architecture": "bert"} | {f"bert.{key}": value for key, value in sizes.items()}
+    yield bundle({"open.gguf": gguf_file(keys, tensors).rstrip(b"\0") + bytes(8)})
+
+
+def seeds() -> Iterator[bytes]:
+    # A vocabulary would be most of a GGUF header, and nothing here reads it.
+    no_vocabulary = mock.patch.multiple(gguf.GGUFWriter, add_token_list=mock.DEFAULT, add_token_types=mock.DEFAULT)
+    with tempfile.TemporaryDirectory() as temporary, no_vocabulary:
+        for number, make in enumerate(makers()):
+            folder = Path(temporary, str(number))
+            folder.mkdir()
+            yield bundle(headers(make(folder).path))
+        yield from encoder_seeds(Path(temporary, "encoder"))
+
+
+def words() -> list[str]:
+    found = literals("models/*.cpp", "models/families/*", "io/mlx.cpp")
+    return [*found, *(part for word in found for part in word.split(".") if part)]
