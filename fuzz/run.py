@@ -5,7 +5,10 @@ BUILD_DIR/corpus. An input that fails is saved under BUILD_DIR/findings; `BUILD_
 """
 
 import argparse
+import contextlib
 import hashlib
+import io
+import logging
 import os
 import re
 import shutil
@@ -16,7 +19,8 @@ from pathlib import Path
 
 from seeds import TARGETS
 
-LIMITS = ["-timeout=10", "-rss_limit_mb=2000", "-malloc_limit_mb=256", "-print_funcs=0"]
+# The peak of resident memory starts from this script's, with PyTorch in it.
+LIMITS = ["-timeout=10", "-rss_limit_mb=3000", "-malloc_limit_mb=256", "-print_funcs=0"]
 # A small quarantine still catches a use after free within one run, and spares the page faults of a large one.
 SANITIZERS = {
     "ASAN_OPTIONS": "quarantine_size_mb=16:malloc_context_size=2:allow_addr2line=1",
@@ -34,7 +38,8 @@ def prepare(build: Path, name: str) -> None:
     folder.with_suffix(".dict").write_text("".join(f'"{word}"\n' for word in escaped))
 
 
-def fuzz(build: Path, name: str, seconds: int | None) -> bool:
+def fuzz(build: Path, name: str, seconds: int | None) -> tuple[bool, str]:
+    """Whether it passed, and what to print."""
     seeds, log = build / "seeds" / name, build / f"{name}.log"
     corpus = build / ("corpus" if seconds else "short") / name
     if not seconds:
@@ -50,13 +55,11 @@ def fuzz(build: Path, name: str, seconds: int | None) -> bool:
         _, status, usage = os.wait4(process.pid, 0)
     text = log.read_text(errors="replace")
     progress = list(re.finditer(r"^#(\d+)\t\w+ +cov: (\d+).*", text, re.MULTILINE))
-    if status != 0 or not progress:
-        print(text[progress[-1].end() if progress else 0 :])
     runs, edges = progress[-1].groups() if progress else (0, 0)
-    passed = status == 0 and bool(progress)
-    time = usage.ru_utime + usage.ru_stime
-    print(f"{name}: {'passed' if passed else 'FAILED'}, {runs} runs, {edges} edges, {time:.0f} s of CPU", flush=True)
-    return passed
+    figures = f"{runs} runs, {edges} edges, {usage.ru_utime + usage.ru_stime:.0f} s of CPU"
+    if status == 0 and progress:
+        return True, f"{name}: passed, {figures}"
+    return False, f"{text[progress[-1].end() if progress else 0 :]}\n{name}: FAILED, {figures}"
 
 
 def main() -> int:
@@ -68,12 +71,16 @@ def main() -> int:
     options = parser.parse_intermixed_args()
     if unknown := set(options.targets) - set(TARGETS):
         parser.error(f"there is no target {unknown.pop()}; these are: {', '.join(TARGETS)}")
+    logging.disable(logging.WARNING)
     with ThreadPoolExecutor(options.jobs) as pool:
         runs = []
         for name in options.targets:
-            prepare(options.build, name)
+            with contextlib.redirect_stdout(io.StringIO()):  # the converters that make seeds are talkative
+                prepare(options.build, name)
             runs.append(pool.submit(fuzz, options.build, name, options.seconds))
-    return 0 if all(run.result() for run in runs) else 1
+        for run in runs:
+            print(run.result()[1], flush=True)
+    return 0 if all(run.result()[0] for run in runs) else 1
 
 
 if __name__ == "__main__":

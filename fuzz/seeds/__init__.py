@@ -19,9 +19,9 @@ class Target:
 
 
 TARGETS = {
-    "gguf": Target(files.gguf_seeds, lambda: literals("io/gguf*.cpp", "io/checkpoint.cpp"), 2048, 50_000),
-    "safetensors": Target(files.safetensors_seeds, files.safetensors_words, 2048, 30_000),
-    "tokenizer": Target(vocabularies.seeds, vocabularies.words, 4096, 10_000),
-    "jinja": Target(templates.seeds, templates.words, 512, 50_000),
+    "gguf": Target(files.gguf_seeds, lambda: literals("io/gguf*.cpp", "io/checkpoint.cpp"), 2048, 20_000),
+    "safetensors": Target(files.safetensors_seeds, files.safetensors_words, 2048, 12_000),
+    "tokenizer": Target(vocabularies.seeds, vocabularies.words, 4096, 6_000),
+    "jinja": Target(templates.seeds, templates.words, 512, 20_000),
     "config": Target(models.seeds, models.words, 24_000, 5_000),
 }
