@@ -25,6 +25,7 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import urlsplit
 
 FIRST_ID = 256  # lower ids are often bytes or control tokens
@@ -125,7 +126,8 @@ class Answer:
     @staticmethod
     def read(recording: Recording, expected: int) -> "Answer":
         """Tokens are counted by the server, since one may have no text."""
-        times, usage = [], {}
+        times = []
+        usage: dict[str, Any] = {}
         for moment, text in recording.events():
             event = json.loads(text.decode(errors="replace"))
             if "error" in event:

@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+from collections import Counter
 from contextlib import ExitStack, closing
 
 import pytest
@@ -130,6 +131,35 @@ def test_streamed_equals_unstreamed_when_tokens_are_stray_bytes(server):
     assert "\ufffd" in whole["text"]
     assert any(ord(character) > 127 and character != "\ufffd" for character in whole["text"])
     assert [token for part in parts for token in part["logprobs"]["tokens"]] == whole["logprobs"]["tokens"]
+
+
+@pytest.mark.parametrize(("frequency", "presence"), [(0.5, 0), (0, 0.5)])
+def test_penalties_change_the_draw_and_not_the_logprobs(server, frequency, presence):
+    request = SHORT | {"max_tokens": 200, "temperature": 0, "logprobs": 20}
+    request |= {"frequency_penalty": frequency, "presence_penalty": presence}
+    logprobs = server.answer(COMPLETIONS, request)["choices"][0]["logprobs"]
+    seen, changed = Counter(), 0
+    for token, top in zip(logprobs["tokens"], logprobs["top_logprobs"], strict=True):
+        scores = {key: value - frequency * seen[key] - presence * (key in seen) for key, value in top.items()}
+        assert scores[token] > max(scores.values()) - 1e-4
+        changed += top[token] < max(top.values())
+        seen[token] += 1
+    assert changed > 0
+
+
+@pytest.mark.parametrize("kind", ["n-grams", "draft"])
+def test_speculation_changes_no_answer(model, kind):
+    request = SHORT | {"max_tokens": 100, "temperature": 0, "n": 2}
+    request |= {"logit_bias": {"64": 100, "65": 100}} if kind == "n-grams" else {}  # two letters soon repeat
+    answers = []
+    for options in [], ["--speculate", 4] if kind == "n-grams" else ["--draft", model]:
+        with Server(model, "--deterministic", "--parallel", 2, *options) as server:
+            whole = server.answer(COMPLETIONS, request)["choices"]
+            stop = whole[0]["text"][:50]  # while the engine runs several tokens ahead
+            events = server.answer(COMPLETIONS, request | {"stop": stop, "stream": True, "logprobs": 1})
+            answers.append((whole, [event["choices"] for event in events if event["choices"][0]["index"] == 1]))
+            assert (server.await_idle()["accepted_tokens_total"] > 0) == bool(options)
+    assert answers[0] == answers[1]
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -12,6 +12,8 @@ from model_zoo import download, logits
 from prometheus_client.parser import text_string_to_metric_families
 from serving import Server
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # how the client sees /v1/completions
+
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 STORY = "Once upon a time, there was a little"
 GREEDY = {"model": "smol/2", "temperature": 0, "max_tokens": 8}
@@ -129,10 +131,10 @@ def test_bias_penalties_and_stop_tokens(bitmill, model, client):
     assert complete(client, logit_bias={cat: 100}, max_tokens=3).choices[0].text == " cat cat cat"
     assert "Paris" not in chat(client, logit_bias={paris: -100}).choices[0].message.content
     assert chat(client, extra_body={"stop_token_ids": [paris]}).choices[0].message.content == "The capital of France is"
-    penalties = [{}, {"frequency_penalty": 2}, {"repetition_penalty": 3}, {"repeat_penalty": 3}]
-    plain, *penalized = together(lambda one: complete(client, " cat" * 12, extra_body=one).choices[0].text, penalties)
-    assert plain == " cat" * 8
-    assert plain not in penalized
+    penalties = [{}, {"repetition_penalty": 3}, {"repeat_penalty": 3}]
+    plain, ours, theirs = together(lambda one: complete(client, "red blue " * 5 + "red", extra_body=one), penalties)
+    assert plain.choices[0].text == " blue red" * 4
+    assert plain.choices != ours.choices == theirs.choices
 
 
 def test_deterministic_alone_among_31_others_and_with_a_cached_prefix(model, server, client):
