@@ -62,7 +62,7 @@ Executor::Executor(Device& device, const Network& network, const KvPool& pool, c
       results_(device.allocate(result_bytes(limits, limits.draws))) {
   reserve(scratch_, std::min(kFirstScratchBytes, scratch_.most));
   reserve(metadata_, metadata_.most);
-  if (!network.pooling) reserve(changes_, limits.draws * kFirstChangeBytes);
+  if (!network.pooling) reserve(changes_, std::min(limits.draws, kMostWarmBatch) * kFirstChangeBytes);
   const std::vector<std::byte> zeros(result_bytes(limits, limits.draws));
   device.upload(results_.get(), zeros.data(), std::ssize(zeros));
   for (Queued& queued : readbacks_) queued.readback = device.make_readback(std::ssize(zeros));

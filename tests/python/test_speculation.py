@@ -1,0 +1,46 @@
+"""`run --speculate` and `run --draft`, with a real model."""
+
+import re
+
+import pytest
+from model_zoo import download
+from tiny_models import config_of, write_published
+
+PASSAGE = (
+    "The lighthouse on the northern cape was built in 1871 from granite that was cut on the island itself. "
+    "Its keeper climbed the ninety steps every evening to light the lamp, and wrote the weather in a green book. "
+    "In winter the supply boat came only once a month, bringing flour, oil and letters from the mainland."
+)
+COPY = f"Repeat this text exactly, word for word:\n\n{PASSAGE}"
+
+
+@pytest.fixture(scope="module")
+def smollm(tmp_path_factory):
+    return download("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path_factory.mktemp("smollm"))
+
+
+def answer(bitmill, model, *options):
+    """The text, its tokens, and how many of them were guessed."""
+    result = bitmill.run("run", model, "-p", COPY, "--deterministic", "-t", 1, *options)
+    assert result.returncode == 0, result.stderr
+    guessed = re.search(rb"(\d+) of \d+ guesses", result.stderr)
+    return result.stdout, int(re.search(rb"(\d+) new", result.stderr)[1]), int(guessed[1]) if guessed else 0
+
+
+def test_ngrams_guess_most_of_a_copy_and_leave_greedy_text_unchanged(bitmill, smollm):
+    options = ("--temp", 0, "-n", 48)
+    text, tokens, guessed = answer(bitmill, smollm, *options, "--speculate", 7)
+    assert (text, tokens, 0) == answer(bitmill, smollm, *options)
+    assert guessed > tokens / 2
+
+
+def test_a_draft_model_leaves_sampled_text_unchanged(bitmill, smollm):
+    options = ("--temp", 1, "--seed", 3, "-n", 11, "--ignore-eos")
+    text, tokens, guessed = answer(bitmill, smollm, *options, "--draft", smollm)
+    assert (text, tokens, 0) == answer(bitmill, smollm, *options)
+    assert guessed >= 4
+
+
+def test_a_draft_with_another_vocabulary_is_refused(bitmill, smollm, tmp_path):
+    draft = write_published(tmp_path / "draft", config_of("llama"))
+    assert "another vocabulary" in bitmill.error("run", smollm, "--draft", draft, "-p", "hello")
