@@ -22,7 +22,8 @@ std::vector<Recipe> all_recipes();
 Recipe find_recipe(std::string_view name);
 
 /// A conversion keeps one end token and loses the others of generation_config.json, so they are known by their text.
-constexpr std::array kEndTokens = {"<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>",      "<|eom_id|>",
-                                   "<end_of_turn>", "<eos>",      "<turn|>",         "<|tool_response>"};
+inline constexpr std::array kEndTokens = {"<|endoftext|>", "<|im_end|>", "<|end_of_text|>",
+                                          "<|eot_id|>",    "<|eom_id|>", "<end_of_turn>",
+                                          "<eos>",         "<turn|>",    "<|tool_response>"};
 
 }  // namespace bitmill::text

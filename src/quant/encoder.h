@@ -1,0 +1,71 @@
+// One format's encoder, for one thread's share of a matrix.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "quant/levels.h"
+#include "quant/matrix.h"
+
+namespace bitmill {
+
+using Streams = std::array<std::byte*, kMaxStreams>;
+
+/// A format as the vector code needs it. That code builds a block in 32-bit words, one stream after another.
+struct BlockPlan {
+  struct Place {
+    uint16_t low;  // the first bit of each run, counted over those words
+    uint16_t high;
+  };
+  struct Part {
+    Levels levels;
+    int low_width;
+    int high_width;
+    std::vector<Place> places;  // of each element
+  };
+  /// What the format lets a group's offset be.
+  enum class Offset { none, negative, any };
+
+  static constexpr int kMaxBlock = 256;
+  static constexpr int kMaxGroups = 16;
+  static constexpr int kMaxWords = 72;
+
+  explicit BlockPlan(const Format& described);
+
+  const Format& format;
+  std::array<int, kMaxStreams + 1> first_word;
+  Part code, scale, min, outer_scale, outer_min;
+  Offset offset;
+  bool negative_scale;
+  int starts;  // of the search, on each side of the line that spans a group's range exactly
+};
+
+/// `count` whole blocks of floats, back to back.
+struct BlockRun {
+  const std::byte* weights;
+  Encoding encoding;
+  int64_t count;
+  Streams out;
+};
+
+/// False if a weight is not finite, or too large for the format. All of these write the same bytes.
+using EncodeBlocks = bool (*)(const BlockPlan& plan, const BlockRun& run);
+bool encode_blocks_plain(const BlockPlan& plan, const BlockRun& run);
+EncodeBlocks fastest_block_encoder();
+
+class Encoder {
+ public:
+  explicit Encoder(const Format& format, EncodeBlocks blocks = fastest_block_encoder());
+
+  /// Fills `out` with the rows of `source`, which may be in any format. Throws `invalid_argument` at a weight that
+  /// cannot be stored; the message counts rows from `first_row`. Safe from any thread.
+  void encode(const Matrix& source, const Streams& out, int64_t first_row = 0) const;
+
+ private:
+  BlockPlan plan_;
+  EncodeBlocks blocks_;
+};
+
+}  // namespace bitmill

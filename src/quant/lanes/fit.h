@@ -1,0 +1,146 @@
+// The search for one group's scale and offset, by least squared error. See prelude.h.
+//
+// The error is a jagged function of the line, with a local minimum for each way to assign the codes. So the search
+// starts from several lines that stretch or clip the group's range a little, and from each takes a step of Lloyd's
+// algorithm: round to codes, then solve for the best line given those codes.
+#pragma once
+
+#include "quant/lanes/numbers.h"
+
+/// weight = scale * code + offset
+struct Line {
+  F scale;
+  F offset;
+};
+
+struct Group {
+  const F* weights;
+  int size;
+
+  [[nodiscard]] const F* begin() const { return weights; }
+  [[nodiscard]] const F* end() const { return weights + size; }
+};
+
+/// The line that explains the most of the weights' sum of squares, which is the one of least error.
+struct BestLine {
+  Line line;
+  F explained = all(-kInfinity);
+
+  void offer(const Line& other, F amount) {
+    const I better = amount > explained;  // never for NaN, which is what codes that are all alike give
+    line = {better ? other.scale : line.scale, better ? other.offset : line.offset};
+    explained = better ? amount : explained;
+  }
+};
+
+/// Further steps from the best start.
+inline int polish_steps(const BlockPlan& plan) { return plan.starts > 0 ? 2 : 0; }
+
+template <class Codes>
+F line_error(Group group, const Codes& codes, const Line& line) {
+  const F inverse = inverse_of(line.scale);
+  F error{};
+  for (const F weight : group) {
+    const F x = weight - line.offset;
+    const F residual = x - codes.value(x * inverse) * line.scale;
+    error += residual * residual;
+  }
+  return error;
+}
+
+template <class Codes>
+void step_through_zero(Group group, const Codes& codes, F scale, BestLine& best) {
+  const F inverse = inverse_of(scale);
+  F qq{}, qx{};
+  for (const F x : group) {
+    const F q = codes.value(x * inverse);
+    qq += q * q;
+    qx += q * x;
+  }
+  best.offer({qx / qq, F{}}, qx / qq * qx);
+}
+
+/// `peak` is the weight farthest from zero. It goes near the end of the codes that is farthest from zero.
+template <class Codes>
+Line fit_through_zero(Group group, const Codes& codes, const BlockPlan& plan, F peak) {
+  const Levels& levels = plan.code.levels;
+  const float step = (levels.highest() - levels.lowest()) / static_cast<float>(levels.count() - 1);
+  const float end = plan.negative_scale ? levels.extreme() : levels.highest();
+  if (!plan.negative_scale) peak = magnitude(peak);
+  BestLine best{{peak / end, F{}}};
+  for (int start = -plan.starts; start <= plan.starts; ++start) {
+    // With many codes, giving up a few costs little, and each start is a fresh draw of the rounding errors.
+    const float inward = step * (0.2F * static_cast<float>(start) +
+                                 (levels.count() > 32 ? 0.3F * static_cast<float>(start + plan.starts) : 0));
+    step_through_zero(group, codes, peak / (end < 0 ? end + inward : end - inward), best);
+    // A lopsided table may suit the group better the other way round.
+    if (!levels.is_uniform() && plan.negative_scale && start % 2 == 0) {
+      step_through_zero(group, codes, peak / (levels.highest() - inward), best);
+    }
+  }
+  for (int i = 0; i < polish_steps(plan); ++i) step_through_zero(group, codes, best.line.scale, best);
+  return best.line;
+}
+
+/// The regression is on the weights less their mean, which keeps it precise at 8 bits.
+template <class Codes>
+void step_with_offset(Group group, const Codes& codes, F mean, bool negative, const Line& line, BestLine& best) {
+  const F inverse = inverse_of(line.scale);
+  const F shift = (mean - line.offset) * inverse;
+  F q1{}, qq{}, qx{};
+  for (const F weight : group) {
+    const F x = weight - mean;
+    const F q = codes.value(x * inverse + shift);
+    q1 += q;
+    qq += q * q;
+    qx += q * x;
+  }
+  const auto n = static_cast<float>(group.size);
+  const F spread = qq - q1 * q1 / n;
+  const F scale = spread > 0.25F ? qx / spread : all(std::numeric_limits<float>::quiet_NaN());
+  const F offset = mean - scale * q1 / n;
+  if (!negative) return best.offer({scale, offset}, scale * qx);
+  // Where the offset would be positive, the best line that the format can store passes through zero.
+  const I allowed = offset <= 0;
+  const F whole = qx + mean * q1;
+  best.offer({allowed ? scale : whole / qq, allowed ? offset : F{}},
+             allowed ? scale * qx : whole / qq * whole - n * mean * mean);
+}
+
+template <class Codes>
+Line fit_with_offset(Group group, const Codes& codes, const BlockPlan& plan, F low, F high) {
+  const bool negative = plan.offset == BlockPlan::Offset::negative;
+  const F most = all(negative ? 0 : kInfinity);
+  low = min(low, most);
+  F mean{};
+  for (const F weight : group) mean += weight;
+  mean /= static_cast<float>(group.size);
+  const float steps = plan.code.levels.highest();  // such codes start at 0
+  BestLine best{{(high - low) / steps, low}};
+  for (int start = -plan.starts; start <= plan.starts; ++start) {
+    const float excess = 0.25F + 0.2F * static_cast<float>(start);  // in codes; clipping pays more often than not
+    const F scale = (high - low) / (steps + excess);
+    // The excess goes to the low end, both ends and the high end in turn.
+    const F offset = low + scale * (excess * 0.5F * static_cast<float>((start + plan.starts) % 3));
+    step_with_offset(group, codes, mean, negative, {scale, min(offset, most)}, best);
+  }
+  for (int i = 0; i < polish_steps(plan); ++i) step_with_offset(group, codes, mean, negative, Line(best.line), best);
+  return best.line;
+}
+
+/// A line of nearly the least error, before its two numbers are themselves rounded.
+template <class Codes>
+Line fit_line(Group group, const Codes& codes, const BlockPlan& plan) {
+  F low = group.weights[0];
+  F high = low;
+  for (const F weight : group) {
+    low = min(low, weight);
+    high = max(high, weight);
+  }
+  if (plan.offset != BlockPlan::Offset::none) return fit_with_offset(group, codes, plan, low, high);
+  const F peak = -low > high ? low : high;
+  // Scales that are 8-bit floats lie too far apart for a fitted line to survive rounding.
+  const Levels& scales = plan.scale.levels;
+  if (scales.is_listed() && !scales.is_uniform()) return {magnitude(peak) / plan.code.levels.highest(), F{}};
+  return fit_through_zero(group, codes, plan, peak);
+}
