@@ -31,7 +31,7 @@ foreach(folder
     src/base src/quant src/io src/ops src/text
     src/gpu/ir src/gpu/lang src/gpu/ptx src/gpu/msl src/gpu/checker src/gpu/kernels
     src/backends/ref src/backends/cpu src/backends/gpu src/backends/cuda src/backends/metal src/backends/sim
-    src/models src/engine src/api src/server src/selftest apps bench)
+    src/models src/convert src/engine src/api src/server src/selftest apps bench)
   add_subdirectory(${folder})
 endforeach()
 

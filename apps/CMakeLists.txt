@@ -10,6 +10,7 @@ target_link_libraries(bitmill_cli PRIVATE
   bitmill_base
   bitmill_server
   bitmill_api
+  bitmill_convert
   bitmill_selftest
   bitmill_text
   CLI11::CLI11)

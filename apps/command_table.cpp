@@ -12,6 +12,7 @@ std::unique_ptr<Command> make_inspect();
 std::unique_ptr<Command> make_kernels();
 std::unique_ptr<Command> make_logits();
 std::unique_ptr<Command> make_perplexity();
+std::unique_ptr<Command> make_quantize();
 std::unique_ptr<Command> make_run();
 std::unique_ptr<Command> make_selftest();
 std::unique_ptr<Command> make_serve();
@@ -34,6 +35,11 @@ std::span<const CommandEntry> command_table() {
        "Print a vector for each line of a text",
        make_embed,
        {{"One JSON array a line", "sentence-transformers/all-MiniLM-L6-v2 --file lines.txt"}}},
+      {"quantize",
+       "Write a float model as a quantized GGUF file or MLX folder",
+       make_quantize,
+       {{"A GGUF file for llama.cpp", "HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf --format Q4_K_M"},
+        {"A folder for mlx-lm", "model-f16.gguf model-mlx --format mlx-4 --group 32"}}},
       {"bench",
        "Measure prefill and decode speed",
        make_bench,

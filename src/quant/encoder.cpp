@@ -42,10 +42,15 @@ BlockPlan::BlockPlan(const Format& described)
       offset(!format.min        ? Offset::none
              : format.outer_min ? Offset::negative
                                 : Offset::any),
-      negative_scale(!scale.levels.is_listed() || scale.levels.lowest() < 0),
-      starts(format.code.bits() >= 8 ? 0 : 5) {  // 8-bit codes are too fine for a search to be worth its time
+      negative_scale(!scale.levels.is_listed() || scale.levels.lowest() < 0) {
   invariant(format.block <= kMaxBlock && format.block / format.group <= kMaxGroups && first_word.back() <= kMaxWords,
             "a block fits the encoder's arrays");
+  if (format.code.bits() >= 8) {  // too fine for a search to be worth its time
+    starts = polish_steps = 0;
+  } else if (format.gguf_type >= 0 && !format.outer_scale && code.levels.is_uniform()) {
+    starts = 3;  // their makers do not search at all, and this much takes no longer than they do
+    polish_steps = 1;
+  }
   // The makers' encoder never writes a code of -128, so a kernel elsewhere may rely on negating one.
   if (format.code.encoding == Encoding::twos_complement) code.levels.values.front() = -127;
 }

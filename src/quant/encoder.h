@@ -39,7 +39,8 @@ struct BlockPlan {
   Part code, scale, min, outer_scale, outer_min;
   Offset offset;
   bool negative_scale;
-  int starts;  // of the search, on each side of the line that spans a group's range exactly
+  int starts = 5;        // of the search, on each side of the line that spans a group's range exactly
+  int polish_steps = 2;  // further steps from the best start
 };
 
 /// `count` whole blocks of floats, back to back.

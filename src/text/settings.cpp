@@ -1,7 +1,6 @@
 // Where several files may hold a setting, they are consulted in the order that `transformers` uses.
 #include "text/settings.h"
 
-#include <array>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
@@ -12,18 +11,6 @@
 namespace bitmill::text {
 namespace {
 
-struct Role {
-  const char* name;
-  const char* gguf_name;
-};
-constexpr std::array<Role, 7> kRoles{{{"bos_token", "bos"},
-                                      {"eos_token", "eos"},
-                                      {"unk_token", "unknown"},
-                                      {"sep_token", "seperator"},
-                                      {"pad_token", "padding"},
-                                      {"cls_token", "cls"},
-                                      {"mask_token", "mask"}}};
-
 /// Runs `body` on a JSON file of the folder, if it exists.
 void with_file(const Checkpoint& checkpoint, const char* name, const std::function<void(const Json&)>& body) {
   const std::filesystem::path path = checkpoint.folder() / name;
@@ -33,7 +20,7 @@ void with_file(const Checkpoint& checkpoint, const char* name, const std::functi
 NamedTexts read_gguf_tokens(const GgufMetadata& metadata) {
   const std::vector<std::string_view> texts = metadata.strings("tokenizer.ggml.tokens");
   NamedTexts tokens;
-  for (const Role& role : kRoles) {
+  for (const TokenRole& role : kTokenRoles) {
     const int64_t id = metadata.integer(fmt::format("tokenizer.ggml.{}_token_id", role.gguf_name)).value_or(-1);
     if (id >= 0 && id < std::ssize(texts)) tokens[role.name] = texts[id];
   }
@@ -52,7 +39,7 @@ NamedTexts read_named_tokens(const Checkpoint& checkpoint) {
   NamedTexts tokens;  // an empty text stands for a null, which says that there is no such token
   for (const char* name : {"tokenizer_config.json", "special_tokens_map.json"}) {
     with_file(checkpoint, name, [&](const Json& file) {
-      for (const Role& role : kRoles) {
+      for (const TokenRole& role : kTokenRoles) {
         if (!file.contains(role.name)) continue;
         const Json& token = file[role.name].is_object() ? file[role.name].at("content") : file[role.name];
         tokens.emplace(role.name, token.is_null() ? "" : token.get<std::string>());

@@ -1,6 +1,7 @@
 // What a checkpoint says about text besides its tokenizer: the tokens that have a role, and the chat templates.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -14,6 +15,18 @@ class Checkpoint;
 namespace bitmill::text {
 
 using NamedTexts = std::map<std::string, std::string, std::less<>>;
+
+struct TokenRole {
+  const char* name;
+  const char* gguf_name;
+};
+inline constexpr std::array<TokenRole, 7> kTokenRoles{{{"bos_token", "bos"},
+                                                       {"eos_token", "eos"},
+                                                       {"unk_token", "unknown"},
+                                                       {"sep_token", "seperator"},
+                                                       {"pad_token", "padding"},
+                                                       {"cls_token", "cls"},
+                                                       {"mask_token", "mask"}}};
 
 /// The text of "bos_token", "eos_token" and their like, for those that the model has.
 NamedTexts read_named_tokens(const Checkpoint& checkpoint);

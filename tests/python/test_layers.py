@@ -25,6 +25,7 @@ MAY_USE = {
     "backends/metal": ["ops", "quant", "gpu", "backends/gpu"],
     "backends/sim": ["ops", "quant", "gpu", "backends/gpu"],
     "models": ["ops", "io", "quant"],
+    "convert": ["models", "text", "io", "quant"],
     "engine": ["models", "text", "ops", "io"],
     "selftest": ["ops", "quant", "backends/ref"],
     "api": ["quant", "io", "ops", "text", "gpu", "backends", "models", "engine", "selftest"],

@@ -33,8 +33,10 @@ struct BestLine {
   }
 };
 
-/// Further steps from the best start.
-inline int polish_steps(const BlockPlan& plan) { return plan.starts > 0 ? 2 : 0; }
+/// Spreads the starts evenly from -1 to 1.
+inline float reach_of(const BlockPlan& plan, int start) {
+  return static_cast<float>(start) / static_cast<float>(std::max(plan.starts, 1));
+}
 
 template <class Codes>
 F line_error(Group group, const Codes& codes, const Line& line) {
@@ -70,15 +72,15 @@ Line fit_through_zero(Group group, const Codes& codes, const BlockPlan& plan, F 
   BestLine best{{peak / end, F{}}};
   for (int start = -plan.starts; start <= plan.starts; ++start) {
     // With many codes, giving up a few costs little, and each start is a fresh draw of the rounding errors.
-    const float inward = step * (0.2F * static_cast<float>(start) +
-                                 (levels.count() > 32 ? 0.3F * static_cast<float>(start + plan.starts) : 0));
+    const float inward =
+        step * (reach_of(plan, start) + (levels.count() > 32 ? 0.3F * static_cast<float>(start + plan.starts) : 0));
     step_through_zero(group, codes, peak / (end < 0 ? end + inward : end - inward), best);
     // A lopsided table may suit the group better the other way round.
     if (!levels.is_uniform() && plan.negative_scale && start % 2 == 0) {
       step_through_zero(group, codes, peak / (levels.highest() - inward), best);
     }
   }
-  for (int i = 0; i < polish_steps(plan); ++i) step_through_zero(group, codes, best.line.scale, best);
+  for (int i = 0; i < plan.polish_steps; ++i) step_through_zero(group, codes, best.line.scale, best);
   return best.line;
 }
 
@@ -118,13 +120,13 @@ Line fit_with_offset(Group group, const Codes& codes, const BlockPlan& plan, F l
   const float steps = plan.code.levels.highest();  // such codes start at 0
   BestLine best{{(high - low) / steps, low}};
   for (int start = -plan.starts; start <= plan.starts; ++start) {
-    const float excess = 0.25F + 0.2F * static_cast<float>(start);  // in codes; clipping pays more often than not
+    const float excess = 0.25F + reach_of(plan, start);  // in codes; clipping pays more often than not
     const F scale = (high - low) / (steps + excess);
     // The excess goes to the low end, both ends and the high end in turn.
     const F offset = low + scale * (excess * 0.5F * static_cast<float>((start + plan.starts) % 3));
     step_with_offset(group, codes, mean, negative, {scale, min(offset, most)}, best);
   }
-  for (int i = 0; i < polish_steps(plan); ++i) step_with_offset(group, codes, mean, negative, Line(best.line), best);
+  for (int i = 0; i < plan.polish_steps; ++i) step_with_offset(group, codes, mean, negative, Line(best.line), best);
   return best.line;
 }
 

@@ -1,0 +1,1 @@
+bitmill_layer(convert USES models text COLD)

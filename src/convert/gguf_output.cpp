@@ -1,0 +1,96 @@
+// Writes a GGUF file: from another one key by key and tensor by tensor, whatever the architecture, or from safetensors.
+#include <algorithm>
+#include <array>
+
+#include "base/error.h"
+#include "convert/mixes.h"
+#include "convert/outputs.h"
+#include "text/unicode.h"
+
+namespace bitmill::convert {
+namespace {
+
+constexpr uint32_t kQuantizationVersion = 2;
+
+struct Contents {
+  GgufKeys keys;
+  std::vector<PlannedTensor> tensors;
+  MixContext context;
+};
+
+Contents copy_gguf(const Checkpoint& checkpoint) {
+  const GgufMetadata& metadata = checkpoint.metadata();
+  Contents contents;
+  const std::string_view architecture = metadata.string("general.architecture").value_or("");
+  if (!architecture.empty()) contents.keys.set("general.architecture", architecture);
+  for (const auto& [key, value] : metadata.entries()) {
+    if (key != "general.architecture" && key != "general.alignment" && !key.starts_with("split."))
+      contents.keys.copy(key, value);
+  }
+  for (const StoredTensor& stored : checkpoint.tensors()) {
+    Matrix matrix = stored.matrix;
+    if (matrix.format == nullptr) matrix.format = copied_format(stored.type);
+    contents.tensors.push_back(
+        {.name = stored.name, .shape = stored.shape, .format = matrix.format, .parts = {matrix}});
+  }
+  const auto first = [&](const char* key, int64_t fallback) {
+    const std::vector<int64_t> values = metadata.integers(fmt::format("{}.{}", architecture, key));
+    return values.empty() ? fallback : std::clamp<int64_t>(values[0], 0, INT32_MAX);
+  };
+  const int64_t queries = first("attention.head_count", 0);
+  const int64_t kv = first("attention.head_count_kv", queries);
+  contents.context = {first("block_count", 0), kv > 0 ? queries / kv : 0, first("expert_count", 0)};
+  return contents;
+}
+
+/// The hub's cache keeps a model in models--OWNER--NAME/snapshots/COMMIT.
+std::string name_of(const Checkpoint& checkpoint) {
+  std::error_code ignored;
+  const std::filesystem::path folder = std::filesystem::canonical(checkpoint.folder(), ignored);
+  const std::string repository = folder.parent_path().parent_path().filename().string();
+  const bool cached = repository.starts_with("models--") && folder.parent_path().filename() == "snapshots";
+  return unicode::repaired(cached ? repository.substr(repository.rfind("--") + 2) : folder.filename().string());
+}
+
+Contents translate(const Checkpoint& checkpoint, const Job& job) {
+  const Source source(checkpoint, job);
+  Contents contents{.tensors = gguf_tensors(source)};
+  contents.keys.set("general.architecture", source.family.gguf);
+  contents.keys.set("general.type", "model");
+  contents.keys.set("general.name", name_of(checkpoint));
+  add_settings(source, contents.keys, contents.tensors);
+  add_tokenizer(source, contents.keys);
+  add_chat_settings(checkpoint, contents.keys);
+  const Inventory::Attention& heads = source.inventory.attentions[0];
+  contents.context = {source.inventory.layers, heads.queries / heads.kv, source.experts()};
+  return contents;
+}
+
+}  // namespace
+
+const Format* copied_format(std::string_view type) {
+  static const std::array<Format, 5> formats = {{{"I8", 24, 1, 1, {1}},
+                                                 {"I16", 25, 1, 1, {2}},
+                                                 {"I32", 26, 1, 1, {4}},
+                                                 {"I64", 27, 1, 1, {8}},
+                                                 {"F64", 28, 1, 1, {8}}}};
+  const auto found = std::ranges::find(formats, type, &Format::name);
+  return found != formats.end() ? &*found : nullptr;
+}
+
+Summary write_gguf(const Checkpoint& checkpoint, const Job& job) {
+  const std::filesystem::path path = file_behind(job.output);
+  StagedFile file(path.parent_path(), job.output);
+  Contents contents = checkpoint.kind() == CheckpointKind::gguf ? copy_gguf(checkpoint) : translate(checkpoint, job);
+  apply_mix(*job.target.mix, contents.context, contents.tensors);
+  contents.keys.set("general.quantization_version", kQuantizationVersion);
+  contents.keys.set("general.file_type", job.target.mix->file_type);
+  int64_t size = 0;
+  file.write(0, std::exchange(contents.keys, {}).header(contents.tensors, size));
+  file.resize(size);
+  Summary summary = write_tensors(checkpoint, contents.tensors, file, job);
+  file.publish(path);
+  return summary;
+}
+
+}  // namespace bitmill::convert

@@ -1,0 +1,117 @@
+// What the program cannot show on one machine: the other instruction set, and staging without unnamed files.
+#include <gtest/gtest.h>
+
+#include <bit>
+#include <cmath>
+#include <iterator>
+#include <random>
+
+#include "base/error.h"
+#include "base/half.h"
+#include "convert/staging.h"
+#include "io/json.h"
+#include "io/temporary_folder.h"
+#include "quant/encoder.h"
+
+namespace bitmill::convert {
+namespace {
+
+namespace fs = std::filesystem;
+
+template <class T>
+std::string encoded(const std::vector<T>& weights, const char* from, const Format& to, EncodeBlocks blocks) {
+  const Matrix source{find_format(from), 1, std::ssize(weights), {reinterpret_cast<const std::byte*>(weights.data())}};
+  const Matrix result{&to, 1, source.cols};
+  std::string bytes(result.bytes(), 'x');
+  Streams streams{reinterpret_cast<std::byte*>(bytes.data())};
+  for (int s = 1; s < kMaxStreams; ++s) streams[s] = streams[s - 1] + result.row_bytes(s - 1);
+  Encoder(to, blocks).encode(source, streams);
+  return bytes;
+}
+
+template <class T>
+std::string bytes_of(const std::vector<T>& values) {
+  return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)};
+}
+
+TEST(Encoder, EveryInstructionSetWritesTheSameBytes) {
+  if (fastest_block_encoder() == encode_blocks_plain) GTEST_SKIP() << "this processor has only the portable encoder";
+  std::mt19937 random(1);
+  std::vector<float> weights(11 * 256);  // which leaves lanes to spare
+  for (float& weight : weights) weight = 0.05F * std::student_t_distribution<float>(4)(random);
+  for (const Format& format : all_formats()) {
+    EXPECT_TRUE(encoded(weights, "F32", format, encode_blocks_plain) ==
+                encoded(weights, "F32", format, fastest_block_encoder()))
+        << format.name;
+  }
+}
+
+TEST(Encoder, ConvertsFloatsAsTheScalarCodeDoes) {
+  std::vector<uint16_t> halves, rounded, rounded_to_bf16;
+  std::vector<float> widened, between;
+  for (uint32_t bits = 0; bits < 1U << 16; ++bits) {
+    if ((bits & 0x7FFFU) >= 0x7BFFU) continue;
+    halves.push_back(bits);
+    widened.push_back(f16_to_float(bits));
+    const float tie = (widened.back() + f16_to_float(bits + 1)) / 2;
+    between.insert(between.end(), {tie, std::nextafter(tie, 0.0F), std::nextafter(tie, 2 * tie)});
+  }
+  for (const float value : between) {
+    rounded.push_back(float_to_f16(value));
+    rounded_to_bf16.push_back(float_to_bf16(value));
+  }
+  for (const EncodeBlocks blocks : {&encode_blocks_plain, fastest_block_encoder()}) {
+    EXPECT_TRUE(encoded(halves, "F16", *find_format("F32"), blocks) == bytes_of(widened));
+    EXPECT_TRUE(encoded(between, "F32", *find_format("F16"), blocks) == bytes_of(rounded));
+    EXPECT_TRUE(encoded(between, "F32", *find_format("BF16"), blocks) == bytes_of(rounded_to_bf16));
+  }
+}
+
+class Staging : public TemporaryFolder, public testing::WithParamInterface<Naming> {
+ protected:
+  [[nodiscard]] int64_t entries() const { return std::distance(fs::recursive_directory_iterator(folder_), {}); }
+};
+
+TEST_P(Staging, AFileReplacesAnotherOnlyWhenPublished) {
+  const fs::path path = write("old");
+  StagedFile(folder_, path, GetParam()).write(0, "dropped");
+  EXPECT_EQ(read_file(path), "old");
+  EXPECT_EQ(entries(), 1);
+
+  StagedFile file(folder_, path, GetParam());
+  file.write(0, "new");
+  file.publish(path);
+  EXPECT_EQ(read_file(path), "new");
+  EXPECT_EQ(entries(), 1);
+}
+
+TEST_P(Staging, AFolderAppearsWhole) {
+  StagedFolder folder(folder_ / "out/", GetParam());
+  folder.add("a").write(0, "1");
+  folder.add("deep/b").write(0, "2");
+  EXPECT_FALSE(fs::exists(folder_ / "out"));
+  folder.publish();
+  EXPECT_EQ(read_file(folder_ / "out/a") + read_file(folder_ / "out/deep/b"), "12");
+  EXPECT_EQ(entries(), 4);
+}
+
+TEST_P(Staging, AFolderThatFillsMeanwhileIsLeftAlone) {
+  for (const bool existed : {false, true}) {
+    if (existed) fs::remove(folder_ / "out/b");
+    {
+      StagedFolder folder(folder_ / "out", GetParam());
+      folder.add("a").write(0, "ours");
+      folder.add("b").write(0, "ours");
+      make_folders(folder_ / "out");
+      write("theirs", "out/b");
+      EXPECT_THROW(folder.publish(), Error);
+    }
+    EXPECT_EQ(read_file(folder_ / "out/b"), "theirs");
+    EXPECT_EQ(entries(), 2);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Both, Staging, testing::Values(Naming::none_if_possible, Naming::hidden));
+
+}  // namespace
+}  // namespace bitmill::convert
