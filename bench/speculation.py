@@ -1,15 +1,17 @@
-"""Usage: speculation.py BITMILL [OPTION...]. The CPU time that `run` takes to copy a passage, with and without guesses.
+#!/usr/bin/env python3
+"""How much faster `run` copies a passage from its prompt with n-gram speculation. Fails if the greedy text changes.
 
-The options go to `run`, after SmolLM2-135M-Instruct and one thread. A run that stops at its first token gives the time
-of loading and of the prompt, which is taken off.
+    speculation.py build/bitmill HuggingFaceTB/SmolLM2-135M-Instruct --device cpu -t 2
+
+What follows the model goes to `run`. A speed is the median of what `run` reports for decoding, by the wall clock.
 """
 
-import resource
+import argparse
+import re
 import statistics
 import subprocess
 import sys
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RUNS = 3
 PROMPT = (
     "Repeat this text exactly, word for word:\n\n"
@@ -21,24 +23,33 @@ PROMPT = (
 )
 
 
-def timed(command: list[str]) -> tuple[float, subprocess.CompletedProcess[str]]:
-    before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime
-    result = subprocess.run(command, capture_output=True, text=True, check=True)
-    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime - before, result
+def answer(command: list[str]) -> tuple[bytes, float]:
+    """The text, and its tokens a second."""
+    result = subprocess.run(command, capture_output=True, check=False)
+    notes = result.stderr.decode(errors="replace").strip()
+    speed = re.search(r"new at ([\d.]+)/s", notes)
+    if result.returncode != 0 or not speed:
+        sys.exit(f"error: `run` reported no speed:\n{notes}")
+    print(notes, file=sys.stderr)
+    return result.stdout, float(speed[1])
 
 
-def main(program: str, *options: str) -> None:
-    command = [program, "run", MODEL, "--device", "cpu", "-t", "1", "--temp", "0", "--deterministic", "-p", PROMPT]
-    variants = {"start": ["-n", "1"], "plain": ["-n", "128"], "guessed": ["-n", "128", "--speculate", "7"]}
-    runs = [{name: timed([*command, *options, *extra]) for name, extra in variants.items()} for _ in range(RUNS)]
-    start, plain, guessed = (statistics.median(run[name][0] for run in runs) for name in variants)
-    last = {name: result for name, (_, result) in runs[-1].items()}
-    if last["plain"].stdout != last["guessed"].stdout:
-        sys.exit("error: guessing changed the text")
-    print(last["guessed"].stdout, last["guessed"].stderr.strip(), sep="\n")
-    print(f"start {start:.2f} s; decoding {plain - start:.2f} s plain, {guessed - start:.2f} s with guesses: ", end="")
-    print(f"{(plain - start) / (guessed - start):.2f} times as fast")
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("bitmill")
+    parser.add_argument("model")
+    parser.add_argument("options", nargs=argparse.REMAINDER)
+    args = parser.parse_args()
+    command = [args.bitmill, "run", args.model, "--temp", "0", "--deterministic", "-n", "128", "-p", PROMPT]
+    # In turns, so that a change in the machine's load meets both alike.
+    runs = [answer([*command, *args.options, "--speculate", guesses]) for guesses in ("0", "7") * RUNS]
+    texts, speeds = zip(*runs, strict=True)
+    if len(set(texts)) > 1:
+        sys.exit("error: the text is not the same in every run")
+    plain, guessed = statistics.median(speeds[::2]), statistics.median(speeds[1::2])
+    print(texts[0].decode(errors="replace"))
+    print(f"{plain:.1f} tokens/s plain, {guessed:.1f} with guesses: {guessed / plain:.2f} times as fast")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

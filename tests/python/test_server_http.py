@@ -3,18 +3,31 @@
 import json
 import os
 import resource
-import shutil
 import signal
 import socket
 import subprocess
 import sys
+import threading
 from collections import Counter
 from contextlib import ExitStack, closing
 
 import pytest
 from chat_folder import write_chat_folder
+from mock_hub import REPO, MockHub
 from program import ROOT
-from serving import CHAT, COMPLETIONS, IN_USE, Server, error_of, events_of, eventually, message, response_on, responses
+from serving import (
+    CHAT,
+    COMPLETIONS,
+    IN_USE,
+    PATIENCE,
+    Server,
+    error_of,
+    events_of,
+    eventually,
+    message,
+    response_on,
+    responses,
+)
 
 CONTEXT = 1 << 17  # which takes the tiny model minutes to fill
 SHORT = {"prompt": "Hello", "max_tokens": 4, "ignore_eos": True}
@@ -223,11 +236,19 @@ def test_bad_starts_are_one_clear_error(bitmill, model, server):
 
 
 def test_health_is_503_until_the_model_is_ready(model, tmp_path):
-    held = shutil.copytree(model, tmp_path / "model") / "generation_config.json"
-    os.mkfifo(held)  # loading waits for its writer
-    with Server(held.parent, ready=False) as server:
-        assert "loading" in refusal(server, "/health", None, 503)[0]
-        refusal(server, COMPLETIONS, SHORT, 503)
+    released = threading.Event()
+    with closing(MockHub()) as hub:
+        hub.files = {path.name: path.read_bytes() for path in model.iterdir()}
+        hub.faults["api"].append(lambda handler: released.wait(PATIENCE) and handler.api())
+        kept = {name: value for name, value in os.environ.items() if name.endswith("SAN_OPTIONS")}
+        env = kept | {"HF_ENDPOINT": hub.urls["api"], "HF_HOME": str(tmp_path)}
+        with Server(REPO, ready=False, env=env) as server:
+            assert "loading" in refusal(server, "/health", None, 503)[0]
+            refusal(server, COMPLETIONS, SHORT, 503)
+            released.set()
+            server.await_log("ready: ")
+            assert server.request("/health")[0] == 200
+            assert server.answer(COMPLETIONS, SHORT)["model"] == REPO
 
 
 def test_idle_and_slow_clients_are_closed(model):

@@ -132,9 +132,10 @@ def test_bias_penalties_and_stop_tokens(bitmill, model, client):
     assert "Paris" not in chat(client, logit_bias={paris: -100}).choices[0].message.content
     assert chat(client, extra_body={"stop_token_ids": [paris]}).choices[0].message.content == "The capital of France is"
     penalties = [{}, {"repetition_penalty": 3}, {"repeat_penalty": 3}]
-    plain, ours, theirs = together(lambda one: complete(client, "red blue " * 5 + "red", extra_body=one), penalties)
-    assert plain.choices[0].text == " blue red" * 4
-    assert plain.choices != ours.choices == theirs.choices
+    plain, ours, theirs = together(lambda one: complete(client, "The cat sat. " * 3 + "The", extra_body=one), penalties)
+    assert plain.choices[0].text == " cat sat. The cat sat. The"  # both as in transformers
+    assert ours.choices[0].text.startswith(" dog")
+    assert ours.choices == theirs.choices
 
 
 def test_deterministic_alone_among_31_others_and_with_a_cached_prefix(model, server, client):

@@ -3,8 +3,8 @@
 import re
 
 import pytest
+from chat_folder import write_chat_folder
 from model_zoo import download
-from tiny_models import config_of, write_published
 
 PASSAGE = (
     "The lighthouse on the northern cape was built in 1871 from granite that was cut on the island itself. "
@@ -42,5 +42,5 @@ def test_a_draft_model_leaves_sampled_text_unchanged(bitmill, smollm):
 
 
 def test_a_draft_with_another_vocabulary_is_refused(bitmill, smollm, tmp_path):
-    draft = write_published(tmp_path / "draft", config_of("llama"))
-    assert "another vocabulary" in bitmill.error("run", smollm, "--draft", draft, "-p", "hello")
+    write_chat_folder(tmp_path)
+    assert "another vocabulary" in bitmill.error("run", smollm, "--draft", tmp_path, "-p", "hello")
