@@ -18,7 +18,9 @@ def shape_of(array: Array) -> Sequence[int]:
 def empty(like: Array, shape: Sequence[int], dtype: str | None = None) -> Array:
     """An array of `like`'s library, on its device."""
     if hasattr(like, "new_empty"):
-        return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype)) if dtype else like.new_empty(shape)
+        if dtype:
+            return like.new_empty(size=shape, dtype=getattr(sys.modules["torch"], dtype))
+        return like.new_empty(size=shape)  # PyTorch parses it a microsecond sooner by name
     if hasattr(like, "__array_namespace__"):
         library = like.__array_namespace__()
     else:

@@ -46,6 +46,7 @@ def _(grad: torch.Tensor, key: int, cols: int) -> torch.Tensor:
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     ctx.key, ctx.cols = inputs[2], inputs[0].shape[-1]
+    ctx.weight = _weights.get(int(ctx.key))  # kept alive, since the layer may move or go before the backward pass
 
 
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

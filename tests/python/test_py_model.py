@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from chat_folder import CONTEXT, VOCAB, write_chat_folder
-from package import bitmill, run_script
+from package import bitmill, on_each_device, run_script
 from program import Program
 
 GREEDY = {"max_tokens": 24, "temperature": 0}
@@ -42,6 +42,16 @@ def test_every_form_of_prompt(model, folder):
 def test_logits(model, folder, tmp_path):
     Program()("logits", folder, "--ids", "1,2,3", "-o", tmp_path / "out.npy", "--device", "cpu", "-t", 1)
     np.testing.assert_array_equal(model.logits([1, 2, 3]), np.load(tmp_path / "out.npy"))
+
+
+@on_each_device
+def test_a_model_on_each_device_agrees_with_the_reference(folder, device):
+    model, reference = bitmill.Model(folder, device=device, threads=1), bitmill.Model(folder, device="ref")
+    assert model.device.startswith(device)
+    got, expected = model.logits([1, 2, 3]), reference.logits([1, 2, 3])
+    assert np.linalg.norm(got - expected) < 1e-2 * np.linalg.norm(expected)
+    answers = ["".join(one.generate("Hi", max_tokens=4, temperature=0)) for one in (model, reference)]
+    assert answers[0] == answers[1] != ""
 
 
 def test_embed(model, tmp_path):

@@ -43,6 +43,7 @@ def test_forward_and_the_gradient_of_x(device):
     y, expected = model(x), reference(x64)
     assert error_of(y, expected) < 2 * MATMUL_ERROR[device]
     assert torch.equal(model(x.detach()), y)
+    del model
     y.sum().backward()
     expected.sum().backward()
     assert error_of(x.grad, x64.grad) < 2 * MATMUL_ERROR[device]
