@@ -211,7 +211,7 @@ def main() -> None:
     parser.add_argument("url", help="http://HOST:PORT")
     parser.add_argument("--clients", type=counts, default=[1, 32], help="a list of loads (default: 1,32)")
     parser.add_argument("--rounds", type=int, default=8, help="timed requests from each client (default: 8)")
-    parser.add_argument("--warm-up", type=int, default=1, help="untimed ones before them (default: 1)")
+    parser.add_argument("--warm-up", type=int, default=2, help="untimed ones before them (default: 2)")
     parser.add_argument("--prompt", type=int, default=512, help="tokens in (default: 512)")
     parser.add_argument("--tokens", type=int, default=128, help="tokens out (default: 128)")
     parser.add_argument("--temp", type=float, default=0.0, help="default: 0, which is greedy, as in `bitmill bench`")

@@ -326,7 +326,7 @@ def test_the_load_script_counts_and_times_every_token(model):
         command += ["--prompt", "20", "--tokens", "30", "--vocab", "257"]
         result = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
         assert (result["requests"], result["output_tokens"]) == (12, 360)
-        assert server.await_idle()["generated_tokens_total"] == 16 * 30
+        assert server.await_idle()["generated_tokens_total"] == (8 + 12) * 30  # two rounds warm up
         assert 0 < result["first_token_ms"]["median"] <= result["first_token_ms"]["p99"] <= 1000 * result["seconds"] + 1
         too_long = subprocess.run([*command, "--tokens", "200"], capture_output=True, check=False)
         assert (too_long.returncode, b"of 200 tokens" in too_long.stderr) == (1, True)
