@@ -113,6 +113,9 @@ struct Checkpoint::State {
       metadata = std::move(gguf.metadata);
       return add(std::move(gguf.tensors));
     }
+    if (count > limits::kShards) {
+      fail(ErrorKind::bad_file, "{} claims {} shards; the limit is {}", file.path().string(), count, limits::kShards);
+    }
     const std::optional<ShardName> shard = ShardName::parse(file.path().filename().string());
     if (!shard || shard->count != count) {
       fail(ErrorKind::bad_file, "{} is one of {} shards; to be found, they need names like model-00001-of-{:05}.gguf",

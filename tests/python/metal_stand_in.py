@@ -34,6 +34,7 @@ class OnStandIn(Program):
             self.settings |= {"STAND_IN_SANITIZE": "1", "ASAN_OPTIONS": "detect_leaks=0:exitcode=70"}
 
     def run(self, *args, **options):
+        options["capped"] = False  # the stand-in runs a compiler
         return super().run(*args, env=os.environ | self.settings, **options)
 
     def batch(self, *args):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import ssl
 import threading
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -75,6 +76,14 @@ class MockHub:
         for role, server in self.servers.items():
             server.hub, server.role = self, role
             threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+
+    def secure(self, role, certificate, key):
+        """Turns a server to HTTPS, and gives its new address."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(certificate, key)
+        self.servers[role].socket = context.wrap_socket(self.servers[role].socket, server_side=True)
+        self.urls[role] = self.urls[role].replace("http:", "https:")
+        return self.urls[role]
 
     def close(self):
         for server in self.servers.values():

@@ -3,11 +3,12 @@
 import json
 import os
 import struct
+import sys
 
 import mlx.core as mx
 import numpy as np
 import pytest
-from program import within_caps
+from program import SANITIZED, Program
 from stored import mlx_layer, write_gguf, write_mlx
 
 U32, STRING, ARRAY = 4, 8, 9  # GGUF's value types
@@ -59,6 +60,8 @@ BAD_GGUF = [
     ("general.alignment is 0", header(keys=1) + key(b"general.alignment", U32, bytes(4))),
     ("general.alignment has the wrong type", header(keys=1) + key(b"general.alignment", STRING, text(b"32"))),
     ("one of 3 shards", header(keys=1) + key(b"split.count", U32, struct.pack("<I", 3))),
+    ("10001 shards; the limit", header(keys=1) + key(b"split.count", U32, struct.pack("<I", 10_001))),
+    ("4097 bytes in a string", header(1) + tensor([1], name=b"w" * 4097) + bytes(99)),
     ("axes for a tensor", header(1) + tensor([1] * 9)),
     ("elements along an axis", header(1) + tensor([2**64 - 1])),
     ("impossible shape", header(1) + tensor([2**32, 2**32])),
@@ -103,7 +106,7 @@ def refusal(bitmill, tmp_path):
     def run(model, name="w", *options):
         output = tmp_path / "out.npy"
         output.write_text("earlier")
-        message = bitmill.error("inspect", model, "--tensor", name, "-o", output, *options, preexec_fn=within_caps)
+        message = bitmill.error("inspect", model, "--tensor", name, "-o", output, *options)
         assert output.read_text() == "earlier"
         return message
 
@@ -142,7 +145,7 @@ def test_a_changed_byte_never_crashes(bitmill, good_file, tmp_path):
         changed[rng.integers(len(whole))] = rng.choice([0, 1, ord("9"), 0x7F, 0x80, 0xFF])
         good_file.write_bytes(changed)
         arguments = ["inspect", good_file, "--tensor", "w.weight", "-o", tmp_path / "o.npy"]
-        result = bitmill.run(*arguments, preexec_fn=within_caps)
+        result = bitmill.run(*arguments, capped=True)
         assert result.stderr.count(b"\n") == result.returncode
         codes.add(result.returncode)
     assert codes == {0, 1}
@@ -172,6 +175,7 @@ def test_missing_and_misplaced_gguf_shards(refusal, tmp_path):
         ("tensor w twice", {"model.safetensors": safetensors(), "model-old.safetensors": safetensors()}),
         ("gone.safetensors is missing", {"model.safetensors.index.json": b'{"weight_map": {"w": "gone.safetensors"}}'}),
         ("outside its folder", {"model.safetensors.index.json": b'{"weight_map": {"w": "../x.safetensors"}}'}),
+        ("outside its folder", {"model.safetensors.index.json": b'{"weight_map": {"w": "/x.safetensors"}}'}),
         ("index.json is malformed", {"model.safetensors.index.json": b"{}"}),
     ],
 )
@@ -196,6 +200,32 @@ def test_bad_mlx_layer(refusal, tmp_path, cause, config, dropped):
     arrays, _ = mlx_layer("w", mx.ones((2, 128)), bits=4, group_size=64)
     arrays.pop(dropped, None)
     assert cause in refusal(write_mlx(tmp_path / "m", arrays, config), "w.weight")
+
+
+def test_too_many_tensors_over_all_shards(refusal, tmp_path):
+    empty = np.frombuffer(tensor([], name=b"four", kind=999), np.uint8)
+    for number, count in enumerate([1, 2**20]):
+        tensors = np.tile(empty, (count, 1))
+        tensors[:, 8:12] = np.arange(count, dtype=np.uint32)[:, None].view(np.uint8)
+        keys = key(b"split.count", U32, struct.pack("<I", 2)) + key(b"split.no", U32, struct.pack("<I", number))
+        (tmp_path / f"m-0000{number + 1}-of-00002.gguf").write_bytes(
+            header(count, 2) + keys + tensors.tobytes() + bytes(32)
+        )
+    assert "limit of 1048576 tensors" in refusal(tmp_path)
+
+
+def test_json_that_is_too_large(refusal, tmp_path):
+    (tmp_path / "config.json").write_text("{")
+    os.truncate(tmp_path / "config.json", 2**27 + 1)
+    assert "limit of 134217728 bytes of JSON" in refusal(tmp_path)
+
+
+@pytest.mark.skipif(SANITIZED, reason="a sanitizer runs without the caps")
+def test_the_caps_are_in_force():
+    python = Program()
+    python.path = sys.executable
+    assert python.run("-Sc", "import mmap; mmap.mmap(-1, 2 * 10**9, mmap.MAP_PRIVATE)", capped=True).returncode == 1
+    assert python("-Sc", "import resource as r; print(*r.getrlimit(r.RLIMIT_CPU))", capped=True) == "5 5\n"
 
 
 def test_paths_that_are_no_file(refusal, tmp_path):

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from program import within_caps
 from tiny_gguf import gguf_tensors, write_gguf
 from tiny_models import VOCAB, config_of, read_weights, write_published, write_tokenizer, write_weights
 
@@ -27,7 +26,7 @@ def refusal(bitmill, tmp_path):
     def run(model, *options, ids="1,2"):
         output = tmp_path / "logits.npy"
         output.write_text("earlier")
-        line = bitmill.error("logits", model, "--ids", ids, "-o", output, "-t", 1, *options, preexec_fn=within_caps)
+        line = bitmill.error("logits", model, "--ids", ids, "-o", output, "-t", 1, *options)
         assert output.read_text() == "earlier"
         return line
 

@@ -5,7 +5,6 @@ import os
 
 import pytest
 import vocabularies as v
-from program import within_caps
 
 BPE = {"type": "BPE", "vocab": {"a": 0, "b": 1, "ab": 2}, "merges": ["a b"]}
 KEYS = {"model": "gpt2", "pre": "qwen2", "tokens": ["a", "b", "ab"], "merges": ["a b"]}
@@ -34,7 +33,7 @@ def framing(items, ids):
 
 
 def tokenize_error(bitmill, model):
-    return bitmill.error("tokenize", model, "--file", "/dev/stdin", stdin=b"a" * 100 + b"b!", preexec_fn=within_caps)
+    return bitmill.error("tokenize", model, "--file", "/dev/stdin", stdin=b"a" * 100 + b"b!")
 
 
 @pytest.mark.parametrize(
@@ -129,6 +128,20 @@ def test_an_end_token_that_no_integer_holds(bitmill, tmp_path):
     assert "generation_config.json is malformed: 1e+300" in tokenize_error(bitmill, tmp_path)
 
 
+def test_a_tokenizer_beyond_the_limits_of_json(bitmill, tmp_path):
+    file = tmp_path / "tokenizer.json"
+    file.write_text('{"model": {"type": "BPE", "vocab": {' + '"":0,' * 2**22 + '"a":1}}}')
+    assert "limit of 4194304 JSON values" in tokenize_error(bitmill, tmp_path)
+    file.write_text(json.dumps({"model": BPE}))
+    os.truncate(file, 2**27 + 1)
+    assert "limit of 134217728 bytes of JSON" in tokenize_error(bitmill, tmp_path)
+
+
+def test_a_text_that_never_ends(bitmill, tmp_path):
+    (tmp_path / "tokenizer.json").write_text(json.dumps({"model": BPE}))
+    assert "limit of 512 MiB" in bitmill.error("tokenize", tmp_path, "--file", "/dev/zero")
+
+
 def test_a_folder_without_tokenizer_json(bitmill, tmp_path):
     (tmp_path / "vocab.txt").write_text("a\n")
     assert "no tokenizer.json" in tokenize_error(bitmill, tmp_path)
@@ -147,7 +160,7 @@ def template_error(bitmill, tmp_path):
     def run(source, request=HELLO):
         (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": source}))
         body = request if isinstance(request, bytes) else json.dumps(request).encode()
-        return bitmill.error("template", tmp_path, "--request", "/dev/stdin", stdin=body, preexec_fn=within_caps)
+        return bitmill.error("template", tmp_path, "--request", "/dev/stdin", stdin=body)
 
     return run
 
@@ -201,6 +214,7 @@ def calling(calls):
         ("empty; it must be a JSON object", b""),
         ("not valid JSON", b'{"messages": '),
         ("levels of JSON nesting", b"[" * 200),
+        ("too many keys", HELLO | {"chat_template_kwargs": dict.fromkeys(range(20_002), 0)}),
         ("`messages` must be a list", {"messages": "hello"}),
         ("`messages` must not be empty", {"messages": []}),
         ("needs a `role`", {"messages": [{"content": "hello"}]}),

@@ -3,7 +3,9 @@
 import contextlib
 import json
 import os
+import pty
 import resource
+import shutil
 import subprocess
 import sys
 import threading
@@ -15,7 +17,6 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from mock_hub import REPO, MockHub
-from program import within_caps
 from stored import write_gguf
 
 WEIGHTS = safetensors.numpy.save({"w": np.random.default_rng(0).random((300, 1000), np.float32)})
@@ -117,6 +118,33 @@ def test_the_token_does_not_follow_a_redirect_of_the_api(fetch, hub, monkeypatch
     assert_whole(fetch())
     assert hub.sent_to("storage")[0].path.endswith("/revision/main")
     assert "made-up" not in repr(hub.sent_to("storage"))
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs the openssl program")
+def test_https_is_verified_and_never_left(bitmill, hub, monkeypatch, tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    command = "openssl req -x509 -nodes -newkey ed25519 -subj /CN=mock -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*command.split(), "-keyout", key, "-out", certificate], capture_output=True, check=True)
+    monkeypatch.setenv("HF_ENDPOINT", hub.secure("api", certificate, key))
+    assert "certificate" in bitmill.error("inspect", REPO)
+    assert hub.requests == []
+    monkeypatch.setenv("CURL_CA_BUNDLE", str(certificate))
+    assert "insecure address" in bitmill.error("inspect", REPO)
+    assert hub.sent_to("storage") == []
+    hub.secure("storage", certificate, key)
+    assert_whole(Path(json.loads(bitmill("inspect", REPO, "--json"))["path"]))
+
+
+def test_a_name_in_the_progress_bar_is_escaped(bitmill, hub, tmp_path):
+    hub.files = {"m\x9b2J.gguf": write_gguf(tmp_path / "m", {"w": np.ones(4, np.float32)}).read_bytes()}
+    hub.faults["storage"] = [status(503)]  # the pause is long enough for a bar
+    ours, theirs = pty.openpty()
+    subprocess.run([bitmill.path, "inspect", REPO], stdout=subprocess.DEVNULL, stderr=theirs, check=True)
+    os.close(theirs)
+    shown = os.read(ours, 4096).decode()
+    os.close(ours)
+    assert "m\\xc2\\x9b2J.gguf" in shown
+    assert "\x9b" not in shown
 
 
 @pytest.mark.parametrize(("token", "advice"), [("", "set HF_TOKEN"), ("made-up", "your token has access")])
@@ -225,8 +253,8 @@ def test_a_wrong_description(bitmill, hub, tmp_path, faults, cause):
     assert [path for path in tmp_path.rglob("*") if path.is_file() and path.stat().st_size > 0] == []
 
 
-def endless_refusal(handler):
-    handler.send_response(404)
+def endless(handler, code):
+    handler.send_response(code)
     handler.end_headers()
     with contextlib.suppress(OSError):
         while True:
@@ -243,12 +271,13 @@ def endless_refusal(handler):
         (lambda handler: handler.reply(200, b"<html>Sign in</html>"), "HTML page"),
         (lambda handler: handler.reply(200, b'{"sha": "../up", "siblings": []}'), "bad commit id"),
         (lambda handler: handler.reply(200, b'{"sha": "\\u001b[2J", "siblings": []}'), "bad commit id \\x1b[2J"),
-        (endless_refusal, "was not found"),
+        (lambda handler: endless(handler, 404), "was not found"),
+        (lambda handler: endless(handler, 200), "does not end"),
     ],
 )
 def test_refusals(bitmill, hub, fault, cause):
     hub.faults["api"] = [fault] * 20
-    assert cause in bitmill.error("inspect", REPO, preexec_fn=within_caps)
+    assert cause in bitmill.error("inspect", REPO)
 
 
 def test_names_never_lead_out_of_the_cache(bitmill, hub, tmp_path):

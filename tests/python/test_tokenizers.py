@@ -9,7 +9,6 @@ import huggingface_hub
 import pytest
 import vocabularies as v
 from llama_cpp_tools import needs_llama_cpp
-from program import within_caps
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
 from vocabularies import assert_same_ids, gguf_keys, outside_files, tokenize, write_folder, write_vocabulary
 
@@ -170,9 +169,7 @@ def test_a_megabyte_of_one_character_takes_little_time(bitmill, tmp_path, style)
     tokenizer = LONG_RUN_STYLES[style]()
     write_folder(tmp_path, tokenizer)
     units = ["e", "E", " ", "\n", "1", " \n", "\u0307\u0323"]
-    ids = tokenize(
-        bitmill, tmp_path, ".".join(unit * (10**6 // len(unit.encode())) for unit in units), preexec_fn=within_caps
-    )
+    ids = tokenize(bitmill, tmp_path, ".".join(unit * (10**6 // len(unit.encode())) for unit in units), capped=True)
     assert len(ids) >= len(units) if style == "bert" else len(ids) > 10**6 // 12  # there, a long word is one unknown
     assert_same_ids(bitmill, tmp_path, tokenizer, [".".join(unit * 1001 for unit in units)])
 
