@@ -2,7 +2,11 @@
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
-  OUTPUT_VARIABLE nanobind_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  OUTPUT_VARIABLE installed OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+# pip installs nanobind in a new place for each build. In a copy, its paths are always the same, as ccache needs.
+get_filename_component(installed ${installed} DIRECTORY)
+file(COPY ${installed}/ DESTINATION nanobind-source PATTERN __pycache__ EXCLUDE)
+set(nanobind_DIR ${CMAKE_CURRENT_BINARY_DIR}/nanobind-source/cmake)
 find_package(nanobind CONFIG REQUIRED)
 
 set(package ${CMAKE_CURRENT_BINARY_DIR}/bitmill)

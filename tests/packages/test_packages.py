@@ -53,8 +53,8 @@ def answer(model):
 
 
 def check_pip_install(source, folder, model, answer):
-    venv.create(folder, with_pip=True)
-    output_of(folder / "bin/python", "-m", "pip", "install", "--no-compile", source)
+    venv.create(folder, symlinks=True)
+    output_of(sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "--no-compile", source)
     assert output_of(folder / "bin/python", "-c", GENERATE, model) == answer
     assert output_of(folder / "bin/bitmill", "run", model, *RUN) == answer
 
@@ -74,7 +74,6 @@ def test_the_tarball(tmp_path, model, answer):
 
 
 def test_the_wheel(tmp_path, model, answer):
-    """With the build tree's own nanobind, whose objects ccache has."""
     output_of(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, ROOT)
     (wheel,) = tmp_path.glob("*.whl")
     assert ("-cp312-abi3-" in wheel.name) == (sys.version_info >= (3, 12))
