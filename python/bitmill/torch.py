@@ -24,7 +24,7 @@ def _multiply(x: torch.Tensor, weight: Weight, bias: torch.Tensor | None) -> tor
 
 @torch.library.custom_op("bitmill::linear", mutates_args=())
 def _linear(x: torch.Tensor, bias: torch.Tensor | None, key: int, rows: int) -> torch.Tensor:
-    return _multiply(x, _weights[key], bias)
+    return _multiply(x.detach(), _weights[key], bias)  # `__dlpack__` refuses a tensor that wants a gradient
 
 
 @_linear.register_fake

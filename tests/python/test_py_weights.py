@@ -1,7 +1,9 @@
 """The Python package's weights: from files, from floats and from pickles."""
 
+import ast
 import gc
 import pickle
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -62,6 +64,22 @@ def test_a_stored_state_keeps_opening():
     layer = bitmill.torch.Linear.from_linear(torch.nn.Linear(2, 1), "F16")
     layer.load_state_dict({"bias": torch.tensor([0.5]), "_extra_state": state})
     assert layer(torch.tensor([1.0, 10.0])).tolist() == [86.5]
+
+
+def test_the_stub_names_what_the_module_has():
+    def declared(node):
+        named = [getattr(child, "target", child) for child in node.body]
+        names = {getattr(child, "name", None) or getattr(child, "id", "_") for child in named}
+        return {name for name in names if not name.startswith("_")}
+
+    def present(thing):
+        return {name for name in dir(thing) if not name.startswith("_")}
+
+    stub = ast.parse(Path(bitmill.__file__).with_name("_native.pyi").read_text())
+    assert declared(stub) == present(bitmill._native)
+    for node in stub.body:
+        if isinstance(node, ast.ClassDef):
+            assert declared(node) == present(getattr(bitmill._native, node.name))
 
 
 def test_wrong_weights_raise(tmp_path):
