@@ -21,6 +21,7 @@ def test_every_command_has_examples_that_parse(bitmill, tmp_path):
             if name == "selftest":
                 assert bitmill(*words, "--list", "--device", "ref")
             else:  # its model is absent, which is exit 1, where a wrong option is exit 2
-                assert re.search(
-                    "does not exist|not in the cache|cannot read", bitmill.error(*words, cwd=tmp_path, env=offline)
-                )
+                free_port = ["--port", 0] if name == "serve" else []  # it listens, and says so, before it loads
+                result = bitmill.run(*words, *free_port, cwd=tmp_path, env=offline)
+                assert result.returncode == 1
+                assert re.search(b"^error: .*(does not exist|not in the cache|cannot read)", result.stderr, re.M)
