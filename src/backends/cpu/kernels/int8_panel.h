@@ -57,6 +57,10 @@ void pass(const PanelChunk& w, const QuantizedChunk* x, float* out) {
   constexpr int kRun = std::min(Quads, Steps::kRun);
   F sums[Tokens][kPanelTiles];
   BITMILL_EACH_SUM sums[t][r] = load<F>(out + t * kPanelRows + r * kLanes);
+  // The mins go first, while the sums are in registers: the dot products push them out.
+  for (int64_t g = 0; w.has_min && g < w.groups; ++g) {
+    BITMILL_EACH_SUM sums[t][r] = fma(w.tiles[r].numbers.values[w.groups + g], splat(x[t].sums[g]), sums[t][r]);
+  }
   for (int64_t g = 0, quad = 0; g < w.groups; ++g) {
     I dots[Tokens][kPanelTiles];
     BITMILL_EACH_SUM dots[t][r] = start_of(x[t], g);
@@ -77,9 +81,6 @@ void pass(const PanelChunk& w, const QuantizedChunk* x, float* out) {
     BITMILL_EACH_SUM {
       const F product = scaled(dots[t][r], w.tiles[r].numbers.values[g], w.tiles[r].excess[g]);
       sums[t][r] = fma(product, splat(x[t].steps[g]), sums[t][r]);
-    }
-    if (w.has_min) {
-      BITMILL_EACH_SUM sums[t][r] = fma(w.tiles[r].numbers.values[w.groups + g], splat(x[t].sums[g]), sums[t][r]);
     }
   }
   BITMILL_EACH_SUM store(out + t * kPanelRows + r * kLanes, sums[t][r]);

@@ -59,6 +59,12 @@ void stream_tiles(const Product& p, int64_t first_tile, int64_t tiles) {
     for (int64_t t = 0; t < tiles; t += kPanelTiles, at.first = at.in_tile(kPanelTiles)) {
       for (int line = 0; line < header_bytes; line += kCacheLine) at.fetch_ahead(line);
       for (int r = 0; r < kPanelTiles; ++r) read_product_header(tile, at.in_tile(r), groups, numbers[t + r]);
+      F sum[kPanelTiles];
+      BITMILL_EACH_TILE sum[r] = sums[t + r];
+      for (int64_t g = 0; has_min && g < groups; ++g) {
+        BITMILL_EACH_TILE sum[r] = fma(numbers[t + r].values[groups + g], splat(x->sums[g]), sum[r]);
+      }
+      BITMILL_EACH_TILE sums[t + r] = sum[r];
     }
     weights += header_bytes;
     const int8_t* codes = x->codes;
@@ -76,10 +82,8 @@ void stream_tiles(const Product& p, int64_t first_tile, int64_t tiles) {
         F sum[kPanelTiles];
         BITMILL_EACH_TILE sum[r] = sums[t + r];
         BITMILL_UNROLL for (int i = 0; i < kUnitGroups; ++i) {
-          const auto number = [&](int r, int64_t index) { return &numbers[t + r].values[index + g + i]; };
-          BITMILL_EACH_TILE sum[r] = fma(scaled(dots[i][r], *number(r, 0)), splat(x->steps[g + i]), sum[r]);
-          if (!has_min) continue;
-          BITMILL_EACH_TILE sum[r] = fma(*number(r, groups), splat(x->sums[g + i]), sum[r]);
+          const F step = splat(x->steps[g + i]);
+          BITMILL_EACH_TILE sum[r] = fma(scaled(dots[i][r], numbers[t + r].values[g + i]), step, sum[r]);
         }
         BITMILL_EACH_TILE sums[t + r] = sum[r];
       }
