@@ -11,30 +11,12 @@
 #include "backends/cpu/kv_pages.h"
 #include "base/parallel.h"
 #include "base/resources.h"
+#include "ops/host_readback.h"
 
 namespace bitmill {
 namespace {
 
 constexpr int kMaxThreads = 1024;
-
-class CpuReadback final : public Readback {
- public:
-  CpuReadback(Device& device, int64_t bytes) : device_(device) { bytes_.reserve(bytes); }
-
-  void start(const void* from, int64_t bytes) override {
-    const auto* first = static_cast<const std::byte*>(from);
-    bytes_.assign(first, first + bytes);
-  }
-
-  std::span<const std::byte> wait() override {
-    device_.synchronize({});
-    return bytes_;
-  }
-
- private:
-  Device& device_;
-  std::vector<std::byte> bytes_;
-};
 
 class CpuDevice final : public Device {
  public:
@@ -67,9 +49,7 @@ class CpuDevice final : public Device {
     if (bytes > 0) std::memcpy(to, from, bytes);
   }
 
-  std::unique_ptr<Readback> make_readback(int64_t bytes) override {
-    return std::make_unique<CpuReadback>(*this, bytes);
-  }
+  std::unique_ptr<Readback> make_readback(int64_t /*bytes*/) override { return std::make_unique<HostReadback>(*this); }
 
   void synchronize(Stream /*stream*/) override {
     if (context_.take_fault())

@@ -9,6 +9,7 @@
 #include "backends/ref/ref_ops.h"
 #include "backends/ref/ref_weights.h"
 #include "base/error.h"
+#include "ops/host_readback.h"
 
 namespace bitmill {
 namespace {
@@ -23,25 +24,6 @@ class RefProgram final : public Program {
  private:
   Device& device_;
   std::vector<Op> ops_;
-};
-
-class RefReadback final : public Readback {
- public:
-  explicit RefReadback(Device& device) : device_(device) {}
-
-  void start(const void* from, int64_t bytes) override {
-    const auto* first = static_cast<const std::byte*>(from);
-    bytes_.assign(first, first + bytes);
-  }
-
-  std::span<const std::byte> wait() override {
-    device_.synchronize({});
-    return bytes_;
-  }
-
- private:
-  Device& device_;
-  std::vector<std::byte> bytes_;
 };
 
 class RefDevice final : public Device {
@@ -74,7 +56,7 @@ class RefDevice final : public Device {
     if (bytes > 0) std::memcpy(to, from, bytes);
   }
 
-  std::unique_ptr<Readback> make_readback(int64_t /*bytes*/) override { return std::make_unique<RefReadback>(*this); }
+  std::unique_ptr<Readback> make_readback(int64_t /*bytes*/) override { return std::make_unique<HostReadback>(*this); }
 
   void synchronize(Stream /*stream*/) override {
     if (fault_.take()) fail(ErrorKind::invalid_argument, "ref: an op met a token, row or expert id out of range");
