@@ -94,9 +94,9 @@ TEST(Verifier, RefusesWhatPtxLacks) {
 }
 
 TEST(Verifier, RefusesHopperOpsElsewhere) {
-  const auto prefetch = [](KernelBuilder& k) { prefetch_l2(bytes(in(k)), 16); };
-  EXPECT_EQ(rejection(prefetch, kH100), "");
-  EXPECT_TRUE(contains(rejection(prefetch, kRtx4090), "needs Hopper"));
+  const auto fence = [](KernelBuilder& k) { fence_async_proxy(k); };
+  EXPECT_EQ(rejection(fence, kH100), "");
+  EXPECT_TRUE(contains(rejection(fence, kRtx4090), "needs Hopper"));
 }
 
 TEST(Verifier, RefusesMalformedCode) {

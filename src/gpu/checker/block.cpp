@@ -208,7 +208,6 @@ bool Block::execute(const Current& at) {
     case Op::mbarrier_expect: mbarrier_arrive(at); break;
     case Op::mbarrier_await: return mbarrier_await(at);
     case Op::bulk_copy: bulk_copy(at); break;
-    case Op::prefetch_l2: prefetch(at); break;
     case Op::fence_async_proxy:
       for_each_lane(warp.active, [&](int lane) { shared_.fence_async_proxy(at.by(lane).thread, ordering_.now()); });
       ordering_.tick();
@@ -318,8 +317,9 @@ void Block::exchange(const Current& at) {
 void Block::check_end() const {
   const std::vector<ir::Inst>& code = launch_.kernel->ir.code;
   const auto first = [&](Op op) { return static_cast<int>(std::ranges::find(code, op, &ir::Inst::op) - code.begin()); };
-  if (dependent_ && std::ranges::all_of(warps_, [](const Warp& warp) { return warp.awaited_previous == 0; })) {
-    fail_at({0, first(Op::await_previous_kernel)}, "previous kernel not awaited: the block ends without waiting");
+  const bool waited = std::ranges::any_of(warps_, [](const Warp& warp) { return warp.awaited_previous != 0; });
+  if (dependent_ && !waited && index_[0] == 0 && index_[1] == 0) {
+    fail_at({0, first(Op::await_previous_kernel)}, "previous kernel not awaited: the first block ends without waiting");
   }
   for (const auto& [address, barrier] : mbarriers_) {
     if (barrier.unawaited_phase != 0) fail_at(barrier.last_copy, "copy not awaited: the block ends while this may run");

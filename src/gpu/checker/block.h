@@ -106,7 +106,6 @@ class Block {
   void copy_async(const Current& at);
   void track_copy_groups(const Current& at);
   void bulk_copy(const Current& at);
-  void prefetch(const Current& at);
   Mbarrier& mbarrier(const Current& at, int lane);
   void mbarrier_init(const Current& at);
   void mbarrier_arrive(const Current& at);

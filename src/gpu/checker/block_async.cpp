@@ -73,14 +73,6 @@ void Block::bulk_copy(const Current& at) {
   });
 }
 
-void Block::prefetch(const Current& at) {
-  for_each_lane(at.warp.active, [&](int lane) {
-    const uint32_t bytes = at.src(1)[lane];
-    check_bulk_size(lane, bytes);
-    if (bytes != 0) global_history(lane, get_lane<uint64_t>(at.src(0), lane), bytes, 16);
-  });
-}
-
 Block::Mbarrier& Block::mbarrier(const Current& at, int lane) {
   shared_.check_mbarrier(at.by(lane), at.shared_address(lane));
   return mbarriers_.at(at.shared_address(lane));

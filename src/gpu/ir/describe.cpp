@@ -17,7 +17,7 @@ constexpr std::string_view kNames =
     "assign store atomic_add simd_store fence "
     "begin_if begin_else end_if begin_loop end_loop sync_warp barrier copy_async commit_copies await_copies "
     "mbarrier_init mbarrier_arrive mbarrier_arrive_after_copies mbarrier_await mbarrier_expect bulk_copy "
-    "prefetch_l2 fence_async_proxy wgmma wgmma_fence wgmma_commit wgmma_await set_register_count "
+    "fence_async_proxy wgmma wgmma_fence wgmma_commit wgmma_await set_register_count "
     "release_next_kernel await_previous_kernel ";
 static_assert(std::ranges::count(kNames, ' ') == static_cast<int>(Op::await_previous_kernel) + 1);
 

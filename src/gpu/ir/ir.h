@@ -119,7 +119,6 @@ enum class Op : uint8_t {
   // Hopper only.
   mbarrier_expect,    // (at, bytes): arrives, and makes the phase also wait for that many bytes
   bulk_copy,          // (mbarrier at, shared to, global from, bytes), all multiples of 16; `mode` is a Cache
-  prefetch_l2,        // (global from, bytes), multiples of 16
   fence_async_proxy,  // makes this thread's shared stores and mbarrier_init visible to bulk_copy and wgmma
   /// wgmma m64nNk16 with N = 2 * dst.size(): dst, f32 variables, += A B, or = A B where src[5] is false. A is the four
   /// registers src[0..3]; src[4] is the u64 descriptor of B, with the 128-byte swizzle, K-major unless `imm` is 1.

@@ -98,7 +98,6 @@ Signature signature(const Inst& inst) {
     case Op::mbarrier_arrive_after_copies: return {"", "u"};
     case Op::copy_async: return {"", "udp"};
     case Op::bulk_copy: return {"", "uudu"};
-    case Op::prefetch_l2: return {"", "du"};
     case Op::wgmma: return {std::string(inst.dst.size(), 'f'), "uuuudp"};
     default: return {};
   }

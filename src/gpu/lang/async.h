@@ -39,7 +39,6 @@ class Mbarrier {
 
 // The rest is for Hopper alone.
 
-void prefetch_l2(Bytes from, U32 bytes, Where where = Where::current());
 /// Between this thread's writes to shared memory and the barrier after which a bulk copy or wgmma touches them.
 void fence_async_proxy(KernelBuilder& k, Where where = Where::current());
 

@@ -90,8 +90,8 @@ class KernelBuilder {
   void fence(Where where = Where::current()) { effect(ir::Op::fence, {}, 0, where); }
 
   /// Lets the next kernel start beside this one. Until `await_previous_kernel`, a kernel may read only constant
-  /// memory and write only shared memory. Every block must wait, or the next kernel could overtake the previous one.
-  /// After a kernel that releases only once it has waited, what earlier ones wrote may be read early too.
+  /// memory and write only shared memory. The first block must wait, or the next kernel could overtake the previous
+  /// one. After a kernel that releases only once it has waited, what earlier ones wrote may be read early too.
   void release_next_kernel(Where where = Where::current()) { effect(ir::Op::release_next_kernel, {}, 0, where); }
   void await_previous_kernel(Where where = Where::current()) { effect(ir::Op::await_previous_kernel, {}, 0, where); }
 

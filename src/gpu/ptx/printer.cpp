@@ -106,7 +106,6 @@ std::string_view pattern(const Inst& inst) {
                  ? "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [$1], [$2], $3, "
                    "$a, %evict_first"
                  : "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$1], [$2], $3, $a";
-    case Op::prefetch_l2: return "cp.async.bulk.prefetch.L2.global [$0], $1";
     case Op::fence_async_proxy: return "fence.proxy.async.shared::cta";
     case Op::wgmma_fence: return "wgmma.fence.sync.aligned";
     case Op::wgmma_commit: return "wgmma.commit_group.sync.aligned";
