@@ -22,6 +22,7 @@ A case is one argument. A word with commas stands for each of its choices: "matm
   layer FORMAT M [in_place] [fused]           the four matmuls of an 8B layer; fused: with norms, GLU and residuals
   experts FORMAT TOKENS N K EXPERTS SLOTS [down] [in_place] [norm] [gated] [accumulate]
   decode BATCH DEPTH, prefill ROWS DEPTH      both with [heads=32] [kv=8] [dim=128] [int8] [norm]
+  delta BATCH ROWS [invariant]                Gated DeltaNet with 16 key heads and 32 value heads of 128
   norm M D [add] [centered]    elementwise M D [add] [glu] [gelu]    softmax M D    rope M D [dim=128]
   route TOKENS EXPERTS SLOTS   sample M VOCAB [argmax] [top_k] [top_p] [min_p]
 Each also takes x=TYPE and y=TYPE: f32, which is the default, f16 or bf16.
@@ -47,6 +48,7 @@ std::map<std::string, std::vector<std::string>> presets() {
        {"experts Q4_K 1,8,512,4096 768 2048 128 8 norm gated",
         "experts Q4_K 1,8,512,4096 2048 768 128 8 down accumulate"}},
       {"attention", {"decode 1,8 128,4096,32768", "decode 1 32768 int8", "prefill 512,4096 0,16384"}},
+      {"delta", {"delta 1,32 1", "delta 1 512,4096"}},
       {"rows",
        {"norm,elementwise,softmax,rope 16384 4096", "norm,elementwise,softmax,rope 16384 4096 x=bf16 y=bf16",
         "norm 16384 4096 add,centered x=bf16 y=bf16", "elementwise 16384 4096 add,glu,gelu x=bf16 y=bf16",

@@ -143,6 +143,15 @@ Workload experts(Stage& stage, Words& words) {
   return work;
 }
 
+Batch even_batch(Stage& stage, int64_t sequences, int64_t rows, int64_t depth) {
+  std::vector<int32_t> positions(sequences * rows);
+  for (size_t i = 0; i < positions.size(); ++i) positions[i] = static_cast<int32_t>(depth + i % rows);
+  std::vector<int32_t> starts;
+  for (int64_t s = 0; s <= sequences; ++s) starts.push_back(static_cast<int32_t>(s * rows));
+  return {
+      .positions = stage.ints(1, positions), .starts = stage.ints(1, starts), .single_rows = rows == 1 ? sequences : 0};
+}
+
 Workload attention(Stage& stage, Words& words, int64_t sequences, int64_t rows) {
   const int64_t depth = words.next_number("DEPTH", 0);
   const int64_t heads = words.number("heads", 32);
@@ -152,18 +161,14 @@ Workload attention(Stage& stage, Words& words, int64_t sequences, int64_t rows) 
   const int64_t pages = sequences * ceil_div(depth + rows, kPageTokens);
   const int64_t cache_bytes = pages * stage.device().kv_page_bytes(layout);
 
-  std::vector<int32_t> positions(sequences * rows);
-  for (size_t i = 0; i < positions.size(); ++i) positions[i] = static_cast<int32_t>(depth + i % rows);
-  std::vector<int32_t> starts;
-  for (int64_t s = 0; s <= sequences; ++s) starts.push_back(static_cast<int32_t>(s * rows));
   Attention op{.q = stage.normal(type, sequences * rows, heads * layout.head_dim),
                .k = stage.normal(type, sequences * rows, layout.heads * layout.head_dim),
                .v = stage.normal(type, sequences * rows, layout.heads * layout.head_dim),
                .y = stage.output(words.type("y"), sequences * rows, heads * layout.head_dim),
-               .batch = {stage.ints(1, positions), stage.ints(1, starts),
-                         stage.ints(sequences, stage.random().permutation(pages)), rows == 1 ? sequences : 0},
+               .batch = even_batch(stage, sequences, rows, depth),
                .scale = 1 / std::sqrt(static_cast<float>(layout.head_dim)),
                .rotation = {stage.normal(f32, 1, layout.head_dim / 2)}};
+  op.batch.page_table = stage.ints(sequences, stage.random().permutation(pages));
   if (words.flag("norm")) op.q_norm = op.k_norm = {stage.normal(f32, 1, layout.head_dim), 1e-5F};
 
   const int64_t scores = sequences * heads * (rows * depth + rows * (rows + 1) / 2);
@@ -179,6 +184,36 @@ Workload attention(Stage& stage, Words& words, int64_t sequences, int64_t rows) 
 
 Workload decode(Stage& stage, Words& words) { return attention(stage, words, words.next_number("BATCH"), 1); }
 Workload prefill(Stage& stage, Words& words) { return attention(stage, words, 1, words.next_number("ROWS")); }
+
+Workload delta(Stage& stage, Words& words) {
+  constexpr DeltaShape kShape{16, 32, 128, 128, 4};
+  const int64_t sequences = words.next_number("BATCH");
+  const int64_t rows = sequences * words.next_number("ROWS");
+  DeltaNet op{.qkv = stage.normal(f32, rows, kShape.channels()),
+              .gate = stage.normal(f32, rows, kShape.heads * kShape.value_dim),
+              .strength = stage.normal(f32, rows, kShape.heads),
+              .decay = stage.normal(f32, rows, kShape.heads),
+              .y = stage.output(f32, rows, kShape.heads * kShape.value_dim),
+              .shape = kShape,
+              .filter = stage.normal(f32, kShape.channels(), kShape.taps),
+              .decay_rate = stage.ints(1, std::vector(kShape.heads, std::bit_cast<int32_t>(-0.1F))),
+              .decay_bias = stage.normal(f32, 1, kShape.heads),
+              .norm = {stage.normal(f32, 1, kShape.value_dim), 1e-6F},
+              .batch = even_batch(stage, sequences, rows / sequences, 1),
+              .batch_invariant = words.flag("invariant")};
+  op.decay_rate.dtype = f32;
+  std::vector<int32_t> slots(2 * sequences);
+  for (size_t i = 0; i < slots.size(); ++i) slots[i] = static_cast<int32_t>(i / 2);
+  op.batch.state_slots = stage.ints(sequences, slots);
+
+  Workload work{.bytes =
+                    static_cast<double>(8 * sequences * kShape.state_floats()) + bytes_of(op.qkv) + 2 * bytes_of(op.y)};
+  for (int64_t i = 0; i < stage.copies_for(work.bytes); ++i) {
+    op.states = stage.normal(f32, sequences, kShape.state_floats());
+    work.launches.push_back({op});
+  }
+  return work;
+}
 
 /// For ops on whole rows: `make` asks for its large operands, which are counted.
 class Rows {
@@ -269,17 +304,10 @@ Workload sample(Stage& stage, Words& words) {
 }  // namespace
 
 Workload build_workload(Stage& stage, Words words) {
-  static const std::map<std::string, Workload (*)(Stage&, Words&)> kinds{{"matmul", matmul},
-                                                                         {"layer", layer},
-                                                                         {"experts", experts},
-                                                                         {"decode", decode},
-                                                                         {"prefill", prefill},
-                                                                         {"norm", norm},
-                                                                         {"elementwise", elementwise},
-                                                                         {"softmax", softmax},
-                                                                         {"rope", rope},
-                                                                         {"route", route},
-                                                                         {"sample", sample}};
+  static const std::map<std::string, Workload (*)(Stage&, Words&)> kinds{
+      {"matmul", matmul},   {"layer", layer}, {"experts", experts}, {"decode", decode},
+      {"prefill", prefill}, {"delta", delta}, {"norm", norm},       {"elementwise", elementwise},
+      {"softmax", softmax}, {"rope", rope},   {"route", route},     {"sample", sample}};
   const std::string kind = words.next("the op");
   if (!kinds.contains(kind)) fail(ErrorKind::invalid_argument, "'{}' is neither an op nor a preset; see --help", kind);
   stage.next_case();

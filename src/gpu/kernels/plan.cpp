@@ -74,6 +74,7 @@ void Plan::add(PlannedLaunch launch) {
   launch.args.pointer("fault", fault_);
   launches_.push_back(std::move(launch));
   settled_ = {};
+  idle_blocks_ = false;
 }
 
 }  // namespace bitmill::gpu

@@ -109,6 +109,10 @@ class Plan {
            input.stride == settled_.stride;
   }
 
+  /// Some blocks of the last launch end at once, which leaves room on their SMs for two of the next (see chain.h).
+  void note_idle_blocks() { idle_blocks_ = true; }
+  [[nodiscard]] bool follows_idle_blocks() const { return idle_blocks_; }
+
   [[nodiscard]] const std::vector<PlannedLaunch>& launches() const { return launches_; }
   [[nodiscard]] int64_t scratch_bytes() const { return scratch_bytes_; }
   [[nodiscard]] int64_t counter_bytes() const { return counter_bytes_; }
@@ -137,6 +141,7 @@ class Plan {
   Target target_;
   const void* fault_;
   Tensor settled_;
+  bool idle_blocks_ = false;
   std::vector<PlannedLaunch> launches_;
   std::optional<PlannedLaunch> reusable_;               // of this op
   std::optional<PlannedLaunch> just_done_;              // of the one before

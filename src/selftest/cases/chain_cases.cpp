@@ -128,10 +128,13 @@ void add_chain_cases(std::vector<Case>& cases) {
                      cost, [=](Rig& rig) { model_steps(rig, sequences, chunk, width, experts); }, true});
   };
   add_model(1, 1, 256, 1, Cost::tiny);
+  add_model(1, 1, 256, 4, Cost::tiny);
+  add_model(2, 1, 256, 40, Cost::tiny);
   add_model(3, 1, 256, 4, Cost::tiny);
   add_model(1, 35, 256, 1, Cost::tiny);
   add_model(2, 40, 256, 4, Cost::ordinary);
   add_model(1, 1, 2048, 1, Cost::huge);
+  add_model(1, 1, 1024, 128, Cost::huge);
   add_model(8, 1, 2048, 1, Cost::huge);
   add_model(1, 300, 1024, 8, Cost::huge);
   for (const int64_t rows : {2, 40}) {

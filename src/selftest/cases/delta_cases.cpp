@@ -149,7 +149,7 @@ void add_delta_cases(std::vector<Case>& cases) {
   }
   for (const int32_t rows : {1, 40}) {
     cases.push_back(
-        {fmt::format("delta_net/bad_slot/m{}/", rows), Cost::tiny, [=](Rig& rig) { run_bad_slot(rig, rows); }});
+        {fmt::format("delta_net/bad_slot/m{}/", rows), Cost::tiny, [=](Rig& rig) { run_bad_slot(rig, rows); }, true});
   }
 }
 

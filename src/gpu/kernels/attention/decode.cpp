@@ -78,7 +78,7 @@ class DecodeAttention {
       write_result();
       if (!p_.one_sequence) k_.sync_block();
     });
-    k_.await_previous_kernel();
+    if (!p_.one_sequence) k_.await_previous_kernel();
     cache_.report_faults();
     claim_half_of_sm(k_);
     return k_.finish();
@@ -412,6 +412,7 @@ void launch_decode_attention(const DecodeAttentionProblem& problem, int64_t sequ
   args.pointer("pieces", plan.scratch((shape.teams + sequences) * shape.team_floats() * size_of(DType::f32)));
   args.pointer("arrivals", plan.counters(blocks));
   plan.launch(decode_attention, problem, {std::max<int64_t>(blocks, plan.target().sm_count)}, std::move(args));
+  if (problem.one_sequence) plan.note_idle_blocks();
 }
 
 }  // namespace bitmill::gpu

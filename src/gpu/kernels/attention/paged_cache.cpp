@@ -38,7 +38,10 @@ Bytes PagedCache::head(U32 page, U32 index) const {
 }
 
 void PagedCache::report_faults() const {
-  k_.when(*faulted_, [&] { report_fault(k_); });
+  k_.when(*faulted_, [&] {
+    k_.await_previous_kernel();
+    report_fault(k_);
+  });
 }
 
 U32 find_sequence(KernelBuilder& k, U32 first, const std::function<Bool(U32, U32)>& has_begun) {

@@ -56,20 +56,25 @@ class Preparation {
     const Bool real = width == kRun * kWarpSize ? Bool(true) : k_.lane() * kRun < width;
     const U32 channel = column + first_channel;
     const U32 first_token = k_.warp() * kWarpTokens;
-    std::vector<Vals<float>> inputs(kRun);
-    for (int i = 0; i < kWarpTokens + p_.taps - 1; ++i) {
-      const U32 index = offset + first_token + i;
-      const Vals<float> run =
-          i < p_.taps - 1
-              ? head.input_or_history(index, channel, kRun)
-              : head.input(min(head.first_row() + index - (p_.taps - 1), head.end_row() - 1), channel, kRun);
-      for (int c = 0; c < kRun; ++c) inputs[c].push_back(run[c]);
-    }
+    const int window = kWarpTokens + p_.taps - 1;
+    const Vars<float> inputs = k_.variables<float>(kRun * window);  // [channel][row]
+    const auto load = [&](int from_state) {
+      for (int i = 0; i < window; ++i) {
+        const U32 index = offset + first_token + i;
+        const Vals<float> run =
+            i < from_state
+                ? head.input_or_history(index, channel, kRun)
+                : head.input(min(head.first_row() + index - (p_.taps - 1), head.end_row() - 1), channel, kRun);
+        for (int c = 0; c < kRun; ++c) inputs[c * window + i].set(run[c]);
+      }
+    };
+    // With no branch between them, the loads are in flight together.
+    k_.when(offset + first_token > 0, [&] { load(0); }, [&] { load(p_.taps - 1); });
     std::vector<Vals<float>> filters(kRun);
     for (int c = 0; c < kRun; ++c) filters[c] = head.filter(channel + c);
     for (int token = 0; token < kWarpTokens; ++token) {
       Vals<float> x(kRun);
-      for (int c = 0; c < kRun; ++c) x[c] = convolve(filters[c], slice(inputs[c], token, p_.taps));
+      for (int c = 0; c < kRun; ++c) x[c] = convolve(filters[c], read(slice(inputs, c * window + token, p_.taps)));
       if (unit_length) {
         const F32 factor = rsqrt(warp_sum(select(real, sum_of_squares(x), F32(0.0F))) + kDeltaNormEps);
         for (F32& v : x) v = v * factor;

@@ -1,6 +1,6 @@
 // A block goes through the chunks of one head of one sequence. Each warp has 16 elements of v, and works on the
 // transposes of chunk.h's equations: then each result, as C fragments, is the A operand of the next product, and the
-// state never leaves the registers. One more warp fetches the records.
+// state never leaves the registers.
 #include <bit>
 
 #include "gpu/kernels/common/ring.h"
@@ -10,7 +10,6 @@ namespace bitmill::gpu {
 namespace {
 
 constexpr int kRun = 4;
-constexpr int kWorkersBarrier = 1;
 
 /// Sixteen rows, as a C fragment for each eight columns.
 using Strip = std::vector<Vals<float>>;
@@ -25,8 +24,6 @@ Operand as_operand(const Strip& strip) {
   return a;
 }
 
-int workers(const DeltaProblem& p) { return p.value_dim / 16 * kWarpSize; }
-
 class Scan {
  public:
   Scan(KernelBuilder& k, const DeltaProblem& p)
@@ -37,27 +34,21 @@ class Scan {
         outputs_(k.shared<float>(2 * kChunkTokens * output_pitch_)),
         stages_(std::min(4, (k.target().shared_bytes_per_block - k.shared_bytes() - 256) / layout_.bytes)),
         records_(k.shared<uint8_t>(stages_ * layout_.bytes, 128)),
-        full_(Mbarrier::allocate(k, stages_)),
-        free_(Mbarrier::allocate(k, stages_)) {
-    k.when(k.thread_index() < stages_, [&] {
-      full_[k.thread_index()].init(fetch_arrivals(k.target()));
-      free_[k.thread_index()].init(workers(p) / kWarpSize);
-    });
+        landed_(Mbarrier::allocate(k, stages_)) {
+    k.when(k.thread_index() < stages_, [&] { landed_[k.thread_index()].init(fetch_arrivals(k.target())); });
     publish_barriers(k);
     k.sync_block();
   }
 
-  void fetch_records(const DeltaHead& head, Bytes first) const {
-    const RingCursor cursor(k_, stages_);
-    k_.loop(ceil_div(head.end_row() - head.first_row(), kChunkTokens), [&](U32 chunk) {
-      free_[cursor.stage()].await(cursor.parity() ^ 1);
-      fetch(k_, full_[cursor.stage()], records_ + cursor.stage() * layout_.bytes,
-            first + mul_wide(chunk, layout_.bytes), layout_.bytes);
-      cursor.advance();
-    });
-  }
-
-  void work(const DeltaHead& head) const {
+  void run(const DeltaHead& head, Bytes first_record) const {
+    const U32 chunks = ceil_div(head.end_row() - head.first_row(), kChunkTokens);
+    const auto fetch_record = [&](U32 chunk, U32 stage) {
+      k_.when((k_.warp() == 0) & (chunk < chunks), [&] {
+        fetch(k_, landed_[stage], records_ + stage * layout_.bytes, first_record + mul_wide(chunk, layout_.bytes),
+              layout_.bytes);
+      });
+    };
+    k_.loop(stages_, [&](U32 stage) { fetch_record(stage, stage); });
     const U32 own_state = (k_.warp() * 16 + k_.lane() / 4) * p_.key_dim + k_.lane() % 4 * 2;
     std::vector<int> offsets;
     for (int d = 0; d < p_.key_dim; d += 8) offsets.insert(offsets.end(), {d, d + 8 * p_.key_dim});
@@ -65,24 +56,23 @@ class Scan {
     for (const F32& v : head.old_state(own_state, offsets, 2)) state.push_back(k_.variable(v));
 
     const RingCursor cursor(k_, stages_);
-    k_.loop(head.first_row(), head.end_row(), kChunkTokens, [&](U32 first_row) {
-      const U32 row = first_row + k_.thread_index() / token_lanes();
+    k_.loop(chunks, [&](U32 chunk) {
+      const U32 row = head.first_row() + chunk * kChunkTokens + k_.thread_index() / token_lanes();
       const Vals<float> gate =
           own_runs([&](U32 at) { return (head.gate(min(row, head.end_row() - 1)) + at).load(kRun); });
-      const Ptr<float> outputs = outputs_ + first_row / kChunkTokens % 2 * (kChunkTokens * output_pitch_);
-      full_[cursor.stage()].await(cursor.parity());
+      const Ptr<float> outputs = outputs_ + chunk % 2 * (kChunkTokens * output_pitch_);
+      landed_[cursor.stage()].await(cursor.parity());
       advance(state, records_ + cursor.stage() * layout_.bytes, outputs);
-      k_.sync_warp();
-      k_.when(k_.lane() == 0, [&] { free_[cursor.stage()].arrive(); });
+      k_.sync_block();
+      fetch_record(chunk + stages_, cursor.stage());
       cursor.advance();
-      k_.sync_threads(kWorkersBarrier, workers(p_));
       write(head, row, outputs, gate);
     });
 
     for (int i = 0; i < std::ssize(offsets); ++i) {
       (head.new_state() + own_state + offsets[i]).store(read(slice(state, 2 * i, 2)));
     }
-    k_.loop(k_.thread_index(), p_.channels(), workers(p_), [&](U32 channel) {
+    k_.loop(k_.thread_index(), p_.channels(), k_.threads(), [&](U32 channel) {
       Vals<float> history(p_.taps - 1);
       for (int i = 0; i + 1 < p_.taps; ++i) {
         history[i] = head.input_or_history(head.end_row() - head.first_row() + i, channel, 1)[0];
@@ -151,7 +141,7 @@ class Scan {
   }
 
   // For the norm, a token's output lies across a few lanes in interleaved runs.
-  [[nodiscard]] int token_lanes() const { return workers(p_) / kChunkTokens; }
+  [[nodiscard]] int token_lanes() const { return k_.threads() / kChunkTokens; }
   [[nodiscard]] U32 run_start(int run) const {
     return (k_.thread_index() % token_lanes() + run * token_lanes()) * kRun;
   }
@@ -181,26 +171,19 @@ class Scan {
   Ptr<float> outputs_;  // two chunks' worth, so that one barrier a chunk is enough
   int stages_;
   Bytes records_;
-  Mbarrier full_;
-  Mbarrier free_;
+  Mbarrier landed_;
 };
 
 Kernel scan_chunks(const DeltaProblem& p, const Target& target) {
-  KernelBuilder k("scan_chunks", target, {workers(p) + kWarpSize});
+  KernelBuilder k("scan_chunks", target, {p.value_dim / 16 * kWarpSize});
   const Scan scan(k, p);
   const U32 sequence = k.block_index() / p.heads + k.scalar<uint32_t>("single_rows");
   const U32 head_index = k.block_index() % p.heads;
   const DeltaHead head(k, p, sequence, head_index);
   k.await_previous_kernel();
   k.release_next_kernel();
-  head.if_valid([&] {
-    k.when(
-        k.thread_index() < workers(p), [&] { scan.work(head); },
-        [&] {
-          scan.fetch_records(head,
-                             ChunkRecord(p).in_scratch(k, first_chunk(k, sequence, head.first_row()), head_index));
-        });
-  });
+  head.if_valid(
+      [&] { scan.run(head, ChunkRecord(p).in_scratch(k, first_chunk(k, sequence, head.first_row()), head_index)); });
   return k.finish();
 }
 

@@ -5,7 +5,7 @@
 namespace bitmill::gpu {
 namespace {
 
-constexpr int64_t kFewestChunkedRows = 24;
+constexpr int64_t kFewestChunkedRows = 16;
 
 F32 softplus(F32 x) {
   const F32 e = exp(-abs(x));

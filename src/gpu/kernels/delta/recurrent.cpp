@@ -49,19 +49,17 @@ class Recurrence {
     Vars<float> state;
     for (const F32& v : head.old_state(own_state, offsets, kRun)) state.push_back(k_.variable(v));
     const std::vector<Channel> channels = open_channels(head);
-    const Bool writes = (k_.warp() == 0) & (k_.lane() * kRun < p_.value_dim);
-    const U32 output = min(k_.lane() * kRun, p_.value_dim - kRun);
-    const Vals<float> norm = (k_.constant<float>("norm") + output).load(kRun);
+    const U32 from_last = k_.threads() - 1 - k_.thread_index();  // the last threads have the fewest channels
+    const U32 output = min(from_last, p_.value_dim - 1);
+    const F32 norm = (k_.constant<float>("norm") + output).load();
     k_.await_previous_kernel();
 
     // Each token's operands are fetched during the one before.
-    const Vars<float> gates = k_.variables<float>(2);
-    const Vars<float> output_gate = k_.variables<float>(kRun);
+    const Vars<float> gates = k_.variables<float>(3);
     const auto fetch = [&](U32 row) {
       for (const Channel& c : channels) c.inputs.back().set(head.input(row, c.index, 1)[0]);
       const auto [strength, decay] = head.load_gates(row);
-      assign(gates, {strength, decay});
-      assign(output_gate, (head.gate(row) + output).load(kRun));
+      assign(gates, {strength, decay, (head.gate(row) + output).load()});
     };
     fetch(head.first_row());
     k_.loop(head.first_row(), head.end_row(), 1, [&](U32 row) {
@@ -72,18 +70,15 @@ class Recurrence {
       }
       const F32 strength = activate(Activation::sigmoid, *gates[0]);
       const F32 decay = exp2(head.log_decay(*gates[1]));
-      Vals<float> gain = read(output_gate);
-      for (int i = 0; i < kRun; ++i) gain[i] = activate(Activation::silu, gain[i]) * norm[i];
-      k_.when(row + 1 < head.end_row(), [&] { fetch(row + 1); });
+      const F32 gain = activate(Activation::silu, *gates[2]) * norm;
+      fetch(min(row + 1, head.end_row() - 1));
       k_.sync_block();
       advance(state, strength, decay);
       k_.sync_block();
-      k_.when(k_.warp() == 0, [&] {
-        Vals<float> y = (output_ + output).load(kRun);
-        const F32 factor = head.output_factor(warp_sum(select(writes, sum_of_squares(y), F32(0.0F))));
-        for (int i = 0; i < kRun; ++i) y[i] = y[i] * factor * gain[i];
-        k_.when(writes, [&] { (head.y(row) + output).store(y); });
-      });
+      const Vals<float> some = (output_ + min(k_.lane() * kRun, p_.value_dim - kRun)).load(kRun);
+      const F32 squares = warp_sum(select(k_.lane() * kRun < p_.value_dim, sum_of_squares(some), F32(0.0F)));
+      const F32 y = (output_ + output).load() * head.output_factor(squares) * gain;
+      k_.when(from_last < p_.value_dim, [&] { (head.y(row) + output).store(y); });
     });
 
     for (int i = 0; i < std::ssize(offsets); ++i) {
@@ -126,31 +121,43 @@ class Recurrence {
     return channels;
   }
 
-  [[nodiscard]] Vals<float> own_columns(int first) const {
-    Vals<float> values;
-    for (int c = 0; c < p_.key_dim; c += layout_.lanes * kRun) {
-      for (const F32& v : (mixed_ + first_key() + (first + c)).load(kRun)) values.push_back(v);
-    }
-    return values;
+  /// This lane's columns from `column` on, of the q or k at `first`.
+  [[nodiscard]] Vals<float> own_run(int first, int column) const {
+    return (mixed_ + first_key() + (first + column * layout_.lanes)).load(kRun);
   }
 
   // With S the state before the token, the output is decay * S^T q + delta * (k . q), so no sum waits for another.
   void advance(const Vars<float>& state, F32 strength, F32 decay) const {
     const auto across = [&](F32 partial) { return warp_sum(partial, {.count = layout_.lanes}); };
-    const Vals<float> q = own_columns(0);
-    const Vals<float> key = own_columns(p_.key_dim);
-    const F32 q_factor = rsqrt(across(dot(q, q)) + kDeltaNormEps);
+    const auto row = [&](int r) { return read(slice(state, r * layout_.columns, layout_.columns)); };
+    Vals<float> key;
+    for (int c = 0; c < layout_.columns; c += kRun) std::ranges::copy(own_run(p_.key_dim, c), std::back_inserter(key));
+    Vals<float> outputs(layout_.rows);
+    F32 q_squares = 0.0F;
+    F32 overlap = 0.0F;
+    for (int c = 0; c < layout_.columns; c += kRun) {  // a run at a time, since there are no registers for all of q
+      const Vals<float> q = own_run(0, c);
+      for (int i = 0; i < kRun; ++i) {
+        q_squares = fma(q[i], q[i], q_squares);
+        overlap = fma(q[i], key[c + i], overlap);
+        for (int r = 0; r < layout_.rows; ++r) outputs[r] = fma(*state[r * layout_.columns + c + i], q[i], outputs[r]);
+      }
+    }
+    const F32 q_factor = rsqrt(across(q_squares) + kDeltaNormEps);
     const F32 key_factor = rsqrt(across(dot(key, key)) + kDeltaNormEps);
-    const F32 overlap = across(dot(q, key));
+    overlap = across(overlap);
+    Vals<float> deltas;
     for (int r = 0; r < layout_.rows; ++r) {
-      const Vars<float> row = slice(state, r * layout_.columns, layout_.columns);
-      const Vals<float> old = read(row);
       const F32 value = (mixed_ + first_value() + (2 * p_.key_dim + r * value_step())).load();
-      const F32 recalled = across(dot(old, key)) * (decay * key_factor);
-      const F32 delta = (value - recalled) * (strength * key_factor);
-      const F32 output = fma(across(dot(old, q)), decay, delta * overlap) * q_factor;
-      k_.when(first_key() == 0, [&] { (output_ + first_value() + r * value_step()).store(output); });
-      for (int c = 0; c < layout_.columns; ++c) row[c].set(fma(key[c], delta, old[c] * decay));
+      const F32 recalled = across(dot(row(r), key)) * (decay * key_factor);
+      deltas.push_back((value - recalled) * (strength * key_factor));
+      outputs[r] = fma(across(outputs[r]), decay, deltas[r] * overlap) * q_factor;
+    }
+    k_.when(first_key() == 0, [&] {
+      for (int r = 0; r < layout_.rows; ++r) (output_ + first_value() + r * value_step()).store(outputs[r]);
+    });
+    for (int i = 0; i < std::ssize(state); ++i) {
+      state[i].set(fma(key[i % layout_.columns], deltas[i / layout_.columns], *state[i] * decay));
     }
   }
 
@@ -169,7 +176,6 @@ Kernel recurrent_delta(const DeltaProblem& p, const Target& target) {
     const DeltaHead head(k, p, index / p.heads, index % p.heads);
     head.if_valid([&] { recurrence.run(head); });
   });
-  k.await_previous_kernel();
   claim_half_of_sm(k);
   return k.finish();
 }
@@ -180,6 +186,7 @@ void launch_recurrent_delta(const DeltaProblem& problem, int64_t sequences, Args
   const int64_t heads = sequences * problem.heads;
   const int64_t blocks = plan.target().is_hopper() ? std::max<int64_t>(heads, plan.target().sm_count) : heads;
   plan.launch(recurrent_delta, problem, {blocks}, args.integer("sequences", sequences));
+  if (heads < blocks) plan.note_idle_blocks();
 }
 
 }  // namespace bitmill::gpu

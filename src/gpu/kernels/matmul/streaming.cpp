@@ -32,6 +32,7 @@ struct Problem {
   Experts experts = Experts::none;
   int slots = 1;
   bool ids_settled = false;
+  bool exclusive = false;
 
   auto operator<=>(const Problem&) const = default;
 };
@@ -296,7 +297,7 @@ Kernel streaming_matmul(const Problem& p, const Target& target) {
   const Bytes shared = k.shared<uint8_t>(bytes, 128);
   if (p.experts != Experts::stacked) k.release_next_kernel();
   in_own_part(k, p.parts, [&](const OwnPart& own) { PartProgram(k, p, own, shared).run(); });
-  claim_half_of_sm(k);
+  claim_half_of_sm(k, p.exclusive);
   return k.finish();
 }
 
@@ -329,6 +330,7 @@ bool lower_streaming(const Matmul& op, std::span<const Segment> segments, Plan& 
   p.parts = make_parts(segments, p.experts == Experts::stacked ? p.slots : 1, plan.target().sm_count, args);
   if (!choose_stages(p, plan.target())) return false;
   const int blocks = total_blocks(p.parts);
+  p.exclusive = plan.follows_idle_blocks() && blocks == plan.target().sm_count;
   plan.launch(streaming_matmul, std::move(p), {blocks, op.expert_ids ? op.expert_ids.rows : op.x.rows},
               std::move(args));
   if (op.expert_ids && !op.expert_mix) plan.note_settled(op.expert_ids);

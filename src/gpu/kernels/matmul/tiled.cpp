@@ -337,11 +337,13 @@ Kernel tiled_matmul(const Problem& p, const Target& target) {
   const int threads = kConsumers + (trades_registers ? 4 : 2) * kWarpSize;
   KernelBuilder k("tiled_matmul", target, {threads, target.is_hopper() && p.in_chain ? kChainBlocksPerSm : 1});
 
-  // The two rings get about the same reach along K.
+  // The two rings get about the same reach along K; in a chain the weights, which come from memory, get more.
   const int room = (p.in_chain ? chain_shared_bytes(target) : target.shared_bytes_per_block) - 1024;
   const int x_bytes = p.pieces_a_stage() * p.piece_bytes();
   const int w_bytes = p.job_tiles() * p.layout.bytes();
-  const int w_stages = std::clamp(room / (w_bytes + p.pieces_a_tile() * p.piece_bytes()), 2, 8);
+  const int even_stages = room / (w_bytes + p.pieces_a_tile() * p.piece_bytes());
+  const int w_stages =
+      std::clamp(p.in_chain ? std::min(even_stages + 1, (room - 2 * x_bytes) / w_bytes) : even_stages, 2, 8);
   TiledProgram program(k, p, std::min(16, (room - w_stages * w_bytes) / x_bytes), w_stages);
   publish_barriers(k);
   k.sync_block();

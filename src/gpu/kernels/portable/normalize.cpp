@@ -22,6 +22,10 @@ Kernel norm(const NormProblem& p, const Target& target) {
   const auto operand = [&](const char* name, TensorKind kind) { return TensorRef(k, name, kind).row(row.index()); };
   k.await_previous_kernel();
 
+  // Where the registers allow, the weights are fetched beside x. A decode step finds them in no cache.
+  const bool holds_weights =
+      p.weight && p.shape.fits_registers() && p.shape.runs * p.shape.run <= 16 && !p.addend_scale;
+  const Vals<float> held = holds_weights ? row.load({k, "weight", p.weight}, 0) : Vals<float>();
   const RowSweep::Values input = row.remember([&](U32 start) {
     Vals<float> s = row.load(operand("x", p.x), start);
     if (!p.addend) return s;
@@ -59,7 +63,7 @@ Kernel norm(const NormProblem& p, const Target& target) {
       const auto vector = [&](const char* name, TensorKind kind, float absent) {
         return kind ? (TensorRef(k, name, kind) + column).load(run) : Vals<float>(run, absent);
       };
-      const Vals<float> weight = vector("weight", p.weight, 1);
+      const Vals<float> weight = holds_weights ? slice(held, first, run) : vector("weight", p.weight, 1);
       const Vals<float> bias = vector("bias", p.bias, 0);
       Vals<float> y = center(slice(s, first, run));
       for (int i = 0; i < run; ++i) y[i] = fma(y[i] * scale, weight[i], bias[i]);
