@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "backends/sim/sim_device.h"
+#include "ops/issued.h"
 #include "selftest/rig.h"
 
 namespace bitmill::selftest {
@@ -30,14 +31,10 @@ LaunchCounts count_matmul(const Format& format, int64_t rows, int64_t outputs, i
   return launches.at(0);
 }
 
-/// Of one lane. Copies to and from variables, and the marks of a scope, are no instructions. An Apple GPU has no byte
-/// permutation: it takes a shift, a mask and an or.
-double instructions(const LaunchCounts& counts) {
-  constexpr std::array kFree{IrOp::read, IrOp::assign, IrOp::bitcast, IrOp::begin_loop, IrOp::end_if};
-  int64_t total = 0;
-  for (const auto& [op, count] : counts.instructions)
-    total += std::ranges::count(kFree, op) > 0 ? 0 : op == IrOp::permute ? 3 * count : count;
-  return static_cast<double>(total);
+/// An Apple GPU has no byte permutation: it takes a shift, a mask and an or.
+double instructions(LaunchCounts counts) {
+  counts.instructions[IrOp::permute] *= 3;
+  return static_cast<double>(issued(counts));
 }
 
 using Span = std::pair<uint64_t, uint64_t>;  // from the first address up to the second
