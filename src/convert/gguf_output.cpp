@@ -89,6 +89,7 @@ Summary write_gguf(const Checkpoint& checkpoint, const Job& job) {
   file.write(0, std::exchange(contents.keys, {}).header(contents.tensors, size));
   file.resize(size);
   Summary summary = write_tensors(checkpoint, contents.tensors, file, job);
+  file.flush();
   file.publish(path);
   return summary;
 }

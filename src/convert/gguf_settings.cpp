@@ -5,7 +5,6 @@
 
 #include "base/error.h"
 #include "convert/outputs.h"
-#include "models/blocks.h"
 
 namespace bitmill::convert {
 namespace {
@@ -19,7 +18,7 @@ class SettingsWriter {
 
   void write(std::vector<PlannedTensor>& tensors) {
     if (source_.inventory.attentions.empty()) source_.refuse("it has no attention layer");
-    check_activation();
+    if (const auto activation = source_.unusual_activation()) source_.refuse("there is no key for " + *activation);
     count("block_count", source_.inventory.layers);
     count("context_length", context());
     count("embedding_length", source_.network.hidden);
@@ -46,15 +45,6 @@ class SettingsWriter {
   void by_layer(std::string_view name, const std::vector<int64_t>& values) {
     if (std::ranges::count(values, values[0]) == std::ssize(values)) return count(name, values[0]);
     keys_.set(key(name), std::vector<int32_t>(values.begin(), values.end()));
-  }
-
-  void check_activation() const {
-    const char* name = is_gemma() ? "hidden_activation" : kind_ == Kind::gpt2 ? "activation_function" : "hidden_act";
-    const Activation fixed = kind_ == Kind::bert                 ? Activation::gelu_erf
-                             : is_gemma() || kind_ == Kind::gpt2 ? Activation::gelu_tanh
-                                                                 : Activation::silu;
-    if (read_activation(settings_, name, fixed) == fixed) return;
-    source_.refuse(fmt::format("there is no key for {} '{}'", name, *settings_.string({"", name})));
   }
 
   /// Only Gemma's architectures have a window. Within it, a model with one computes the same as a model without.

@@ -293,37 +293,14 @@ class TokenizerWriter {
   std::vector<int32_t> types_;
 };
 
-bool has_file(const Checkpoint& checkpoint, const char* name) {
-  std::error_code ignored;
-  return exists(checkpoint.folder() / name, ignored);
-}
-
 }  // namespace
 
 void add_tokenizer(const Source& source, GgufKeys& keys) {
-  const auto names = {"tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt"};
-  if (std::ranges::any_of(names, [&](const char* name) { return has_file(source.checkpoint, name); })) {
+  if (source.has_tokenizer_files()) {
     return reading_json("tokenizer.json", [&] { TokenizerWriter(source, keys).write(); });
   }
   source.job.note("the model has no tokenizer, so the file takes only token ids");
   keys.set("tokenizer.ggml.model", "none");
-}
-
-void add_chat_settings(const Checkpoint& checkpoint, GgufKeys& keys) {
-  std::vector<std::string> others;
-  for (const auto& [name, source] : read_chat_templates(checkpoint)) {
-    keys.set("tokenizer.chat_template" + (name == "default" ? "" : "." + others.emplace_back(name)), source);
-  }
-  if (!others.empty()) keys.set("tokenizer.chat_templates", others);
-
-  if (!has_file(checkpoint, "generation_config.json")) return;
-  const Json config = read_json_file(checkpoint.folder() / "generation_config.json");
-  for (const SamplingKey& key : kSamplingKeys) {
-    if (!config.contains(key.json) || !config[key.json].is_number()) continue;
-    const double value = std::clamp(config[key.json].get<double>(), -1.0, 1e9);
-    key.whole ? keys.set(key.gguf, static_cast<int32_t>(value)) : keys.set(key.gguf, static_cast<float>(value));
-  }
-  if (config.contains("do_sample") && config["do_sample"] == false) keys.set(kSamplingKeys[0].gguf, 0.0F);
 }
 
 }  // namespace bitmill::convert

@@ -193,6 +193,28 @@ void state_gpt2(const Source& source, Json& config) {
                  {"layer_norm_epsilon", tidy(source.layer_norm_eps())}});
 }
 
+/// The folder says these, and bitmill follows them, so they are no reason to refuse it.
+void note_what_mlx_lm_ignores(const Source& source, const Json& config) {
+  const Kind kind = source.family.kind;
+  const auto ignored = [&](std::string_view setting) {
+    source.job.note(fmt::format("mlx-lm ignores this model's {}, and will compute other logits", setting));
+  };
+  if (const auto activation = source.unusual_activation()) ignored(*activation);
+  if (kind == Kind::gemma3 && source.network.logit_cap > 0) ignored("final_logit_softcapping");
+  const auto rescaled = [](const Inventory::Attention& layer) {
+    return layer.scale && std::abs(*layer.scale * std::sqrt(layer.dim) - 1) > 1e-5;
+  };
+  if (kind == Kind::gpt2 && std::ranges::any_of(source.inventory.attentions, rescaled)) ignored("attention scale");
+  if (kind != Kind::llama && kind != Kind::qwen) return;
+  const bool has_experts = source.experts() > 0;
+  if (has_experts && !config.value("rope_scaling", Json()).is_null()) ignored("rope_scaling");
+  const int64_t window = source.network.window();
+  const bool listed = kind == Kind::llama && !has_experts && !config.value("layer_types", Json()).is_null();
+  if (window > 0 && window < source.network.context && !listed) {
+    ignored(fmt::format("sliding_window of {} tokens", window));
+  }
+}
+
 Json quantization_of(const Target& target, const std::vector<PlannedTensor>& tensors) {
   const auto scheme = [&](int group) { return Json{{"group_size", group}, {"bits", target.bits}, {"mode", "affine"}}; };
   Json quantization = scheme(target.group);
@@ -216,6 +238,7 @@ std::string mlx_config(const Source& source, const std::vector<PlannedTensor>& t
     config["vocab_size"] = source.network.vocab;
     config["tie_word_embeddings"] = !source.has("output.weight");
     source.family.kind == Kind::gpt2 ? state_gpt2(source, config) : state_decoder(source, config);
+    note_what_mlx_lm_ignores(source, config);
     config["quantization"] = config["quantization_config"] = quantization_of(source.job.target, tensors);
     text = config.dump(2) + "\n";
   });

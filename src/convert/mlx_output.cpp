@@ -79,6 +79,7 @@ void add_text_files(const Source& source, StagedFolder& folder) {
     for (const auto& [name, text] : text_files_of_gguf(source)) folder.add(name).write(0, text);
     return;
   }
+  if (!source.has_tokenizer_files()) source.job.note("the model has no tokenizer, so the folder takes only token ids");
   for (const char* name : kCopiedFiles) {
     const std::filesystem::path path = source.checkpoint.folder() / name;
     if (std::error_code ignored; exists(path, ignored)) folder.add(name).write(0, MappedFile(path).text());

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "base/error.h"
+#include "models/blocks.h"
 
 namespace bitmill::convert {
 namespace {
@@ -104,6 +105,17 @@ double Source::layer_norm_eps() const {
   return settings.real(key).value_or(is_bert ? 1e-12 : 1e-5);
 }
 
+std::optional<std::string> Source::unusual_activation() const {
+  const bool is_gemma = family.kind == Kind::gemma3 || family.kind == Kind::gemma4;
+  const bool is_gpt2 = family.kind == Kind::gpt2;
+  const char* key = is_gemma ? "hidden_activation" : is_gpt2 ? "activation_function" : "hidden_act";
+  const Activation usual = family.kind == Kind::bert ? Activation::gelu_erf
+                           : is_gemma || is_gpt2     ? Activation::gelu_tanh
+                                                     : Activation::silu;
+  if (read_activation(settings, key, usual) == usual) return {};
+  return fmt::format("{} '{}'", key, *settings.string({"", key}));
+}
+
 const Inventory::Attention* Source::attention(bool sliding) const {
   const auto found =
       std::ranges::find(inventory.attentions, sliding, [](const auto& layer) { return layer.window > 0; });
@@ -130,6 +142,12 @@ std::optional<int64_t> Source::global_period() const {
     if (local[i] == ((i + 1) % period == 0)) return {};
   }
   return period;
+}
+
+bool Source::has_tokenizer_files() const {
+  const auto names = {"tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt"};
+  std::error_code ignored;
+  return std::ranges::any_of(names, [&](const char* name) { return exists(checkpoint.folder() / name, ignored); });
 }
 
 void Source::refuse(const std::string& reason) const {

@@ -40,6 +40,8 @@ class Source {
   [[nodiscard]] int64_t expert_width() const { return find("ffn_up_exps.weight")->shape[1]; }
   [[nodiscard]] int64_t experts_used() const;
   [[nodiscard]] double layer_norm_eps() const;
+  /// "KEY 'VALUE'", if the config names another activation than the family's usual one.
+  [[nodiscard]] std::optional<std::string> unusual_activation() const;
   /// Of the sliding or the global layers. Null if there are none.
   [[nodiscard]] const Inventory::Attention* attention(bool sliding) const;
   [[nodiscard]] const Inventory::Rotary* rotary(bool sliding) const;
@@ -47,6 +49,9 @@ class Source {
   [[nodiscard]] std::vector<bool> local_layers() const;
   /// N, if every Nth layer is global and no other.
   [[nodiscard]] std::optional<int64_t> global_period() const;
+
+  /// Whether the model's folder has a tokenizer's files, in any form.
+  [[nodiscard]] bool has_tokenizer_files() const;
 
   /// Throws "PATH cannot be written as GGUF: REASON".
   [[noreturn]] void refuse(const std::string& reason) const;

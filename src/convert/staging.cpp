@@ -76,7 +76,6 @@ void StagedFile::flush() const {
 }
 
 void StagedFile::publish(const fs::path& path) {
-  flush();
   if (hidden_.empty()) {
     const auto link_as = [&](const fs::path& name) {
       return linkat(AT_FDCWD, handle().c_str(), AT_FDCWD, name.c_str(), AT_SYMLINK_FOLLOW) == 0;
@@ -121,7 +120,7 @@ StagedFile& StagedFolder::add(const std::string& name) {
 }
 
 void StagedFolder::publish() {
-  for (const StagedFile& file : files_) file.flush();  // the slow part, before anything has a name
+  for (const StagedFile& file : files_) file.flush();
   const fs::path folder = exists_ ? path_ : hidden_name_in(path_.parent_path());
   std::error_code error;
   size_t done = 0;

@@ -28,7 +28,8 @@ class StagedFile {
   void write(int64_t offset, std::string_view bytes) const;
   /// Waits until the disk has it all.
   void flush() const;
-  /// Gives it its name, in place of any file of that name.
+  /// Gives it its name, in place of any file of that name. Flush it first, or a crash may leave the name without the
+  /// bytes.
   void publish(const std::filesystem::path& path);
 
  private:
@@ -49,7 +50,8 @@ class StagedFolder {
   explicit StagedFolder(const std::filesystem::path& path, Naming naming = Naming::none_if_possible);
 
   StagedFile& add(const std::string& name);
-  /// A new folder appears at once. An empty one gets its files in the order of `add`.
+  /// A new folder appears at once. An empty one gets its files in the order of `add`. All are flushed before the first
+  /// has a name, which keeps short the moment in which a kill would leave some of them.
   void publish();
 
  private:

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from functools import cache
 
+import gguf
 import mlx.core as mx
 import mlx_lm
 import numpy as np
@@ -37,7 +38,10 @@ MODELS = {name: (config, randomize) for name, config in PLAIN.items()}
 MODELS |= {name: (config, tiny_gemma.randomize_gemma) for name, config in tiny_gemma.CONFIGS.items()}
 MODELS |= {name: (tiny_qwen3_5.CONFIGS[name], tiny_qwen3_5.randomize_qwen) for name in ("qwen3_5", "qwen3_5_moe")}
 every_family = pytest.mark.parametrize("family", MODELS)
-needs_llama_debug = pytest.mark.skipif(not shutil.which("llama-debug"), reason="needs llama.cpp's llama-debug on PATH")
+needs_llama_tools = pytest.mark.skipif(
+    not (shutil.which("llama-debug") and shutil.which("llama-quantize")),
+    reason="needs llama.cpp's llama-debug and llama-quantize on PATH",
+)
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +85,12 @@ def mlx_logits(folder):
     return np.array(model(mx.array([IDS]))[0].astype(mx.float32))
 
 
+def last_logits_in_llama_cpp(file):
+    command = ["llama-debug", "-m", file, "-p", PROMPT, "-t", "1", "-fa", "off", "-ctk", "f32", "-ctv", "f32"]
+    subprocess.run([*command, "--save-logits", "--logits-output-dir", file.parent], check=True)
+    return np.fromfile(file.with_name(f"llamacpp-{file.stem}.bin"), np.float32)
+
+
 def edited(model, folder, **changes):
     shutil.copytree(model, folder)
     (folder / "config.json").write_text(json.dumps(json.loads((model / "config.json").read_text()) | changes))
@@ -102,24 +112,54 @@ def test_tensors_are_where_the_gguf_package_puts_them(bitmill, source, tmp_path,
         np.testing.assert_array_equal(actual[name], array, name)
 
 
-@needs_llama_debug
+@needs_llama_tools
 @every_family
 def test_gguf_in_llama_cpp(bitmill, source, tmp_path, family):
     file = quantized(bitmill, source(family), tmp_path / "f32.gguf", "F32")
-    command = ["llama-debug", "-m", file, "-p", PROMPT, "-t", "1", "-fa", "off", "-ctk", "f32", "-ctv", "f32"]
-    subprocess.run([*command, "--save-logits", "--logits-output-dir", tmp_path], check=True)
-    last = np.fromfile(tmp_path / "llamacpp-f32.bin", np.float32)
+    last = last_logits_in_llama_cpp(file)
     assert errors(last, our_logits(bitmill, source(family))[-1]) < 5e-3  # its GELU is a table in f16
+
+
+@needs_llama_tools
+@every_family
+def test_a_mix_in_llama_cpp(bitmill, source, tmp_path, family):
+    """It aborts on a quantized tensor that it does not only multiply by."""
+    floats = quantized(bitmill, source(family), tmp_path / "f32.gguf", "F32")
+    subprocess.run(["llama-quantize", floats, tmp_path / "peer.gguf", "Q5_K_M", "1"], check=True)
+    file = quantized(bitmill, source(family), tmp_path / "ours.gguf", "Q5_K_M")
+    ours, peer = ({t.name: t.tensor_type for t in gguf.GGUFReader(f).tensors} for f in (file, tmp_path / "peer.gguf"))
+    assert ours == peer
+    # It rounds the activations to 8 bits.
+    assert errors(last_logits_in_llama_cpp(file), our_logits(bitmill, file)[-1]) < 5e-2
 
 
 @every_family
 def test_mlx(bitmill, source, tmp_path, family):
-    folder = quantized(bitmill, source(family), tmp_path / "mlx", "mlx-8")
+    folder = tmp_path / "mlx"
+    assert bitmill.run("quantize", source(family), folder, "--format", "mlx-8").stderr.startswith(b"wrote ")  # no note
     ours = our_logits(bitmill, folder)
     # The median, since rounding may settle a router's near tie the other way.
     assert 1e-3 < np.median(errors(ours, our_logits(bitmill, source(family)))) < 5e-2
     # mlx-lm rounds the factor of Gemma 3's embedding to bf16.
     assert errors(mlx_logits(folder), ours).max() < (5e-3 if family == "gemma3" else 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "setting"),
+    [
+        ("llama", {"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ("mistral", {"sliding_window": 4}, "sliding_window of 4"),
+        ("mixtral", {"rope_scaling": LINEAR}, "rope_scaling"),
+        ("qwen3_moe", {"rope_scaling": YARN}, "rope_scaling"),
+        ("gemma3", {"final_logit_softcapping": 1.0}, "final_logit_softcapping"),
+        ("gpt2", {"scale_attn_weights": False}, "attention scale"),
+    ],
+)
+def test_what_mlx_lm_ignores_gets_a_note(bitmill, source, tmp_path, family, changes, setting):
+    model, folder = edited(source(family), tmp_path / "hf", **changes), tmp_path / "mlx"
+    notes = bitmill.run("quantize", model, folder, "--format", "mlx-8").stderr.decode()
+    assert f"note: mlx-lm ignores this model's {setting}" in notes
+    assert errors(mlx_logits(folder), our_logits(bitmill, folder)).max() > 1e-2  # or the note is out of date
 
 
 @pytest.mark.parametrize("family", [*PLAIN, "gemma3"])

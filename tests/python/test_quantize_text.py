@@ -160,6 +160,16 @@ def test_tokens_without_a_row(bitmill, tmp_path):
     assert "its embedding only" in bitmill.error("quantize", folder, tmp_path / "out", "--format", "Q8_0")
 
 
+@pytest.mark.parametrize("kind", ["Q8_0", "mlx-4"])
+def test_no_tokenizer(bitmill, tmp_path, kind):
+    folder = write_model(tmp_path / "hf", 32)
+    for path in folder.glob("tokenizer*"):
+        path.unlink()
+    result = bitmill.run("quantize", folder, tmp_path / "out", "--format", kind)
+    assert result.returncode == 0
+    assert b"note: the model has no tokenizer" in result.stderr
+
+
 def test_templates_end_tokens_and_sampling(bitmill, tmp_path):
     tokenizer = byte_level("llama-bpe")
     templates = {"default": "{{ bos_token }}plain", "tool_use": "tools{{ eos_token }}"}
