@@ -7,6 +7,8 @@ import mlx.core as mx
 import mlx_lm
 import numpy as np
 
+mx.disable_compile()  # on a CPU, each fused function costs a run of the C++ compiler
+
 MIXTRAL_ROLES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
 

@@ -127,15 +127,15 @@ class Oracle:
         return self.model(torch.tensor([ids]), output_router_logits=True).router_logits
 
     @torch.no_grad()
-    def first_near_tie(self, ids):
-        """The first position at which a router almost picks another expert, or None."""
+    def near_ties(self, ids):
+        """The positions at which a router almost picks another expert."""
         used = getattr(self.model.config, self.USED_EXPERTS, None)
         if used is None:
-            return None
+            return []
         scores = torch.stack(self.router_scores(ids))
         ranked = scores.sort(descending=True).values
         close = ((ranked[..., used - 1] - ranked[..., used]) < 0.12 * scores.std()).any(dim=0)
-        return int(close.nonzero()[0]) if close.any() else None
+        return close.nonzero().flatten().tolist()
 
     @cache  # noqa: B019
     def example(self):
@@ -143,8 +143,9 @@ class Oracle:
         random = np.random.default_rng(1)
         ids = random.integers(VOCAB, size=LENGTH).tolist()
         for _ in range(2000):
-            position = self.first_near_tie(ids)
-            if position is None:
+            positions = self.near_ties(ids)
+            if not positions:
                 return ids, self.logits(ids)
-            ids[position] = int(random.integers(VOCAB))
+            for position in positions:
+                ids[position] = int(random.integers(VOCAB))
         raise AssertionError("the routers tie on every token")

@@ -100,7 +100,7 @@ def fuse_experts(weights):
 
 
 class GgufLayout:
-    """What conversion does to each tensor. Reordering is done on the numbers of the elements, so that it can be undone."""
+    """What conversion does to each tensor. It reorders the numbers of the elements, so that it can be undone."""
 
     def __init__(self, config, weights, merged):
         self.config = config
