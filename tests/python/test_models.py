@@ -85,6 +85,7 @@ def test_a_run_repeats_bit_for_bit(bitmill, zoo, device):
         ("qwen2", "Q8_0", {"rope_scaling": YARN}),
         ("qwen2", "hf", {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}}),
         ("mistral", "hf", {"sliding_window": 9}),
+        ("mistral", "mlx", {"sliding_window": 9}),
         ("mistral", "Q4_0", {}),
         ("mixtral", "hf", {"sliding_window": 17}),
         ("qwen2", "hf", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
@@ -97,6 +98,7 @@ def test_a_run_repeats_bit_for_bit(bitmill, zoo, device):
 def test_settings(bitmill, tmp_path, family, kind, changes):
     example = make_example(tmp_path, family, kind, **changes)
     example.check(bitmill, "ref")
+    example.check(bitmill, "ref", "--chunk", 1)
     example.check(bitmill, "cpu", "--chunk", 11)
 
 
@@ -141,8 +143,8 @@ def test_gguf_with_llama3_divisors_in_shards(bitmill, tmp_path):
     plain = config["rope_theta"] ** -np.linspace(0, 1, 16, endpoint=False)
     divisors = (plain / oracle.model.model.rotary_emb.inv_freq.numpy()).astype(np.float32)
     tensors = gguf_tensors(config, read_weights(source)) | {"rope_freqs.weight": divisors}
-    write_gguf(tmp_path / "model.gguf", config, tensors, "F32", split_max_tensors=8)
-    Example(tmp_path / "model-00002-of-00003.gguf", oracle).check(bitmill, "ref")
+    write_gguf(tmp_path / "mon modèle.gguf", config, tensors, "F32", split_max_tensors=8)
+    Example(tmp_path / "mon modèle-00002-of-00003.gguf", oracle).check(bitmill, "ref")
 
 
 def test_old_mixtral_gguf_with_a_tensor_for_each_expert(bitmill, zoo, tmp_path):

@@ -2,9 +2,12 @@
 
 import copy
 import json
+import os
+from pathlib import Path
 
 import pytest
 import vocabularies as v
+from llama_cpp_tools import needs_llama_cpp
 from tokenizers import AddedToken, decoders
 from transformers import PreTrainedTokenizerFast
 from vocabularies import BOS, EOS, TURN, outside_files
@@ -90,12 +93,12 @@ def assert_same_prompt(bitmill, model, oracle, path, request):
     expected = expected_prompt(oracle, path.read_text(), request)
     actual = render(bitmill, model, request, "--template", path)
     if actual != expected:  # a template may print the date, and midnight may have passed
-        assert actual == expected_prompt(oracle, path.read_text(), request), request
+        assert actual == expected_prompt(oracle, path.read_text(), request), (path.name, request)
     return actual
 
 
-@pytest.mark.parametrize("path", outside_files("templates/*.jinja"))
-def test_published_template(bitmill, model, oracle, path):
+def assert_same_prompts(bitmill, model, oracle, path):
+    """Returns them."""
     requests = [
         {"messages": system + messages, "tools": tools}
         for messages in CONVERSATIONS.values()
@@ -107,7 +110,19 @@ def test_published_template(bitmill, model, oracle, path):
         for name in ("turns", "two calls")
         for thinking in (True, False)
     ]
-    assert any([assert_same_prompt(bitmill, model, oracle, path, request) for request in requests])  # noqa: C419
+    return [assert_same_prompt(bitmill, model, oracle, path, request) for request in requests]
+
+
+@pytest.mark.parametrize("path", outside_files("templates/*.jinja"))
+def test_published_template(bitmill, model, oracle, path):
+    assert any(assert_same_prompts(bitmill, model, oracle, path))
+
+
+@needs_llama_cpp
+def test_every_template_in_llama_cpps_source(bitmill, model, oracle):
+    paths = Path(os.environ["LLAMA_CPP_SOURCE"]).glob("models/templates/*.jinja")
+    prompts = [prompt for path in paths for prompt in assert_same_prompts(bitmill, model, oracle, path)]
+    assert prompts.count(None) < len(prompts) / 2
 
 
 # The variables of the cases below.
@@ -205,6 +220,16 @@ def test_where_the_template_and_its_tokens_come_from(bitmill, tmp_path):
     assert prompts(folder) == ["plain" + BOS, TURN]
     (folder / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfone\r\n{% if true %}\r\ntwo{% endif %}\r\n")
     assert prompts(folder) == ["one\ntwo"] * 2
+
+
+def test_a_request_and_a_template_with_byte_order_marks_crlf_and_odd_paths(bitmill, model, oracle, tmp_path):
+    source, request = "{% for m in messages %}\n{{ m.content }}\n{% endfor %}\nend\n", {"messages": [SYSTEM, USER]}
+    files = {tmp_path / "ma requête.json": json.dumps(request, indent=1), tmp_path / "mon modèle.jinja": source}
+    for path, text in files.items():
+        path.write_text(text, encoding="utf-8-sig", newline="\r\n")
+    request_file, source_file = files
+    actual = bitmill("template", model, "--request", request_file, "--template", source_file)
+    assert actual == expected_prompt(oracle, source, request)
 
 
 @pytest.mark.parametrize("source", ["{{ bos_token }}hello", "hello"])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import struct
 import subprocess
 from pathlib import Path
 
@@ -175,9 +176,9 @@ def test_a_megabyte_of_one_character_takes_little_time(bitmill, tmp_path, style)
 
 
 def stored_cases(path):
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    separator = "\n__ggml_vocab_test__\n"  # which may or may not follow the last case
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(separator).split(separator)
     lines = path.with_suffix(".gguf.out").read_text().splitlines()
-    assert texts
     return [(text, [int(id) for id in line.split()]) for text, line in zip(texts, lines, strict=True)]
 
 
@@ -187,16 +188,23 @@ def test_llama_cpp_vocabulary(bitmill, path):
         assert tokenize(bitmill, path, text, "--no-special") == ids, text
 
 
+def without_nfc(path, copy):
+    """A vocabulary file, with a key in front of its others that turns NFC off."""
+    data, name = path.read_bytes(), b"tokenizer.ggml.normalizer.nfc"
+    (count,) = struct.unpack_from("<Q", data, 16)
+    copy.write_bytes(data[:16] + struct.pack(f"<QQ{len(name)}sI?", count + 1, len(name), name, 7, False) + data[24:])
+    return copy
+
+
 @needs_llama_cpp
-def test_every_vocabulary_in_llama_cpps_source(bitmill):
+def test_every_vocabulary_in_llama_cpps_source(bitmill, tmp_path):
     """Its Qwen3.5 file does not declare the NFC of that model's tokenizer.json, and its ids are those without it."""
     paths = [out.with_suffix("") for out in Path(os.environ["LLAMA_CPP_SOURCE"]).glob("models/*.gguf.out")]
     assert paths
     for path in paths:
+        model = without_nfc(path, tmp_path / "v.gguf") if "qwen35" in path.name else path
         for text, ids in stored_cases(path):
-            composed = normalizers.NFC().normalize_str(text) if "qwen35" in path.name else text
-            expected = ids if composed == text else llama_cpp_ids(path, composed)
-            assert tokenize(bitmill, path, text, "--no-special") == expected, (path.name, text)
+            assert tokenize(bitmill, model, text, "--no-special") == ids, (path.name, text)
 
 
 def llama_cpp_ids(path, text):
@@ -212,6 +220,8 @@ def llama_cpp_ids(path, text):
 def test_pre_tokenizers_that_only_llama_cpp_defines(bitmill, tmp_path, name):
     path = write_vocabulary(tmp_path / "v.gguf", gguf_keys(v.byte_level("gpt-2"), "gpt2", pre=name))
     for text in (*v.PROSE, v.jumble(0)):
+        if name == "deepseek-llm":  # its ranges hold these spaces, which llama.cpp replaces before it matches
+            text = text.translate(dict.fromkeys((0x2003, 0x2028, 0x3000)))
         assert tokenize(bitmill, path, text, "--no-special") == llama_cpp_ids(path, text), text[:60]
 
 

@@ -143,7 +143,8 @@ def write_vocabulary(path, keys, chat_template=None):
     """A GGUF file with no tensors. `keys` are those under tokenizer.ggml."""
     writer = gguf.GGUFWriter(path, "llama")
     for name, value in keys.items():
-        writer.add_key_value(f"tokenizer.ggml.{name}", value, gguf.GGUFValueType.get_type(value))
+        kind = gguf.GGUFValueType.UINT32 if name.endswith("_token_id") else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(f"tokenizer.ggml.{name}", value, kind)
     if chat_template:
         writer.add_chat_template(chat_template)
     writer.write_header_to_file()
