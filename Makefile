@@ -4,6 +4,9 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue? Answer in two sentences.
 export BITMILL_VENV ?= $(HOME)/.cache/bitmill/venv
 export PROMPT
+# Without cached bytecode, every process that imports PyTorch and transformers compiles them again.
+export PYTHONPYCACHEPREFIX ?= $(HOME)/.cache/bitmill/bytecode
+unexport PYTHONDONTWRITEBYTECODE
 WITH_PYTHON = -DBITMILL_PYTHON=ON -DPython_EXECUTABLE="$(BITMILL_VENV)/bin/python"
 
 .PHONY: all run test packages sanitize races arm metal fuzz lint clean
