@@ -1,6 +1,7 @@
 // From a GGUF file's keys to tokenizer.json and the files around it, with the steps that the reader would take.
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -79,19 +80,16 @@ Json post_processor(const TokenizerSpec& spec) {
 /// Every way to join two tokens into a third, the highest score first. Of equal scores SentencePiece takes the leftmost
 /// pair, so a run of spaces grows from its start: the longer left part comes first.
 std::vector<MergeRule> merges_of_scores(const Vocabulary& vocabulary, const std::vector<double>& scores) {
-  std::vector<std::pair<double, MergeRule>> ranked;
+  std::multimap<std::tuple<double, size_t, size_t>, MergeRule, std::greater<>> ranked;
   for (int32_t id = 0; id < vocabulary.size(); ++id) {
     const std::string_view text = vocabulary.text(id);
     for (size_t cut = 1; cut < text.size() && vocabulary.kind(id) == TokenKind::normal && !std::isnan(scores[id]);
          ++cut) {
       const MergeRule merge{text.substr(0, cut), text.substr(cut)};
       if (vocabulary.find(merge.first) != kNoToken && vocabulary.find(merge.second) != kNoToken)
-        ranked.emplace_back(scores[id], merge);
+        ranked.emplace(std::tuple(scores[id], cut, text.size() - cut), merge);
     }
   }
-  std::ranges::stable_sort(ranked, std::greater(), [](const auto& entry) {
-    return std::tuple(entry.first, entry.second.first.size(), entry.second.second.size());
-  });
   std::vector<MergeRule> merges;
   for (const auto& entry : ranked) merges.push_back(entry.second);
   return merges;

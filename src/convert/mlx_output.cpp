@@ -57,7 +57,7 @@ std::vector<Array> arrays_of(std::vector<PlannedTensor>& tensors) {
 void start_safetensors(const StagedFile& file, std::vector<PlannedTensor>& tensors) {
   std::vector<Array> arrays = arrays_of(tensors);
   // The format allows no gaps, so wide elements go first to be aligned.
-  std::ranges::stable_sort(arrays, std::greater(), &Array::element_bytes);
+  std::ranges::sort(arrays, {}, [](const Array& array) { return std::pair(-array.element_bytes, array.offset); });
   std::string header = R"({"__metadata__":{"format":"mlx"})";
   int64_t size = 0;
   for (const Array& array : arrays) {

@@ -186,7 +186,7 @@ TEST_F(EngineTest, OnlyACacheThatNobodyAskedForIsCutToTheFreeMemoryAndMoreSoOnAH
   EXPECT_GT(on_gpu, 8192 * 4);
   EXPECT_LT(on_gpu, 8192 * 16);
   device().asynchronous = false;
-  EXPECT_NEAR(make_engine(8192, 64).cache_tokens(), on_gpu / 4, kPageTokens);
+  EXPECT_NEAR(make_engine(8192, 64).cache_tokens(), static_cast<double>(on_gpu) / 4, kPageTokens);
 }
 
 TEST_F(EngineTest, ActivationsTakeWhatTheStepsNeedNotWhatTheLargestCould) {

@@ -163,7 +163,7 @@ void execute(const Logprobs& op, Fault& fault) {
     const Row logits = load_scores(op.logits, i);
     std::vector<int32_t> order(logits.size());
     std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_sort(order, std::greater(), [&](int32_t token) { return logits[token]; });
+    std::ranges::sort(order, {}, [&](int32_t token) { return std::pair(-logits[token], token); });
     double mass = 0;
     for (const double logit : logits) mass += std::exp(logit - logits[order[0]]);
     const double log_sum = logits[order[0]] + std::log(mass);
