@@ -51,7 +51,7 @@ def encoder_seeds(folder: Path) -> Iterator[bytes]:
     from test_embed import CONFIG
     from tiny_gguf import gguf_names
 
-    model = transformers.BertModel(transformers.AutoConfig.for_model(**CONFIG | {"num_hidden_layers": 1}), False)
+    model = transformers.BertModel(transformers.BertConfig.from_dict(CONFIG | {"num_hidden_layers": 1}), False)
     model.save_pretrained(folder)
     modules = [{"type": f"models.{name}", "path": "."} for name in ("Transformer", "Pooling", "Normalize")]
     for pooling in ({"pooling_mode": "cls"}, {"pooling_mode_mean_tokens": True}):

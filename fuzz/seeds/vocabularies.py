@@ -1,7 +1,7 @@
 """Tokenizers of a few tokens with each kind of step, as tokenizer.json and as GGUF."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from .common import bundle, literals
 from .files import gguf_file
@@ -10,7 +10,7 @@ TEXT = "<s> a'S ab  abab\t12é\u0301 ﬁ小[CLS]\r\n<|im_end|>!".encode() + b"ab
 TOKENS = ["[UNK]", "<s>", "</s>", "a", "b", "ab", "abab", "ba", "▁", "▁a", "Ġ", "Ġa", "##b", "<0x21>", "<|im_end|>"]
 MERGES = ["b a", "a b", "ab ab", "▁ a", "Ġ a"]
 REGEX = r"(?i:'s)|\p{L}+|\u0041{1,3}| ?[^\s\w]+|\s+(?!\S)|\W$"
-NORMALIZERS: list[dict[str, object]] = [
+NORMALIZERS: list[Mapping[str, object]] = [
     *({"type": name} for name in ("NFC", "NFD", "NFKC", "NFKD", "Lowercase", "StripAccents")),
     {"type": "Strip", "strip_left": True, "strip_right": True},
     {"type": "Prepend", "prepend": "▁"},
@@ -18,7 +18,7 @@ NORMALIZERS: list[dict[str, object]] = [
     {"type": "Replace", "pattern": {"Regex": r"\s*"}, "content": "aa"},
     {"type": "BertNormalizer", "lowercase": True, "strip_accents": None},
 ]
-PRE_TOKENIZERS: list[dict[str, object]] = [
+PRE_TOKENIZERS: list[Mapping[str, object]] = [
     *({"type": name} for name in ("Whitespace", "WhitespaceSplit", "BertPreTokenizer")),
     {"type": "ByteLevel", "add_prefix_space": True, "use_regex": False},
     {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": True},
@@ -69,7 +69,7 @@ def seeds() -> Iterator[bytes]:
         yield bundle({"tokenizer.json": file, **SIDE_FILES[i % len(SIDE_FILES)], "text.txt": TEXT})
 
     common = {"tokens": TOKENS, "token_type": [2, 3, 4, *[1] * 9, 5, 6, 4], "bos_token_id": 1, "eos_token_id": 2}
-    kinds: list[dict[str, object]] = [
+    kinds: list[Mapping[str, object]] = [
         *({"model": "gpt2", "pre": name, "merges": MERGES} for name in ("gpt-2", "llama3", "qwen2")),
         {"model": "llama", "scores": [-float(i) for i in range(len(TOKENS))], "remove_extra_whitespaces": True},
         {"model": "gemma4", "merges": MERGES},

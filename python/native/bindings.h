@@ -17,7 +17,7 @@ struct Prepared {
 
 /// Text from a file or a model need not be valid UTF-8.
 inline nanobind::str text_of(std::string_view text) {
-  PyObject* decoded = PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace");
+  PyObject* decoded = PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "replace");
   if (decoded == nullptr) throw nanobind::python_error();
   return nanobind::steal<nanobind::str>(decoded);
 }
