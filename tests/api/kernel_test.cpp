@@ -46,7 +46,7 @@ class Kernels : public testing::TestWithParam<const char*> {
 };
 
 TEST_P(Kernels, IntegersActAsInCpp) {
-  const auto mix = [](auto t) { return ((t * 7 + 3) / 5 - t % 6) ^ ((~t & 0xF0F) | ((t << 20) >> 3)); };
+  const auto mix = [](const auto& t) { return ((t * 7 + 3) / 5 - t % 6) ^ ((~t & 0xF0F) | ((t << 20) >> 3)); };
   expect<uint32_t>([&](Builder&, const U32& t) { return mix(t); }, mix);
   expect<int32_t>(
       [](Builder& k, const U32& t) {
@@ -63,7 +63,9 @@ TEST_P(Kernels, IntegersActAsInCpp) {
         return convert<uint32_t>((convert<uint64_t>(t) * k.scalar<uint64_t>("big")) >> 33);
       },
       [](uint32_t t) { return t * 128; }, {{"big", int64_t{1} << 40}});
-  const auto test = [](auto t) { return ((t < 5) | (t >= 60) | ((t > 20) & (t <= 30) & (t != 25))) ^ !(t == 2); };
+  const auto test = [](const auto& t) {
+    return ((t < 5) | (t >= 60) | ((t > 20) & (t <= 30) & (t != 25))) ^ !(t == 2);
+  };
   expect<uint32_t>([&](Builder&, const U32& t) { return select(test(t), U32(1), U32(0)); }, test);
 }
 
