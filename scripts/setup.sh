@@ -24,6 +24,7 @@ build libutf8proc-dev       header utf8proc.h
 build libcurl4-openssl-dev  header curl/curl.h
 build libedit2              line_editing
 bindings python3-dev        python_headers
+test  ccache                program ccache
 test  libgtest-dev          header gtest/gtest.h
 test  libgmock-dev          header gmock/gmock.h
 test  librapidcheck-dev     header rapidcheck.h
@@ -45,7 +46,7 @@ EOF
 # Nothing is printed for what comes with Apple's command line tools, or what Homebrew lacks.
 homebrew_name() {
   case $1 in
-    cmake | git) echo "$1" ;;
+    ccache | cmake | git) echo "$1" ;;
     ninja-build) echo ninja ;;
     pkg-config) echo pkgconf ;;
     libfmt-dev) echo fmt ;;
