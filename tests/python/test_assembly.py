@@ -33,10 +33,8 @@ def complaints_of_many(paths, target):
     return together and together + [line for path in paths for line in complaints(path, target)]
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
-def test_kernels_assemble_cleanly(bitmill, tmp_path, target):
-    bitmill("kernels", "--target", target, "-o", tmp_path)
-    paths = sorted(tmp_path.glob("*.ptx"))
+def test_kernels_assemble_cleanly(catalogue):
+    target, paths = catalogue
     families = {path.name.split("-")[0] for path in paths}
     assert {"streaming_matmul", "tiled_matmul", "file_matvec", "decode_attention", "flash_attention"} <= families
     with ThreadPoolExecutor(os.cpu_count()) as pool:

@@ -1,18 +1,12 @@
-"""Measures bitmill beside llama.cpp on one NVIDIA GPU, in one run, and prints a Markdown table of tokens/s.
+"""The scoreboard's rows for an NVIDIA GPU, and how bitmill and llama.cpp are run on them."""
 
-    compare.py MODELS --bitmill build/bitmill --llama-bench A/llama-bench --llama-bench B/llama-bench
-
-MODELS is a folder of files named as in ROWS; a row whose model is missing is skipped. The peer's figure is the best of
-the builds given. Batches use the llama-batched-bench that lies beside the first of them.
-"""
-
-import argparse
 import json
 import os
 import subprocess
 import sys
 from collections import defaultdict
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 
@@ -34,13 +28,14 @@ class Row:
 
 
 LLAMA, LLAMA_Q6, EXPERTS = "llama-8b-Q4_K_M.gguf", "llama-8b-Q6_K.gguf", "qwen3-30b-a3b-Q4_K_M.gguf"
+RECENT = ["gemma4-26b-a4b-Q4_K_M.gguf", "qwen3.5-35b-a3b-Q4_K_M.gguf"]
 DECODED = [LLAMA, LLAMA_Q6, "llama-8b-mlx-4", "qwen2-1.5b-Q4_K_M.gguf", "qwen3-0.6b-Q4_K_M.gguf", EXPERTS]
 ROWS = [
-    *(Row(model, "decode", 128) for model in DECODED),
+    *(Row(model, "decode", 128) for model in DECODED + RECENT),
     Row(LLAMA, "decode", 128, depth=16384),
     *(Row(model, "decode", 64, batch, 128) for model in (LLAMA, EXPERTS) for batch in (8, 32)),
-    Row(LLAMA, "prefill", 512),
-    *(Row(model, "prefill", 4096) for model in (LLAMA, LLAMA_Q6, EXPERTS)),
+    *(Row(model, "prefill", 512) for model in (LLAMA, *RECENT)),
+    *(Row(model, "prefill", 4096) for model in (LLAMA, LLAMA_Q6, EXPERTS, *RECENT)),
 ]
 
 PEER_THREADS = 4  # its idle threads spin, and would slow the one that drives the GPU
@@ -100,36 +95,21 @@ def run_peers(programs: list[Path], model: Path, rows: list[Row], repetitions: i
     return {row: max(run[row] for run in runs) for row in rows}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", type=Path)
-    parser.add_argument("--bitmill", type=Path, default=Path("build/bitmill"))
-    parser.add_argument("--llama-bench", type=Path, action="append", default=[], help="may be given for several builds")
-    parser.add_argument("--only", default="", help="the rows whose case or model contains this")
-    parser.add_argument("-r", "--repetitions", type=int, default=5)
-    parser.add_argument("--json", type=Path, help="also write the figures here")
-    args = parser.parse_args()
+def describe_card() -> str:
+    name, driver = output_of(["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]).split(", ")[:2]
+    return f"{name}, driver {driver.split()[0]}"
 
+
+def measure(
+    rows: list[Row], models: Path, bitmill: Path, peers: list[Path], repetitions: int
+) -> Iterator[tuple[Row, float, float | None]]:
+    """Each row with bitmill's rate, and the best of the builds of llama-bench."""
     groups: dict[tuple[str, str, int], list[Row]] = defaultdict(list)
-    for row in ROWS:
-        if args.only in f"{row.case} {row.model}" and (args.models / row.model).exists():
-            groups[row.model, row.test, row.depth].append(row)
-    if not groups:
-        sys.exit(f"error: {args.models} holds none of the models wanted: {', '.join(DECODED)}")
-
-    print("| Case | Model | bitmill | llama.cpp | Ratio |\n|---|---|---:|---:|---:|", flush=True)
-    figures = []
-    for rows in groups.values():
-        model = args.models / rows[0].model
-        ours = run_bitmill(args.bitmill, model, rows, args.repetitions)
-        theirs = run_peers(args.llama_bench, model, rows, args.repetitions)
-        for row in rows:
-            beside = f"{theirs[row]:,.0f} | {ours[row] / theirs[row]:.2f}" if row in theirs else " | "
-            print(f"| {row.case} | {row.model.removesuffix('.gguf')} | {ours[row]:,.0f} | {beside} |", flush=True)
-            figures.append({**asdict(row), "bitmill": ours[row], "llama.cpp": theirs.get(row)})
-    if args.json:
-        args.json.write_text(json.dumps(figures, indent=1) + "\n")
-
-
-if __name__ == "__main__":
-    main()
+    for row in rows:
+        groups[row.model, row.test, row.depth].append(row)
+    for group in groups.values():
+        model = models / group[0].model
+        ours = run_bitmill(bitmill, model, group, repetitions)
+        theirs = run_peers(peers, model, group, repetitions)
+        for row in group:
+            yield row, ours[row], theirs.get(row)
