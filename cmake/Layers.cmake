@@ -10,8 +10,8 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
 find_program(CCACHE ccache)
 if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  # ccache needs the sloppiness to work with precompiled headers.
-  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}
+  # ccache needs the sloppiness to work with precompiled headers, and takes their checksums from sum_output.sh.
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_PCH_EXTSUM=1
     CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime ${CCACHE})
 endif()
 
@@ -28,6 +28,8 @@ function(bitmill_precompile target)
   file(CONFIGURE OUTPUT ${target}.cpp CONTENT "")
   add_library(${target} OBJECT ${CMAKE_CURRENT_BINARY_DIR}/${target}.cpp)
   target_link_libraries(${target} PRIVATE fmt::fmt)
+  set_property(TARGET ${target} PROPERTY CXX_COMPILER_LAUNCHER
+    sh ${PROJECT_SOURCE_DIR}/cmake/sum_output.sh ${CMAKE_CXX_COMPILER_LAUNCHER})
   target_precompile_headers(${target} PRIVATE
     <algorithm> <array> <atomic> <bit> <charconv> <chrono> <cmath> <cstring> <filesystem> <functional> <map> <memory>
     <mutex> <numeric> <optional> <set> <source_location> <span> <string> <unordered_map> <variant> <vector>
