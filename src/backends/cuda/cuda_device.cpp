@@ -90,11 +90,14 @@ Place place_of(const void* address) {
 }
 
 gpu::Target choose_target(const Context& context, bool force_sm_80) {
-  const bool hopper = context.attribute(DeviceAttribute::major_version) == 9 &&
-                      context.attribute(DeviceAttribute::minor_version) == 0 && !force_sm_80;
+  const bool hopper =
+      context.attribute(DeviceAttribute::major_version) == 9 && context.attribute(DeviceAttribute::minor_version) == 0;
   const int shared_bytes = context.attribute(DeviceAttribute::shared_bytes_per_block);
-  return {hopper ? gpu::Arch::sm_90a : gpu::Arch::sm_80, context.attribute(DeviceAttribute::sm_count),
-          force_sm_80 ? std::min(shared_bytes, gpu::kRtx4090.shared_bytes_per_block) : shared_bytes};
+  const int sm_count = context.attribute(DeviceAttribute::sm_count);
+  if (!force_sm_80) return {hopper ? gpu::Arch::sm_90a : gpu::Arch::sm_80, sm_count, shared_bytes};
+  // A larger card then runs the very kernels that `bitmill kernels --target sm_80` writes.
+  return {gpu::Arch::sm_80, std::min(sm_count, gpu::kRtx4090.sm_count),
+          std::min(shared_bytes, gpu::kRtx4090.shared_bytes_per_block)};
 }
 
 Owned new_pool(const Context& context) {
