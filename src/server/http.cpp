@@ -120,7 +120,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (awaits_answer()) asio::post(hub_->io, [hub = hub_, id = id_] { hub->handler->abandoned(id); });
     state_ = State::closed;
     error_code ignored;
-    static_cast<void>(socket_.close(ignored));
+    socket_.close(ignored);  // NOLINT(bugprone-unused-return-value)
     hub_->connections.erase(id_);
   }
 
@@ -234,7 +234,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     deadline_ = Clock::now() + kGrace;
     received_.clear();
     error_code ignored;
-    static_cast<void>(socket_.shutdown(tcp::socket::shutdown_send, ignored));
+    socket_.shutdown(tcp::socket::shutdown_send, ignored);  // NOLINT(bugprone-unused-return-value)
     read();
   }
 
@@ -288,7 +288,7 @@ struct HttpServer::Impl {
       accepting = false;
       if (error || hub.draining) return;  // after an error, such as no file left, the sweep tries again
       if (std::ssize(hub.connections) < hub.options.max_connections || close_idlest()) {
-        static_cast<void>(socket.set_option(tcp::no_delay(true), error));
+        socket.set_option(tcp::no_delay(true), error);  // NOLINT(bugprone-unused-return-value)
         std::make_shared<Connection>(hub, std::move(socket))->begin_exchange();
       }
       accept();
@@ -364,7 +364,7 @@ void HttpServer::post(std::function<void()> task) { asio::post(impl_->hub.io, st
 void HttpServer::drain() {
   const bool again = std::exchange(impl_->hub.draining, true);
   error_code ignored;
-  static_cast<void>(impl_->acceptor.close(ignored));
+  impl_->acceptor.close(ignored);  // NOLINT(bugprone-unused-return-value)
   for (const auto& connection : impl_->all_connections()) connection->drain(again);
   if (impl_->hub.connections.empty()) impl_->hub.io.stop();
 }
