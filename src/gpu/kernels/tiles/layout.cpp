@@ -44,6 +44,11 @@ Record make_record(const Field& scale, const Field& min, int groups, int share, 
   return record;
 }
 
+int record_bytes(const Field& scale, const Field& min, int groups, int share) {
+  const int bits = 2 * groups * ((scale ? scale.bits() : 0) + (min ? min.bits() : 0));
+  return static_cast<int>(ceil_div(bits, 8)) * kWarpSize / share;
+}
+
 }  // namespace
 
 TileLayout::TileLayout(const Format& format, int64_t k) : format_(&format) {
@@ -62,12 +67,11 @@ bool TileLayout::has_byte_codes() const {
 
 int TileLayout::code_bias() const { return format_->code.encoding == Encoding::integer ? format_->code.bias : 128; }
 
+// The end of `records()`, without making them: planning one step asks for this tens of thousands of times.
 int TileLayout::bytes() const {
-  int total = kTileRows * cols_ * format_->code.bits() / 8;
-  for (const Record& record : records()) {
-    for (const Record::Piece& piece : record.pieces) total += piece.bytes * kWarpSize / record.share;
-  }
-  return total;
+  const Format& f = *format_;
+  return kTileRows * cols_ * f.code.bits() / 8 + record_bytes(f.scale, f.min, groups(), std::max(1, f.group / span())) +
+         record_bytes(f.outer_scale, f.outer_min, 1, 4);
 }
 
 std::vector<Plane> TileLayout::planes() const {
