@@ -11,6 +11,7 @@
 #include "base/sizes.h"
 #include "quant/encode.h"
 #include "quant/encoder.h"
+#include "quant/transpose.h"
 
 namespace bitmill::convert {
 namespace {
@@ -34,19 +35,6 @@ OwnedMatrix allocate(const Format* format, int64_t rows, int64_t cols) {
   return result;
 }
 
-/// In bands of rows, so that each cache line of the source is fetched once.
-template <size_t Size>
-void transpose(const Matrix& source, int64_t first, int64_t rows, std::byte* out) {
-  constexpr int64_t kBand = 16;
-  for (int64_t band = 0; band < rows; band += kBand) {
-    const int64_t height = std::min(kBand, rows - band);
-    for (int64_t col = 0, cols = source.rows; col < cols; ++col) {
-      const std::byte* from = source.streams[0] + (col * source.cols + first + band) * Size;
-      for (int64_t r = 0; r < height; ++r) std::memcpy(out + ((band + r) * cols + col) * Size, from + r * Size, Size);
-    }
-  }
-}
-
 bool is_rearranged(const PlannedTensor& tensor) {
   return tensor.transposed || !tensor.row_order.empty() || !tensor.column_order.empty();
 }
@@ -57,7 +45,7 @@ OwnedMatrix rearranged(const PlannedTensor& tensor, const Chunk& chunk) {
   const int size = source.format->block_bytes[0];
   std::byte* out = copy.storage.get();
   if (tensor.transposed) {
-    (size == 4 ? transpose<4> : transpose<2>)(source, chunk.first, chunk.rows, out);
+    transpose_rows(source, chunk.first, chunk.rows, out);
     return copy;
   }
   for (int64_t row = chunk.first; row < chunk.first + chunk.rows; ++row) {

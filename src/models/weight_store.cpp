@@ -10,6 +10,7 @@
 #include "base/parallel.h"
 #include "base/sizes.h"
 #include "quant/encode.h"
+#include "quant/transpose.h"
 
 namespace bitmill {
 namespace {
@@ -27,16 +28,7 @@ OwnedMatrix transpose(const Matrix& source) {
   OwnedMatrix result{source, std::make_unique_for_overwrite<std::byte[]>(source.bytes())};
   std::swap(result.matrix.rows, result.matrix.cols);
   result.matrix.streams[0] = result.storage.get();
-  const int64_t size = source.row_bytes(0) / source.cols;
-  constexpr int64_t kBand = 32;  // rows, so that each cache line of the source is fetched once
-  for (int64_t first = 0; first < source.rows; first += kBand) {
-    for (int64_t col = 0; col < source.cols; ++col) {
-      for (int64_t row = first; row < std::min(first + kBand, source.rows); ++row) {
-        std::memcpy(&result.storage[(col * source.rows + row) * size],
-                    source.streams[0] + (row * source.cols + col) * size, size);
-      }
-    }
-  }
+  transpose_rows(source, 0, source.cols, result.storage.get());
   return result;
 }
 
