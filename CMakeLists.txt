@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 if(SKBUILD)
   include(cmake/CheckPackages.cmake)
 endif()
-project(bitmill VERSION 0.1.0 LANGUAGES C CXX)
+project(bitmill VERSION 0.2.0 LANGUAGES C CXX)
 
 option(BITMILL_PYTHON "Build the Python package, for a Python_EXECUTABLE that has nanobind" OFF)
 option(BITMILL_TESTS "Build the tests" OFF)

@@ -9,7 +9,7 @@ import warnings
 import pytest
 from program import ROOT
 
-ADVICE = "on an H100, run scripts/record_kernels.py build/bitmill tests/hardware"
+ADVICE = "on an H100, run python3 scripts/record_kernels.py build/bitmill tests/hardware"
 
 
 def check(target, paths, strict):
