@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <ctime>
 #include <filesystem>
@@ -52,13 +53,15 @@ TEST(ThreadPool, WakesEverySleeper) {
 TEST(ThreadPool, OthersTakeOverFromAThreadThatIsHeldUp) {
   constexpr int kTasks = 100;
   ThreadPool pool(2);
-  std::latch the_rest(kTasks - 1);
+  std::latch held_up(1), the_rest(kTasks - 1);
   std::vector<int> thread_of(kTasks);
   pool.run(kTasks, [&](int64_t task, int thread) {
     thread_of[task] = thread;
+    // Until task 0 is taken the other thread waits, or on a busy machine it could take that one too.
+    task == 0 ? held_up.count_down() : held_up.wait();
     task == 0 ? the_rest.wait() : the_rest.count_down();
   });
-  EXPECT_NE(thread_of[0], thread_of[1]);
+  EXPECT_EQ(std::ranges::count(thread_of, thread_of[0]), 1);
 }
 
 TEST(ThreadPool, UsesNoProcessorTimeWhenIdle) {
