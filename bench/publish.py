@@ -76,9 +76,10 @@ def chart(runs: dict[str, Run]) -> str:
                 continue
             y += ROW_HEIGHT
             end = round(LABELS + lead * unit, 1)
+            colour = "#1f6feb" if lead >= 1 else "#cf222e"
             parts += [
                 f'<text x="{LABELS - 8}" y="{y}" text-anchor="end">{escape(figure["model"])}, {figure["case"]}</text>',
-                f'<path d="M{LABELS} {y - 4}H{end}" stroke="{"#1f6feb" if lead >= 1 else "#cf222e"}" stroke-width="14"/>',
+                f'<path d="M{LABELS} {y - 4}H{end}" stroke="{colour}" stroke-width="14"/>',
                 f'<text x="{end + 6:.1f}" y="{y}">{rate(figure["bitmill"])} ({lead:.2f}×)</text>',
             ]
         parts.append(f'<path d="M{LABELS + unit:.1f} {top}V{y + 6}" stroke="black" stroke-dasharray="3"/>')
