@@ -18,7 +18,21 @@ namespace {
 constexpr auto kRedraw = std::chrono::milliseconds(150);
 constexpr int64_t kBarWidth = 24;
 
-void write_to_stderr(std::string_view text) { std::fwrite(text.data(), 1, text.size(), stderr); }
+/// Not through stdio, which gives up when Ctrl-C interrupts a wait for a slow reader.
+bool write_all(int descriptor, std::string_view text) {
+  while (!text.empty()) {
+    const ssize_t written = write(descriptor, text.data(), std::min(text.size(), size_t{1} << 30));
+    if (written < 0 && errno != EINTR) return false;
+    if (written > 0) text.remove_prefix(written);
+  }
+  return true;
+}
+
+void write_to_stderr(std::string_view text) { write_all(STDERR_FILENO, text); }
+
+[[noreturn]] void fail_to_print() {
+  fail(ErrorKind::bad_file, "cannot write to standard output: {}", std::generic_category().message(errno));
+}
 
 }  // namespace
 
@@ -26,14 +40,12 @@ void print(std::string_view text) {
   static const bool is_terminal = isatty(STDOUT_FILENO) != 0;
   std::string escaped;
   if (is_terminal) text = escaped = printable_lines(text);
-  if (!text.empty()) std::fwrite(text.data(), 1, text.size(), stdout);
   flush_output();
+  if (!write_all(STDOUT_FILENO, text)) fail_to_print();
 }
 
 void flush_output() {
-  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
-    fail(ErrorKind::bad_file, "cannot write to standard output: {}", std::generic_category().message(errno));
-  }
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) fail_to_print();
 }
 
 void note(std::string_view line) { write_to_stderr(printable_lines(line) + "\n"); }

@@ -13,6 +13,8 @@
 
 #include "io/json.h"
 
+#include "apps/output.h"
+
 namespace bitmill::cli {
 namespace {
 
@@ -82,7 +84,7 @@ std::optional<std::string> read_line(const char* prompt) {
   return CtrlC::pressed() ? "" : line;
 }
 
-void end_answer_line() { std::fputc('\n', isatty(STDOUT_FILENO) != 0 ? stdout : stderr); }
+void end_answer_line() { isatty(STDOUT_FILENO) != 0 ? print("\n") : note(""); }
 
 CtrlC::CtrlC() {
   reset();

@@ -30,11 +30,14 @@ class Terminal:
 
     def await_sleep(self):
         """A signal that comes between the echo of a key and the next read interrupts nothing."""
-        while Path(f"/proc/{self.process}/stat").read_text().split()[2] in "RD":
+        stat = Path(f"/proc/{self.process}/stat")
+        while stat.exists() and stat.read_text().split()[2] in "RD":
             time.sleep(0.01)
 
     def type(self, keys):
+        """Waits until the line editor reads: earlier keys are echoed twice, and an earlier Ctrl-D is lost."""
         self.read_until(rb"\n> ")
+        self.await_sleep()
         os.write(self.port, keys)
 
     def ask(self, keys):
@@ -99,6 +102,19 @@ def test_ctrl_c_stops_an_answer_or_a_line_and_the_chat_goes_on(chat):
     terminal.read_until(b"unsent")
     terminal.await_sleep()
     os.write(terminal.port, b"\x03")
+    assert terminal.leave() == 0
+
+
+def test_ctrl_c_stops_an_answer_that_waits_for_the_terminal(chat):
+    terminal = chat("--raw", "-c", 100000)
+    terminal.type(b"hello\n")
+    terminal.read_until(rb"hello\r?\n[\s\S]{3}")
+    os.write(terminal.port, b"\x13")  # Ctrl-S holds the output
+    terminal.await_sleep()
+    os.kill(terminal.process, signal.SIGINT)
+    time.sleep(0.1)
+    os.write(terminal.port, b"\x11")
+    assert int(terminal.read_until(SPEED)[2]) < 50000
     assert terminal.leave() == 0
 
 
