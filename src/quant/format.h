@@ -77,9 +77,6 @@ struct Format {
 
   [[nodiscard]] bool is_dense() const { return !scale; }
   [[nodiscard]] int64_t row_bytes(int stream, int64_t cols) const { return cols / block * block_bytes[stream]; }
-  [[nodiscard]] double bits_per_weight() const {
-    return 8.0 * (block_bytes[0] + block_bytes[1] + block_bytes[2]) / block;
-  }
 };
 
 std::span<const Format> all_formats();
