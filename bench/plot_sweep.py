@@ -1,6 +1,6 @@
 """Draws time against rows as an SVG, and fails if any size takes over 10% longer than a larger one.
 
-build/ops_bench --device cuda sweep | bench/plot_sweep.py docs/sweep.svg
+build/ops_bench --device cuda sweep | bench/plot_sweep.py sweep.svg
 """
 
 import argparse
