@@ -73,7 +73,8 @@ class Trial {
     const int64_t cached_before = engine_->stats().cached_tokens;
     for (const std::vector<int32_t>& prompt : prompts_) {
       ++sampling_.seed;
-      engine_->submit({.prompt = prompt, .max_tokens = tokens, .sampling = sampling_, .may_fork = may_fork});
+      engine_->submit(
+          {.prompt = prompt, .max_tokens = tokens, .sampling = sampling_, .stable_tokens = may_fork ? test_.depth : 0});
     }
     int64_t drawn = 0;
     while (engine_->busy()) drawn += std::ssize(engine_->step());

@@ -21,6 +21,15 @@ std::unique_ptr<Drafter> make_drafter(Device& device, const EngineOptions& optio
 
 }  // namespace
 
+void Drawn::throw_if_failed() const {
+  if (finish == Finish::not_finite) {
+    fail(ErrorKind::bad_file,
+         "the model's logits are NaN or infinite: its weights are damaged, or its activations overflow; "
+         "download or convert it again");
+  }
+  if (failed()) fail(kInvalid, "no token can come next: the request's grammar or its banned tokens leave none");
+}
+
 struct Engine::Impl {
   Impl(Device& device, const Network& network, const EngineOptions& options, const MemoryPlan& memory)
       : vocab(network.vocab),

@@ -78,7 +78,7 @@ bool Scheduler::admit_next() {
   if (!cache_.has_room(match, s.size(), plan_.limits.rows, growing) || would_gain_by_waiting(s, match.length)) {
     return false;
   }
-  s.lease = cache_.open(match, s.size(), s.request.may_fork);
+  s.lease = cache_.open(match, s.size(), s.request.stable_tokens != 0);
   if (!s.cached_tokens) {
     s.cached_tokens = match.length;
     counts_.prompt_tokens += s.prompt_size;
