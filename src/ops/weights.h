@@ -12,7 +12,7 @@ namespace bitmill {
 class Device;
 
 /// What becomes one `Weights`: for each expert, one or more matrices with the same K whose outputs lie side by side.
-/// Q, K and V are three parts, and may differ in format. Every expert has the same shapes, formats and scales.
+/// Q, K and V are three parts, and may differ in format. Every expert has the same shapes and formats.
 struct WeightSource {
   std::vector<Matrix> parts;  // all of expert 0's, then all of expert 1's, ...
   int64_t experts = 1;

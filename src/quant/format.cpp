@@ -36,23 +36,44 @@ const Format* find_where(Predicate matches) {
 }  // namespace
 
 uint32_t Field::read(const std::byte* block, int index) const {
-  const uint32_t bits = read_run(low, block, index);
+  uint32_t bits = 0;
+  for (int piece = 0; piece < pieces; ++piece) bits |= read_run(low, block, index + piece) << piece * low.width;
   return high.width == 0 ? bits : bits | read_run(high, block, index) << low.width;
 }
 
 float Field::value(uint32_t bits) const {
   switch (encoding) {
     case Encoding::integer: return static_cast<float>(static_cast<int>(bits) - bias);
+    case Encoding::odd: return static_cast<float>(2 * bits + 1);
     case Encoding::twos_complement: return static_cast<float>(static_cast<int8_t>(bits));
+    case Encoding::codebook:  // of one weight's digit and sign
     case Encoding::table: return static_cast<float>(table[bits]) * unit;
     case Encoding::e4m3: return e4m3_to_float(bits);
     case Encoding::e8m0: return std::ldexp(1.0F, static_cast<int>(bits) - 127);
     case Encoding::f16: return f16_to_float(static_cast<uint16_t>(bits));
     case Encoding::bf16: return bf16_to_float(static_cast<uint16_t>(bits));
     case Encoding::f32: return std::bit_cast<float>(bits);
+    case Encoding::signs:
     case Encoding::none: break;
   }
-  broken_invariant("an absent field has no value");
+  broken_invariant("this field is not a number");
+}
+
+uint32_t Field::signs(uint32_t bits) const {
+  if (low.width == 1) return bits * 0xFF;
+  return low.width == 7 ? bits | (std::popcount(bits) & 1U) << 7 : bits;
+}
+
+bool Format::has_integer_codes() const {
+  using enum Encoding;
+  return code.encoding == integer || code.encoding == twos_complement || code.encoding == table ||
+         code.encoding == codebook;
+}
+
+int Format::weights_of(const Field& field) const {
+  if (&field == &code) return code.codebook != nullptr ? code.codebook->width : 1;
+  if (&field == &sign) return sign_group;
+  return &field == &scale || &field == &min ? group : block;
 }
 
 const Format* find_format(std::string_view name) {

@@ -2,6 +2,8 @@
 //
 //   weight = outer_scale * scale[group] * code + min_sign * outer_min * min[group]
 //
+// A code stands for one weight, or else it picks an entry of a codebook, which stands for 4 or 8.
+//
 // A description also says where each bit of those numbers lies in the file, so that decoders, encoders and repackers
 // are written once and ask only about properties.
 #pragma once
@@ -35,8 +37,11 @@ struct BitRun {
 enum class Encoding {
   none,
   integer,          // the bits as an unsigned number, less `Field::bias`
+  odd,              // twice the bits, plus one
   twos_complement,  // 8 bits
   table,            // `Field::table[bits] * Field::unit`, 4 bits
+  codebook,         // several weights, each `Field::table[digit + 8 * sign] * Field::unit`: see `Codebook`
+  signs,            // see `Field::signs`
   e4m3,
   e8m0,
   f16,
@@ -44,7 +49,17 @@ enum class Encoding {
   f32,
 };
 
-/// One of the five numbers of the formula.
+/// The vectors that a code can pick. Nibble i of an entry is the digit of the vector's weight i.
+struct Codebook {
+  int width = 0;       // weights in a vector, 4 or 8
+  int digit_bits = 0;  // at most 3
+  std::span<const uint32_t> entries;
+};
+
+/// The entries of every codebook, end to end. A device needs one copy of them.
+std::span<const uint32_t> all_codebook_entries();
+
+/// One of the numbers of the formula.
 struct Field {
   Encoding encoding = Encoding::none;
   int stream = 0;
@@ -53,12 +68,16 @@ struct Field {
   int bias = 0;
   std::array<int8_t, 16> table{};
   float unit = 1;
+  const Codebook* codebook = nullptr;
+  int pieces = 1;  // a block's only number may be cut up: its pieces, lowest first, are then the elements of `low`
 
   explicit operator bool() const { return encoding != Encoding::none; }
-  [[nodiscard]] int bits() const { return low.width + high.width; }
+  [[nodiscard]] int bits() const { return pieces * low.width + high.width; }
   /// The bits of element `index` of a block, and the number that such bits stand for.
   [[nodiscard]] uint32_t read(const std::byte* block, int index) const;
   [[nodiscard]] float value(uint32_t bits) const;
+  /// The signs of eight weights. Seven stored bits imply an eighth that makes their count even; one serves all eight.
+  [[nodiscard]] uint32_t signs(uint32_t bits) const;
 };
 
 /// An absent scale is 1 and an absent min is 0. Formats are interned: compare them by address.
@@ -68,14 +87,21 @@ struct Format {
   int block = 1;       // weights in a block; a row holds whole blocks
   int group = 1;       // weights that share a scale
   std::array<int, kMaxStreams> block_bytes{};
-  Field code;   // indexed by the weight within the block
+  Field code;   // indexed by the weight, or the vector, within the block
   Field scale;  // indexed by the group within the block
   Field min;
   Field outer_scale;  // one for the block
   Field outer_min;
   float min_sign = 1;
+  Field sign;              // of a codebook's weights
+  int sign_group = 8;      // weights for each element of `sign`
+  bool read_only = false;  // the encoder does not write it
 
   [[nodiscard]] bool is_dense() const { return !scale; }
+  /// Whether each weight's code is a small integer, times `code.unit`, and not a float.
+  [[nodiscard]] bool has_integer_codes() const;
+  /// The adjacent weights that one element of one of the format's fields applies to.
+  [[nodiscard]] int weights_of(const Field& field) const;
   [[nodiscard]] int64_t row_bytes(int stream, int64_t cols) const { return cols / block * block_bytes[stream]; }
 };
 

@@ -163,7 +163,7 @@ BiasedNumber LoadedField::number(int element) const {
     case Encoding::f16: return {unpack_f16(word, byte / 2)};
     case Encoding::bf16: return {unpack_bf16(word, byte / 2)};
     case Encoding::f32: return {bitcast<float>(word)};
-    case Encoding::none: break;
+    default: break;
   }
   broken_invariant("unknown encoding");
 }

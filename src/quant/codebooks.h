@@ -1,0 +1,12 @@
+// The codebooks that the table of formats refers to.
+#pragma once
+
+#include "quant/format.h"
+
+namespace bitmill {
+
+enum class CodebookName { iq1, iq2_xxs, iq2_xs, iq2_s, iq3_xxs, iq3_s };
+
+const Codebook& codebook_named(CodebookName name);
+
+}  // namespace bitmill
