@@ -19,6 +19,7 @@ class Shape:
     tied: bool = False
     experts: int = 0
     experts_used: int = 0
+    value_heads: int = 0  # of Gated DeltaNet
 
 
 SHAPES = {
@@ -27,15 +28,18 @@ SHAPES = {
     "qwen2-1.5b": Shape("qwen2", 28, 1536, 12, 2, 128, 8960, 151936, tied=True),
     "qwen3-0.6b": Shape("qwen3", 28, 1024, 16, 8, 128, 3072, 151936, tied=True),
     "qwen3-30b-a3b": Shape("qwen3moe", 48, 2048, 32, 4, 128, 768, 151936, experts=128, experts_used=8),
-    "qwen3.5-35b-a3b": Shape("qwen35moe", 40, 2048, 16, 2, 256, 512, 248320, experts=256, experts_used=8),
+    "qwen3.5-35b-a3b": Shape(
+        "qwen35moe", 40, 2048, 16, 2, 256, 512, 248320, experts=256, experts_used=8, value_heads=32
+    ),
+    "qwen3.8-27b": Shape("qwen35", 64, 5120, 24, 4, 256, 17408, 248320, value_heads=48),
     "gemma4-26b-a4b": Shape("gemma4", 30, 2816, 16, 8, 256, 704, 262144, tied=True, experts=128, experts_used=8),
 }
 
 # Random branches at full gain pull every token's stream the same way, and a deep router then favours a few experts.
 BRANCH_GAIN = 0.25
 
-# Qwen3.5 35B-A3B
-ATTENTION_INTERVAL, KEY_HEADS, VALUE_HEADS, DELTA_DIM, TAPS = 4, 16, 32, 128, 4
+# Qwen3.5 and later
+ATTENTION_INTERVAL, KEY_HEADS, DELTA_DIM, TAPS = 4, 16, 128, 4
 # Gemma 4 26B-A4B
 GLOBAL_INTERVAL, GLOBAL_KV_HEADS, GLOBAL_HEAD_DIM, DENSE_FFN = 6, 2, 512, 2112
 
@@ -94,17 +98,22 @@ def llama_settings(s: Shape) -> dict[str, Value]:
     }
 
 
-def is_recurrent(layer: int) -> bool:
-    return (layer + 1) % ATTENTION_INTERVAL != 0
+def draft_layers(s: Shape) -> int:
+    """The MTP head, which is stored as one more layer."""
+    return 1 if s.arch == "qwen35" else 0
+
+
+def is_recurrent(s: Shape, layer: int) -> bool:
+    return layer < s.layers and (layer + 1) % ATTENTION_INTERVAL != 0
 
 
 def qwen35_layer(s: Shape, layer: int) -> Iterator[Tensor]:
     yield from (norm("attn_norm", s.hidden), norm("post_attention_norm", s.hidden))
-    if is_recurrent(layer):
-        width, channels = VALUE_HEADS * DELTA_DIM, (2 * KEY_HEADS + VALUE_HEADS) * DELTA_DIM
+    if is_recurrent(s, layer):
+        width, channels = s.value_heads * DELTA_DIM, (2 * KEY_HEADS + s.value_heads) * DELTA_DIM
         yield from (matrix("attn_qkv", s.hidden, channels), matrix("attn_gate", s.hidden, width))
-        yield from (matrix("ssm_beta", s.hidden, VALUE_HEADS), matrix("ssm_alpha", s.hidden, VALUE_HEADS))
-        yield from (near(-1, "ssm_a", VALUE_HEADS), near(-3, "ssm_dt.bias", VALUE_HEADS))
+        yield from (matrix("ssm_beta", s.hidden, s.value_heads), matrix("ssm_alpha", s.hidden, s.value_heads))
+        yield from (near(-1, "ssm_a", s.value_heads), near(-3, "ssm_dt.bias", s.value_heads))
         yield from (matrix("ssm_conv1d", TAPS, channels, quantized=False), norm("ssm_norm", DELTA_DIM))
         yield matrix("ssm_out", width, s.hidden, gain=BRANCH_GAIN)
     else:
@@ -112,16 +121,22 @@ def qwen35_layer(s: Shape, layer: int) -> Iterator[Tensor]:
         yield from (norm("attn_q_norm", s.head_dim), norm("attn_k_norm", s.head_dim))
         yield from (matrix("attn_q", s.hidden, 2 * q), matrix("attn_k", s.hidden, kv), matrix("attn_v", s.hidden, kv))
         yield matrix("attn_output", q, s.hidden, gain=BRANCH_GAIN)
-    yield from (router(s), matrix("ffn_gate_inp_shexp", s.hidden, quantized=False))
-    yield from (*mlp(s, "_exps", s.ffn, s.experts, gain=BRANCH_GAIN), *mlp(s, "_shexp", s.ffn, gain=BRANCH_GAIN))
+    if s.experts:
+        yield from (router(s), matrix("ffn_gate_inp_shexp", s.hidden, quantized=False))
+        yield from (*mlp(s, "_exps", s.ffn, s.experts, gain=BRANCH_GAIN), *mlp(s, "_shexp", s.ffn, gain=BRANCH_GAIN))
+    else:
+        yield from mlp(s, "", s.ffn, gain=BRANCH_GAIN)
+    if layer >= s.layers:
+        yield matrix("nextn.eh_proj", 2 * s.hidden, s.hidden)
+        yield from (norm(f"nextn.{name}", s.hidden) for name in ("enorm", "hnorm", "shared_head_norm"))
 
 
 def qwen35_settings(s: Shape) -> dict[str, Value]:
     return {
         "context_length": 262144,
-        "expert_shared_feed_forward_length": s.ffn,
+        "expert_shared_feed_forward_length" if s.experts else "feed_forward_length": s.ffn,
         "attention.layer_norm_rms_epsilon": 1e-6,
-        "attention.recurrent_layers": [is_recurrent(i) for i in range(s.layers)],
+        "attention.recurrent_layers": [is_recurrent(s, i) for i in range(s.layers + draft_layers(s))],
         "full_attention_interval": ATTENTION_INTERVAL,
         "rope.freq_base": 1e7,
         "rope.dimension_count": s.head_dim // 4,
@@ -129,8 +144,8 @@ def qwen35_settings(s: Shape) -> dict[str, Value]:
         "ssm.conv_kernel": TAPS,
         "ssm.state_size": DELTA_DIM,
         "ssm.group_count": KEY_HEADS,
-        "ssm.time_step_rank": VALUE_HEADS,
-        "ssm.inner_size": VALUE_HEADS * DELTA_DIM,
+        "ssm.time_step_rank": s.value_heads,
+        "ssm.inner_size": s.value_heads * DELTA_DIM,
     }
 
 
@@ -180,13 +195,14 @@ FAMILIES: dict[str, tuple[Callable[[Shape, int], Iterator[Tensor]], Callable[[Sh
     "qwen2": (llama_layer, llama_settings),
     "qwen3": (llama_layer, llama_settings),
     "qwen3moe": (llama_layer, llama_settings),
+    "qwen35": (qwen35_layer, qwen35_settings),
     "qwen35moe": (qwen35_layer, qwen35_settings),
     "gemma4": (gemma4_layer, gemma4_settings),
 }
 
 
 def tensors(s: Shape) -> Iterator[Tensor]:
-    yield matrix("token_embd", s.hidden, s.vocab, gain=s.hidden**0.5 if s.arch == "qwen35moe" else 1)
+    yield matrix("token_embd", s.hidden, s.vocab, gain=s.hidden**0.5 if s.value_heads else 1)
     yield norm("output_norm", s.hidden)
     if not s.tied:
         yield matrix("output", s.hidden, s.vocab)
@@ -194,13 +210,13 @@ def tensors(s: Shape) -> Iterator[Tensor]:
         pairs = GLOBAL_HEAD_DIM // 2
         yield Tensor("rope_freqs.weight", (pairs,), 0, tuple(1 if i < pairs // 4 else 1e30 for i in range(pairs)))
     layer_tensors, _ = FAMILIES[s.arch]
-    for i in range(s.layers):
+    for i in range(s.layers + draft_layers(s)):
         yield from (replace(tensor, name=f"blk.{i}.{tensor.name}") for tensor in layer_tensors(s, i))
 
 
 def settings(s: Shape) -> dict[str, Value]:
     common: dict[str, Value] = {
-        "block_count": s.layers,
+        "block_count": s.layers + draft_layers(s),
         "embedding_length": s.hidden,
         "attention.head_count": s.heads,
         "attention.head_count_kv": s.kv_heads,
@@ -210,5 +226,7 @@ def settings(s: Shape) -> dict[str, Value]:
     }
     if s.experts:
         common |= {"expert_count": s.experts, "expert_used_count": s.experts_used, "expert_feed_forward_length": s.ffn}
+    if draft_layers(s):
+        common["nextn_predict_layers"] = draft_layers(s)
     _, own = FAMILIES[s.arch]
     return {f"{s.arch}.{key}": value for key, value in (common | own(s)).items()}
