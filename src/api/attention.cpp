@@ -19,9 +19,7 @@ constexpr int64_t kMostKeys = int64_t{1} << 24;
 
 Attention with_options(Attention op, const AttentionOptions& options) {
   op.scale = options.scale.value_or(1 / std::sqrt(static_cast<float>(op.cache.layout.head_dim)));
-  op.causal = options.causal;
-  op.window = options.window;
-  op.soft_cap = options.soft_cap;
+  op.variant = {options.causal, options.window, options.soft_cap};
   return op;
 }
 

@@ -98,8 +98,7 @@ Branch attention(Builder& model, const AttentionConfig& config, const AttentionW
                  .q_norm = g[w.q_norm],
                  .k_norm = g[w.k_norm],
                  .rotation = {g[config.rotary.frequencies], config.rotary.adjacent, config.rotary.magnitude},
-                 .causal = config.causal,
-                 .window = config.window};
+                 .variant = {.causal = config.causal, .window = config.window}};
     if (config.has_kv) {
       const Tensor values = config.v_norm ? normalized_heads(g, projected, config.heads.dim, w.k_norm.eps) : projected;
       op.k = projected.col_range(config.gated ? 2 * q_width : q_width, kv_width);

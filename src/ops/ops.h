@@ -6,6 +6,7 @@
 // have a `batch_invariant` flag promise that only with it, since it costs speed.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <variant>
 
@@ -131,7 +132,8 @@ struct Rope {
 
 constexpr int64_t kPageTokens = 32;
 
-enum class KvType { f16, int8 };  // int8: one f32 scale for each token's key and value in each head
+/// Either way, each token's key and value in each head has a scale of its own, so the cache has the range of f32.
+enum class KvType { f16, int8 };
 
 struct KvLayout {
   int64_t heads = 0;
@@ -156,6 +158,21 @@ struct Batch {
   Tensor page_table;        // i32 [S, any]
   int64_t single_rows = 0;  // this many leading sequences are known to have exactly one row
   Tensor state_slots;       // i32 [S, 2], for `DeltaNet` alone: where each sequence's state is, and where it goes
+  Tensor rotary_positions;  // i32 [1, M], any values: what a `Rotation` turns each row by; if absent, `positions`
+};
+
+/// How an attention differs from the plain causal one.
+struct AttentionVariant {
+  bool causal = true;  // if not, a row sees every position up to its sequence's last
+  int64_t window = 0;  // if not 0, a row sees only keys with query - key < window
+  float soft_cap = 0;  // if not 0, a scaled score s becomes soft_cap * tanh(s / soft_cap)
+  Tensor sinks;        // f32 [1, heads]: one more score in each head's softmax, taken as it is, whose value is zero
+
+  /// The row at `position` of a sequence of `length` sees the keys [first_key, end_key).
+  [[nodiscard]] int64_t first_key(int64_t position) const {
+    return window > 0 ? std::max<int64_t>(0, position - window + 1) : 0;
+  }
+  [[nodiscard]] int64_t end_key(int64_t position, int64_t length) const { return causal ? position + 1 : length; }
 };
 
 /// Normalises and rotates each head of q and k, stores k and v in the cache, then attends over it. Query head h uses KV
@@ -171,9 +188,7 @@ struct Attention {
   RmsScale q_norm;
   RmsScale k_norm;
   Rotation rotation;
-  bool causal = true;  // if not, a row sees every position up to its sequence's last
-  int64_t window = 0;  // if not 0, a row sees only keys with query - key < window
-  float soft_cap = 0;  // if not 0, a scaled score s becomes soft_cap * tanh(s / soft_cap)
+  AttentionVariant variant;
   bool batch_invariant = false;
 };
 

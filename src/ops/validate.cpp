@@ -129,11 +129,18 @@ void check(const Rope& op, Operands& in) {
 
 void check_batch(Operands& in, const Batch& batch, int64_t rows, int64_t sequences) {
   in.input("positions", batch.positions, {i32, 1, rows});
+  in.optional_input("rotary_positions", batch.rotary_positions, {i32, 1, rows});
   in.input("starts", batch.starts, {i32, 1, sequences + 1});
   in.require(sequences <= rows, "the batch has {} sequences, more than the {} rows", sequences, rows);
   in.require(
       batch.single_rows >= 0 && batch.single_rows <= sequences && (batch.single_rows < sequences || sequences == rows),
       "single_rows is {}, with {} rows in {} sequences", batch.single_rows, rows, sequences);
+}
+
+void check_variant(Operands& in, const AttentionVariant& v, int64_t heads) {
+  in.require(v.window >= 0, "window is {}, and must not be negative", v.window);
+  in.require(std::isfinite(v.soft_cap) && v.soft_cap >= 0, "soft_cap is {}, and must not be negative", v.soft_cap);
+  if (heads > 0) in.optional_input("sinks", v.sinks, {f32, 1, heads});
 }
 
 void check(const Attention& op, Operands& in) {
@@ -160,8 +167,7 @@ void check(const Attention& op, Operands& in) {
   check_rms(in, "k_norm", op.k_norm, head_dim);
   if (op.rotation) check_rotation(in, op.rotation, head_dim);
   in.require(std::isfinite(op.scale), "scale is {}", op.scale);
-  in.require(op.window >= 0, "window is {}, and must not be negative", op.window);
-  in.require(std::isfinite(op.soft_cap) && op.soft_cap >= 0, "soft_cap is {}, and must not be negative", op.soft_cap);
+  check_variant(in, op.variant, op.q.cols / head_dim);
   if (attends) in.output("y", op.y, {floating, op.q.rows, op.q.cols});
 }
 

@@ -156,7 +156,9 @@ TEST_P(Refused, Attentions) {
                     CHANGE("not whole groups for 2 KV heads of 16", op.q.cols = 48),
                     CHANGE("v is missing", op.v = {}),
                     CHANGE("starts is [1, 1], and must be [1, 2]", op.batch.starts.cols = 1),
-                    CHANGE("window is -1", op.window = -1),
+                    CHANGE("window is -1", op.variant.window = -1),
+                    CHANGE("sinks is [1, 2], and must be [1, 4]", op.variant.sinks = in(1, 2)),
+                    CHANGE("rotary_positions is [1, 2], and must be [1, 1]", op.batch.rotary_positions = in(1, 2, i32)),
                     CHANGE("scale is inf", op.scale = INFINITY),
                     CHANGE("y overlaps q", op.y = op.q),
                 });

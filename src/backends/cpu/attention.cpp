@@ -115,11 +115,6 @@ class AttentionRun {
   }
 
  private:
-  [[nodiscard]] int64_t first_key(int64_t position) const {
-    return op_.window > 0 ? std::max<int64_t>(0, position - op_.window + 1) : 0;
-  }
-  [[nodiscard]] int64_t end_key(int64_t position, int64_t length) const { return op_.causal ? position + 1 : length; }
-
   void list_blocks() {
     const Batch& batch = op_.batch;
     for (int64_t sequence = 0; sequence < batch.page_table.rows; ++sequence) {
@@ -132,8 +127,8 @@ class AttentionRun {
       for (int64_t row = first; row < end; row += s_.block_tokens) {
         const int64_t tokens = std::min(s_.block_tokens, end - row);
         const int64_t position = start + row - first;
-        const int64_t first_page = first_key(position) / kPageTokens;
-        const int64_t end_page = ceil_div(end_key(position + tokens - 1, length), kPageTokens);
+        const int64_t first_page = op_.variant.first_key(position) / kPageTokens;
+        const int64_t end_page = ceil_div(op_.variant.end_key(position + tokens - 1, length), kPageTokens);
         shared_.blocks[blocks_++] = {sequence, row, tokens, position, length, first_page, end_page};
         most_pages_ = std::max(most_pages_, end_page - first_page);
       }
@@ -156,11 +151,12 @@ class AttentionRun {
   void store(const Block& block, int thread) const {
     const std::span<float> key(context_.carve_for_thread<ThreadScratch>(thread, s_).widened, s_.dim);
     const std::span<float> value(key.data() + s_.dim, s_.dim);
+    const Tensor& rotary = op_.batch.rotary_positions ? op_.batch.rotary_positions : op_.batch.positions;
     for (int64_t t = 0; t < block.tokens; ++t) {
       const int64_t row = block.first_row + t;
       const int64_t position = block.position + t;
       float* cosines = shared_.angles + row * 2 * s_.angles;
-      if (op_.rotation) kernels_.angles(op_.rotation, static_cast<int32_t>(position), cosines, cosines + s_.angles);
+      if (op_.rotation) kernels_.angles(op_.rotation, element<int32_t>(rotary, 0, row), cosines, cosines + s_.angles);
       for (int64_t head = 0; op_.k && head < s_.kv_heads; ++head) {
         const std::optional<HeadPage> page = find_page(block, position / kPageTokens, head);
         if (!page) break;
@@ -182,8 +178,8 @@ class AttentionRun {
       const int64_t t = i / s_.group;
       float* query = scratch.queries + i * s_.dim;
       load_head(op_.q, block.first_row + t, head_of(whole) * s_.group + i % s_.group, op_.q_norm, query);
-      scratch.first_keys[i] = first_key(block.position + t);
-      scratch.end_keys[i] = end_key(block.position + t, block.length);
+      scratch.first_keys[i] = op_.variant.first_key(block.position + t);
+      scratch.end_keys[i] = op_.variant.end_key(block.position + t, block.length);
     }
     std::fill_n(partial.outputs, rows * s_.dim, 0.0F);
     std::fill_n(partial.totals, rows * kMaxLanes, 0.0F);
@@ -191,7 +187,7 @@ class AttentionRun {
     const QueryBlock queries{.rows = rows,
                              .dim = s_.dim,
                              .scale = op_.scale,
-                             .soft_cap = op_.soft_cap,
+                             .variant = &op_.variant,
                              .queries = scratch.queries,
                              .first_keys = scratch.first_keys,
                              .end_keys = scratch.end_keys,
@@ -216,16 +212,17 @@ class AttentionRun {
     const Block& block = block_of(whole);
     const auto split = [&](int64_t index) { return Partial(partials + index * Partial::floats(s_), s_); };
     for (int64_t i = 0; i < block.tokens * s_.group; ++i) {
-      float highest = split(0).maxima[i];
-      for (int64_t j = 1; j < splits_; ++j) highest = std::max(highest, split(j).maxima[i]);
+      const int64_t head = head_of(whole) * s_.group + i % s_.group;
+      const float sink = op_.variant.sinks ? element<float>(op_.variant.sinks, 0, head) : -INFINITY;
+      float highest = sink;
+      for (int64_t j = 0; j < splits_; ++j) highest = std::max(highest, split(j).maxima[i]);
       float fades[kEnoughTasks];
-      float total = 0;
+      float total = std::exp(sink - highest);
       for (int64_t j = 0; j < splits_; ++j) {
         const float* totals = split(j).totals + i * kMaxLanes;
         fades[j] = std::exp(split(j).maxima[i] - highest);
         total += fades[j] * std::reduce(totals, totals + kMaxLanes);
       }
-      const int64_t head = head_of(whole) * s_.group + i % s_.group;
       const Tensor y = op_.y.row_range(block.first_row + i / s_.group, 1).col_range(head * s_.dim, s_.dim);
       const auto output = [&](int64_t j) { return Tensor{split(j).outputs + i * s_.dim, DType::f32, 1, s_.dim}; };
       for (int64_t j = 0; j < splits_; ++j) {

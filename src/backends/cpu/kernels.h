@@ -84,7 +84,7 @@ struct QueryBlock {
   int64_t rows;
   int64_t dim;
   float scale;
-  float soft_cap;
+  const AttentionVariant* variant;
   const float* queries;       // [rows][dim]
   const int64_t* first_keys;  // [rows], the positions that each row sees; neither bound ever decreases with the row
   const int64_t* end_keys;

@@ -25,10 +25,11 @@ struct Sequence {
 
 Row load_heads(const Attention& op, const Tensor& tensor, int64_t row, const RmsScale& norm) {
   Row x = load_row(tensor, row);
+  const Tensor& positions = op.batch.rotary_positions ? op.batch.rotary_positions : op.batch.positions;
   for (int64_t first = 0; first < tensor.cols; first += op.cache.layout.head_dim) {
     const auto head = std::span(x).subspan(first, op.cache.layout.head_dim);
     rms_scale(head, norm);
-    rotate(head, int_at(op.batch.positions, 0, row), op.rotation);
+    rotate(head, int_at(positions, 0, row), op.rotation);
   }
   return x;
 }
@@ -45,9 +46,9 @@ void store(const Sequence& sequence, int64_t row) {
 void attend(const Sequence& sequence, int64_t row, int64_t last_position) {
   const Attention& op = sequence.op;
   const int64_t position = int_at(op.batch.positions, 0, row);
+  const AttentionVariant& variant = op.variant;
   std::vector<const float*> slots;
-  for (int64_t key = op.window > 0 ? std::max<int64_t>(0, position - op.window + 1) : 0;
-       key <= (op.causal ? position : last_position); ++key) {
+  for (int64_t key = variant.first_key(position); key < variant.end_key(position, last_position + 1); ++key) {
     slots.push_back(sequence.slot(key));
     if (slots.back() == nullptr) return;
   }
@@ -57,13 +58,15 @@ void attend(const Sequence& sequence, int64_t row, int64_t last_position) {
   const int64_t kv_width = op.cache.layout.heads * dim;
   const Row q = load_heads(op, op.q, row, op.q_norm);
   Row y(op.q.cols);
-  Row scores(slots.size());
+  const Row sinks = variant.sinks ? load_row(variant.sinks, 0) : Row();
+  Row scores(slots.size() + (variant.sinks ? 1 : 0));
   for (int64_t head = 0; head < op.q.cols / dim; ++head) {
     const int64_t kv_first = head / (op.q.cols / kv_width) * dim;
     for (size_t i = 0; i < slots.size(); ++i) {
       const double score = op.scale * dot(std::span(q).subspan(head * dim, dim), std::span(slots[i] + kv_first, dim));
-      scores[i] = op.soft_cap == 0 ? score : op.soft_cap * std::tanh(score / op.soft_cap);
+      scores[i] = variant.soft_cap == 0 ? score : variant.soft_cap * std::tanh(score / variant.soft_cap);
     }
+    if (variant.sinks) scores.back() = sinks[head];
     softmax(scores);
     for (size_t i = 0; i < slots.size(); ++i) {
       const float* value = slots[i] + kv_width + kv_first;

@@ -18,7 +18,7 @@ struct Stretch {
 };
 
 /// Only the pages that the call may touch are in its table.
-Batch make_batch(Rig& rig, std::span<const Stretch> stretches, int64_t window, bool hint) {
+Batch make_batch(Rig& rig, const AttentionSpec& spec, std::span<const Stretch> stretches) {
   const size_t width = std::ranges::max(stretches, {}, [](const Stretch& s) { return s.pages.size(); }).pages.size();
   std::vector<int32_t> positions;
   std::vector<int32_t> starts{0};
@@ -27,20 +27,25 @@ Batch make_batch(Rig& rig, std::span<const Stretch> stretches, int64_t window, b
     const Stretch& s = stretches[i];
     for (int64_t row = 0; row < s.rows; ++row) positions.push_back(static_cast<int32_t>(s.first + row));
     starts.push_back(static_cast<int32_t>(positions.size()));
-    const int64_t oldest = window == 0 ? 0 : std::max<int64_t>(0, s.first - window + 1);
+    const int64_t oldest = AttentionVariant{.window = spec.window}.first_key(s.first);
     for (int64_t page = oldest / kPageTokens; page < ceil_div(s.first + s.rows, kPageTokens); ++page) {
       table[i * width + page] = s.pages[page];
     }
   }
   const auto longer = std::ranges::find_if(stretches, [](const Stretch& s) { return s.rows > 1; });
-  return {rig.ints(1, positions), rig.ints(1, starts), rig.ints(std::ssize(stretches), table),
-          hint ? longer - stretches.begin() : 0};
+  Batch batch{rig.ints(1, positions), rig.ints(1, starts), rig.ints(std::ssize(stretches), table),
+              spec.hint ? longer - stretches.begin() : 0};
+  if (spec.rotary_apart) {  // Neighbours share one, as an image's tokens do, and the first are negative.
+    for (int32_t& position : positions) position = position / 3 * 5 - 20;
+    batch.rotary_positions = rig.ints(1, positions);
+  }
+  return batch;
 }
 
 int64_t pages_of(const SequenceSpec& sequence) { return ceil_div(sequence.history + sequence.rows + 1, kPageTokens); }
 
 void store_history(Rig& rig, const AttentionSpec& s, Attention op, std::span<const Stretch> stretches) {
-  op.batch = make_batch(rig, stretches, s.window, s.hint);
+  op.batch = make_batch(rig, s, stretches);
   op.k = rig.normal(s.type, op.batch.positions.cols, s.kv_heads * s.head_dim);
   op.v = rig.normal(s.type, op.k.rows, op.k.cols);
   op.q_norm = {};
@@ -48,7 +53,7 @@ void store_history(Rig& rig, const AttentionSpec& s, Attention op, std::span<con
 }
 
 void attend(Rig& rig, const AttentionSpec& s, Attention op, std::span<const Stretch> stretches, const char* name) {
-  op.batch = make_batch(rig, stretches, s.window, s.hint);
+  op.batch = make_batch(rig, s, stretches);
   const int64_t kv_width = s.kv_heads * s.head_dim;
   const int64_t q_width = s.group * kv_width;
   const Tensor qkv = rig.normal(s.type, op.batch.positions.cols, q_width + 2 * kv_width);
@@ -85,9 +90,8 @@ void run_life(Rig& rig, const AttentionSpec& s) {
   // Scores with a deviation of 1.5 let single keys matter, and reach well into the cap.
   Attention op{.cache = rig.cache(page_count, {s.kv_heads, s.head_dim, s.kv}),
                .scale = 1.5F / std::sqrt(static_cast<float>(s.head_dim)),
-               .causal = s.causal,
-               .window = s.window,
-               .soft_cap = s.soft_cap ? 3.0F : 0.0F};
+               .variant = {s.causal, s.window, s.soft_cap ? 3.0F : 0.0F}};
+  if (s.sinks) op.variant.sinks = rig.normal(DType::f32, 1, s.kv_heads * s.group, 3, 4);
   if (s.norms) op.q_norm = rig.rms_scale(s.head_dim);
   if (s.norms) op.k_norm = rig.rms_scale(s.head_dim);
   if (s.pairs > 0) op.rotation = rig.rotation(s.pairs, s.adjacent, 2 * s.pairs < s.head_dim ? 1.1F : 1);
@@ -103,8 +107,9 @@ std::string name_of(const AttentionSpec& s) {
   return fmt::format("attention/{}/s{}/at{}/m{}/h{}x{}/d{}/{}/", mode, s.sequences.size(), last.history, last.rows,
                      s.kv_heads, s.group, s.head_dim, bitmill::name_of(s.type)) +
          tag(s.kv == KvType::int8, "int8") + tag(!s.causal, "bidirectional") + tag("window", s.window) +
-         tag(s.soft_cap, "cap") + tag(s.norms, "norms") + tag("rope", s.pairs) + tag(s.adjacent, "adjacent") +
-         tag(s.separate, "separate") + tag(!s.hint, "unhinted") + tag(s.placement);
+         tag(s.soft_cap, "cap") + tag(s.sinks, "sinks") + tag(s.norms, "norms") + tag("rope", s.pairs) +
+         tag(s.adjacent, "adjacent") + tag(s.rotary_apart, "apart") + tag(s.separate, "separate") +
+         tag(!s.hint, "unhinted") + tag(s.placement);
 }
 
 }  // namespace

@@ -20,11 +20,13 @@ struct AttentionSpec {
   bool causal = true;
   int64_t window = 0;
   bool soft_cap = false;
+  bool sinks = false;
   bool norms = false;
   int64_t pairs = 0;  // of the rotation
   bool adjacent = false;
-  bool separate = false;  // one op stores and another attends
-  bool hint = true;       // `Batch::single_rows` is set
+  bool rotary_apart = false;  // rows are turned by positions that are not their slots'
+  bool separate = false;      // one op stores and another attends
+  bool hint = true;           // `Batch::single_rows` is set
   Placement placement = Placement::plain;
 };
 

@@ -25,6 +25,9 @@ void add_options(Specs& specs, const Sequences& sequences) {
       {.window = 33, .soft_cap = true},
       {.norms = true, .pairs = 32, .separate = true},
       {.hint = false},
+      {.pairs = 32, .rotary_apart = true},
+      {.group = 8, .window = 50, .sinks = true},
+      {.group = 9, .head_dim = 32, .kv = kInt8, .soft_cap = true, .sinks = true},
   };
   for (const int64_t group : {1, 3, 7, 8, 16}) options.push_back({.kv_heads = group == 1 ? 3 : 1, .group = group});
   for (const int64_t head_dim : {16, 80, 96, 256, 512}) {
@@ -44,6 +47,7 @@ void add_lengths(Specs& specs) {
 
   // With one KV head, even three SMs share out these contexts.
   specs.push_back({.sequences = {{620, 1}}, .kv_heads = 1, .pairs = 32});
+  specs.push_back({.sequences = {{640, 1}}, .kv_heads = 1, .sinks = true});
   specs.push_back({.sequences = {{700, 1}}, .kv_heads = 1, .kv = kInt8, .window = 500});
   specs.push_back({.sequences = {{450, 1}, {20, 1}, {700, 1}}, .kv_heads = 1, .group = 3});
 
@@ -88,8 +92,10 @@ Case draw_attention_case(Chooser& choose) {
                      .causal = !choose.one_in(4),
                      .window = choose.one_in(3) ? choose.size(100) : 0,
                      .soft_cap = choose.one_in(4),
+                     .sinks = choose.one_in(4),
                      .norms = choose.one_in(3),
                      .adjacent = choose.one_in(2),
+                     .rotary_apart = choose.one_in(4),
                      .separate = choose.one_in(4),
                      .hint = !choose.one_in(4),
                      .placement = draw_placement(choose)};

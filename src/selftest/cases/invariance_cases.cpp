@@ -70,7 +70,7 @@ void run_attention(Rig& rig, const KvLayout& layout, int64_t window, int64_t row
                .q_norm = rig.rms_scale(layout.head_dim),
                .k_norm = rig.rms_scale(layout.head_dim),
                .rotation = rig.rotation(layout.head_dim / 2),
-               .window = window,
+               .variant = {.window = window},
                .batch_invariant = true};
   expect_same_bits(rig, rows, kGroup * width, attention_tolerance(layout.type), [&](int64_t first, const Tensor& y) {
     const Tensor own = qkv.row_range(first, y.rows);

@@ -35,6 +35,10 @@ inline void multiply_cached(FloatBlock m, int64_t rows, int64_t width, Encoding 
   }
 }
 
+inline F change_score(const AttentionVariant& variant, F score) {
+  return variant.soft_cap == 0 ? score : variant.soft_cap * activate_rarer(Activation::tanh, score / variant.soft_cap);
+}
+
 /// Turns a row's scores into weights for the values, of which it sees tokens [first, end), and moves its softmax on.
 /// The other tokens may hold NaN, so they are selected away, never multiplied by zero.
 inline void weigh(const QueryBlock& block, int64_t row, const HeadPage& page, int32_t first, int32_t end) {
@@ -50,8 +54,7 @@ inline void weigh(const QueryBlock& block, int64_t row, const HeadPage& page, in
   BITMILL_UNROLL for (int v = 0; v < kPageVectors; ++v) {
     F score = load<F>(scores + v * kLanes) * block.scale;
     if (page.key_scales != nullptr) score *= load<F>(page.key_scales + v * kLanes);
-    if (block.soft_cap != 0) score = block.soft_cap * activate_rarer(Activation::tanh, score / block.soft_cap);
-    values[v] = seen(v, score, -kInfinity);
+    values[v] = seen(v, change_score(*block.variant, score), -kInfinity);
     highest = larger(values[v], highest);
   }
   highest = max_across(highest);

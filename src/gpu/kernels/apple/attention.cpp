@@ -17,7 +17,7 @@ void lower_attention(const Attention& op, const AttentionInputs& in, Args args, 
   const int64_t rows = op.batch.positions.cols;
   args.pointer("queries", plan.scratch(rows * op.q.cols * size_of(DType::f16)));
   launch_attention_inputs(in, rows, args, plan);
-  const FlashAttentionProblem problem{in.page, in.group, op.y, op.soft_cap != 0};
+  const FlashAttentionProblem problem{in.page, in.group, op.y, Variant(op.variant)};
   const bool has_flash = plan.target().has_simd_matrix && in.page.head_dim <= kWidestFlashHead;
   const int64_t alone = has_flash ? op.batch.single_rows : rows;
   if (alone > 0) launch_row_attention(op, problem, alone, args, plan);

@@ -80,7 +80,7 @@ class Flash {
   /// A slot that no row sees may hold anything, so a neighbour stands in for it.
   void fetch(Bytes head, KvPage::Side side, U32 first_key, U32 first_column, int width) const {
     fill(keys_, width, [&](U32 row, U32 column) {
-      const U32 key = min(max(first_key + row, block_.keys().first), block_.keys().last);
+      const U32 key = block_.keys().nearest(first_key + row);
       return load_cached(p_.page, head, side, key % KvPage::kTokens, first_column + column, kMatrixSide);
     });
   }
@@ -104,7 +104,7 @@ class Flash {
     const Ptr<float> own = scores_ + (row * scores_pitch_ + part * count);
     Vals<float> weights = own.load(count);
     for (int i = 0; i < count; ++i) {
-      const F32 score = p_.soft_cap ? soft_capped(k_, weights[i]) : weights[i];
+      const F32 score = p_.variant.score(k_, weights[i]);
       weights[i] = select(seen.has(first_key + part * count + i), score, -kInfinity);
     }
     const F32 factor = softmax.advance(weights);
@@ -127,8 +127,8 @@ class Flash {
     k_.sync_block();
     for (int i = 0; i < std::ssize(sums); ++i) simd_store(own_rows() + i * kMatrixSide, pitch_, *sums[i]);
     k_.sync_warp();
-    const F32 factor = reciprocal(softmax.total());
     const U32 row = k_.thread_index() / 4;
+    const F32 factor = block_.output_factor(row, softmax);
     block_.with_output(row, [&](const TensorRef& head) {
       k_.loop(k_.lane() % 4 * 4, columns_, 16, [&](U32 column) {
         Vals<float> values = (tile_ + (row * pitch_ + column)).load(4);

@@ -61,18 +61,17 @@ class RowAttention {
   void run(U32 piece, U32 pieces) const {
     const U32 sequence = p_.ragged ? find_sequence(k_, 0, [&](U32, U32 start) { return start <= row_; }) : row_;
     const U32 position = cache_.checked(cache_.position_of(row_));
-    U32 last = position;
+    U32 last_position = position;
     if (p_.ragged) {
       const U32 last_row =
           min((k_.constant<uint32_t>("starts") + sequence + 1).load() - 1, k_.scalar<uint32_t>("rows") - 1);
-      last = select(k_.scalar<uint32_t>("causal") != 0, position,
-                    max(position, cache_.checked(cache_.position_of(last_row))));
+      last_position = max(position, cache_.checked(cache_.position_of(last_row)));
     }
-    const U32 first = cache_.window_start(position);
+    const KeyRange keys = p_.flash.variant.keys(k_, position, last_position);
     const int step = p_.teams() * p_.turn();
-    const U32 length = ceil_div(ceil_div(last + 1 - first, pieces), step) * step;
-    const U32 begin = first + piece * length;
-    k_.loop(begin, min(begin + length, last + 1), step, [&](U32 start) { attend(sequence, start, last); });
+    const U32 length = ceil_div(ceil_div(keys.last + 1 - keys.first, pieces), step) * step;
+    const U32 begin = keys.first + piece * length;
+    k_.loop(begin, min(begin + length, keys.last + 1), step, [&](U32 start) { attend(sequence, start, keys.last); });
     for (int h = 0; h < p_.heads(); ++h) write(h, piece);
   }
 
@@ -100,7 +99,7 @@ class RowAttention {
         F32 score = 0.0F;
         for (int c = 0; c < p_.run(); ++c) score = fma(key[c], heads_[h].query[c], score);
         score = warp_sum(score, {p_.lanes()});
-        weights[h].push_back(select(token(i) <= last, p_.flash.soft_cap ? soft_capped(k_, score) : score, -kInfinity));
+        weights[h].push_back(select(token(i) <= last, p_.flash.variant.score(k_, score), -kInfinity));
       }
     }
     std::vector<Vals<float>> values;
@@ -133,7 +132,11 @@ class RowAttention {
     for (F32& v : sums) v = warp_sum(v * factor, across) * (p_.in_pieces ? F32(1.0F) : reciprocal(total));
     k_.when(active_ & (team_ == 0) & (first_head_ + h < p_.flash.group), [&] {
       const U32 index = kv_head_ * p_.flash.group + first_head_ + h;
-      if (!p_.in_pieces) return (TensorRef(k_, "y", p_.flash.y).row(row_) + (index * p_.dim() + column_)).store(sums);
+      if (!p_.in_pieces) {
+        const F32 share = p_.flash.variant.share_of_keys(k_, index, peak + log2(total));
+        for (F32& v : sums) v = v * share;
+        return (TensorRef(k_, "y", p_.flash.y).row(row_) + (index * p_.dim() + column_)).store(sums);
+      }
       const Ptr<float> to = piece_result(k_, p_.dim(), row_ * p_.all_heads() + index, piece);
       (to + column_).store(sums);
       k_.when(k_.lane() == 0, [&] { (to + p_.dim()).store({peak, total}); });
@@ -173,6 +176,7 @@ struct JoinProblem {
   int dim;
   int heads;
   TensorKind y;
+  Variant variant;
 
   auto operator<=>(const JoinProblem&) const = default;
 };
@@ -188,8 +192,10 @@ Kernel join_pieces(const JoinProblem& p, const Target& target) {
     const Bool real = k.lane() < k.scalar<uint32_t>("pieces");
     const Ptr<float> from = piece_result(k, p.dim, head, select(real, k.lane(), U32(0)));
     const Vals<float> softmax = (from + p.dim).load(2);
-    const F32 factor = select(real, exp2(softmax[0] - warp_max(softmax[0])), 0.0F);
-    const F32 share = factor * reciprocal(warp_sum(factor * softmax[1]));
+    const F32 peak = warp_max(softmax[0]);
+    const F32 factor = select(real, exp2(softmax[0] - peak), 0.0F);
+    const F32 total = warp_sum(factor * softmax[1]);
+    const F32 share = factor * reciprocal(total) * p.variant.share_of_keys(k, head % p.heads, peak + log2(total));
     Vals<float> sums = (from + column).load(kJoinColumns);
     for (F32& v : sums) v = warp_sum(v * share);
     k.when(k.lane() == 0,
@@ -218,7 +224,7 @@ void launch_row_attention(const Attention& op, const FlashAttentionProblem& prob
   plan.launch(row_attention, p, {ceil_div(tasks * pieces, kWarps)}, args);
   if (!p.in_pieces) return;
   const int64_t joins = heads * (p.dim() / kJoinColumns);
-  plan.launch(join_pieces, JoinProblem{p.dim(), p.all_heads(), op.y}, {ceil_div(joins, kWarps)},
+  plan.launch(join_pieces, JoinProblem{p.dim(), p.all_heads(), op.y, problem.variant}, {ceil_div(joins, kWarps)},
               args.integer("tasks", joins));
 }
 

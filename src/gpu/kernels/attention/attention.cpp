@@ -8,8 +8,6 @@
 namespace bitmill::gpu {
 namespace {
 
-constexpr int64_t kMostPositions = int64_t{1} << 30;  // leaves room for 32-bit sums of positions
-
 Args arguments(const Attention& op) {
   const Batch& batch = op.batch;
   Args args;
@@ -21,10 +19,9 @@ Args arguments(const Attention& op) {
   args.integer("capacity", std::min(batch.page_table.cols * kPageTokens, kMostPositions));
   args.pointer("positions", batch.positions.data).integer("rows", batch.positions.cols);
   args.pointer("starts", batch.starts.data).integer("sequences", batch.page_table.rows);
-  args.integer("single_rows", batch.single_rows).integer("causal", op.causal ? 1 : 0);
-  args.integer("window", op.window > 0 ? std::min(op.window, kMostPositions) : kMostPositions);
-  // Scores are kept as powers of two.
-  args.real("scale", op.scale * kLog2E).real("soft_cap", op.soft_cap * kLog2E);
+  args.pointer("rotary_positions", (batch.rotary_positions ? batch.rotary_positions : batch.positions).data);
+  args.integer("single_rows", batch.single_rows).real("scale", op.scale * kLog2E);  // scores are in base 2
+  Variant::add_arguments(op.variant, args);
   return args;
 }
 
@@ -58,13 +55,12 @@ void lower(const Attention& op, Plan& plan) {
   const int64_t cache_bytes = op.cache.pages * in.page.bytes();
   const bool settled = !plan.was_written(op.cache.data, cache_bytes);
   if (op.k) plan.note_write(op.cache.data, cache_bytes);
-  const bool soft_cap = op.soft_cap != 0;
+  const Variant variant(op.variant);
 
   if (!op.q) return launch_attention_inputs(in, rows, args, plan);
   if (plan.target().is_apple()) return apple::lower_attention(op, in, std::move(args), plan);
   const auto decode = [&](bool cache_is_settled) {
-    launch_decode_attention({in, op.y, soft_cap, op.window > 0, single_rows == 1, cache_is_settled}, single_rows, args,
-                            plan);
+    launch_decode_attention({in, op.y, variant, single_rows == 1, cache_is_settled}, single_rows, args, plan);
   };
   if (single_rows == rows) return decode(settled);
 
@@ -75,7 +71,7 @@ void lower(const Attention& op, Plan& plan) {
   if (single_rows > 0) decode(false);
   const bool has_wgmma = plan.target().is_hopper() && flash_sm90_supports(in.page.head_dim);
   const auto launch_flash = has_wgmma ? launch_flash_sm90 : launch_flash_sm80;
-  launch_flash({in.page, in.group, op.y, soft_cap}, rows - single_rows, op.batch.page_table.rows - single_rows, args,
+  launch_flash({in.page, in.group, op.y, variant}, rows - single_rows, op.batch.page_table.rows - single_rows, args,
                plan);
 }
 

@@ -3,6 +3,7 @@
 
 #include <compare>
 
+#include "gpu/kernels/attention/variant.h"
 #include "gpu/kernels/common/kv_page.h"
 #include "gpu/kernels/common/tensor_ref.h"
 #include "gpu/kernels/plan.h"
@@ -24,8 +25,7 @@ struct AttentionInputs {
 struct DecodeAttentionProblem {
   AttentionInputs in;
   TensorKind y;
-  bool soft_cap = false;
-  bool windowed = false;
+  Variant variant;
   bool one_sequence = false;
   bool cache_is_settled = false;  // no earlier launch of the plan writes it, so it may be read before the wait
 
@@ -36,7 +36,7 @@ struct FlashAttentionProblem {
   KvPage page;
   int group = 0;
   TensorKind y;
-  bool soft_cap = false;
+  Variant variant;
 
   auto operator<=>(const FlashAttentionProblem&) const = default;
 };

@@ -54,7 +54,7 @@ class DecodeAttention {
         dim_(layout_.head_dim),
         shape_(problem.in, target),
         k_("decode_attention", target, {shape_.warps * kWarpSize, target.is_hopper() ? kChainBlocksPerSm : 1}),
-        cache_(k_, layout_, problem.windowed, problem.cache_is_settled ? ir::Cache::constant : ir::Cache::normal),
+        cache_(k_, layout_, problem.cache_is_settled ? ir::Cache::constant : ir::Cache::normal),
         buffers_(k_.shared<uint8_t>(shape_.warps * shape_.buffer_bytes)),
         buffer_(buffers_ + k_.warp() * shape_.buffer_bytes),
         queries_(SharedRows::padded(k_, shape_.heads, 2 * dim_)),
@@ -72,7 +72,7 @@ class DecodeAttention {
     k_.release_next_kernel();
     if (!p_.cache_is_settled) k_.await_previous_kernel();
     const auto for_pieces = p_.one_sequence ? for_piece_of_only_sequence : for_each_piece;
-    for_pieces(k_, cache_, team_, shape_.teams, shape_.warps, [&](const ContextPiece& piece) {
+    for_pieces(k_, cache_, p_.variant, team_, shape_.teams, shape_.warps, [&](const ContextPiece& piece) {
       piece_ = piece;
       attend();
       write_result();
@@ -168,13 +168,13 @@ class DecodeAttention {
     const U32 row = piece_.sequence;
     const U32 tasks = select(piece_.end_chunk * kChunkTokens > piece_.position, U32(in.k ? 2 : 0), U32(0)) + heads_;
     const auto read_query = [&](U32 head) {
-      const HeadTransform transform = HeadTransform::for_queries(k_, in, piece_.position);
+      const HeadTransform transform = HeadTransform::for_queries(k_, in, row);
       const TensorRef from = TensorRef(k_, "q", in.q).row(row) + column_of(head);
       k_.await_previous_kernel();
       PackedHead(k_, dim_, KvType::f16, transform.read(from)).store(queries_.at(head, 0));
     };
     const auto read_key = [&] {
-      const HeadTransform transform = HeadTransform::for_keys(k_, in, piece_.position);
+      const HeadTransform transform = HeadTransform::for_keys(k_, in, row);
       const TensorRef from = TensorRef(k_, "k", in.k).row(row) + kv_head_ * dim_;
       store_newest(KvPage::keys, [&] { return transform.read(from); });
     };
@@ -262,7 +262,7 @@ class DecodeAttention {
     for (int i = 0; i < 4; ++i) {
       F32 score = sums[i / 2][i % 2] + sums[2 + i / 2][2 + i % 2];
       if (layout_.quantized()) score = score * shuffle(scale, token_of(i));
-      if (p_.soft_cap) score = soft_capped(k_, score);
+      score = p_.variant.score(k_, score);
       const U32 token = chunk * kChunkTokens + token_of(i);
       result.push_back(select(token - piece_.window_start <= piece_.position - piece_.window_start, score, -kInfinity));
     }
@@ -315,8 +315,10 @@ class DecodeAttention {
     const auto for_each_run = [&](const std::function<void(U32 head, U32 column)>& body) {
       k_.loop(k_.thread_index() * run, heads_ * dim_, k_.threads() * run, [&](U32 i) { body(i / dim_, i % dim_); });
     };
-    const auto write = [&](U32 head, U32 column, const Vals<float>& values) {
-      (TensorRef(k_, "y", p_.y).row(piece_.sequence) + (column_of(head) + column)).store(values);
+    const auto write = [&](U32 head, U32 column, PartialResult result) {
+      const F32 share = p_.variant.share_of_keys(k_, column_of(head) / dim_, result.peak);
+      for (F32& v : result.sums) v = v * share;
+      (TensorRef(k_, "y", p_.y).row(piece_.sequence) + (column_of(head) + column)).store(result.sums);
     };
     const Bool is_cut = shape_.teams > 1 ? piece_.count > 1 : Bool(false);
     for_each_run([&](U32 head, U32 column) {
@@ -326,7 +328,7 @@ class DecodeAttention {
         (to + column).store(result.sums);
         k_.when(column == 0, [&] { (to + dim_).store(result.peak); });
       };
-      k_.when(is_cut, leave_for_later, [&] { write(head, column, result.sums); });
+      k_.when(is_cut, leave_for_later, [&] { write(head, column, result); });
     });
     k_.when(is_cut, [&] {
       const Ptr<uint32_t> counter = k_.global<uint32_t>("arrivals") + (piece_.first_team * shape_.team_size + member_);
@@ -348,7 +350,7 @@ class DecodeAttention {
     return join(parts);
   }
 
-  Vals<float> join_pieces(U32 head, U32 column, int run) {
+  PartialResult join_pieces(U32 head, U32 column, int run) {
     const int words_in_flight = p_.one_sequence ? 48 : 36;  // what the registers allow
     const int at_once = ceil_div(shape_.teams, ceil_div(shape_.teams, words_in_flight / (run + 1)));
     const Var<float> peak = k_.variable<float>(kNoScore);
@@ -366,7 +368,7 @@ class DecodeAttention {
       peak.set(joined.peak);
       assign(sums, joined.sums);
     });
-    return read(sums);
+    return {*peak, 1.0F, read(sums)};
   }
 
   /// From one piece to the next, the team or the sequence rises and neither falls, so their sum numbers the pieces.

@@ -7,10 +7,10 @@ namespace {
 
 constexpr int kMostRoundsUncut = 2;
 
-ContextPiece locate(const PagedCache& cache, U32 sequence) {
+ContextPiece locate(KernelBuilder& k, const PagedCache& cache, const Variant& variant, U32 sequence) {
   const U32 given = cache.position_of(sequence);
   const U32 position = cache.checked(given);
-  return {sequence, given, position, cache.window_start(position)};
+  return {sequence, given, position, variant.keys(k, position, position).first};
 }
 
 /// The sum over this lane and those before it.
@@ -23,12 +23,12 @@ U32 running_sum(KernelBuilder& k, U32 value) {
 
 }  // namespace
 
-void for_each_piece(KernelBuilder& k, const PagedCache& cache, U32 team, int teams, int round,
+void for_each_piece(KernelBuilder& k, const PagedCache& cache, const Variant& variant, U32 team, int teams, int round,
                     const std::function<void(const ContextPiece&)>& body) {
   const U32 sequences = k.scalar<uint32_t>("single_rows");
   // Less than a round takes as long as a round, and is given that much room.
   const auto length_at = [&](U32 position) {
-    return max(position / kChunkTokens - cache.window_start(position) / kChunkTokens + 1, U32(round));
+    return max(position / kChunkTokens - variant.keys(k, position, position).first / kChunkTokens + 1, U32(round));
   };
   const auto length_of = [&](U32 sequence) {
     const U32 position = cache.checked(cache.position_of(min(sequence, sequences - 1)));
@@ -55,7 +55,7 @@ void for_each_piece(KernelBuilder& k, const PagedCache& cache, U32 team, int tea
     });
 
     k.repeat([&] {
-      ContextPiece piece = locate(cache, *next_sequence);
+      ContextPiece piece = locate(k, cache, variant, *next_sequence);
       const U32 start = *next_start;
       const U32 stop = start + length_at(piece.position);
       const Bool uncut = stop - start <= kMostRoundsUncut * round;
@@ -72,9 +72,9 @@ void for_each_piece(KernelBuilder& k, const PagedCache& cache, U32 team, int tea
   });
 }
 
-void for_piece_of_only_sequence(KernelBuilder& k, const PagedCache& cache, U32 team, int teams, int round,
-                                const std::function<void(const ContextPiece&)>& body) {
-  ContextPiece piece = locate(cache, 0);
+void for_piece_of_only_sequence(KernelBuilder& k, const PagedCache& cache, const Variant& variant, U32 team, int teams,
+                                int round, const std::function<void(const ContextPiece&)>& body) {
+  ContextPiece piece = locate(k, cache, variant, 0);
   const U32 begin = piece.window_start / kChunkTokens;
   const U32 end = piece.position / kChunkTokens + 1;
   const U32 length = end - begin;

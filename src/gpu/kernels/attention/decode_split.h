@@ -5,6 +5,7 @@
 #pragma once
 
 #include "gpu/kernels/attention/paged_cache.h"
+#include "gpu/kernels/attention/variant.h"
 
 namespace bitmill::gpu {
 
@@ -23,12 +24,12 @@ struct ContextPiece {
 };
 
 /// `round` is the number of chunks that a block works on at once. Needs the whole warp.
-void for_each_piece(KernelBuilder& k, const PagedCache& cache, U32 team, int teams, int round,
+void for_each_piece(KernelBuilder& k, const PagedCache& cache, const Variant& variant, U32 team, int teams, int round,
                     const std::function<void(const ContextPiece&)>& body);
 
 /// The same for a batch of one, which needs no search.
-void for_piece_of_only_sequence(KernelBuilder& k, const PagedCache& cache, U32 team, int teams, int round,
-                                const std::function<void(const ContextPiece&)>& body);
+void for_piece_of_only_sequence(KernelBuilder& k, const PagedCache& cache, const Variant& variant, U32 team, int teams,
+                                int round, const std::function<void(const ContextPiece&)>& body);
 
 /// Some columns of the result over a part of the context: sums of values, with weights `exp2(score - peak)`.
 struct PartialResult {

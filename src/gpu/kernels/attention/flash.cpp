@@ -5,8 +5,6 @@ namespace {
 
 constexpr int kRowsAtOnce = kCopyThreads / SharedRows::kLineChunks;
 
-U32 clamp(U32 key, const KeyRange& range) { return min(max(key, range.first), range.last); }
-
 }  // namespace
 
 int64_t FlashBlock::count(const FlashAttentionProblem& problem, int block_rows, int64_t rows, int64_t sequences) {
@@ -47,7 +45,7 @@ Bool FlashBlock::needs_mask(U32 first_key, int count) const {
 
 KeyRange FlashBlock::keys_of(U32 row) const {
   const U32 position = min(token_of(row) + position_shift_, last_position_);
-  return {cache_.window_start(position), select(k_.scalar<uint32_t>("causal") != 0, position, last_position_)};
+  return p_.variant.keys(k_, position, last_position_);
 }
 
 void FlashBlock::fetch_queries(U32 thread, const SharedRows& to, U32 first_row, int count) const {
@@ -61,6 +59,12 @@ void FlashBlock::fetch_queries(U32 thread, const SharedRows& to, U32 first_row, 
   });
 }
 
+F32 FlashBlock::output_factor(U32 row, const RunningSoftmax& softmax) const {
+  const F32 total = softmax.total();
+  const U32 head = kv_head_ * p_.group + query_of(row) % p_.group;
+  return reciprocal(total) * p_.variant.share_of_keys(k_, head, softmax.peak() + log2(total));
+}
+
 void FlashBlock::with_output(U32 row, const std::function<void(const TensorRef&)>& write) const {
   const U32 index = first_ + row;
   k_.when(index < end_, [&] {
@@ -71,7 +75,7 @@ void FlashBlock::with_output(U32 row, const std::function<void(const TensorRef&)
 Vals<uint32_t> FlashBlock::pages(U32 first_key, int count) const {
   Vals<uint32_t> entries;
   for (int i = 0; i < count; i += KvPage::kTokens) {
-    entries.push_back(cache_.page_of(sequence_, clamp(first_key + i, keys_)));
+    entries.push_back(cache_.page_of(sequence_, keys_.nearest(first_key + i)));
   }
   return entries;
 }
@@ -90,7 +94,7 @@ void FlashBlock::fetch(U32 thread, const SharedRows& to, KvPage::Side side, U32 
     const Bytes target = to.at(row, chunk) + i * to.pitch;
     const U32 key = first_key + row + i;
     if (layout.quantized()) {
-      const U32 slot = clamp(key, keys_) % KvPage::kTokens;
+      const U32 slot = keys_.nearest(key) % KvPage::kTokens;
       fetch_bytes(thread, target, to.line_pitch, layout.row(head, side, slot) + offset,
                   layout.scale(head, side, slot).load(), columns);
     } else {
@@ -116,15 +120,15 @@ void FlashBlock::fetch_bytes(U32 thread, Bytes to, int line_pitch, Bytes codes, 
 
 FlashRows::FlashRows(KernelBuilder& k, const FlashAttentionProblem& problem, const FlashBlock& block, U32 first_row,
                      int columns)
-    : k_(k), block_(block), soft_cap_(problem.soft_cap), row_(first_row + k.lane() / 4) {
+    : k_(k), block_(block), variant_(problem.variant), row_(first_row + k.lane() / 4) {
   for (int half = 0; half < 2; ++half) softmax_.emplace_back(k);
   sums_ = k.variables<float>(columns / 2);
 }
 
 Vals<float> FlashRows::weigh(const Vars<float>& scores, U32 first_key) const {
   const int count = static_cast<int>(scores.size());
-  if (soft_cap_) {
-    for (const Var<float>& score : scores) score.set(soft_capped(k_, *score));
+  if (variant_.changes_scores()) {
+    for (const Var<float>& score : scores) score.set(variant_.score(k_, *score));
   }
   k_.when(block_.needs_mask(first_key, 2 * count), [&] {
     for (int i = 0; i < count; ++i) {
@@ -150,7 +154,7 @@ void FlashRows::rescale(const Vals<float>& factors) const {
 
 void FlashRows::write(U32 first_column, Bool overlaps) const {
   for (int half = 0; half < 2; ++half) {
-    const F32 factor = reciprocal(softmax_[half].total());
+    const F32 factor = block_.output_factor(row_ + 8 * half, softmax_[half]);
     block_.with_output(row_ + 8 * half, [&](const TensorRef& head) {
       const TensorRef to = head + (first_column + k_.lane() % 4 * 2);
       for (int i = 2 * half; i < std::ssize(sums_); i += 4) {

@@ -13,14 +13,6 @@ namespace bitmill::gpu {
 /// The threads that bring a tile into shared memory.
 constexpr int kCopyThreads = 128;
 
-/// Positions from `first` to `last`.
-struct KeyRange {
-  U32 first;
-  U32 last;
-
-  [[nodiscard]] Bool has(U32 key) const { return key - first <= last - first; }
-};
-
 /// One block's work. Blocks are numbered from the end of the batch, so that a sequence's longest ones start first.
 class FlashBlock {
  public:
@@ -39,6 +31,8 @@ class FlashBlock {
   /// The row's place among its KV head's queries.
   [[nodiscard]] U32 query_of(U32 row) const { return min(first_ + row, end_ - 1); }
 
+  /// What a row's sums are multiplied by once it has met all its keys.
+  [[nodiscard]] F32 output_factor(U32 row, const RunningSoftmax& softmax) const;
   void with_output(U32 row, const std::function<void(const TensorRef&)>& write) const;
 
   /// Starts the copy of `count` rows of queries. `thread` is below kCopyThreads.
@@ -87,7 +81,7 @@ class FlashRows {
  private:
   KernelBuilder& k_;
   const FlashBlock& block_;
-  bool soft_cap_;
+  Variant variant_;
   U32 row_;  // this lane has it and the eighth after it
   std::vector<RunningSoftmax> softmax_;
   Vars<float> sums_;

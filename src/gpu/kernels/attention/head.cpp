@@ -11,7 +11,7 @@ HeadLanes::HeadLanes(KernelBuilder& k, int head_dim)
       active(run * kWarpSize == head_dim ? Bool(true) : k.lane() < head_dim / run),
       column(select(active, k.lane() * run, U32(head_dim - run))) {}
 
-HeadTransform::HeadTransform(KernelBuilder& k, const AttentionInputs& in, U32 position, const std::string& norm_name,
+HeadTransform::HeadTransform(KernelBuilder& k, const AttentionInputs& in, U32 row, const std::string& norm_name,
                              TensorKind norm, F32 factor)
     : in_(in),
       lanes_(k, in.page.head_dim),
@@ -20,6 +20,7 @@ HeadTransform::HeadTransform(KernelBuilder& k, const AttentionInputs& in, U32 po
       own_factors_(lanes_.run, 1.0F),
       partner_factors_(lanes_.run, 1.0F) {
   const int pairs = in.rotated_pairs;
+  const F32 position = convert<float>((k.constant<int32_t>("rotary_positions") + row).load());
   if (norm) {
     const TensorRef weights(k, norm_name, norm, ir::Cache::constant);
     own_factors_ = (weights + lanes_.column).load(lanes_.run);
@@ -33,7 +34,7 @@ HeadTransform::HeadTransform(KernelBuilder& k, const AttentionInputs& in, U32 po
       const Bool is_first = in.adjacent_pairs ? Bool(i % 2 == 0) : column < pairs;
       const U32 pair = in.adjacent_pairs ? lanes_.column / 2 + i / 2 : column % pairs;
       const F32 frequency = (k.constant<float>("frequencies") + select(turns, pair, U32(0))).load();
-      const SinCos turn = sin_cos(convert<float>(position) * frequency);
+      const SinCos turn = sin_cos(position * frequency);
       const F32 magnitude = k.scalar<float>("magnitude");
       cosine = select(turns, turn.cos * magnitude, cosine);
       const F32 sine = select(turns, turn.sin * select(is_first, -magnitude, magnitude), F32(0.0F));

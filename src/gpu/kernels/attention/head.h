@@ -20,19 +20,19 @@ struct HeadLanes {
 /// a and b from constant memory alone, so little is left to do after the wait for the previous kernel.
 class HeadTransform {
  public:
-  static HeadTransform for_queries(KernelBuilder& k, const AttentionInputs& in, U32 position) {
-    return {k, in, position, "q_norm", in.q_norm, k.scalar<float>("scale")};
+  static HeadTransform for_queries(KernelBuilder& k, const AttentionInputs& in, U32 row) {
+    return {k, in, row, "q_norm", in.q_norm, k.scalar<float>("scale")};
   }
-  static HeadTransform for_keys(KernelBuilder& k, const AttentionInputs& in, U32 position) {
-    return {k, in, position, "k_norm", in.k_norm, 1.0F};
+  static HeadTransform for_keys(KernelBuilder& k, const AttentionInputs& in, U32 row) {
+    return {k, in, row, "k_norm", in.k_norm, 1.0F};
   }
 
   /// This lane's run of the head that starts at `head`.
   [[nodiscard]] Vals<float> read(const TensorRef& head) const;
 
  private:
-  HeadTransform(KernelBuilder& k, const AttentionInputs& in, U32 position, const std::string& norm_name,
-                TensorKind norm, F32 factor);
+  HeadTransform(KernelBuilder& k, const AttentionInputs& in, U32 row, const std::string& norm_name, TensorKind norm,
+                F32 factor);
   /// The other element of each one's pair.
   [[nodiscard]] Vals<float> partners(const TensorRef& head, const Vals<float>& own) const;
 

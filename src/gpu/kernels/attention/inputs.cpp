@@ -19,7 +19,7 @@ void store_keys_and_values(KernelBuilder& k, const AttentionInputs& in, const Pa
   const KvPage& layout = in.page;
   const U32 sequence = find_sequence(k, 0, [&](U32, U32 start) { return start <= task.row; });
   const U32 page = cache.page_of(sequence, cache.checked(task.position));
-  const HeadTransform transform = HeadTransform::for_keys(k, in, task.position);
+  const HeadTransform transform = HeadTransform::for_keys(k, in, task.row);
   k.await_previous_kernel();
 
   const HeadLanes lanes(k, layout.head_dim);
@@ -37,7 +37,7 @@ void store_keys_and_values(KernelBuilder& k, const AttentionInputs& in, const Pa
 
 void store_queries(KernelBuilder& k, const AttentionInputs& in, const Task& task) {
   const int dim = in.page.head_dim;
-  const HeadTransform transform = HeadTransform::for_queries(k, in, task.position);
+  const HeadTransform transform = HeadTransform::for_queries(k, in, task.row);
   k.await_previous_kernel();
 
   const TensorRef from = TensorRef(k, "q", in.q).row(task.row) + task.kv_head * (in.group * dim);

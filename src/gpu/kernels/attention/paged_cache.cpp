@@ -5,10 +5,9 @@
 
 namespace bitmill::gpu {
 
-PagedCache::PagedCache(KernelBuilder& k, const KvPage& layout, bool windowed, ir::Cache mode)
+PagedCache::PagedCache(KernelBuilder& k, const KvPage& layout, ir::Cache mode)
     : k_(k),
       layout_(layout),
-      windowed_(windowed),
       data_(k.global<uint8_t>("cache").with(mode)),
       pages_(k.scalar<uint32_t>("pages")),
       capacity_(k.scalar<uint32_t>("capacity")),
@@ -19,12 +18,6 @@ U32 PagedCache::position_of(U32 row) const { return (k_.constant<uint32_t>("posi
 U32 PagedCache::checked(U32 position) const {
   fault_unless(position < capacity_);
   return min(position, capacity_ - 1);
-}
-
-U32 PagedCache::window_start(U32 position) const {
-  if (!windowed_) return 0;
-  const U32 window = k_.scalar<uint32_t>("window");
-  return max(position + 1, window) - window;
 }
 
 U32 PagedCache::page_of(U32 sequence, U32 position) const {

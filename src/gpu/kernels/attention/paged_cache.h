@@ -11,14 +11,12 @@ namespace bitmill::gpu {
 
 class PagedCache {
  public:
-  PagedCache(KernelBuilder& k, const KvPage& layout, bool windowed = true, ir::Cache mode = ir::Cache::normal);
+  PagedCache(KernelBuilder& k, const KvPage& layout, ir::Cache mode = ir::Cache::normal);
 
   /// The position of a row, as the caller gave it.
   [[nodiscard]] U32 position_of(U32 row) const;
   /// `position`, brought within the page table.
   [[nodiscard]] U32 checked(U32 position) const;
-  /// The first position that a query at this one sees.
-  [[nodiscard]] U32 window_start(U32 position) const;
 
   /// The table's entry for a checked position. Apart from `head`, so that the load can be started early.
   [[nodiscard]] U32 page_of(U32 sequence, U32 position) const;
@@ -33,7 +31,6 @@ class PagedCache {
  private:
   KernelBuilder& k_;
   KvPage layout_;
-  bool windowed_;
   Bytes data_;
   U32 pages_;
   U32 capacity_;

@@ -8,11 +8,6 @@ namespace bitmill::gpu {
 /// Below any real score, but finite: a row that has seen only masked scores must not subtract infinities.
 constexpr float kNoScore = std::numeric_limits<float>::lowest();
 
-inline F32 soft_capped(KernelBuilder& k, F32 score) {
-  const F32 cap = k.scalar<float>("soft_cap");
-  return tanh(score * reciprocal(cap)) * cap;
-}
-
 /// The row lies across four adjacent lanes, as in an mma C fragment.
 class RunningSoftmax {
  public:

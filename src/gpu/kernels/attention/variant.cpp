@@ -1,0 +1,32 @@
+#include "gpu/kernels/attention/variant.h"
+
+#include "gpu/kernels/common/math.h"
+
+namespace bitmill::gpu {
+
+Variant::Variant(const AttentionVariant& variant)
+    : windowed_(variant.window > 0), capped_(variant.soft_cap != 0), has_sinks_(variant.sinks) {}
+
+void Variant::add_arguments(const AttentionVariant& variant, Args& args) {
+  args.integer("causal", variant.causal ? 1 : 0).integer("window", std::min(variant.window, kMostPositions));
+  args.real("soft_cap", variant.soft_cap * kLog2E).pointer("sinks", variant.sinks.data);
+}
+
+KeyRange Variant::keys(KernelBuilder& k, U32 position, U32 last_position) const {
+  const U32 window = k.scalar<uint32_t>("window");
+  return {windowed_ ? max(position + 1, window) - window : U32(0),
+          select(k.scalar<uint32_t>("causal") != 0, position, last_position)};
+}
+
+F32 Variant::score(KernelBuilder& k, F32 scaled) const {
+  if (!capped_) return scaled;
+  const F32 cap = k.scalar<float>("soft_cap");
+  return tanh(scaled * reciprocal(cap)) * cap;
+}
+
+F32 Variant::share_of_keys(KernelBuilder& k, U32 head, F32 log_sum) const {
+  if (!has_sinks_) return 1.0F;
+  return reciprocal(exp2(fma((k.constant<float>("sinks") + head).load(), kLog2E, -log_sum)) + 1.0F);
+}
+
+}  // namespace bitmill::gpu
