@@ -41,6 +41,8 @@ class Readback {
 struct MemoryInfo {
   int64_t free = 0;
   int64_t total = 0;
+  bool is_hosts = false;  // the memory is the host's own, as on a CPU, a Mac or an integrated GPU
+  int64_t largest_buffer = INT64_MAX;
 };
 
 /// Safe to use from several threads.
@@ -70,6 +72,8 @@ class Device {
   virtual void upload(void* to, const void* from, int64_t bytes) = 0;
   /// Waits for all queued work first, like `synchronize`.
   virtual void download(void* to, const void* from, int64_t bytes) = 0;
+  /// Queued, within the device's memory. The two ranges are apart.
+  virtual void copy(void* to, const void* from, int64_t bytes) = 0;
   virtual std::unique_ptr<Readback> make_readback(int64_t bytes) = 0;
   /// Waits for the queued work. Throws, once, if an op met a token, row or expert id out of range.
   virtual void synchronize(Stream stream) = 0;

@@ -259,18 +259,26 @@ constexpr U32 sample_hash(U32 seed_low, U32 seed_high, U32 token) {
   return mix(mix(token * 0x9E3779B9U + seed_low) ^ seed_high);
 }
 
-/// Without settings, the argmax of each row. Ties go to the lowest index, and NaN counts as minus infinity.
+/// The words of a mask with a bit for each token. Token t has bit t % 32 of word t / 32.
+constexpr int64_t mask_words(int64_t tokens) { return (tokens + 31) / 32; }
+
+/// Without settings, the argmax of each row. Ties go to the lowest index. NaN counts as minus infinity, and so does a
+/// token whose bit of `mask` is clear. The token is always in range, so that a later step may read it unchecked.
 struct Sample {
-  Tensor logits;    // float [M, V]
-  Tensor tokens;    // i32 [1, M]
-  Tensor settings;  // i32 [M, kSampleSettingsWords], holding SampleSettings
+  Tensor logits;      // float [M, V]
+  Tensor tokens;      // i32 [1, M]
+  Tensor settings;    // i32 [M, kSampleSettingsWords], holding SampleSettings
+  Tensor mask;        // i32 [M, mask_words(V)]; optional
+  Tensor not_finite;  // i32 [1, M]: gets 1 if any logit of the row, masked or not, is NaN or infinite, else 0; optional
 };
 
-/// One row of `ChangeLogits::changes`: the token's logit l becomes (l > 0 ? l / penalty : l * penalty) + addend.
+/// One row of `ChangeLogits::changes`: with l the token's logit plus `bias`, the logit becomes
+/// (l > 0 ? l / penalty : l * penalty) + addend.
 struct LogitChange {
   int32_t token = 0;
   float penalty = 1;
   float addend = 0;
+  float bias = 0;
 };
 constexpr int64_t kLogitChangeWords = sizeof(LogitChange) / 4;
 

@@ -197,7 +197,9 @@ void check(const DeltaNet& op, Operands& in) {
 void check(const Sample& op, Operands& in) {
   in.input("logits", op.logits, {floating});
   in.optional_input("settings", op.settings, {i32, op.logits.rows, kSampleSettingsWords});
+  in.optional_input("mask", op.mask, {i32, op.logits.rows, mask_words(op.logits.cols)});
   in.output("tokens", op.tokens, {i32, 1, op.logits.rows});
+  if (op.not_finite) in.output("not_finite", op.not_finite, {i32, 1, op.logits.rows});
 }
 
 void check(const ChangeLogits& op, Operands& in) {

@@ -56,6 +56,7 @@ class WatchedDevice final : public Device {
     state_.log += 'D';
     inner_->download(to, from, bytes);
   }
+  void copy(void* to, const void* from, int64_t bytes) override { inner_->copy(to, from, bytes); }
   std::unique_ptr<Readback> make_readback(int64_t bytes) override {
     return std::make_unique<WatchedReadback>(state_, inner_->make_readback(bytes));
   }

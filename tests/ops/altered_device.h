@@ -24,6 +24,7 @@ class AlteredDevice : public Device {
   Buffer allocate(int64_t bytes) override { return inner_.allocate(bytes); }
   void upload(void* to, const void* from, int64_t bytes) override { inner_.upload(to, from, bytes); }
   void download(void* to, const void* from, int64_t bytes) override { inner_.download(to, from, bytes); }
+  void copy(void* to, const void* from, int64_t bytes) override { inner_.copy(to, from, bytes); }
   std::unique_ptr<Readback> make_readback(int64_t bytes) override { return inner_.make_readback(bytes); }
   void synchronize(Stream stream) override { inner_.synchronize(stream); }
   std::unique_ptr<Weights> prepare(const WeightSource& source) override { return inner_.prepare(source); }

@@ -111,7 +111,8 @@ TEST_P(Refused, RowOps) {
                                 CHANGE("is nan", op.eps = NAN),
                             });
   expect_errors(Softmax{x, y}, {CHANGE("softmax: y is [3, 8]", op.y.rows = 3)});
-  expect_errors(Sample{x, out(1, 4, i32)}, {CHANGE("sample: tokens is f32", op.tokens.dtype = f32)});
+  expect_errors(Sample{x, out(1, 4, i32)}, {CHANGE("sample: tokens is f32", op.tokens.dtype = f32),
+                                            CHANGE("sample: mask is [4, 2]", op.mask = out(4, 2, i32))});
   expect_errors(Route{x, out(4, 2, i32), out(4, 2)}, {
     CHANGE("route: logits is f16", op.logits.dtype = f16),
         CHANGE("1025 experts, more than 1024", op.logits = in(4, 1025)),

@@ -1,5 +1,6 @@
 // The ops that choose: experts for a token, and the next token.
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <functional>
@@ -49,7 +50,7 @@ struct SampleScratch {
   float* candidates;
 
   SampleScratch(Carver& carver, const Sample& op)
-      : scores(carver.take<float>(op.settings ? op.logits.cols : 0)),
+      : scores(carver.take<float>(op.settings || op.mask ? op.logits.cols : 0)),
         candidates(carver.take<float>(op.settings ? op.logits.cols : 0)) {}
 };
 
@@ -105,14 +106,25 @@ float lowest_kept(std::span<const float> scores, float best, const SampleSetting
   return settings.min_p > 0 ? std::max(floor, best + std::log(std::min(settings.min_p, 1.0F))) : floor;
 }
 
+void apply_mask(const uint32_t* mask, std::span<float> scores) {
+  for (size_t first = 0; first < scores.size(); first += 32) {
+    for (uint32_t banned = ~mask[first / 32]; banned != 0; banned &= banned - 1) {
+      if (const size_t token = first + std::countr_zero(banned); token < scores.size()) scores[token] = -kInfinity;
+    }
+  }
+}
+
 int64_t sample(const Sample& op, int64_t row, const Kernels& kernels, const SampleScratch& scratch) {
-  const int64_t likeliest = kernels.argmax(row_of(op.logits, row), op.logits.cols);
   SampleSettings settings;
   if (op.settings) std::memcpy(static_cast<void*>(&settings), &element<int32_t>(op.settings, row, 0), sizeof settings);
-  if (!(settings.temperature > 0)) return likeliest;
+  const bool draws = settings.temperature > 0;
+  if (!draws && !op.mask) return kernels.argmax(row_of(op.logits, row), op.logits.cols);
 
   const std::span<float> scores(scratch.scores, op.logits.cols);
   kernels.convert(row_of(op.logits, row), {scores.data()}, op.logits.cols);
+  if (op.mask) apply_mask(&element<uint32_t>(op.mask, row, 0), scores);
+  const int64_t likeliest = kernels.argmax({scores.data()}, op.logits.cols);
+  if (!draws) return likeliest;
   for (float& score : scores) score /= settings.temperature;
   const float best = scores[likeliest];
   if (!std::isfinite(best)) return likeliest;
@@ -147,6 +159,9 @@ void execute(const Sample& op, Context& context) {
   context.for_each_row(op.logits.rows, op.logits.cols, [&](int64_t row, int thread) {
     const int64_t token = sample(op, row, context.kernels, context.carve_for_thread<SampleScratch>(thread, op));
     element<int32_t>(op.tokens, 0, row) = static_cast<int32_t>(token);
+    if (!op.not_finite) return;
+    element<int32_t>(op.not_finite, 0, row) =
+        context.kernels.all_finite(row_of(op.logits, row), op.logits.cols) ? 0 : 1;
   });
 }
 

@@ -35,7 +35,7 @@ class CpuDevice final : public Device {
 
   [[nodiscard]] MemoryInfo memory() const override {
     const HostMemory host = host_memory();
-    return {host.available, host.total};
+    return {.free = host.available, .total = host.total, .is_hosts = true};
   }
 
   Buffer allocate(int64_t bytes) override { return cpu::allocate_pages(bytes); }
@@ -48,6 +48,8 @@ class CpuDevice final : public Device {
     synchronize({});
     if (bytes > 0) std::memcpy(to, from, bytes);
   }
+
+  void copy(void* to, const void* from, int64_t bytes) override { upload(to, from, bytes); }
 
   std::unique_ptr<Readback> make_readback(int64_t /*bytes*/) override { return std::make_unique<HostReadback>(*this); }
 

@@ -136,6 +136,7 @@ struct Kernels {
   void (*norm)(const Norm&, int64_t row, float* scratch);
   void (*softmax)(const Softmax&, int64_t row, float* scratch);
   int64_t (*argmax)(Row, int64_t count);
+  bool (*all_finite)(Row, int64_t count);
 
   [[nodiscard]] int panel_rows() const { return kPanelTiles * shape.lanes; }
 };

@@ -1,7 +1,7 @@
 // What a request may ask for around its draw: changes to the logits, and logprobs.
 #include <algorithm>
-#include <bit>
 #include <cmath>
+#include <cstring>
 #include <limits>
 
 #include "backends/cpu/cpu_ops.h"
@@ -52,12 +52,12 @@ void execute(const ChangeLogits& op, Context& context) {
   };
   for (int64_t row = 0; row < op.logits.rows; ++row) {
     for (int64_t i = start(row); i < start(row + 1); ++i) {
-      const int32_t token = element<int32_t>(op.changes, i, 0);
-      if (!context.check(token, op.logits.cols)) continue;
-      const auto penalty = std::bit_cast<float>(element<int32_t>(op.changes, i, 1));
-      auto& logit = element<float>(op.logits, row, token);
-      logit =
-          (logit > 0 ? logit / penalty : logit * penalty) + std::bit_cast<float>(element<int32_t>(op.changes, i, 2));
+      LogitChange change;
+      std::memcpy(static_cast<void*>(&change), &element<int32_t>(op.changes, i, 0), sizeof change);
+      if (!context.check(change.token, op.logits.cols)) continue;
+      auto& logit = element<float>(op.logits, row, change.token);
+      logit += change.bias;
+      logit = (logit > 0 ? logit / change.penalty : logit * change.penalty) + change.addend;
     }
   }
 }

@@ -7,6 +7,7 @@
 #include "backends/cuda/uploader.h"
 #include "backends/gpu/gpu_device.h"
 #include "base/error.h"
+#include "base/resources.h"
 #include "gpu/ptx/printer.h"
 
 namespace bitmill::cuda {
@@ -135,6 +136,12 @@ class CudaRuntime final : public gpu::Runtime {
   }
 
   [[nodiscard]] MemoryInfo memory() const override {
+    // On a Jetson or a DGX Spark the driver's figure leaves out cached files, such as the model's own, which the system
+    // gives back on demand.
+    if (context_.attribute(DeviceAttribute::is_integrated) != 0) {
+      const HostMemory host = host_memory();
+      return {.free = host.available, .total = host.total, .is_hosts = true};
+    }
     const Scope scope(context_);
     size_t free = 0;
     size_t total = 0;
@@ -201,6 +208,11 @@ class CudaRuntime final : public gpu::Runtime {
     const Scope scope(context_);
     driver().copy_to_host(to, from, bytes, stream_.get());
     driver().await_stream(stream_.get());
+  }
+
+  void copy(void* to, const void* from, int64_t bytes) override {
+    const Scope scope(context_);
+    driver().copy_on_device(to, from, bytes, stream_.get());
   }
 
   std::unique_ptr<Readback> make_readback(int64_t bytes) override {

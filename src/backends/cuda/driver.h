@@ -16,6 +16,7 @@ constexpr Status kNotReady = 600;
 
 enum class DeviceAttribute : int32_t {
   sm_count = 16,
+  is_integrated = 18,
   major_version = 75,
   minor_version = 76,
   shared_bytes_per_block = 97,
@@ -109,6 +110,7 @@ struct Driver {
   Function<void*, uint8_t, size_t, Handle> fill = "cuMemsetD8Async";
   Function<void*, const void*, size_t, Handle> copy_to_device = "cuMemcpyHtoDAsync_v2";
   Function<void*, const void*, size_t, Handle> copy_to_host = "cuMemcpyDtoHAsync_v2";
+  Function<void*, const void*, size_t, Handle> copy_on_device = "cuMemcpyDtoDAsync_v2";
 
   Function<Handle*, StreamFlags> create_stream = "cuStreamCreate";
   Function<Handle> await_stream = "cuStreamSynchronize";

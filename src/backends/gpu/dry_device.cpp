@@ -51,6 +51,7 @@ class DryRuntime final : public Runtime {
   void download(void* to, const void* /*from*/, int64_t bytes) override {
     if (bytes > 0) std::memset(to, 0, bytes);
   }
+  void copy(void* /*to*/, const void* /*from*/, int64_t /*bytes*/) override {}
   std::unique_ptr<Readback> make_readback(int64_t /*bytes*/) override { return std::make_unique<Zeros>(); }
   void synchronize(Stream /*stream*/) override {}
 

@@ -45,6 +45,7 @@ class GpuDevice final : public Device {
     runtime_->download(to, from, bytes);
     launcher_.check_fault();
   }
+  void copy(void* to, const void* from, int64_t bytes) override { runtime_->copy(to, from, bytes); }
   std::unique_ptr<Readback> make_readback(int64_t bytes) override {
     return std::make_unique<CheckedReadback>(launcher_, bytes);
   }

@@ -48,6 +48,7 @@ class Runtime {
   virtual void fill_zero(void* to, int64_t bytes, Stream stream) = 0;
   virtual void upload(void* to, const void* from, int64_t bytes) = 0;
   virtual void download(void* to, const void* from, int64_t bytes) = 0;
+  virtual void copy(void* to, const void* from, int64_t bytes) = 0;
   /// Its `wait` knows nothing of faults.
   virtual std::unique_ptr<Readback> make_readback(int64_t bytes) = 0;
   virtual void synchronize(Stream stream) = 0;

@@ -29,7 +29,10 @@ SharedRegion describe(Owned buffer, const std::byte* begin, int64_t bytes) {
 
 MemoryInfo Memory::info() const {
   const auto total = static_cast<int64_t>(methods().working_set_bytes(device_));
-  return {std::max<int64_t>(0, total - static_cast<int64_t>(methods().allocated_bytes(device_))), total};
+  return {.free = std::max<int64_t>(0, total - static_cast<int64_t>(methods().allocated_bytes(device_))),
+          .total = total,
+          .is_hosts = true,
+          .largest_buffer = static_cast<int64_t>(methods().longest_buffer(device_))};
 }
 
 SharedRegion Memory::new_region(int64_t bytes) const {

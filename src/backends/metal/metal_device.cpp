@@ -133,6 +133,17 @@ class MetalRuntime final : public gpu::Runtime {
     std::memcpy(to, from, bytes);
   }
 
+  void copy(void* to, const void* from, int64_t bytes) override {
+    if (bytes == 0) return;
+    const SharedRegion source = region_of(memory_, from, bytes);
+    const SharedRegion target = region_of(memory_, to, bytes);
+    if (can_blit(source->offset_of(from), bytes) && can_blit(target->offset_of(to), bytes)) {
+      return queue_.copy(source, source->offset_of(from), target, target->offset_of(to), bytes);
+    }
+    queue_.drain();
+    std::memcpy(to, from, bytes);
+  }
+
   std::unique_ptr<Readback> make_readback(int64_t bytes) override {
     return std::make_unique<BlitReadback>(memory_, queue_, bytes);
   }

@@ -38,7 +38,7 @@ class RefDevice final : public Device {
   /// The system gives back cached files on demand, so all of its memory counts as free.
   [[nodiscard]] MemoryInfo memory() const override {
     const int64_t total = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-    return {total, total};
+    return {.free = total, .total = total, .is_hosts = true};
   }
 
   Buffer allocate(int64_t bytes) override {
@@ -55,6 +55,8 @@ class RefDevice final : public Device {
     synchronize({});
     if (bytes > 0) std::memcpy(to, from, bytes);
   }
+
+  void copy(void* to, const void* from, int64_t bytes) override { upload(to, from, bytes); }
 
   std::unique_ptr<Readback> make_readback(int64_t /*bytes*/) override { return std::make_unique<HostReadback>(*this); }
 

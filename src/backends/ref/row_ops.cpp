@@ -136,6 +136,13 @@ void execute(const Sample& op) {
     SampleSettings settings;
     if (op.settings) std::memcpy(static_cast<void*>(&settings), &int_at(op.settings, i, 0), sizeof settings);
     Row scores = load_scores(op.logits, i);
+    for (int64_t token = 0; op.mask && token < op.logits.cols; ++token) {
+      if ((static_cast<uint32_t>(int_at(op.mask, i, token / 32)) >> token % 32 & 1U) == 0) scores[token] = -kInfinity;
+    }
+    if (op.not_finite) {
+      const auto is_finite = [](double logit) { return std::isfinite(logit); };
+      int_at(op.not_finite, 0, i) = std::ranges::all_of(load_row(op.logits, i), is_finite) ? 0 : 1;
+    }
     if (settings.temperature > 0) perturb(scores, settings);
     int_at(op.tokens, 0, i) = static_cast<int32_t>(std::ranges::max_element(scores) - scores.begin());
   });
@@ -152,6 +159,7 @@ void execute(const ChangeLogits& op, Fault& fault) {
       std::memcpy(static_cast<void*>(&change), &int_at(op.changes, j, 0), sizeof change);
       if (!fault.check(change.token, op.logits.cols)) continue;
       double& logit = logits[change.token];
+      logit += change.bias;
       logit = (logit > 0 ? logit / change.penalty : logit * change.penalty) + change.addend;
     }
     store_row(op.logits, i, logits);

@@ -120,6 +120,13 @@ class SimRuntime final : public gpu::Runtime {
     std::memcpy(to, from, bytes);
   }
 
+  void copy(void* to, const void* from, int64_t bytes) override {
+    if (bytes == 0) return;
+    const std::scoped_lock lock(mutex_);
+    std::memcpy(history(to, bytes), history(from, bytes), bytes);  // what was never written stays so
+    std::memcpy(to, from, bytes);
+  }
+
   std::unique_ptr<Readback> make_readback(int64_t bytes) override {
     return std::make_unique<SimReadback>(*this, bytes);
   }

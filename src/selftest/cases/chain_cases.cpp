@@ -120,6 +120,16 @@ void feedback(Rig& rig) {
   rig.expect("tokens", rig.ints(1, seen), kExact);
 }
 
+/// A copy comes after the op that writes its source, and before the one that reads its target.
+void copy_between_ops(Rig& rig) {
+  const Tensor first = rig.output(f32, 3, 100);
+  const Tensor second = rig.output(f32, 3, 100);
+  rig.run(Elementwise{.a = rig.normal(f32, 3, 100), .y = first, .scale = 2});
+  rig.device().copy(second.data, first.data, first.rows * first.cols * size_of(f32));
+  rig.run(Elementwise{.a = second, .y = first, .scale = 2});
+  rig.expect("y", first, kExact);
+}
+
 }  // namespace
 
 void add_chain_cases(std::vector<Case>& cases) {
@@ -141,6 +151,7 @@ void add_chain_cases(std::vector<Case>& cases) {
     cases.push_back({"chain/ping_pong/" + tag("m", rows), Cost::tiny, [=](Rig& rig) { ping_pong(rig, rows); }, true});
   }
   cases.push_back({"chain/feedback/", Cost::tiny, feedback, true});
+  cases.push_back({"chain/copy/", Cost::tiny, copy_between_ops, true});
 }
 
 }  // namespace bitmill::selftest

@@ -18,9 +18,9 @@ Case change_case(int64_t rows, int64_t vocab, int64_t most, Placement placement)
     std::vector<int32_t> starts{0};
     std::vector<int32_t> words;
     const auto add = [&](int64_t token) {
-      const std::vector<float> numbers = rig.random().normals(2, 1, 0);
+      const std::vector<float> numbers = rig.random().normals(3, 1, 0);
       words.insert(words.end(), {static_cast<int32_t>(token), std::bit_cast<int32_t>(std::exp(numbers[0])),
-                                 std::bit_cast<int32_t>(numbers[1])});
+                                 std::bit_cast<int32_t>(numbers[1]), std::bit_cast<int32_t>(numbers[2])});
     };
     for (int64_t row = 0; row < rows; ++row) {
       const int64_t count = most * row / (rows - 1);
@@ -40,7 +40,7 @@ Case change_case(int64_t rows, int64_t vocab, int64_t most, Placement placement)
 void change_fault(Rig& rig) {
   const int32_t two = std::bit_cast<int32_t>(2.0F);
   const ChangeLogits op{rig.writable(rig.normal(f32, 1, 9)), rig.ints(1, std::array{0, 3}),
-                        rig.ints(3, std::array{9, two, two, 4, two, two, -1, two, two})};
+                        rig.ints(3, std::array{9, two, two, 0, 4, two, two, 0, -1, two, two, 0})};
   rig.run_faulting(op);
   rig.expect("logits", op.logits, kF32Tolerance);
 }

@@ -75,6 +75,41 @@ void argmax_edges(Rig& rig) {
   rig.require(tokens == std::vector<float>{0, 0, kVocab - 1, 700, 3, 0}, "a token is not the first of the largest");
 }
 
+/// The rows' masks allow about half of the tokens, one in 64, or just one. Every third row has one logit that is not
+/// finite, and the others have one that nearly is.
+Case mask_case(const std::vector<SampleSettings>& choices, int64_t rows, int64_t vocab, bool masked,
+               Placement placement = plain) {
+  const auto body = [=](Rig& rig) {
+    Random& random = rig.random();
+    std::vector<float> logits = random.normals(rows * vocab, 2, -3);
+    std::vector<int32_t> mask;
+    std::vector<float> spoiled(rows);
+    for (int64_t row = 0; row < rows; ++row) {
+      spoiled[row] = row % 3 == 0 ? 1 : 0;
+      const int64_t odd = row == 0 ? vocab - 1 : random.below(vocab);
+      logits[row * vocab + odd] = row % 3 == 0 ? std::array{kNan, -kInfinity, kInfinity, -kNan}[row / 3 % 4] : -3e38F;
+      const int64_t sure = (odd + 1 + random.below(vocab - 1)) % vocab;
+      for (int64_t word = 0; word < mask_words(vocab); ++word) {
+        auto bits = static_cast<uint32_t>(row % 5 == 4 ? 0 : random.bits());
+        for (int i = 0; row % 2 == 1 && i < 5; ++i) bits &= static_cast<uint32_t>(random.bits());
+        mask.push_back(static_cast<int32_t>(bits | (word == sure / 32 ? 1U << sure % 32 : 0)));
+      }
+    }
+    rig.place(placement);
+    const Sample op{.logits = rig.floats(f32, rows, logits),
+                    .tokens = rig.output(i32, 1, rows),
+                    .settings = choices.empty() ? Tensor{} : make_settings(rig, rows, choices),
+                    .mask = masked ? rig.ints(rows, mask) : Tensor{},
+                    .not_finite = rig.output(i32, 1, rows)};
+    rig.run(op);
+    rig.expect("tokens", op.tokens, kExact);
+    rig.require(rig.read(op.not_finite) == spoiled, "the wrong rows are flagged as not finite");
+  };
+  return {fmt::format("sample/checked/m{}/v{}/", rows, vocab) + tag(choices.empty(), "argmax") + tag(masked, "mask") +
+              tag(placement),
+          cost_of((choices.empty() ? 2 : 12) * kWorkPerValue * rows * std::max<int64_t>(vocab, 256)), body};
+}
+
 /// Pearson's test of many draws from one row, whose first `kept` tokens pass the filters.
 Case distribution_case(const char* variant, SampleSettings settings, size_t kept) {
   constexpr int64_t kDraws = 8000;
@@ -135,6 +170,13 @@ void add_sample_cases(std::vector<Case>& cases) {
   cases.push_back(sample_case("all", all, 24, 1001, f16, Logits::ties, misaligned));
   cases.push_back(sample_case("all", all, 24, 1000, bf16, Logits::masked, strided));
   cases.push_back(sample_case("all", all, 12, 151936));
+
+  for (const bool masked : {false, true}) {
+    cases.push_back(mask_case({}, 12, 1001, masked, misaligned));
+    cases.push_back(mask_case(all, 25, 200, masked, strided));
+    cases.push_back(mask_case({}, 4, 151936, masked));
+    cases.push_back(mask_case(all, 12, 151936, masked));
+  }
 
   cases.push_back(distribution_case("temperature", {0.6F}, 8));
   cases.push_back(distribution_case("top_k", {1.5F, 3}, 3));

@@ -128,6 +128,12 @@ inline int64_t argmax(Row x, int64_t count) {
   }
 }
 
+inline bool all_finite(Row x, int64_t count) {
+  F zeros{};  // an infinity times zero is NaN, like NaN itself
+  for (int64_t i = 0; i < count; i += kLanes) zeros += pad(load(x, i, count), i, count, 0) * 0.0F;
+  return sum_across(zeros)[0] == 0;
+}
+
 inline void angles(const Rotation& rotation, int32_t position, float* cosines, float* sines) {
   const int64_t pairs = rotation.frequencies.cols;
   for (int64_t i = 0; i < pairs; i += kLanes) {

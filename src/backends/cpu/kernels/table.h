@@ -32,7 +32,8 @@ constexpr Kernels all_kernels() {
           .elementwise = elementwise,
           .norm = norm,
           .softmax = softmax,
-          .argmax = argmax};
+          .argmax = argmax,
+          .all_finite = all_finite};
 }
 
 }  // namespace bitmill::cpu::BITMILL_LEVEL

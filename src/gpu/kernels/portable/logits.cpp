@@ -31,7 +31,7 @@ Kernel change_logits(const NoProblem& /*problem*/, const Target& target) {
     const Ptr<uint32_t> change = row_of<uint32_t>(k, "changes", index);
     const U32 token = change.load();
     const auto apply = [&] {
-      const F32 logit = (logits + token).load();
+      const F32 logit = (logits + token).load() + bitcast<float>((change + 3).load());
       const F32 penalty = bitcast<float>((change + 1).load());
       const F32 addend = bitcast<float>((change + 2).load());
       (logits + token).store(select(logit > 0.0F, logit / penalty, logit * penalty) + addend);

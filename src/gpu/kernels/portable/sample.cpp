@@ -17,6 +17,7 @@ namespace {
 constexpr int kThreads = 512;
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kSummaryWords = 8;
+constexpr uint32_t kBitsOfInfinity = 0x7F800000;
 constexpr float kLn2 = std::numbers::ln2_v<float>;
 
 /// Blocks of an Apple GPU cannot hand results to one another, so there the two halves are two launches.
@@ -27,6 +28,8 @@ struct SampleProblem {
   int run = 1;
   TensorKind logits;
   bool has_settings = false;
+  bool has_mask = false;
+  bool checks_finite = false;
   Stage stage = Stage::whole;
 
   auto operator<=>(const SampleProblem&) const = default;
@@ -129,9 +132,14 @@ class Sampler {
   void summarize(U32 piece) const {
     const Ptr<uint32_t> summary = summaries_ + piece * kSummaryWords;
     const Leader largest(k_, piece * p_.piece());
-    visit(piece, [&](F32 logit, U32 token) { largest.offer(logit, token); });
+    const Var<uint32_t> magnitude = k_.variable<uint32_t>();  // as bits, where NaN is above infinity
+    visit(
+        piece, [&](F32 logit, U32 token) { largest.offer(logit, token); },
+        [&](F32 raw) { magnitude.set(max(*magnitude, bitcast<uint32_t>(raw) & 0x7FFFFFFF)); });
     const Choice top = best_in_warp(largest.choice());
-    k_.when(k_.lane() == 0, [&] { summary.store({top.key, top.token}); });
+    Vals<uint32_t> words{top.key, top.token};
+    if (p_.checks_finite) words.insert(words.end(), {warp_max(*magnitude), 0});
+    k_.when(k_.lane() == 0, [&] { summary.store(words); });
     k_.when(draws(), [&] {
       const Leader leader(k_, top.token);
       const Var<float> mass = k_.variable<float>();
@@ -152,7 +160,12 @@ class Sampler {
       const Ptr<uint32_t> at = summaries_.with(ir::Cache::coherent) + piece_of(k_.lane()) * kSummaryWords + first;
       return k_.values_if<uint32_t>(has_piece(), count, [&] { return at.load(count); });
     };
-    const Vals<uint32_t> largest = read(0, 2);
+    const Vals<uint32_t> largest = read(0, p_.checks_finite ? 4 : 2);
+    if (p_.checks_finite) {
+      const F32 found = block_max(k_, select(largest[2] >= kBitsOfInfinity, F32(1.0F), 0.0F));
+      k_.when(k_.thread_index() == 0,
+              [&] { (k_.global<uint32_t>("not_finite") + k_.block_index()).store(select(found > 0.0F, U32(1), 0)); });
+    }
     const Choice best = best_in_block(k_, {largest[0], largest[1]});
     const Var<uint32_t> token = k_.variable(best.token);
     top_ = score_of_key(best.key);
@@ -181,17 +194,31 @@ class Sampler {
   [[nodiscard]] U32 piece_of(U32 lane) const { return lane * kWarps + k_.warp(); }
   [[nodiscard]] Bool has_piece() const { return piece_of(k_.lane()) < p_.pieces(); }
 
-  /// A warp's walk over one piece. Past the row's end it sees minus infinity.
-  void visit(U32 piece, const Visitor& visitor) const {
+  /// The mask's bits from `token` on. A run never straddles two words.
+  [[nodiscard]] U32 mask_from(U32 token) const {
+    const U64 row = k_.scalar<uint64_t>("mask_stride") * convert<uint64_t>(k_.block_index());
+    return (k_.global<uint32_t>("mask") + row + token / 32).load() >> token % 32;
+  }
+
+  /// A warp's walk over one piece. Past the row's end, and where the mask is clear, `visitor` sees minus infinity.
+  void visit(U32 piece, const Visitor& visitor, const std::function<void(F32)>& see_unmasked = {}) const {
     k_.loop(0, p_.piece(), p_.batch() * kWarpSize, [&](U32 start) {
       const U32 first = piece * p_.piece() + start + k_.lane() * p_.run;
       const int runs = p_.batch() / p_.run;
       const auto token = [&](int run) { return first + run * p_.run * kWarpSize; };
       std::vector<Vals<float>> loaded;
-      for (int i = 0; i < runs; ++i) loaded.push_back((logits_ + min(token(i), p_.vocabulary - p_.run)).load(p_.run));
+      Vals<uint32_t> masks;
+      for (int i = 0; i < runs; ++i) {
+        const U32 inside = min(token(i), p_.vocabulary - p_.run);
+        loaded.push_back((logits_ + inside).load(p_.run));
+        if (p_.has_mask) masks.push_back(mask_from(inside));
+      }
       for (int i = 0; i < runs; ++i) {
         for (int j = 0; j < p_.run; ++j) {
-          visitor(select(token(i) < p_.vocabulary, loaded[i][j], -kInfinity), token(i) + j);
+          if (p_.checks_finite && see_unmasked) see_unmasked(loaded[i][j]);
+          Bool counts = token(i) < p_.vocabulary;
+          if (p_.has_mask) counts = counts & ((masks[i] & 1U << j) != 0);
+          visitor(select(counts, loaded[i][j], -kInfinity), token(i) + j);
         }
       }
     });
@@ -286,7 +313,8 @@ class Sampler {
   KernelBuilder& k_;
   const SampleProblem& p_;
   TensorRef logits_;
-  // For each piece: the key and token of its largest logit; from word 4, those of its draw, and its mass.
+  // For each piece: the key and token of its largest logit, and the bits of its largest magnitude; from word 4, the key
+  // and token of its draw, and its mass.
   Ptr<uint32_t> summaries_;
   Settings settings_;
   Shortlist shortlist_;
@@ -325,12 +353,14 @@ void lower(const Sample& op, Plan& plan) {
     fail(ErrorKind::unsupported, "sample: logits has {} columns, more than {}", op.logits.cols, kLargestVocabulary);
   }
   const int64_t rows = op.logits.rows;
-  SampleProblem problem{static_cast<int>(op.logits.cols), std::min(widest_run({op.logits}), 4), op.logits,
-                        static_cast<bool>(op.settings)};
+  SampleProblem problem{
+      static_cast<int>(op.logits.cols), std::min(widest_run({op.logits}), 4), op.logits,
+      static_cast<bool>(op.settings),   static_cast<bool>(op.mask),           static_cast<bool>(op.not_finite)};
   const int64_t blocks =
       std::clamp<int64_t>(2 * plan.target().sm_count / rows, 1, ceil_div(problem.pieces(), kFewestPiecesPerBlock));
   Args args;
   args.tensor("logits", op.logits).tensor("settings", op.settings).tensor("tokens", op.tokens);
+  args.tensor("mask", op.mask).tensor("not_finite", op.not_finite);
   args.pointer("summaries", plan.scratch(rows * problem.pieces() * kSummaryWords * 4));
   if (!plan.target().is_apple()) {
     return plan.launch(sample, problem, {rows, blocks}, args.pointer("arrivals", plan.counters(rows)));
