@@ -16,11 +16,7 @@ if(BITMILL_CPU_TESTS_ONLY)
   include(cmake/CpuTestsOnly.cmake)
   return()
 endif()
-find_package(fmt REQUIRED)
-if(fmt_VERSION VERSION_GREATER_EQUAL 12)
-  add_compile_definitions(FMT_DEPRECATED_HEAVY_CORE)  # keeps fmt::format in fmt/core.h
-endif()
-find_package(nlohmann_json REQUIRED)
+include(cmake/Dependencies.cmake)
 if(BITMILL_FUZZ)
   add_subdirectory(fuzz)
   return()
@@ -30,8 +26,7 @@ bitmill_precompile(bitmill_headers)
 foreach(folder
     src/base src/quant src/io src/ops src/text
     src/gpu/ir src/gpu/lang src/gpu/ptx src/gpu/msl src/gpu/checker src/gpu/kernels
-    src/backends/ref src/backends/cpu src/backends/gpu src/backends/cuda src/backends/metal src/backends/sim
-    src/models src/convert src/engine src/api src/server src/selftest apps bench)
+    src/backends src/models src/convert src/engine src/api src/server src/selftest apps bench)
   add_subdirectory(${folder})
 endforeach()
 

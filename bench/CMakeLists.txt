@@ -4,7 +4,7 @@ set_target_properties(ops_bench PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BI
 target_include_directories(ops_bench PRIVATE ${PROJECT_SOURCE_DIR})
 target_compile_options(ops_bench PRIVATE $<$<CONFIG:Release>:-O1>)
 target_precompile_headers(ops_bench REUSE_FROM bitmill_headers)
-target_link_libraries(ops_bench PRIVATE bitmill_api bitmill_selftest)
+target_link_libraries(ops_bench PRIVATE bitmill_devices bitmill_selftest)
 
 add_executable(cpu_limits EXCLUDE_FROM_ALL cpu_limits.cpp)
 set_target_properties(cpu_limits PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

@@ -7,7 +7,7 @@
 #include <cstdio>
 #include <map>
 
-#include "api/devices.h"
+#include "backends/devices.h"
 #include "base/error.h"
 #include "base/sizes.h"
 #include "bench/ops/workloads.h"

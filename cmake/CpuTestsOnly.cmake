@@ -18,6 +18,14 @@ bitmill_precompile(bitmill_test_headers <gtest/gtest.h>)
 target_link_libraries(bitmill_test_headers PRIVATE gtest)
 target_compile_options(bitmill_test_headers PRIVATE -O0)
 
-foreach(folder src/base src/quant src/ops src/backends/ref src/backends/cpu src/selftest tests/cpu)
+# base, without what needs a library of the other processor's.
+file(GLOB base CONFIGURE_DEPENDS src/base/*.cpp)
+list(FILTER base EXCLUDE REGEX "/(digest|printable)\\.cpp$")
+add_library(bitmill_base STATIC ${base} tests/cpu/cross/printable.cpp)
+target_include_directories(bitmill_base PUBLIC src include)
+target_link_libraries(bitmill_base PUBLIC fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
+target_precompile_headers(bitmill_base REUSE_FROM bitmill_headers)
+
+foreach(folder src/quant src/ops src/backends/ref src/backends/cpu src/selftest tests/cpu)
   add_subdirectory(${folder})
 endforeach()

@@ -16,7 +16,7 @@ set_target_properties(bitmill_shared PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 target_link_libraries(bitmill_shared PRIVATE bitmill_api)
 if(NOT APPLE)  # whose linker has neither option
-  target_link_options(bitmill_shared PRIVATE LINKER:--version-script=${exports} LINKER:--exclude-libs,libutf8proc.a)
+  target_link_options(bitmill_shared PRIVATE LINKER:--version-script=${exports} LINKER:--exclude-libs,libutf8proc.a:libmd.a)
 endif()
 target_compile_features(bitmill_shared INTERFACE cxx_std_20)
 target_include_directories(bitmill_shared INTERFACE

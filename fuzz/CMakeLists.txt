@@ -13,10 +13,10 @@ include_directories(${includes})
 add_compile_definitions(FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION _GLIBCXX_ASSERTIONS)
 set(sanitizers -fsanitize=fuzzer,address,undefined,float-cast-overflow -fno-sanitize=vptr,function)
 add_link_options(${sanitizers})
-link_libraries(fmt::fmt nlohmann_json::nlohmann_json)
+link_libraries(fmt::fmt nlohmann_json::nlohmann_json bitmill::utf8proc)
 
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(TEXT REQUIRED IMPORTED_TARGET libpcre2-8 libutf8proc)
+pkg_check_modules(TEXT REQUIRED IMPORTED_TARGET libpcre2-8)
 
 # fuzz_library(NAME HEADERS GLOB...), from the sources that no earlier call took.
 set(taken ${PROJECT_SOURCE_DIR}/src/base/mapped_file.cpp ${PROJECT_SOURCE_DIR}/src/io/hub.cpp)
@@ -53,7 +53,7 @@ foreach(source ${targets})
   target_precompile_headers(fuzz_${name} REUSE_FROM checked_headers)
   # The checked libraries come first, so that theirs are the inline functions that stay.
   target_link_libraries(fuzz_${name} PRIVATE -Wl,--start-group ${${name}_uses} fuzz_plain -Wl,--end-group
-    fmt::fmt)
+    fmt::fmt bitmill::md)
   list(APPEND checked fuzz_${name})
 endforeach()
 foreach(target ${checked})

@@ -21,6 +21,7 @@ build libcli11-dev          header CLI/CLI.hpp
 build libboost-dev          header boost/beast/version.hpp
 build libpcre2-dev          header pcre2.h
 build libutf8proc-dev       header utf8proc.h
+build libmd-dev             header sha2.h
 build libcurl4-openssl-dev  header curl/curl.h
 build libedit2              line_editing
 bindings python3-dev        python_headers
@@ -55,6 +56,7 @@ homebrew_name() {
     libboost-dev) echo boost ;;
     libpcre2-dev) echo pcre2 ;;
     libutf8proc-dev) echo utf8proc ;;
+    libmd-dev) echo libmd ;;
     libgtest-dev | libgmock-dev) echo googletest ;;
     python3-venv | python3-dev) echo python ;;
   esac

@@ -128,17 +128,6 @@ void print_json(const Checkpoint& checkpoint, const Summary& summary) {
   print(json.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n");
 }
 
-/// The model's own path, or a shard or config that lies beside it.
-bool belongs_to(const Checkpoint& checkpoint, const std::filesystem::path& path) {
-  const auto same = [&](const std::filesystem::path& other) {
-    std::error_code ignored;
-    return std::filesystem::equivalent(path, other, ignored);
-  };
-  const std::filesystem::path kind = path.extension();
-  const bool is_part = kind == ".gguf" || kind == ".safetensors" || kind == ".json";
-  return same(checkpoint.path()) || (is_part && same(checkpoint.folder() / path.filename()));
-}
-
 /// A few rows at a time, so that memory does not grow with the tensor.
 void export_tensor(const Checkpoint& checkpoint, const StoredTensor& tensor, const Format* quantize_to, int threads,
                    const std::string& path) {
@@ -156,6 +145,7 @@ void export_tensor(const Checkpoint& checkpoint, const StoredTensor& tensor, con
     }
     checkpoint.release(stored);
   }
+  checkpoint.require_intact();
   out.finish();
 }
 
@@ -176,12 +166,7 @@ class Inspect final : public Command {
     if (tensor_.has_value() != output_.has_value()) throw UsageError("--tensor NAME and -o OUT.npy go together");
     const Format* format = quantize_ ? &parse_format(*quantize_) : nullptr;
     const Checkpoint checkpoint = open_checkpoint(model_, /*weights=*/true);
-    if (tensor_) {
-      if (belongs_to(checkpoint, *output_)) {
-        fail(ErrorKind::invalid_argument, "{} is a file of the model itself; name another output file", *output_);
-      }
-      return export_tensor(checkpoint, checkpoint.tensor(*tensor_), format, device_.threads, *output_);
-    }
+    if (tensor_) return export_tensor(checkpoint, checkpoint.tensor(*tensor_), format, device_.threads, *output_);
     const Summary summary = summarize(checkpoint, format, context_);
     if (json_) return print_json(checkpoint, summary);
     print_summary(checkpoint, summary);

@@ -12,6 +12,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/parallel.h"
+#include "base/staging.h"
 #include "engine/engine.h"
 #include "gpu/msl/printer.h"
 #include "gpu/ptx/printer.h"
@@ -54,9 +55,7 @@ class Kernels final : public Command {
     const std::string name =
         fmt::format("{}-{}.{}", kernel.name, digest.hex().substr(0, 12), is_metal ? "metal" : "ptx");
     const std::scoped_lock lock(mutex_);
-    if (written_.insert(name).second) {
-      replace_file(std::filesystem::path(folder_) / name, [&](OutputFile& file) { file.append(text); });
-    }
+    if (written_.insert(name).second) write_file(std::filesystem::path(folder_) / name, text, {"that kernel", text});
   }
 
   void run_model(Device& device) const {

@@ -7,9 +7,9 @@
 #include <array>
 #include <map>
 
-#include "api/devices.h"
 #include "apps/command.h"
 #include "apps/output.h"
+#include "backends/devices.h"
 #include "base/error.h"
 #include "base/parallel.h"
 

@@ -59,5 +59,6 @@ MappedFile::~MappedFile() {
 }
 
 void MappedFile::release(std::span<const std::byte> /*range*/) const {}
+void MappedFile::require_intact() const {}
 
 }  // namespace bitmill

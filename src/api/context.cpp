@@ -1,7 +1,7 @@
 #include "bitmill/context.h"
 
 #include "api/access.h"
-#include "api/devices.h"
+#include "backends/devices.h"
 #include "base/error.h"
 
 namespace bitmill {

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <random>
 
-#include "api/devices.h"
+#include "backends/devices.h"
 #include "base/error.h"
 #include "io/hub.h"
 #include "quant/encode.h"

@@ -74,7 +74,9 @@ std::vector<std::string> WeightFile::names() const {
 }
 
 WeightData WeightFile::operator[](std::string_view name) const {
-  const StoredTensor& tensor = Access::alive(state_)->checkpoint.tensor(name);
+  const Checkpoint& checkpoint = Access::alive(state_)->checkpoint;
+  checkpoint.require_intact();
+  const StoredTensor& tensor = checkpoint.tensor(name);
   const Matrix& matrix = tensor.matrix;
   const int64_t rows = tensor.shape.size() < 2 ? 1 : tensor.shape[tensor.shape.size() - 2];
   const auto array = [&](int s) { return std::span(matrix.streams[s], matrix.rows * matrix.row_bytes(s)); };
@@ -92,6 +94,9 @@ Weight Weight::prepare(const Context& context, std::span<const WeightData> parts
   Device& device = Access::device(context);
   Weight weight(std::make_shared<State>(State{context, device.prepare(source_of(parts, join))}));
   device.synchronize({});  // It is now ready for any stream.
+  for (const WeightData& part : parts) {
+    for (const auto& array : {part.codes, part.scales, part.biases}) MappedFile::require_intact_at(array.data());
+  }
   return weight;
 }
 

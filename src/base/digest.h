@@ -1,8 +1,7 @@
-// SHA-1 and SHA-256 (FIPS 180-4), for checking downloads.
+// SHA-1 and SHA-256, by libmd.
 #pragma once
 
-#include <array>
-#include <cstdint>
+#include <memory>
 #include <string>
 #include <string_view>
 
@@ -13,17 +12,17 @@ class Digest {
   enum class Kind { sha1, sha256 };
 
   explicit Digest(Kind kind);
+  ~Digest();
+  Digest(Digest&&) noexcept;
+  Digest& operator=(Digest&&) noexcept;
+
   void update(std::string_view bytes);
   /// In lower-case hexadecimal, of all the bytes so far.
   [[nodiscard]] std::string hex() const;
 
  private:
-  static constexpr size_t kBlockBytes = 64;
-
-  Kind kind_;
-  std::array<uint32_t, 8> state_{};
-  std::array<uint8_t, kBlockBytes> block_{};
-  uint64_t length_ = 0;
+  struct State;
+  std::unique_ptr<State> state_;
 };
 
 }  // namespace bitmill

@@ -1,9 +1,9 @@
 #include "base/printable.h"
 
 #include <fmt/core.h>
+#include <utf8proc.h>
 
 #include <algorithm>
-#include <bit>
 #include <cstdint>
 
 namespace bitmill {
@@ -11,20 +11,12 @@ namespace {
 
 /// The length of the printable character at the start of `text`, or 0.
 size_t printable_length(std::string_view text) {
-  const auto lead = static_cast<uint8_t>(text[0]);
-  if (lead < 0x80) return lead >= 0x20 && lead != 0x7F ? 1 : 0;
-  const auto length = static_cast<size_t>(std::countl_one(lead));
-  if (length < 2 || length > 4 || length > text.size()) return 0;
-  uint32_t point = lead & 0x7FU >> length;
-  for (size_t i = 1; i < length; ++i) {
-    const auto next = static_cast<uint8_t>(text[i]);
-    if (next >> 6 != 2) return 0;
-    point = point << 6 | (next & 0x3FU);
-  }
-  const uint32_t least = length == 2 ? 0xA0 : length == 3 ? 0x800 : 0x10000;  // U+0080 to U+009F are controls
-  const bool surrogate = point >= 0xD800 && point <= 0xDFFF;
-  const bool reorders_text = (point >= 0x2028 && point <= 0x202E) || (point >= 0x2066 && point <= 0x2069);
-  return point < least || point > 0x10FFFF || surrogate || reorders_text ? 0 : length;
+  utf8proc_int32_t code = 0;
+  const utf8proc_ssize_t length =
+      utf8proc_iterate(reinterpret_cast<const uint8_t*>(text.data()), std::ssize(text), &code);
+  const bool controls = code < 0x20 || (code >= 0x7F && code < 0xA0);
+  const bool reorders_text = (code >= 0x2028 && code <= 0x202E) || (code >= 0x2066 && code <= 0x2069);
+  return length <= 0 || controls || reorders_text ? 0 : length;
 }
 
 }  // namespace

@@ -79,8 +79,7 @@ const Format* copied_format(std::string_view type) {
 }
 
 Summary write_gguf(const Checkpoint& checkpoint, const Job& job) {
-  const std::filesystem::path path = file_behind(job.output);
-  StagedFile file(path.parent_path(), job.output);
+  StagedFile file(job.output, {"a GGUF file", "GGUF"});
   Contents contents = checkpoint.kind() == CheckpointKind::gguf ? copy_gguf(checkpoint) : translate(checkpoint, job);
   apply_mix(*job.target.mix, contents.context, contents.tensors);
   contents.keys.set("general.quantization_version", kQuantizationVersion);
@@ -89,8 +88,7 @@ Summary write_gguf(const Checkpoint& checkpoint, const Job& job) {
   file.write(0, std::exchange(contents.keys, {}).header(contents.tensors, size));
   file.resize(size);
   Summary summary = write_tensors(checkpoint, contents.tensors, file, job);
-  file.flush();
-  file.publish(path);
+  file.publish();
   return summary;
 }
 

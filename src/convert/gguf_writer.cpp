@@ -1,7 +1,6 @@
 #include "convert/gguf_writer.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "base/sizes.h"
 
@@ -10,27 +9,6 @@ namespace {
 
 constexpr uint32_t kVersion = 3;
 constexpr int64_t kAlignment = 32;  // what holds when `general.alignment` is absent
-
-template <class T>
-T take(const std::byte*& next) {
-  T value;
-  std::memcpy(&value, std::exchange(next, next + sizeof value), sizeof value);
-  return value;
-}
-
-/// The reader has checked that it lies within the file.
-const std::byte* end_of(GgufType type, uint64_t count, const std::byte* next) {
-  using enum GgufType;
-  if (type != string && type != array) {
-    return next + count * (type >= u64 ? 8 : type == boolean ? 1 : type >= u32 ? 4 : type >= u16 ? 2 : 1);
-  }
-  for (uint64_t i = 0; i < count; ++i) {
-    const GgufType inner = type == array ? take<GgufType>(next) : u8;
-    const auto length = take<uint64_t>(next);
-    next = end_of(inner, length, next);
-  }
-  return next;
-}
 
 }  // namespace
 
@@ -52,7 +30,7 @@ std::string& GgufKeys::start_array(std::string_view key, GgufType type, int64_t 
 
 void GgufKeys::copy(std::string_view key, const GgufValue& value) {
   std::string& bytes = value.is_array ? start_array(key, value.type, value.count) : start(key, value.type);
-  bytes.append(reinterpret_cast<const char*>(value.data), end_of(value.type, value.count, value.data) - value.data);
+  bytes.append(reinterpret_cast<const char*>(value.data), value.bytes);
 }
 
 std::string GgufKeys::header(std::vector<PlannedTensor>& tensors, int64_t& size) const {

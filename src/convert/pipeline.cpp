@@ -157,7 +157,7 @@ Summary write_tensors(const Checkpoint& checkpoint, const std::vector<PlannedTen
     ++summary.tensors[tensor.format->name];
   }
   for (const MappedFile* input : checkpoint.files()) input->release(input->bytes());  // headers and norms
-  Pipeline(checkpoint, tensors, file).run(job, summary.weights);
+  checkpoint.reading([&] { Pipeline(checkpoint, tensors, file).run(job, summary.weights); });
   return summary;
 }
 

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "base/staging.h"
 #include "convert/convert.h"
-#include "convert/staging.h"
 
 namespace bitmill::convert {
 

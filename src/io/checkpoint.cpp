@@ -39,6 +39,8 @@ struct Checkpoint::State {
   fs::path path;
   fs::path folder;
   std::deque<MappedFile> files;
+  bool is_outline = false;
+  std::vector<std::string> headers;  // an outline has these in place of files
   GgufMetadata metadata;
   Json config = Json::object();
   std::vector<StoredTensor> tensors;
@@ -46,6 +48,41 @@ struct Checkpoint::State {
   std::map<std::string_view, const StoredTensor*> by_name;
 
   explicit State(fs::path opened) : path(std::move(opened)) {
+    reading([&] { open(); });
+  }
+
+  State(fs::path planned, std::vector<std::string> gguf_headers)
+      : path(std::move(planned)), folder(path), is_outline(true), headers(std::move(gguf_headers)) {
+    if (headers.empty()) {
+      read_config();
+      return;
+    }
+    kind = CheckpointKind::gguf;
+    folder = path.parent_path();
+    for (const std::string& header : headers) {
+      std::optional<Gguf> gguf = read_gguf_header(header, path.string());
+      invariant(gguf.has_value(), "an outline is made of whole headers");
+      if (&header == headers.data()) metadata = std::move(gguf->metadata);
+      std::ranges::move(gguf->tensors, std::back_inserter(tensors));
+    }
+    index();
+  }
+
+  void require_intact() const {
+    for (const MappedFile& file : files) file.require_intact();
+  }
+
+  void reading(const std::function<void()>& body) const {
+    try {
+      body();
+    } catch (const std::exception&) {
+      require_intact();
+      throw;
+    }
+    require_intact();
+  }
+
+  void open() {
     if (std::error_code ignored; fs::is_directory(path, ignored)) {
       folder = path;
       open_folder();
@@ -57,6 +94,10 @@ struct Checkpoint::State {
       read_config();
       parts = join_mlx_layers(tensors, config);
     }
+    index();
+  }
+
+  void index() {
     for (const auto* list : {&tensors, &parts}) {
       for (const StoredTensor& tensor : *list) {
         if (!by_name.emplace(tensor.name, &tensor).second) {
@@ -152,11 +193,20 @@ struct Checkpoint::State {
 };
 
 Checkpoint::Checkpoint(const fs::path& path) : state_(std::make_unique<const State>(path)) {}
+Checkpoint::Checkpoint(std::unique_ptr<const State> state) : state_(std::move(state)) {}
 Checkpoint::~Checkpoint() = default;
 Checkpoint::Checkpoint(Checkpoint&&) noexcept = default;
 Checkpoint& Checkpoint::operator=(Checkpoint&&) noexcept = default;
 
+Checkpoint Checkpoint::outline(const fs::path& path, std::vector<std::string> gguf_headers) {
+  return Checkpoint(std::make_unique<const State>(path, std::move(gguf_headers)));
+}
+
+void Checkpoint::require_intact() const { state_->require_intact(); }
+void Checkpoint::reading(const std::function<void()>& body) const { state_->reading(body); }
+
 CheckpointKind Checkpoint::kind() const { return state_->kind; }
+bool Checkpoint::is_outline() const { return state_->is_outline; }
 const fs::path& Checkpoint::path() const { return state_->path; }
 const fs::path& Checkpoint::folder() const { return state_->folder; }
 const GgufMetadata& Checkpoint::metadata() const { return state_->metadata; }

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -27,11 +29,15 @@ class Checkpoint {
  public:
   /// `path` is a GGUF file (any shard), a safetensors file, or a folder. `resolve_model` turns a hub name into one.
   explicit Checkpoint(const std::filesystem::path& path);
+  /// What is known of a model before its weights are downloaded. Either `path` is a folder with its small files, and
+  /// there are no tensors; or `gguf_headers` has the start of each shard, and the tensors have no data.
+  static Checkpoint outline(const std::filesystem::path& path, std::vector<std::string> gguf_headers = {});
   ~Checkpoint();
   Checkpoint(Checkpoint&&) noexcept;
   Checkpoint& operator=(Checkpoint&&) noexcept;
 
   [[nodiscard]] CheckpointKind kind() const;
+  [[nodiscard]] bool is_outline() const;
   /// What was opened, for messages.
   [[nodiscard]] const std::filesystem::path& path() const;
   /// Where the files lie: look here for tokenizer.json and generation_config.json.
@@ -56,8 +62,16 @@ class Checkpoint {
   /// lies elsewhere. Safe from any thread.
   void release(const Matrix& matrix) const;
 
+  /// Throws `bad_file` if one of the files has been cut or written to since it was opened. What is gone reads as zeros,
+  /// so no result counts before this has passed.
+  void require_intact() const;
+  /// Runs `body` and then that check, whose error also takes the place of any that `body` throws.
+  void reading(const std::function<void()>& body) const;
+
  private:
   struct State;
+  explicit Checkpoint(std::unique_ptr<const State> state);
+
   std::unique_ptr<const State> state_;
 };
 

@@ -38,7 +38,10 @@ constexpr std::array<uint64_t, 13> kValueBytes = {1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 
 
 class Reader {
  public:
-  explicit Reader(const MappedFile& file) : file_(file), source_(file.path().string()) {}
+  struct NeedsMore {};
+
+  Reader(std::string_view content, std::string source, bool is_whole)
+      : content_(content), source_(std::move(source)), is_whole_(is_whole) {}
 
   Gguf read() {
     read_version();
@@ -54,26 +57,28 @@ class Reader {
     const int64_t alignment = gguf.metadata.integer("general.alignment").value_or(32);
     if (alignment <= 0 || alignment > 1 << 30) corrupt(fmt::format("general.alignment is {}", alignment));
     const uint64_t data_start = round_up(position_, alignment);
-    for (int64_t i = 0; i < tensor_count; ++i) {
+    for (int64_t i = 0; i < tensor_count && is_whole_; ++i) {
       StoredTensor& tensor = gguf.tensors[i];
       if (offsets[i] % alignment != 0) corrupt(fmt::format("tensor {} is not aligned to {}", tensor.name, alignment));
       const uint64_t end = data_start + offsets[i] + tensor.bytes;
       if (end > size()) fail_cut_off(source_, "tensor " + tensor.name, end, size());
-      tensor.matrix.streams[0] = file_.bytes().data() + data_start + offsets[i];
+      tensor.matrix.streams[0] = data() + data_start + offsets[i];
     }
     return gguf;
   }
 
  private:
-  [[nodiscard]] uint64_t size() const { return file_.bytes().size(); }
+  [[nodiscard]] uint64_t size() const { return content_.size(); }
+  [[nodiscard]] const std::byte* data() const { return reinterpret_cast<const std::byte*>(content_.data()); }
 
   [[noreturn]] void corrupt(std::string_view what) const {
     fail(ErrorKind::bad_file, "{} is corrupt: {}", source_, what);
   }
 
   const std::byte* take(uint64_t bytes) {
+    if (bytes > size() - position_ && !is_whole_) throw NeedsMore{};
     if (bytes > size() - position_) fail_cut_off(source_, "its header", position_ + bytes, size());
-    return file_.bytes().data() + std::exchange(position_, position_ + bytes);
+    return data() + std::exchange(position_, position_ + bytes);
   }
 
   template <class T>
@@ -97,8 +102,8 @@ class Reader {
   }
 
   void read_version() {
-    if (!file_.text().starts_with("GGUF")) {
-      refuse_impostor(file_.text(), source_);
+    if (!content_.starts_with("GGUF")) {
+      refuse_impostor(content_, source_);
       fail(ErrorKind::bad_file, "{} is not a GGUF file: it does not start with \"GGUF\"", source_);
     }
     take(4);
@@ -130,6 +135,7 @@ class Reader {
     } else if (value.type == GgufType::array) {
       for (int64_t i = 0; i < value.count; ++i) read_value(GgufType::array, depth + 1);
     }
+    value.bytes = data() + position_ - value.data;
     return value;
   }
 
@@ -167,13 +173,20 @@ class Reader {
     return tensor;
   }
 
-  const MappedFile& file_;
+  std::string_view content_;
   std::string source_;
+  bool is_whole_;
   uint64_t position_ = 0;
 };
 
 }  // namespace
 
-Gguf read_gguf(const MappedFile& file) { return Reader(file).read(); }
+Gguf read_gguf(const MappedFile& file) { return Reader(file.text(), file.path().string(), true).read(); }
+
+std::optional<Gguf> read_gguf_header(std::string_view start, std::string source) try {
+  return Reader(start, std::move(source), false).read();
+} catch (const Reader::NeedsMore&) {
+  return std::nullopt;
+}
 
 }  // namespace bitmill

@@ -20,6 +20,7 @@ struct GgufValue {
   bool is_array = false;
   int64_t count = 1;
   const std::byte* data = nullptr;
+  int64_t bytes = 0;  // of all the elements
 };
 
 /// An absent key gives an empty result; a key of the wrong type throws `bad_file`, naming it.
@@ -60,5 +61,7 @@ struct Gguf {
 };
 
 Gguf read_gguf(const MappedFile& file);
+/// From the first bytes of a file, so that its tensors have no data. Nothing if the header goes on beyond them.
+std::optional<Gguf> read_gguf_header(std::string_view start, std::string source);
 
 }  // namespace bitmill

@@ -87,10 +87,14 @@ std::vector<double> GgufMetadata::reals(std::string_view key) const {
 std::vector<std::string_view> GgufMetadata::strings(std::string_view key) const {
   const GgufValue value = typed(key, is_string, "text");
   std::vector<std::string_view> values(value.count);
-  const std::byte* next = value.data;
+  // The file may have been rewritten since its lengths were checked.
+  std::string_view rest(reinterpret_cast<const char*>(value.data), value.bytes);
+  const auto take = [&](uint64_t bytes) {
+    if (bytes > rest.size()) fail(ErrorKind::bad_file, "{} was rewritten while it was being read", source_);
+    return std::exchange(rest, rest.substr(bytes)).substr(0, bytes);
+  };
   for (std::string_view& text : values) {
-    text = {reinterpret_cast<const char*>(next) + sizeof(uint64_t), load<uint64_t>(next)};
-    next += sizeof(uint64_t) + text.size();
+    text = take(load<uint64_t>(reinterpret_cast<const std::byte*>(take(sizeof(uint64_t)).data())));
   }
   return values;
 }

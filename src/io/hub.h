@@ -8,6 +8,8 @@
 
 namespace bitmill {
 
+class Checkpoint;
+
 struct DownloadProgress {
   std::string_view file;  // safe to print
   int64_t done = 0;       // bytes; equals `total` in a file's last report
@@ -20,6 +22,8 @@ struct HubOptions {
   std::function<void(const DownloadProgress&)> progress;
   /// False leaves out a repository's safetensors, for commands that need only the tokenizer.
   bool weights = true;
+  /// Gets the model's `Checkpoint::outline` before any weights are downloaded, and throws to refuse it. Optional.
+  std::function<void(const Checkpoint&)> screen;
 };
 
 /// A path that exists is returned as it is. Otherwise `model` must be `owner/repo` or `owner/repo:Q4_K_M`, and the

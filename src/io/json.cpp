@@ -124,7 +124,10 @@ OrderedJson parse_ordered_json(std::string_view text, std::string_view source) {
 
 Json read_json_file(const std::filesystem::path& path) {
   // Mapping refuses a pipe or a device, which might never end.
-  return parse_json(MappedFile(path).text(), path.string());
+  const MappedFile file(path);
+  Json json = parse_json(file.text(), path.string());
+  file.require_intact();
+  return json;
 }
 
 void reading_json(std::string_view source, const std::function<void()>& body) {

@@ -129,7 +129,8 @@ void WeightStore::load(const Checkpoint& checkpoint, Device& device, const LoadO
   };
   // Uploading and quantizing each spread over threads of their own.
   const bool nests = device.is_asynchronous() || std::ranges::any_of(entries_, &Entry::quantize);
-  parallel_for(std::ssize(order), load_one, nests ? std::min(threads, kUploadsAtOnce) : threads);
+  checkpoint.reading(
+      [&] { parallel_for(std::ssize(order), load_one, nests ? std::min(threads, kUploadsAtOnce) : threads); });
 }
 
 void WeightStore::prepare(Entry& entry, const Checkpoint& checkpoint, Device& device, int threads) try {

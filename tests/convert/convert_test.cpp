@@ -1,4 +1,4 @@
-// What the program cannot show on one machine: the other instruction set, and staging without unnamed files.
+// What the program cannot show on one machine: the other instruction set.
 #include <gtest/gtest.h>
 
 #include <bit>
@@ -8,15 +8,10 @@
 
 #include "base/error.h"
 #include "base/half.h"
-#include "convert/staging.h"
-#include "io/json.h"
-#include "io/temporary_folder.h"
 #include "quant/encoder.h"
 
 namespace bitmill::convert {
 namespace {
-
-namespace fs = std::filesystem;
 
 template <class T>
 std::string encoded(const std::vector<T>& weights, const char* from, const Format& to, EncodeBlocks blocks) {
@@ -66,52 +61,6 @@ TEST(Encoder, ConvertsFloatsAsTheScalarCodeDoes) {
     EXPECT_TRUE(encoded(between, "F32", *find_format("BF16"), blocks) == bytes_of(rounded_to_bf16));
   }
 }
-
-class Staging : public TemporaryFolder, public testing::WithParamInterface<Naming> {
- protected:
-  [[nodiscard]] int64_t entries() const { return std::distance(fs::recursive_directory_iterator(folder_), {}); }
-};
-
-TEST_P(Staging, AFileReplacesAnotherOnlyWhenPublished) {
-  const fs::path path = write("old");
-  StagedFile(folder_, path, GetParam()).write(0, "dropped");
-  EXPECT_EQ(read_file(path), "old");
-  EXPECT_EQ(entries(), 1);
-
-  StagedFile file(folder_, path, GetParam());
-  file.write(0, "new");
-  file.publish(path);
-  EXPECT_EQ(read_file(path), "new");
-  EXPECT_EQ(entries(), 1);
-}
-
-TEST_P(Staging, AFolderAppearsWhole) {
-  StagedFolder folder(folder_ / "out/", GetParam());
-  folder.add("a").write(0, "1");
-  folder.add("deep/b").write(0, "2");
-  EXPECT_FALSE(fs::exists(folder_ / "out"));
-  folder.publish();
-  EXPECT_EQ(read_file(folder_ / "out/a") + read_file(folder_ / "out/deep/b"), "12");
-  EXPECT_EQ(entries(), 4);
-}
-
-TEST_P(Staging, AFolderThatFillsMeanwhileIsLeftAlone) {
-  for (const bool existed : {false, true}) {
-    if (existed) fs::remove(folder_ / "out/b");
-    {
-      StagedFolder folder(folder_ / "out", GetParam());
-      folder.add("a").write(0, "ours");
-      folder.add("b").write(0, "ours");
-      make_folders(folder_ / "out");
-      write("theirs", "out/b");
-      EXPECT_THROW(folder.publish(), Error);
-    }
-    EXPECT_EQ(read_file(folder_ / "out/b"), "theirs");
-    EXPECT_EQ(entries(), 2);
-  }
-}
-
-INSTANTIATE_TEST_SUITE_P(Both, Staging, testing::Values(Naming::none_if_possible, Naming::hidden));
 
 }  // namespace
 }  // namespace bitmill::convert

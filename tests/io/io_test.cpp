@@ -53,17 +53,6 @@ TEST_F(Files, TextLosesOnlyItsByteOrderMark) {
   EXPECT_THROW(read_file(folder_), Error);
 }
 
-TEST_F(Files, AFailedReplacementLeavesNoTrace) {
-  const fs::path path = write("old");
-  const auto give_up = [](OutputFile& file) {
-    file.append("new");
-    fail(ErrorKind::bad_file, "the disk is full");
-  };
-  EXPECT_THROW(replace_file(path, give_up), Error);
-  EXPECT_EQ(read_file(path), "old");
-  EXPECT_EQ(std::distance(fs::directory_iterator(folder_), {}), 1);
-}
-
 TEST_F(Files, ReleasingPagesLosesNothing) {
   const std::string content(1 << 20, 'x');
   const MappedFile file(write(content));

@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "base/files.h"
+#include "base/staging.h"
 
 namespace bitmill {
 
@@ -18,7 +19,7 @@ class TemporaryFolder : public testing::Test {
   void TearDown() override { std::filesystem::remove_all(folder_); }
 
   std::filesystem::path write(std::string_view content, const char* name = "file") {
-    replace_file(folder_ / name, [&](OutputFile& file) { file.append(content); });
+    write_file(folder_ / name, content);
     return folder_ / name;
   }
 

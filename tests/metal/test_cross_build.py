@@ -18,7 +18,7 @@ from program import ROOT
 ZIG = Path(ziglang.__file__).parent / "zig"
 CORE = ("src/base/", "src/ops/", "src/gpu/msl/", "src/backends/metal/", "src/backends/cpu/")
 # The host's copies of these are portable, or only declare functions.
-LIBRARIES = ["fmt", "nlohmann", "CLI", "curl", "pcre2.h", "utf8proc.h", "dlpack", "httplib.h", "boost"]
+LIBRARIES = ["fmt", "nlohmann", "CLI", "curl", "pcre2.h", "utf8proc.h", "sha1.h", "sha2.h", "boost"]
 MACH_O_FOR_ARM64 = struct.pack("<II", 0xFEEDFACF, 0x0100000C)
 
 

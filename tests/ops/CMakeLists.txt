@@ -1,2 +1,2 @@
 find_package(rapidcheck REQUIRED)
-bitmill_test(ops USES api selftest LINKS rapidcheck)
+bitmill_test(ops USES devices selftest LINKS rapidcheck)

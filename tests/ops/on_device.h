@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "api/devices.h"
+#include "backends/devices.h"
 #include "bitmill/error.h"
 
 namespace bitmill {

@@ -105,9 +105,9 @@ def refusal(bitmill, tmp_path):
 
     def run(model, name="w", *options):
         output = tmp_path / "out.npy"
-        output.write_text("earlier")
+        output.write_bytes(b"\x93NUMPY earlier")
         message = bitmill.error("inspect", model, "--tensor", name, "-o", output, *options)
-        assert output.read_text() == "earlier"
+        assert output.read_bytes() == b"\x93NUMPY earlier"
         return message
 
     return run
@@ -254,5 +254,5 @@ def test_weights_that_cannot_be_quantized(refusal, tmp_path, value, cause):
 def test_the_output_never_replaces_the_model(bitmill, good_file):
     whole = good_file.read_bytes()
     for model in (good_file, good_file.parent):
-        assert "the model itself" in bitmill.error("inspect", model, "--tensor", "w.weight", "-o", good_file)
+        assert "is not a .npy file" in bitmill.error("inspect", model, "--tensor", "w.weight", "-o", good_file)
     assert good_file.read_bytes() == whole

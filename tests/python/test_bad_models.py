@@ -25,9 +25,9 @@ def refusal(bitmill, tmp_path):
 
     def run(model, *options, ids="1,2"):
         output = tmp_path / "logits.npy"
-        output.write_text("earlier")
+        output.write_bytes(b"\x93NUMPY earlier")
         line = bitmill.error("logits", model, "--ids", ids, "-o", output, "-t", 1, *options)
-        assert output.read_text() == "earlier"
+        assert output.read_bytes() == b"\x93NUMPY earlier"
         return line
 
     return run

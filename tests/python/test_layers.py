@@ -24,11 +24,12 @@ MAY_USE = {
     "backends/cuda": ["ops", "quant", "gpu", "backends/gpu"],
     "backends/metal": ["ops", "quant", "gpu", "backends/gpu"],
     "backends/sim": ["ops", "quant", "gpu", "backends/gpu"],
+    "backends": ["ops", "quant", "gpu"],  # for devices.*, which picks among them
     "models": ["ops", "io", "quant"],
     "convert": ["models", "text", "io", "quant"],
     "engine": ["models", "text", "ops", "io"],
     "selftest": ["ops", "quant", "backends/ref"],
-    "api": ["quant", "io", "ops", "text", "gpu", "backends", "models", "engine", "selftest"],
+    "api": ["quant", "io", "ops", "text", "gpu", "backends", "models", "engine"],
     "server": ["api", "engine", "text", "io"],
 }
 

@@ -89,7 +89,7 @@ def test_without_metal_it_is_an_error(bitmill):
 @pytest.mark.parametrize(
     ("fault", "device"), [("", "metal"), ("idle_gpu", "cpu"), ("gpu_error", "cpu"), ("old_gpu", "cpu")]
 )
-def test_auto_takes_metal_only_after_a_trial(folder, fault, device):
+def test_auto_takes_metal_only_after_a_probe(folder, fault, device):
     result = OnStandIn(folder, fault=fault).run("selftest", "--filter", "chain/feedback/")
     assert result.returncode == 0, result.stderr
     assert result.stdout.decode().startswith(device)

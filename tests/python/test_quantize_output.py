@@ -57,7 +57,7 @@ def write_hollow_model(folder, vocab):
 @both_kinds
 def test_a_full_disk_leaves_nothing(bitmill, model, tmp_path, kind):
     if kind == "Q6_K":
-        (tmp_path / "out").write_text("an earlier result")
+        (tmp_path / "out").write_text("GGUF, an earlier result")
     before = contents(tmp_path)
 
     def limit():
@@ -132,6 +132,8 @@ def test_what_lies_at_the_output(bitmill, model, tmp_path):
     for output, kind, cause in [
         (folder, "mlx-4", "not an empty folder"),
         (file, "mlx-4", "not an empty folder"),
+        (file, "Q8_0", "not a GGUF file"),
+        (link, "Q8_0", "not a GGUF file"),
         (folder, "Q8_0", "not a regular file"),
         (tmp_path / "pipe", "Q8_0", "not a regular file"),
         (tmp_path / "absent" / "out", "Q8_0", "No such file"),
@@ -140,6 +142,7 @@ def test_what_lies_at_the_output(bitmill, model, tmp_path):
         assert cause in bitmill.error("quantize", model, output, "--format", kind)
     assert contents(tmp_path) == before
 
+    file.write_text("GGUF, an earlier result")
     bitmill("quantize", model, link, "--format", "Q8_0")
     assert link.is_symlink()
     assert file.read_bytes().startswith(b"GGUF")

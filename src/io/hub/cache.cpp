@@ -9,6 +9,7 @@
 #include "base/files.h"
 #include "base/mapped_file.h"
 #include "base/printable.h"
+#include "base/staging.h"
 #include "base/strings.h"
 #include "io/json.h"
 #include "io/paths.h"
@@ -53,10 +54,13 @@ class Reporter {
 /// A blob on its way, hashed as it is written. It takes up whatever an interrupted download left.
 class PartialBlob final : public Sink {
  public:
-  PartialBlob(const RemoteFile& remote, const fs::path& path, Reporter& reporter)
-      : remote_(remote), file_(path), digest_(empty_digest(remote)), reporter_(reporter) {
-    if (file_.size() > remote.size) file_.clear();
-    const MappedFile earlier(path);
+  PartialBlob(const RemoteFile& remote, const fs::path& blob, Reporter& reporter)
+      : remote_(remote),
+        file_(blob, FileKind{}, Naming::resumable),
+        digest_(empty_digest(remote)),
+        reporter_(reporter) {
+    if (file_.size() > remote.size) file_.resize(0);
+    const MappedFile earlier(blob.string() + ".incomplete");
     while (size_ < std::ssize(earlier.text())) {
       const std::string_view piece = earlier.text().substr(size_, 16 << 20);
       digest_.update(piece);
@@ -68,7 +72,7 @@ class PartialBlob final : public Sink {
   [[nodiscard]] int64_t size() const override { return size_; }
   [[nodiscard]] bool is_right() const { return size_ == remote_.size && digest_.hex() == remote_.hash; }
   void tick() override { reporter_.report(size_); }
-  void publish_as(const fs::path& blob) { file_.publish_as(blob); }
+  void publish() { file_.publish(); }
 
   void append(std::string_view bytes) override {
     if (size_ + std::ssize(bytes) > remote_.size) {
@@ -82,7 +86,7 @@ class PartialBlob final : public Sink {
   }
 
   void clear() override {
-    file_.clear();
+    file_.resize(0);
     digest_ = empty_digest(remote_);
     size_ = 0;
   }
@@ -96,7 +100,7 @@ class PartialBlob final : public Sink {
   }
 
   const RemoteFile& remote_;
-  OutputFile file_;
+  StagedFile file_;
   Digest digest_;
   int64_t size_ = 0;
   Reporter& reporter_;
@@ -104,7 +108,7 @@ class PartialBlob final : public Sink {
 
 void download_blob(Remote& remote, const RemoteFile& file, const fs::path& partial, const fs::path& blob,
                    Reporter& reporter) {
-  PartialBlob sink(file, partial, reporter);
+  PartialBlob sink(file, blob, reporter);
   std::error_code error;
   if (const uintmax_t room = fs::space(partial, error).available;
       !error && room < static_cast<uintmax_t>(file.size - sink.size())) {
@@ -114,7 +118,7 @@ void download_blob(Remote& remote, const RemoteFile& file, const fs::path& parti
   // The second try is from the start, in case it was the resumed part that was wrong.
   for (int attempt = 0; attempt < 2; ++attempt) {
     if (sink.size() < file.size) remote.download(file, sink);
-    if (sink.is_right()) return sink.publish_as(blob);
+    if (sink.is_right()) return sink.publish();
     sink.clear();
   }
   fs::remove(partial, error);
@@ -163,7 +167,7 @@ std::optional<Listing> Cache::present_listing() const {
 void Cache::remember(const Listing& listing) const {
   const auto write = [](const fs::path& path, const std::string& text) {
     make_folders(path.parent_path());
-    replace_file(path, [&](OutputFile& file) { file.append(text); });
+    write_file(path, text);
   };
   std::string names;
   for (const std::string& name : listing.files) names += name + '\n';
@@ -180,7 +184,7 @@ void Cache::add(Remote& remote, const std::string& commit, const std::string& na
   for (const fs::path& folder : {blob.parent_path(), link.parent_path(), locks}) make_folders(folder);
 
   Reporter reporter(file, options);
-  OutputFile lock(locks / (file.hash + ".lock"));
+  FileLock lock(locks / (file.hash + ".lock"));
   while (!lock.try_lock()) {  // Another process is at it: show its progress.
     reporter.report(size_of_file(partial));
     std::this_thread::sleep_for(kReportInterval);

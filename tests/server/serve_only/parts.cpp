@@ -2,9 +2,9 @@
 #include <atomic>
 #include <csignal>
 
-#include "api/devices.h"
 #include "apps/command.h"
 #include "backends/cpu/cpu_device.h"
+#include "backends/devices.h"
 #include "base/error.h"
 #include "ops/altered_device.h"
 

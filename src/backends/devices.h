@@ -9,7 +9,7 @@
 namespace bitmill {
 
 /// `name` is auto, cuda[:N][:sm_80], metal, cpu[:LEVEL], ref or sim[:PROFILE]. `threads` is for cpu, where 0 means
-/// every core. Only `auto` falls back: it is the first GPU if that can be used, which Metal shows by a short trial, and
+/// every core. Only `auto` falls back: it is the first GPU if that can be used, which Metal shows by a short probe, and
 /// otherwise cpu.
 std::unique_ptr<Device> open_device(std::string_view name, int threads = 0);
 

@@ -1,4 +1,4 @@
-#include "api/devices.h"
+#include "backends/devices.h"
 
 #include <array>
 #include <charconv>
@@ -8,10 +8,10 @@
 #include "backends/cpu/cpu_device.h"
 #include "backends/cuda/cuda_device.h"
 #include "backends/metal/metal_device.h"
+#include "backends/metal/probe.h"
 #include "backends/ref/ref_device.h"
 #include "backends/sim/sim_device.h"
 #include "base/error.h"
-#include "selftest/trial.h"
 
 namespace bitmill {
 namespace {
@@ -51,7 +51,7 @@ std::unique_ptr<Device> open_metal(const Request& request) {
   if (!request.automatic || !has_metal()) return make_metal_device();
   try {
     std::unique_ptr<Device> device = make_metal_device();
-    selftest::require_trial(*device);
+    metal::probe(*device);
     return device;
   } catch (const Error& error) {
     fmt::print(stderr, "warning: using the CPU and not Metal: {}\n", error.what());
