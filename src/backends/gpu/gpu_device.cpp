@@ -55,9 +55,13 @@ class GpuDevice final : public Device {
   }
 
   std::unique_ptr<Weights> prepare(const WeightSource& source) override {
+    launcher_.provide_codebooks(source);
     return prepare_weights(*this, launcher_, source);
   }
-  std::unique_ptr<Weights> borrow(const WeightSource& source) override { return borrow_weights(*this, source); }
+  std::unique_ptr<Weights> borrow(const WeightSource& source) override {
+    launcher_.provide_codebooks(source);
+    return borrow_weights(*this, source);
+  }
 
   void run(std::span<const Op> ops, Stream stream) override { launcher_.run(plan_for(ops, stream), stream); }
   std::unique_ptr<Program> compile(std::vector<Op> ops) override { return launcher_.record(plan_for(ops, {})); }

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/parallel.h"
+#include "gpu/kernels/weights/context.h"
 
 namespace bitmill::gpu {
 namespace {
@@ -24,6 +25,17 @@ class ProgramWithMemory final : public Program {
 }  // namespace
 
 Launcher::Launcher(Runtime& runtime) : runtime_(runtime), fault_(runtime.allocate_host_visible(4)) {}
+
+void Launcher::provide_codebooks(const WeightSource& source) {
+  const auto has_codebook = [](const Matrix& part) { return part.format->code.codebook != nullptr; };
+  if (std::ranges::none_of(source.parts, has_codebook)) return;
+  std::call_once(codebooks_provided_, [&] {
+    const std::span<const std::byte> bytes = std::as_bytes(all_codebook_entries());
+    codebooks_ = runtime_.allocate(std::ssize(bytes));
+    runtime_.upload(codebooks_.get(), bytes.data(), std::ssize(bytes));
+    runtime_.synchronize({});  // a caller's stream does not wait for the device's own
+  });
+}
 
 void Launcher::check_fault() {
   // Not std::atomic_ref, which libc++ lacks before version 19.
@@ -63,7 +75,9 @@ std::vector<Launch> Launcher::bind(const Plan& plan, const std::byte* scratch, c
     Launch launch{entry->loaded.get(), {static_cast<uint32_t>(planned.grid.x), static_cast<uint32_t>(planned.grid.y)}};
     launch.args.reserve(entry->parameters.size());
     for (const ir::Parameter& parameter : entry->parameters) {
-      launch.args.push_back(Plan::relocate(planned.args.at(parameter.name), scratch, counters));
+      launch.args.push_back(parameter.name == kCodebooksArgument
+                                ? std::bit_cast<uint64_t>(codebooks_.get())
+                                : Plan::relocate(planned.args.at(parameter.name), scratch, counters));
     }
     launches.push_back(std::move(launch));
   }

@@ -17,6 +17,10 @@ class Launcher {
   [[nodiscard]] Runtime& runtime() const { return runtime_; }
   [[nodiscard]] Plan new_plan() const { return {runtime_.target(), fault_.get()}; }
 
+  /// Puts the codebooks on the device, if the source has one and they are not there yet. Kernels then find them by
+  /// name.
+  void provide_codebooks(const WeightSource& source);
+
   /// Queues the plan's launches, with scratch memory that lives only as long as they do.
   void run(const Plan& plan, Stream stream);
   std::unique_ptr<Program> record(const Plan& plan);
@@ -51,6 +55,8 @@ class Launcher {
 
   Runtime& runtime_;
   Buffer fault_;
+  std::once_flag codebooks_provided_;
+  Buffer codebooks_;
   std::mutex mutex_;
   std::map<std::shared_ptr<const Recipe>, Slot, RecipeOrder> kernels_;
   Arena scratch_;

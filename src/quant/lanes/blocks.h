@@ -91,9 +91,10 @@ class BlockLanes {
   /// Returns what one unit of `inner` is then worth.
   F write_outer(const BlockPlan::Part& outer, const BlockPlan::Part& inner, F Line::* part, float sign) {
     if (outer.levels.is_listed()) return all(sign);  // absent
-    F peak{};
-    for (int g = 0; g < groups_; ++g) peak = magnitude(lines_[g].*part) > magnitude(peak) ? lines_[g].*part : peak;
-    const Level level = Candidates(outer.levels, sign * peak / inner.levels.extreme()).at[0];
+    F largest{};
+    for (int g = 0; g < groups_; ++g)
+      largest = magnitude(lines_[g].*part) > magnitude(largest) ? lines_[g].*part : largest;
+    const Level level = Candidates(outer.levels, sign * largest / inner.levels.extreme()).at[0];
     write(outer, 0, level);
     return sign * level.value;
   }

@@ -1,7 +1,6 @@
 // Which kernels a matmul becomes on an Apple GPU: (sort,) (norm,) matvec or tiled for each part (, combine).
 #include "gpu/kernels/apple/matmul.h"
 
-#include "gpu/kernels/apple/decoder.h"
 #include "gpu/kernels/lower.h"
 
 namespace bitmill::gpu::apple {
@@ -9,6 +8,14 @@ namespace {
 
 constexpr int64_t kMostMatvecRows = 8;
 constexpr int64_t kMostMatvecPairsPerExpert = 4;  // the matvec reads an expert again for each of its pairs
+
+/// A thread's unit is the codes of adjacent bytes, enough of them to pay for decoding their scales.
+FileLayout streaming_layout(const Matrix& matrix) {
+  return FileLayout::by_codes(matrix, matrix.format->outer_scale ? 64 : 32);
+}
+
+/// A thread's unit is its half of a step of the tiled kernel.
+FileLayout tiling_layout(const Matrix& matrix) { return FileLayout::by_columns(matrix, 16); }
 
 /// The op's y and bias are the part's own, and it has no norm and no mix. `matrices` is the part, or gate and up.
 void lower_part(const Matmul& op, std::span<const Matrix> matrices, int tile_tokens, const ExpertGroups* groups,

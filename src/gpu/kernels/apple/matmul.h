@@ -3,7 +3,7 @@
 
 #include "gpu/kernels/matmul/epilogue.h"
 #include "gpu/kernels/matmul/packed.h"
-#include "gpu/kernels/portable/file_decoder.h"
+#include "gpu/kernels/weights/file_unit.h"
 
 namespace bitmill::gpu::apple {
 

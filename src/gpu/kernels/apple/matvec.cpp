@@ -1,6 +1,5 @@
-// Weights times a few rows of x. A team of lanes, usually a whole simdgroup, walks along a few weight rows with its
+// Weights times a few rows of x. A group of lanes, usually a whole simdgroup, walks along a few weight rows with its
 // units side by side. A lane loads its activations once, and keeps them in registers for all of those rows.
-#include "gpu/kernels/apple/decoder.h"
 #include "gpu/kernels/apple/matmul.h"
 
 namespace bitmill::gpu::apple {
@@ -12,40 +11,30 @@ constexpr int kMostXRows = 4;
 
 struct MatvecProblem {
   Product product;
-  int lanes = kWarpSize;  // of a team
-  int outputs = 1;        // of a team
+  int lanes = kWarpSize;  // of a lane group
+  int outputs = 1;        // of a lane group
   int x_rows = 1;
 
   auto operator<=>(const MatvecProblem&) const = default;
 };
 
-Vals<float> load_activations(const FileLayout& layout, const TensorRef& first) {
-  const int run = 1 << std::countr_one(layout.unit_digits);
-  Vals<float> values;
-  for (const int column : layout.unit_columns()) {
-    if (column % run != 0) continue;
-    for (const F32& v : (first + column).load(run)) values.push_back(v);
-  }
-  return values;
-}
-
 /// Adds this lane's share of each product to `sums`, which is [row of x][weight row].
-void multiply(KernelBuilder& k, const MatvecProblem& p, const std::vector<FileRow>& rows,
-              const std::vector<TensorRef>& x, Ptr<float> table, const Vars<float>& sums) {
+void multiply(KernelBuilder& k, const MatvecProblem& p, const std::vector<RowStreams>& rows,
+              const std::vector<TensorRef>& x, const DecodeContext& context, const Vars<float>& sums) {
   const FileLayout& layout = p.product.layout;
-  const U32 member = k.thread_index() % p.lanes;
-  const U32 part = member % layout.units_per_block();
+  const U32 lane = k.thread_index() % p.lanes;
+  const U32 part = lane % layout.units_per_block();
   const U32 first_column = layout.first_column(part);
-  k.loop(member / layout.units_per_block(), layout.cols / layout.block, p.lanes / layout.units_per_block(),
+  k.loop(lane / layout.units_per_block(), layout.cols / layout.block, p.lanes / layout.units_per_block(),
          [&](U32 block) {
-           std::vector<Unit> units;
-           for (const FileRow& row : rows) units.emplace_back(layout, row, block, part, table);
+           std::vector<Decoder> units;
+           for (const RowStreams& row : rows) units.push_back(load_unit(layout, row, block, part, context));
            Vals<float> totals = read(sums);
            auto total = totals.begin();
            for (const TensorRef& row : x) {
-             const Vals<float> values = load_activations(layout, row + (block * layout.block + first_column));
-             for (const Unit& unit : units) {
-               *total = unit.add_dot(*total, values);
+             const Vals<float> values = load_unit_columns(layout, row + (block * layout.block + first_column));
+             for (Decoder& unit : units) {
+               *total = unit.add_dot(*total, layout.unit_columns(), values);
                ++total;
              }
            }
@@ -57,11 +46,11 @@ Kernel matvec(const MatvecProblem& p, const Target& target) {
   const Product& product = p.product;
   KernelBuilder k("apple_matvec", target, {kThreads});
   k.await_previous_kernel();
-  const Ptr<float> table = make_code_table(k, *product.layout.format);
+  const DecodeContext context = DecodeContext::with_pair_table(k, *product.layout.format);
   const U32 rows = k.scalar<uint32_t>("rows");
   const U32 outputs = k.scalar<uint32_t>("outputs");
-  // Neighbouring blocks have the same weights, which the cache then serves. A team that would cross the last output
-  // moves back, so that its rows are always a fixed distance apart.
+  // Neighbouring blocks have the same weights, which the cache then serves. A lane group that would cross the last
+  // output moves back, so that its rows are always a fixed distance apart.
   const U32 groups = ceil_div(rows, p.x_rows);
   const U32 tile = k.block_index() / groups;
   const U32 first_row = (k.block_index() - tile * groups) * p.x_rows;
@@ -80,9 +69,9 @@ Kernel matvec(const MatvecProblem& p, const Target& target) {
   const Vars<float> sums = k.variables<float>(p.x_rows * weight_rows);
   k.when(known & (own_output < outputs), [&] {
     const U64 first = convert<uint64_t>(first_output) + (product.slots > 0 ? mul_wide(expert, outputs) : U64(0));
-    std::vector<FileRow> weights;
+    std::vector<RowStreams> weights;
     for (int r = 0; r < weight_rows; ++r) {
-      FileRow row = matrix_row(k, r < p.outputs ? "w" : "up", product.layout, first, ir::Cache::once);
+      RowStreams row = row_streams(k, r < p.outputs ? "w" : "up", product.layout, first, ir::Cache::once);
       for (int s = 0; s < kMaxStreams; ++s)
         row[s] = row[s] + r % p.outputs * product.layout.format->row_bytes(s, product.layout.cols);
       weights.push_back(row);
@@ -90,27 +79,27 @@ Kernel matvec(const MatvecProblem& p, const Target& target) {
     std::vector<TensorRef> x;
     for (int m = 0; m < p.x_rows; ++m)
       x.push_back(TensorRef(k, "x", product.x).row(product.x_row(min(first_row + m, rows - 1))));
-    multiply(k, p, weights, x, table, sums);
+    multiply(k, p, weights, x, context, sums);
   });
 
-  // Each of a team's first lanes finishes one output.
-  const U32 member = k.thread_index() % p.lanes;
+  // Each of a lane group's first lanes finishes one output.
+  const U32 lane = k.thread_index() % p.lanes;
   const auto own_sum = [&](int first) {
     F32 own = 0.0F;
-    for (int i = 0; i < p.outputs; ++i) own = select(member == i, warp_sum(*sums[first + i], {p.lanes}), own);
+    for (int i = 0; i < p.outputs; ++i) own = select(lane == i, warp_sum(*sums[first + i], {p.lanes}), own);
     return own;
   };
-  const U32 output = first_output + member;
+  const U32 output = first_output + lane;
   for (int m = 0; m < p.x_rows; ++m) {
     const F32 sum = own_sum(m * weight_rows);
     const F32 up = product.epilogue.gated ? own_sum(m * weight_rows + p.outputs) : 0.0F;
-    k.when((member < p.outputs) & (output >= own_output) & (first_row + m < rows),
+    k.when((lane < p.outputs) & (output >= own_output) & (first_row + m < rows),
            [&] { product.finish(k, first_row + m, output, sum, up, known); });
   }
   return k.finish();
 }
 
-/// The widest team that leaves few lanes idle in a row's last turn.
+/// The widest lane group that leaves few lanes idle in a row's last turn.
 int choose_lanes(const FileLayout& layout) {
   int lanes = kWarpSize;
   while (lanes > std::max(kWeightRows, layout.units_per_block()) &&

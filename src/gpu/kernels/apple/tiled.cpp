@@ -1,6 +1,5 @@
 // Weights times many rows of x, on simdgroup matrices. For each step of K, the block's threads together decode 64
 // weight rows and fetch a tile of x into shared memory, and then each of its four simdgroups multiplies a quarter.
-#include "gpu/kernels/apple/decoder.h"
 #include "gpu/kernels/apple/matmul.h"
 #include "gpu/lang/simd_matrix.h"
 
@@ -31,7 +30,7 @@ class Tiled {
         layout_(p.product.layout),
         routed_(p.product.slots > 0),
         memory_(k.shared<float>(std::max((kWeightRows + p.tokens) * kPitch, p.tokens * kSumsPitch))),
-        table_(make_code_table(k, *layout_.format)),
+        context_(DecodeContext::with_pair_table(k, *layout_.format)),
         outputs_(k.scalar<uint32_t>("outputs")),
         group_(k.block_index() % k.scalar<uint32_t>("groups")),
         first_output_(k.block_index() / k.scalar<uint32_t>("groups") * p.outputs()) {}
@@ -69,13 +68,13 @@ class Tiled {
   }
 
   /// Two threads share each weight row, so a warp has gate rows or up rows alone.
-  [[nodiscard]] FileRow own_weight_row(U32 expert) const {
+  [[nodiscard]] RowStreams own_weight_row(U32 expert) const {
     const U32 row = k_.thread_index() / 2;
     const U64 index = convert<uint64_t>(min(first_output_ + row % p_.outputs(), outputs_ - 1)) +
                       (routed_ ? mul_wide(expert, outputs_) : U64(0));
-    FileRow streams = matrix_row(k_, "w", layout_, index, ir::Cache::constant);
+    RowStreams streams = row_streams(k_, "w", layout_, index, ir::Cache::constant);
     if (!p_.product.epilogue.gated) return streams;
-    const FileRow up = matrix_row(k_, "up", layout_, index, ir::Cache::constant);
+    const RowStreams up = row_streams(k_, "up", layout_, index, ir::Cache::constant);
     const auto address = [&](Bytes at) { return U64(&k_.recorder(), at.address().value()); };
     for (int s = 0; s < kMaxStreams; ++s) {
       streams[s] = Bytes({&k_.recorder(), select(row < p_.outputs(), address(streams[s]), address(up[s])).raw(), 0,
@@ -85,13 +84,13 @@ class Tiled {
   }
 
   /// This thread's half of a step of its row, with zeros past the end of K.
-  [[nodiscard]] Vals<float> decode(const FileRow& row, U32 start) const {
+  [[nodiscard]] Vals<float> decode(const RowStreams& row, U32 start) const {
     const int count = layout_.unit_weights();
     Vals<float> weights;
     for (int i = 0; i < kDepth / 2; i += count) {
       const U32 column = start + k_.thread_index() % 2 * (kDepth / 2) + i;
       const auto decode_unit = [&] {
-        const Unit unit(layout_, row, column / layout_.block, column % layout_.block / count, table_);
+        Decoder unit = load_unit(layout_, row, column / layout_.block, column % layout_.block / count, context_);
         Vals<float> values;
         for (int c = 0; c < count; ++c) values.push_back(unit.weight(c));
         return values;
@@ -104,7 +103,7 @@ class Tiled {
 
   void compute(U32 expert) const {
     const Ptr<float> x_tile = memory_ + kWeightRows * kPitch;
-    const FileRow weight_row = own_weight_row(expert);
+    const RowStreams weight_row = own_weight_row(expert);
     const int x_run = p_.tokens * kDepth / kThreads;
     const U32 token = k_.thread_index() / (kDepth / x_run);
     const U32 x_column = k_.thread_index() % (kDepth / x_run) * x_run;
@@ -163,7 +162,7 @@ class Tiled {
   const FileLayout& layout_;
   bool routed_;
   Ptr<float> memory_;  // the weights' tile and then x's; in the end, the sums
-  Ptr<float> table_;
+  DecodeContext context_;
   U32 outputs_;
   U32 group_;  // of tokens
   U32 first_output_;

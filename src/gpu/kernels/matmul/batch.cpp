@@ -73,7 +73,7 @@ struct Problem {
 /// The warps form a grid over a block's tiles: `across` share out the columns, and `down` the rows.
 struct Geometry {
   int cols, across = 1, down = kWarps;
-  int partials_at, barriers_at, shared_bytes;
+  int partials_at, codebook_at, barriers_at, shared_bytes;
 
   Geometry(const Problem& p, const Part& part) : cols(part.layout.k_tiles(p.cols)) {
     constexpr int kMostPartials = 64;
@@ -86,7 +86,8 @@ struct Geometry {
     }
     down = kWarps / across;
     partials_at = kWarps * part.stages * part.layout.bytes();
-    barriers_at = partials_at + part.most_rows() * across * kFragmentWords * 4;
+    codebook_at = partials_at + part.most_rows() * across * kFragmentWords * 4;
+    barriers_at = codebook_at + DecodeContext::staged_bytes(part.layout.format());
     shared_bytes = barriers_at + kWarps * part.stages * 8;
   }
 };
@@ -104,7 +105,8 @@ class BatchProgram {
         first_row_(k.warp() / at_.across),
         first_col_(k.warp() % at_.across),
         fetch_row_(k.variable(first_row_)),
-        fetch_col_(k.variable(first_col_)) {}
+        fetch_col_(k.variable(first_col_)),
+        context_(DecodeContext::with_staged_codebook(k, layout_.format(), shared + at_.codebook_at)) {}
 
   void run() {
     const int stages = own_.part.stages;
@@ -113,6 +115,7 @@ class BatchProgram {
     k_.sync_warp();
     k_.loop(stages, [&](U32 stage) { fetch_next(stage); });
     for_own_rows([&](U32 row) { partial(row, first_col_).store(Vals<float>(4)); });
+    if (layout_.format().code.codebook != nullptr) k_.sync_block();
     k_.await_previous_kernel();
 
     const Vars<uint32_t> next = k_.variables<uint32_t>(layout_.span() / 2);
@@ -130,7 +133,7 @@ class BatchProgram {
       const Vals<uint32_t> b = read(next);
       const Vals<float> b_factors = read(next_factors);
       k_.when(col + at_.across < at_.cols, [&] { load_column(col + at_.across); });
-      for_own_rows([&](U32 row) { multiply(cursor, b, b_factors, partial(row, first_col_)); });
+      for_own_rows([&](U32 row) { multiply(cursor, b, b_factors, row); });
     });
     k_.sync_block();
     k_.loop(k_.warp(), own_.row_count, kWarps, [&](U32 row) { finish(row, factors); });
@@ -181,20 +184,23 @@ class BatchProgram {
     return factors;
   }
 
-  void multiply(const RingCursor& cursor, const Vals<uint32_t>& b, const Vals<float>& b_factors, Ptr<float> total) {
+  void multiply(const RingCursor& cursor, const Vals<uint32_t>& b, const Vals<float>& b_factors, U32 row) {
+    const Ptr<float> total = partial(row, first_col_);
+    const RowScales scales =
+        own_.part.has_row_scales ? RowScales(own_.row_scales, own_.first_row + row, k_.lane()) : RowScales();
     const U32 stage = cursor.stage();
     barriers_[stage].await(cursor.parity());
-    TileReader reader(layout_, stage_memory(stage), k_.lane());
+    TileReader reader(layout_, stage_memory(stage), k_.lane(), context_);
     std::array<Vals<float>, 2> c{Vals<float>(4), Vals<float>(4)};  // two chains, to hide the mma's latency
     for (int step = 0; step < layout_.span() / 4; ++step) {
-      const Vals<uint32_t> a = reader.fragment(step, ir::MmaKind::f16, k_.scalar<uint32_t>("exponents"));
+      const Vals<uint32_t> a = reader.fragment(step, ir::MmaKind::f16, scales, k_.scalar<uint32_t>("exponents"));
       c[step % 2] = mma(a, slice(b, 2 * step, 2), c[step % 2]);
     }
     Vals<float> sums = total.load(4);
     k_.sync_warp();
     fetch_next(stage);
     cursor.advance();
-    for (int i = 0; i < 4; ++i) sums[i] = fma(c[0][i] + c[1][i], b_factors[i % 2], sums[i]);
+    for (int i = 0; i < 4; ++i) sums[i] = fma(c[0][i] + c[1][i], b_factors[i % 2] * scales.inverse(i / 2), sums[i]);
     total.store(sums);
   }
 
@@ -229,6 +235,7 @@ class BatchProgram {
   U32 first_col_;
   Var<uint32_t> fetch_row_;
   Var<uint32_t> fetch_col_;
+  DecodeContext context_;
 };
 
 Kernel batch_matmul(const Problem& p, const Target& target) {
@@ -258,6 +265,7 @@ void lower_batch(const Matmul& op, std::span<const Segment> segments, Plan& plan
 
   Problem p{make_parts(segments, 1, target.sm_count, args), cols, bool(op.norm), {op, segments[0].gated}};
   for (Part& part : p.parts) {
+    part.has_row_scales = segments[&part - p.parts.data()].row_scales != nullptr;
     part.stages = std::clamp(kRingBytes / (kWarps * part.layout.bytes()), 2, 8);
     while (part.stages > 1 && Geometry(p, part).shared_bytes > chain_shared_bytes(target)) --part.stages;
   }

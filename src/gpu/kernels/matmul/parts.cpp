@@ -22,6 +22,7 @@ std::vector<Part> make_parts(std::span<const Segment> segments, int copies, int 
   for (const Segment& segment : segments) {
     const std::string name = name_of_part(parts.size());
     args.pointer(name, segment.matrix.streams[0]).real(name + "_scale", segment.matrix.scale);
+    args.pointer(name + "_row_scales", segment.row_scales);
     const int rows = static_cast<int>(segment.row_tiles()) * copies;
     parts.push_back({*segment.tiles, static_cast<int>(segment.outputs()), static_cast<int>(segment.first_output), rows,
                      ceil_div(rows, kMostRowTiles)});
@@ -46,7 +47,8 @@ void in_own_part(KernelBuilder& k, const std::vector<Part>& parts, const std::fu
       const int each = part.row_tiles / part.blocks;
       const int with_one_more = part.row_tiles % part.blocks;
       body({part, k.global<uint8_t>(name).with(ir::Cache::once), k.scalar<float>(name + "_scale"),
-            block * each + min(block, with_one_more), select(block < with_one_more, U32(each + 1), U32(each))});
+            block * each + min(block, with_one_more), select(block < with_one_more, U32(each + 1), U32(each)),
+            k.constant<float>(name + "_row_scales")});
     };
     k.when(index + 1 == parts.size() ? Bool(true) : k.block_index() < end, run, [&] { self(self, index + 1, end); });
   };

@@ -17,6 +17,7 @@ struct Part {
   int row_tiles = 0;
   int blocks = 0;
   int stages = 0;  // of each warp's ring
+  bool has_row_scales = false;
 
   auto operator<=>(const Part&) const = default;
   /// Of any one block: at most 32, since their partial sums are kept in shared memory.
@@ -36,6 +37,7 @@ struct OwnPart {
   F32 scale;
   U32 first_row;
   U32 row_count;
+  Ptr<float> row_scales;
 };
 
 /// Records `body` once for each part, as the branch that its blocks take.

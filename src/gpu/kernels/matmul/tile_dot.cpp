@@ -1,9 +1,11 @@
 #include "gpu/kernels/matmul/tile_dot.h"
 
 #include <bit>
+#include <numeric>
 
 #include "gpu/kernels/common/math.h"
 #include "gpu/kernels/tiles/reader.h"
+#include "gpu/lang/fragment.h"
 
 namespace bitmill::gpu {
 namespace {
@@ -12,10 +14,23 @@ constexpr float kLargestStep = 127 * 256;
 // Adding this rounds to an integer q and leaves q + 128 in the low 16 bits, so that q = 256 * high + (low - 128).
 constexpr float kRoundingBias = 0x1.8p23F + 128;
 
+int activation_bytes(const TileLayout& layout, int k_tiles) {
+  const bool as_bytes = layout.format().has_integer_codes();
+  return k_tiles * (as_bytes ? 2 * layout.cols() + 16 * (1 + layout.groups()) : 4 * layout.cols());
+}
+
+/// Lookups set this kernel's pace, so a codebook gets its copies if they leave room for the rings.
+int codebook_copies(const TileLayout& layout, int k_tiles) {
+  constexpr int kCopies = 16;
+  const int bytes = activation_bytes(layout, k_tiles) + DecodeContext::staged_bytes(layout.format(), kCopies);
+  return bytes <= 68 << 10 && DecodeContext::staged_bytes(layout.format(), kCopies) <= 32 << 10 ? kCopies : 1;
+}
+
 }  // namespace
 
 int TileDot::shared_bytes(const TileLayout& layout, int k_tiles) {
-  return k_tiles * (layout.has_byte_codes() ? 2 * layout.cols() + 16 * (1 + layout.groups()) : 4 * layout.cols());
+  return activation_bytes(layout, k_tiles) +
+         DecodeContext::staged_bytes(layout.format(), codebook_copies(layout, k_tiles));
 }
 
 TileDot::TileDot(KernelBuilder& k, const TileLayout& layout, int k_tiles, Bytes shared)
@@ -24,7 +39,9 @@ TileDot::TileDot(KernelBuilder& k, const TileLayout& layout, int k_tiles, Bytes 
       values_(shared),
       scales_((shared + k_tiles * 2 * layout.cols()).as<float>()),
       sums_(scales_ + 4 * k_tiles),
-      b_(k.variables<uint32_t>(layout.span() / 4)) {}
+      b_(k.variables<uint32_t>(layout.span() / 4)),
+      context_(DecodeContext::with_staged_codebook(k, layout.format(), shared + activation_bytes(layout, k_tiles),
+                                                   codebook_copies(layout, k_tiles))) {}
 
 // The 16 bytes for columns 16 * index on of a span. The eight chunks of one index fill the banks once, in an order
 // that also keeps the chunks that a half warp stores apart.
@@ -37,7 +54,7 @@ void TileDot::stage(U32 run, const Vals<float>& values, Bool in_range) const {
   const int runs_a_span = layout_.span() / kRun;
   const U32 span = run / runs_a_span;  // counted along the whole row
   const U32 within = run % runs_a_span;
-  if (!layout_.has_byte_codes()) {  // [k tile][step][span][4]
+  if (!layout_.format().has_integer_codes()) {  // [k tile][step][span][4]
     const Ptr<float> at = values_.as<float>() + (span / 4 * layout_.cols() + within * 32 + span % 4 * 4);
     return k_->when(in_range, [&] {
       at.store(slice(values, 0, 4));
@@ -79,7 +96,7 @@ void TileDot::stage(U32 run, const Vals<float>& values, Bool in_range) const {
 }
 
 std::array<F32, 2> TileDot::multiply(Bytes tile, U32 k_tile) const {
-  if (!layout_.has_byte_codes()) return multiply_floats(tile, k_tile);
+  if (!layout_.format().has_integer_codes()) return multiply_floats(tile, k_tile);
   const U32 g = k_->lane() / 4;
   const U32 t = k_->lane() % 4;
   std::vector<Bytes> chunks;
@@ -89,48 +106,49 @@ std::array<F32, 2> TileDot::multiply(Bytes tile, U32 k_tile) const {
   });
 
   const Format& f = layout_.format();
-  TileReader reader(layout_, tile, k_->lane());
+  TileReader reader(layout_, tile, k_->lane(), context_);
   const Vals<uint32_t> b = read(b_);
   const Vals<float> sums = (sums_ + (k_tile * 4 + t) * layout_.groups()).load(layout_.groups());
+  const auto byte_factor = [&](int half) { return 1 << reader[half].bytes(0).first; };
   std::array<F32, 2> scaled{};
   std::array<F32, 2> offsets{};
-  for (int group = 0, steps = layout_.group_cols() / 4; group < layout_.groups(); ++group) {
-    Vals<int32_t> c(4);
-    for (int step = group * steps; step < (group + 1) * steps; step += 2) {
-      c = mma({reader.bytes(step, 0), reader.bytes(step, 1), reader.bytes(step + 1, 0), reader.bytes(step + 1, 1)},
-              slice(b, step, 2), c);
+  for (int group = 0; group < layout_.groups(); ++group) {
+    const int first = group * layout_.group_cols();
+    auto c = FragmentC<int32_t>::zeros(8);
+    for (int column = first; column < first + layout_.group_cols(); column += 8) {
+      const FragmentA codes({reader[0].bytes(column).word, reader[1].bytes(column).word,
+                             reader[0].bytes(column + 4).word, reader[1].bytes(column + 4).word},
+                            ir::MmaKind::u8_s8);
+      c = mma(codes, FragmentB(slice(b, column / 4, 2), ir::MmaKind::u8_s8), c);
     }
     for (int half = 0; half < 2; ++half) {
-      F32 dot = convert<float>(fma(c[2 * half], 256, c[2 * half + 1]));
-      const int bias = layout_.code_bias() * reader.byte_factor(half);
+      F32 dot = convert<float>(fma(c[{8 * half, 0}], 256, c[{8 * half, 1}]));
+      const int bias = byte_bias(f.code) * byte_factor(half);
       if (bias != 0) dot = fma(sums[group], static_cast<float>(-bias), dot);
-      scaled[half] = fma(reader.number(f.scale, half, group), dot, scaled[half]);
-      if (f.min) offsets[half] = fma(reader.number(f.min, half, group), sums[group], offsets[half]);
+      scaled[half] = fma(reader[half].factor(f.scale, first), dot, scaled[half]);
+      if (f.min) offsets[half] = fma(reader[half].factor(f.min, first), sums[group], offsets[half]);
     }
   }
   const F32 x_scale = (scales_ + (k_tile * 4 + t)).load();
   for (int half = 0; half < 2; ++half) {
-    const float unit = f.code.unit / static_cast<float>(reader.byte_factor(half));
-    F32 total = scaled[half] * (reader.number(f.outer_scale, half) * unit);
-    if (f.min) total = fma(offsets[half], reader.number(f.outer_min, half) * f.min_sign, total);
+    const float unit = f.code.unit / static_cast<float>(byte_factor(half));
+    F32 total = scaled[half] * (reader[half].outer_scale() * unit);
+    if (f.min) total = fma(offsets[half], reader[half].outer_min(), total);
     scaled[half] = total * x_scale;
   }
   return scaled;
 }
 
 std::array<F32, 2> TileDot::multiply_floats(Bytes tile, U32 k_tile) const {
-  TileReader reader(layout_, tile, k_->lane());
-  const Ptr<float> x = values_.as<float>() + (k_tile * layout_.cols() + k_->lane() % 4 * 4);
-  std::array<F32, 2> totals{};
-  for (int group = 0, steps = layout_.group_cols() / 4; group < layout_.groups(); ++group) {
-    std::array<F32, 2> dots{};
-    for (int step = group * steps; step < (group + 1) * steps; ++step) {
-      const Vals<float> values = (x + 16 * step).load(4);
-      for (int i = 0; i < 8; ++i) dots[i % 2] = fma(reader.code(4 * step + i / 2, i % 2), values[i / 2], dots[i % 2]);
-    }
-    for (int half = 0; half < 2; ++half) totals[half] = fma(reader.scale(half, group), dots[half], totals[half]);
+  TileReader reader(layout_, tile, k_->lane(), context_);
+  const Ptr<float> first = values_.as<float>() + (k_tile * layout_.cols() + k_->lane() % 4 * 4);
+  std::vector<int> columns(layout_.span());
+  std::iota(columns.begin(), columns.end(), 0);
+  Vals<float> x;
+  for (int step = 0; step < layout_.span() / 4; ++step) {
+    for (const F32& value : (first + 16 * step).load(4)) x.push_back(value);
   }
-  return totals;
+  return {reader[0].add_dot(0.0F, columns, x), reader[1].add_dot(0.0F, columns, x)};
 }
 
 }  // namespace bitmill::gpu

@@ -1,6 +1,6 @@
 // One row of activations in shared memory, and its product with a tile.
 //
-// Against byte codes the activations are 16-bit fixed point, with a scale for each span, split into a high and a low
+// Against integer codes the activations are 16-bit fixed point, with a scale for each span, split into a high and a low
 // signed byte. The int8 mma then takes the codes as they are masked out: two instructions for eight 4-bit weights, and
 // exact sums. Its eight columns would be wasted on one row, so columns 2t and 2t + 1 get the two bytes of span t and
 // zeros elsewhere. Each lane thus receives the sums of its own span, and applies only its own scales.
@@ -11,7 +11,7 @@
 #include <array>
 
 #include "gpu/kernels/tiles/layout.h"
-#include "gpu/lang/builder.h"
+#include "gpu/kernels/weights/context.h"
 
 namespace bitmill::gpu {
 
@@ -21,6 +21,7 @@ class TileDot {
   static constexpr int kRun = 8;
 
   static int shared_bytes(const TileLayout& layout, int k_tiles);
+  /// The whole block makes it, and passes a barrier before it multiplies.
   TileDot(KernelBuilder& k, const TileLayout& layout, int k_tiles, Bytes shared);
 
   /// Stores columns `kRun * run` on. Every lane calls it, with consecutive runs.
@@ -39,6 +40,7 @@ class TileDot {
   Ptr<float> scales_;  // [k tile][span]
   Ptr<float> sums_;    // [k tile][span][group], in steps of the scale
   Vars<uint32_t> b_;   // stay zero in the lanes that hold the zeros
+  DecodeContext context_;
 };
 
 }  // namespace bitmill::gpu

@@ -29,6 +29,7 @@ struct Problem {
   bool starts_early = false;  // knows which weights to fetch before the previous kernel has ended
   bool in_chain = false;
   Epilogue epilogue;
+  bool has_row_scales = false;
 
   auto operator<=>(const Problem&) const = default;
 
@@ -97,6 +98,7 @@ struct Job {
   U32 end_k_tile;
   U32 expert;
   U32 tokens;
+  std::vector<RowScales> row_scales;  // for each of the warp's tiles
 };
 
 class TiledProgram {
@@ -105,7 +107,8 @@ class TiledProgram {
       : k_(k),
         p_(p),
         x_(k, x_stages, p.pieces_a_stage() * p.piece_bytes(), 1024),
-        w_(k, w_stages, p.job_tiles() * p.layout.bytes(), 128) {}
+        w_(k, w_stages, p.job_tiles() * p.layout.bytes(), 128),
+        context_(DecodeContext::with_staged_codebook(k, p.layout.format())) {}
 
   void fetch_weights() {
     if (!p_.starts_early) k_.await_previous_kernel();
@@ -140,7 +143,8 @@ class TiledProgram {
     if (p_.grouped) k_.release_next_kernel();  // not sooner, so that the next op can read the groups early
     const RingCursor x_cursor(k_, x_.stages);
     const RingCursor w_cursor(k_, w_.stages);
-    for_each_job([&](const Job& job) {
+    for_each_job([&](Job job) {
+      job.row_scales = load_row_scales(job);
       const Vars<float> sums = k_.variables<float>(p_.tiles_a_warp * p_.sums());
       const Var<uint32_t> x_stage = k_.variable<uint32_t>();
       const std::vector<Token> tokens = load_tokens(job);
@@ -197,15 +201,16 @@ class TiledProgram {
     for (int i = 0; i < p_.tiles_a_warp; ++i) {
       const bool all_exist = p_.row_tiles() % p_.job_tiles() == 0;
       const U32 tile = all_exist ? own_tile(i) : min(own_tile(i), p_.row_tiles() - 1 - job.first_row_tile);
-      readers.emplace_back(p_.layout, w_.at(w_stage) + tile * p_.layout.bytes(), k_.lane());
+      readers.emplace_back(p_.layout, w_.at(w_stage) + tile * p_.layout.bytes(), k_.lane(), context_);
     }
     const int steps_a_stage = kStepsAPiece * p_.pieces_a_stage();
     for (int first = 0; first < p_.steps_a_tile(); first += p_.steps_at_once()) {
       const int end = first + p_.steps_at_once();
       std::vector<Vals<uint32_t>> fragments;  // [step][tile]
       for (int step = first; step < end; ++step) {
-        for (TileReader& reader : readers) {
-          fragments.push_back(reader.fragment(step, p_.packed.kind, k_.scalar<uint32_t>("exponents")));
+        for (int i = 0; i < p_.tiles_a_warp; ++i) {
+          fragments.push_back(
+              readers[i].fragment(step, p_.packed.kind, job.row_scales[i], k_.scalar<uint32_t>("exponents")));
         }
       }
       const bool new_stage = first % steps_a_stage == 0;
@@ -280,6 +285,15 @@ class TiledProgram {
     return last;
   }
 
+  std::vector<RowScales> load_row_scales(const Job& job) {
+    std::vector<RowScales> scales(p_.tiles_a_warp);
+    for (int i = 0; p_.has_row_scales && i < p_.tiles_a_warp; ++i) {
+      const U32 row_tile = min(job.first_row_tile + own_tile(i), p_.row_tiles() - 1);
+      scales[i] = {k_.global<float>("row_scales"), job.expert * p_.row_tiles() + row_tile, k_.lane()};
+    }
+    return scales;
+  }
+
   struct Token {
     U32 y_row;
     F32 factor;
@@ -316,8 +330,9 @@ class TiledProgram {
       k_.when(index < job.tokens, [&] {
         for (int row = 0; row < p_.tiles_a_warp * per_tile; row += 8) {
           const int upper = row / per_tile * p_.sums() + i / 2 * 4 + i % 2;
-          const F32 sum = sums[upper + row % per_tile / 4] * factor;
-          const F32 value = epilogue.apply(sum, sums[upper + 2] * factor, biases[row / 8]);
+          const RowScales& scales = job.row_scales[row / per_tile];
+          const F32 sum = sums[upper + row % per_tile / 4] * (factor * scales.inverse(row % per_tile / 8));
+          const F32 value = epilogue.apply(sum, sums[upper + 2] * (factor * scales.inverse(1)), biases[row / 8]);
           k_.when(all_exist ? Bool(true) : first + row < p_.outputs,
                   [&] { epilogue.write(y.row(y_row) + row, value); });
         }
@@ -329,6 +344,7 @@ class TiledProgram {
   const Problem& p_;
   Pipe x_;
   Pipe w_;
+  DecodeContext context_;
 };
 
 Kernel tiled_matmul(const Problem& p, const Target& target) {
@@ -338,7 +354,8 @@ Kernel tiled_matmul(const Problem& p, const Target& target) {
   KernelBuilder k("tiled_matmul", target, {threads, target.is_hopper() && p.in_chain ? kChainBlocksPerSm : 1});
 
   // The two rings get about the same reach along K; in a chain the weights, which come from memory, get more.
-  const int room = (p.in_chain ? chain_shared_bytes(target) : target.shared_bytes_per_block) - 1024;
+  const int room = (p.in_chain ? chain_shared_bytes(target) : target.shared_bytes_per_block) - 1024 -
+                   DecodeContext::staged_bytes(p.layout.format());
   const int x_bytes = p.pieces_a_stage() * p.piece_bytes();
   const int w_bytes = p.job_tiles() * p.layout.bytes();
   const int even_stages = room / (w_bytes + p.pieces_a_tile() * p.piece_bytes());
@@ -382,13 +399,14 @@ void lower_tiled(const Matmul& op, const Segment& segment, const Packed& packed,
                   .transient = segment.transient,
                   .starts_early = packed.groups ? packed.groups->reused : !segment.transient,
                   .in_chain = packed.in_chain,
-                  .epilogue = {op, segment.gated}};
+                  .epilogue = {op, segment.gated},
+                  .has_row_scales = segment.row_scales != nullptr && packed.format.kind == ir::MmaKind::f16};
   const int64_t token_blocks = packed.groups ? packed.groups->most_blocks : ceil_div(op.y.rows, shape.block_tokens);
   const int64_t output_blocks = token_blocks * p.row_blocks();
   Args args;
   args.pointer("w", segment.matrix.streams[0]).real("w_scale", segment.matrix.scale).pointer("bias", op.bias.data);
   args.pointer("x", packed.values).pointer("factors", packed.factors).tensor("y", op.y);
-  args.integer("exponents", TileReader::kExponents);
+  args.integer("exponents", TileReader::kExponents).pointer("row_scales", segment.row_scales);
   args.integer("rows", op.y.rows).integer("token_blocks", token_blocks).integer("splits", shape.splits);
   if (packed.groups) {
     args.pointer("block_count", packed.groups->block_count).pointer("blocks", packed.groups->blocks);

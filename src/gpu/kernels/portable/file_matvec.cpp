@@ -7,8 +7,8 @@
 #include "gpu/kernels/common/chain.h"
 #include "gpu/kernels/common/math.h"
 #include "gpu/kernels/common/tensor_ref.h"
-#include "gpu/kernels/portable/file_decoder.h"
 #include "gpu/kernels/portable/file_matmul.h"
+#include "gpu/kernels/weights/file_unit.h"
 
 namespace bitmill::gpu {
 namespace {
@@ -98,7 +98,7 @@ class Matvec {
   struct Step {
     Bool real;
     U32 column;
-    std::vector<LoadedUnit> units;
+    std::vector<Decoder> units;
     Vals<float> norm;
   };
 
@@ -107,9 +107,9 @@ class Matvec {
   [[nodiscard]] U32 my_row() const { return k_.thread_index() / p_.outputs(); }
   [[nodiscard]] U32 my_output() const { return k_.thread_index() % p_.outputs(); }
 
-  [[nodiscard]] std::vector<FileRow> weight_rows(U32 expert) const {
+  [[nodiscard]] std::vector<RowStreams> weight_rows(U32 expert) const {
     const U64 first = mul_wide(expert, outputs_ * (p_.gated ? 2 : 1)) + convert<uint64_t>(first_output_);
-    std::vector<FileRow> rows(p_.weight_rows);
+    std::vector<RowStreams> rows(p_.weight_rows);
     for (int r = 0; r < p_.weight_rows; ++r) {
       for (int s = 0; s < kMaxStreams; ++s) {
         const int64_t row_bytes = p_.layout.format->row_bytes(s, p_.layout.cols);
@@ -120,60 +120,52 @@ class Matvec {
     return rows;
   }
 
-  [[nodiscard]] Vals<float> load_columns(const TensorRef& first) const {
-    const int run = 1 << std::countr_one(p_.layout.unit_digits);
-    Vals<float> values;
-    for (const int column : p_.layout.unit_columns()) {
-      if (column % run != 0) continue;
-      for (const F32& v : (first + column).load(run)) values.push_back(v);
-    }
-    return values;
-  }
-
-  [[nodiscard]] std::vector<Step> load_steps(const std::vector<FileRow>& rows, U32 start) const {
+  [[nodiscard]] std::vector<Step> load_steps(const std::vector<RowStreams>& rows, U32 start) const {
     const FileLayout& layout = p_.layout;
     const int64_t last_turn = (layout.units() - 1) % (p_.threads * p_.unroll) + 1;
     const U32 part = k_.thread_index() % layout.units_per_block();
+    const DecodeContext context(k_, *layout.format);
     std::vector<Step> steps;
     for (int i = 0; i < p_.unroll; ++i) {
       const bool always = (i + 1) * p_.threads <= last_turn;
       const U32 unit = start + k_.thread_index() + i * p_.threads;
       const U32 block = (always ? unit : min(unit, U32(layout.units() - 1))) / layout.units_per_block();
       Step step{always ? Bool(true) : unit < layout.units(), block * layout.block + layout.first_column(part)};
-      for (const FileRow& row : rows) step.units.emplace_back(layout, row, block, part);
-      if (p_.norm) step.norm = load_columns(TensorRef(k_, "norm", p_.norm, ir::Cache::constant) + step.column);
+      for (const RowStreams& row : rows) step.units.push_back(load_unit(layout, row, block, part, context));
+      if (p_.norm)
+        step.norm = load_unit_columns(layout, TensorRef(k_, "norm", p_.norm, ir::Cache::constant) + step.column);
       steps.push_back(std::move(step));
     }
     return steps;
   }
 
-  void multiply(const Step& step, const std::vector<TensorRef>& x, const Vars<float>& dots,
+  void multiply(Step& step, const std::vector<TensorRef>& x, const Vars<float>& dots,
                 const Vars<float>& squares) const {
     for (int m = 0; m < p_.x_rows; ++m) {
-      Vals<float> values = load_columns(x[m] + step.column);
+      Vals<float> values = load_unit_columns(p_.layout, x[m] + step.column);
       if (p_.norm) {
         squares[m].add(sum_of_squares(values));
         for (size_t i = 0; i < values.size(); ++i) values[i] = values[i] * step.norm[i];
       }
       for (int r = 0; r < p_.weight_rows; ++r) {
         const Var<float>& total = dots[m * p_.weight_rows + r];
-        total.set(step.units[r].add_product(values, *total));
+        total.set(step.units[r].add_dot(*total, p_.layout.unit_columns(), values));
       }
     }
   }
 
   /// The tile of one expert, through the activation. `before_x` runs once, between the first weights and x if it can.
   [[nodiscard]] F32 product(U32 expert, const std::vector<TensorRef>& x, const KernelBuilder::Body& before_x) const {
-    const std::vector<FileRow> rows = weight_rows(expert);
+    const std::vector<RowStreams> rows = weight_rows(expert);
     const Vars<float> dots = k_.variables<float>(p_.weight_rows * p_.x_rows);
     const Vars<float> squares = k_.variables<float>(p_.x_rows);
     const F32 bias = p_.bias ? (k_.constant<float>("bias") + first_output_ + my_output()).load() : 0.0F;
     const bool one_turn = p_.layout.units() <= p_.threads * p_.unroll;
     if (!one_turn) before_x();
     k_.loop(0, p_.layout.units(), p_.threads * p_.unroll, [&](U32 start) {
-      const std::vector<Step> steps = load_steps(rows, start);
+      std::vector<Step> steps = load_steps(rows, start);
       if (one_turn) before_x();
-      for (const Step& step : steps) k_.when(step.real, [&] { multiply(step, x, dots, squares); });
+      for (Step& step : steps) k_.when(step.real, [&] { multiply(step, x, dots, squares); });
     });
 
     const BlockSums dot(k_, read(dots));

@@ -2,9 +2,9 @@
 #include "gpu/kernels/common/math.h"
 #include "gpu/kernels/common/tensor_ref.h"
 #include "gpu/kernels/lower.h"
-#include "gpu/kernels/tiles/fields.h"
 #include "gpu/kernels/tiles/reader.h"
 #include "gpu/kernels/tiles/weights.h"
+#include "gpu/kernels/weights/file_row.h"
 
 namespace bitmill::gpu {
 namespace {
@@ -20,8 +20,10 @@ struct EmbedProblem {
   TensorKind y;
 
   auto operator<=>(const EmbedProblem&) const = default;
-  /// A thread takes a lane's span of a tile, or one weight of a file's row.
-  [[nodiscard]] int cols_a_thread() const { return tiled ? TileLayout(*format, cols).span() : 1; }
+  /// A thread takes a lane's span of a tile, or the fewest weights of a file's row that can be decoded alone.
+  [[nodiscard]] int cols_a_thread() const {
+    return tiled ? TileLayout(*format, cols).span() : format->code.codebook != nullptr ? 8 : 1;
+  }
 };
 
 /// Out of range unless it names a row.
@@ -38,15 +40,21 @@ U32 read_id(KernelBuilder& k, const EmbedProblem& p, U32 index) {
 Vals<float> decode_span(KernelBuilder& k, const EmbedProblem& p, U32 row, U32 span) {
   const TileLayout layout(*p.format, p.cols);
   const U64 tile = mul_wide(row / kTileRows, layout.k_tiles(p.cols)) + convert<uint64_t>(span / 4);
-  TileReader reader(layout, k.constant<uint8_t>("table0") + tile * layout.bytes(), row % 8 * 4 + span % 4);
+  TileReader reader(layout, k.constant<uint8_t>("table0") + tile * layout.bytes(), row % 8 * 4 + span % 4,
+                    DecodeContext(k, *p.format));
   Vals<float> weights;
   for (int column = 0; column < layout.span(); ++column) {
-    const auto weight = [&](int half) {
-      const int group = column / layout.group_cols();
-      return fma(reader.scale(half, group), reader.code(column, half), reader.min(half, group));
-    };
-    weights.push_back(select(row % kTileRows < 8, weight(0), weight(1)));
+    const F32 upper = reader[0].weight(column);
+    weights.push_back(select(row % kTileRows < 8, upper, reader[1].weight(column)));
   }
+  return weights;
+}
+
+Vals<float> decode_file_run(KernelBuilder& k, const EmbedProblem& p, U32 row, U32 run) {
+  const FileRow file(k, "table", *p.format, row, ir::Cache::constant);
+  Decoder decoder(file.source(run * p.cols_a_thread()), DecodeContext(k, *p.format));
+  Vals<float> weights;
+  for (int column = 0; column < p.cols_a_thread(); ++column) weights.push_back(decoder.weight(column));
   return weights;
 }
 
@@ -61,8 +69,7 @@ Kernel embed(const EmbedProblem& p, const Target& target) {
     const Bool exists = id < k.scalar<uint32_t>("rows");
     k.when(!exists, [&] { report_fault(k); });
     const U32 row = select(exists, id, U32(0));
-    Vals<float> weights = p.tiled ? decode_span(k, p, row, piece)
-                                  : Vals<float>{FileRow(k, "table", *p.format, row, ir::Cache::constant).weight(piece)};
+    Vals<float> weights = p.tiled ? decode_span(k, p, row, piece) : decode_file_run(k, p, row, piece);
     for (F32& w : weights) w = select(exists, w * k.scalar<float>("table_scale") * k.scalar<float>("scale"), F32(0.0F));
     TensorRef(k, "y", p.y).row(k.block_index()).store_within(piece * run, weights, p.cols);
   });

@@ -16,7 +16,8 @@ namespace bitmill::gpu {
 
 constexpr int kTileRows = 16;
 
-/// Some bits of each of a lane's codes, as whole words. A format of 3, 5 or 6 bits has two planes.
+/// Some bits of each of a lane's codes, as whole words. A format of 3, 5 or 6 bits has two planes. With a codebook
+/// there is at most one, of the weights' signs, with those that the file only implies written out.
 struct Plane {
   int first_bit = 0;  // of the code
   BitRun run;         // where in the lane's words the element `2 * column + half` lies
@@ -27,12 +28,13 @@ struct Plane {
   [[nodiscard]] int vector_words() const { return words < 4 ? words : 4; }
 };
 
-/// A lane's scales as a little bit stream, stored once for the `share` adjacent lanes that have the same ones.
+/// A lane's scales, or its indices into a codebook, as a little bit stream. It is stored once for the `share` adjacent
+/// lanes that have the same.
 struct Record {
   struct Entry {
     const Field* field;
     int half;
-    int group;  // within the span
+    int column;  // the first of the span that it applies to
     int bit;
   };
   /// The stream is cut into pieces of 16, 8, 4, 2 and 1 bytes, each an array over the lanes.
@@ -57,21 +59,23 @@ class TileLayout {
   [[nodiscard]] const Format& format() const { return *format_; }
   [[nodiscard]] int cols() const { return cols_; }
   [[nodiscard]] int span() const { return cols_ / 4; }
+  /// The columns of a span that share an element of the field.
+  [[nodiscard]] int cols_of(const Field& field) const;
   /// The columns of a span that share a scale, and the number of such runs.
-  [[nodiscard]] int group_cols() const;
+  [[nodiscard]] int group_cols() const { return format_->is_dense() ? span() : cols_of(format_->scale); }
   [[nodiscard]] int groups() const { return span() / group_cols(); }
   [[nodiscard]] int k_tiles(int64_t k) const { return static_cast<int>((k + cols_ - 1) / cols_); }
   [[nodiscard]] int bytes() const;
 
-  /// Whether the codes become unsigned bytes b, standing for `(b - code_bias()) * unit`, or are floats.
-  [[nodiscard]] bool has_byte_codes() const;
-  [[nodiscard]] int code_bias() const;
-
   [[nodiscard]] std::vector<Plane> planes() const;
-  /// Those of the groups, then the outer ones.
   [[nodiscard]] std::vector<Record> records() const;
 
  private:
+  [[nodiscard]] int plane_bits() const;
+  /// Calls `visit(first, second, share)` with the fields of each record. Either may be absent.
+  template <class Visit>
+  void for_each_record(const Visit& visit) const;
+
   const Format* format_ = nullptr;
   int cols_ = 0;
 };

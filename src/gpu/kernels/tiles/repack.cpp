@@ -1,8 +1,9 @@
-// From the file layout to tiles. It only moves bits, apart from adding 128 to signed codes. Padding is all zero.
+// From the file layout to tiles. It only moves bits, apart from adding 128 to signed codes and writing out implied
+// signs. Padding has scales of zero.
 #include <bit>
 
-#include "gpu/kernels/tiles/fields.h"
 #include "gpu/kernels/tiles/weights.h"
+#include "gpu/kernels/weights/file_row.h"
 
 namespace bitmill::gpu {
 namespace {
@@ -34,7 +35,6 @@ class TileWriter {
   }
 
   void write(const Plane& plane) {
-    const Field& code = layout_.format().code;
     const int width = plane.run.width;
     const bool word_has_both_halves = plane.run.strides[0] < 32;
     k_.loop(plane.words, [&](U32 word) {
@@ -43,9 +43,8 @@ class TileWriter {
       for (int bit = 0; bit < 32; bit += width) {
         const U32 element = element_at(plane, bit);
         const U32 column = first / 2 + element / 2;
-        U32 bits = word_has_both_halves ? read(code, static_cast<int>(element.raw().bits % 2), column)
-                                        : select(first % 2 == 0, read(code, 0, column), read(code, 1, column));
-        if (code.encoding == Encoding::twos_complement) bits = bits ^ 0x80;
+        const U32 bits = word_has_both_halves ? plane_bits(static_cast<int>(element.raw().bits % 2), column)
+                                              : select(first % 2 == 0, plane_bits(0, column), plane_bits(1, column));
         packed = packed | (bits >> plane.first_bit & ((1U << width) - 1)) << bit;
       }
       const int vector = plane.vector_words();
@@ -57,7 +56,7 @@ class TileWriter {
   void write(const Record& record) {
     Vals<uint32_t> words(record.entries.size() + 1);
     for (const Record::Entry& entry : record.entries) {
-      const U32 bits = read(*entry.field, entry.half, entry.group * layout_.group_cols());
+      const U32 bits = read(*entry.field, entry.half, entry.column);
       const int first = entry.bit % 32;
       words[entry.bit / 32] = words[entry.bit / 32] | bits << first;
       if (first + entry.field->bits() > 32) words[entry.bit / 32 + 1] = bits >> (32 - first);
@@ -74,6 +73,13 @@ class TileWriter {
   }
 
  private:
+  /// What the planes hold of one weight: its code, or with a codebook its sign.
+  U32 plane_bits(int half, U32 column) {
+    const Format& f = layout_.format();
+    if (f.code.codebook == nullptr) return read(f.code, half, column);
+    return eight_signs(f.sign, read(f.sign, half, column)) >> column % 8;
+  }
+
   U32 read(const Field& field, int half, U32 column_in_span) {
     const U32 column = first_column_ + column_in_span;
     const U32 cols = k_.scalar<uint32_t>("cols");

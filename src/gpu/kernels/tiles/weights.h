@@ -11,6 +11,8 @@
 
 namespace bitmill::gpu {
 
+constexpr int kRowScaleBytes = 4 * kTileRows;  // for a row of tiles
+
 /// Adjacent outputs whose weights have one format.
 struct Segment {
   /// Device addresses. Tiles lie in stream 0. A gated tile has eight gate rows above the same eight up rows, so that
@@ -20,7 +22,8 @@ struct Segment {
   bool gated = false;
   int64_t experts = 1;
   int64_t first_output = 0;
-  bool transient = false;  // the tiles are written by an earlier kernel of the same op
+  bool transient = false;                 // the tiles are written by an earlier kernel of the same op
+  const std::byte* row_scales = nullptr;  // see row_scales.h; null if the tiles need none
 
   [[nodiscard]] int64_t outputs() const { return gated ? matrix.rows / 2 : matrix.rows; }
   [[nodiscard]] int64_t row_tiles() const { return ceil_div(matrix.rows, kTileRows); }
@@ -32,6 +35,7 @@ struct Segment {
     one.experts = 1;
     if (tiles) {
       one.matrix.streams[0] += index * expert_tile_bytes();
+      if (row_scales != nullptr) one.row_scales += index * row_tiles() * kRowScaleBytes;
     } else {
       one.matrix = matrix.row_range(index * matrix.rows, matrix.rows);
     }

@@ -1,20 +1,20 @@
-// The numbers of a block in its file layout, for a thread that knows some binary digits of their indices only at run
+// The bits of a block in its file layout, for a thread that knows some binary digits of their indices only at run
 // time. Positions are linear in those digits, so they come down to one address and one shift for each run of bits.
 #pragma once
 
 #include <map>
 #include <vector>
 
-#include "gpu/lang/pointer.h"
-#include "quant/format.h"
+#include "gpu/kernels/weights/source.h"
 
 namespace bitmill::gpu {
 
-/// The elements of a field that a thread reads: `fixed[i]` plus the digits `varying` of the run-time `index`.
+/// The elements of a field that a thread reads: `fixed[i]` plus the digits `varying` of `column >> shift`.
 struct Elements {
   std::vector<int> fixed;
   uint32_t varying = 0;
-  U32 index;
+  U32 column;
+  int shift = 0;
 };
 
 /// One block in one stream. Each aligned piece of it is loaded once, whichever fields want it.
@@ -25,6 +25,7 @@ class BlockBytes {
   BlockBytes(Bytes start, int alignment, bool selects = false)
       : start_(start), alignment_(alignment), selects_(selects) {}
 
+  [[nodiscard]] Bytes start() const { return start_; }
   [[nodiscard]] int alignment() const { return alignment_; }
   [[nodiscard]] bool selects() const { return selects_; }
   const Vals<uint32_t>& piece(U32 base, int offset, int size);
@@ -42,12 +43,14 @@ class LoadedRun {
   LoadedRun() = default;
   LoadedRun(BlockBytes& block, const BitRun& run, const Elements& elements);
 
+  /// An element whose width does not divide the word starts in its low half.
+  [[nodiscard]] BitsAt find(int element) const;
   /// Where an element's bits start, counted from the start of word 0.
   [[nodiscard]] int position(int element) const { return run_.position(element) - origin_; }
   /// Word `index`, moved down by `bits`, or up if that is negative. Bits of other words do not come in.
   [[nodiscard]] U32 word(int index, int bits = 0) const;
-  /// `width` bits from a position, all within one byte.
-  [[nodiscard]] U32 bits(int position, int width) const;
+  /// The byte at a position, without putting its word together.
+  [[nodiscard]] U32 byte(int position) const;
 
  private:
   BitRun run_;
@@ -55,35 +58,7 @@ class LoadedRun {
   int part_bytes_ = 0;
   std::map<int, U32> parts_;  // bytes, half words or words, by their number from the origin
   U32 shift_;
-};
-
-/// The number `(raw - offset) * unit`. Callers can often fold the last two steps into arithmetic of their own: the
-/// elements of a field have the same unit, and the same offset if that is below 256.
-struct BiasedNumber {
-  F32 raw;
-  float offset = 0;
-  float unit = 1;
-
-  [[nodiscard]] F32 value() const { return (offset == 0 ? raw : raw - offset) * unit; }
-};
-
-/// One `Field` of some elements, in registers.
-class LoadedField {
- public:
-  LoadedField(const Field& field, BlockBytes& block, const Elements& elements);
-
-  /// Works on whole words, and the language reuses pure values, so the elements of a word share most instructions.
-  [[nodiscard]] BiasedNumber number(int element) const;
-  [[nodiscard]] const LoadedRun& low() const { return low_; }
-  [[nodiscard]] U32 unsigned_bytes(int element) const;
-
- private:
-  [[nodiscard]] BiasedNumber unaligned_integer(int element) const;
-  [[nodiscard]] BiasedNumber table_entry(int element) const;
-
-  const Field* field_;
-  LoadedRun low_;
-  LoadedRun high_;
+  std::map<int, U32> loose_;  // by element, where no one address and shift serve them all
 };
 
 }  // namespace bitmill::gpu

@@ -1,17 +1,18 @@
-// Decodes weights of any format from their file layout. A thread's share of a block is a unit: all the weights in a few
-// adjacent bytes of codes. Consecutive units lie side by side, so a warp's loads cover whole cache lines.
+// Weights of any format in their file layout, for hot loops. A thread's share of a block is a unit: all the weights in
+// a few adjacent bytes of codes. Consecutive units lie side by side, so a warp's loads cover whole cache lines.
 #pragma once
 
 #include <array>
 #include <compare>
 
-#include "gpu/kernels/portable/file_bits.h"
+#include "gpu/kernels/common/tensor_ref.h"
+#include "gpu/kernels/weights/decoder.h"
 #include "quant/matrix.h"
 
 namespace bitmill::gpu {
 
 /// Where a row starts in each stream.
-using FileRow = std::array<Bytes, kMaxStreams>;
+using RowStreams = std::array<Bytes, kMaxStreams>;
 
 /// What a kernel bakes in about a matrix. Part of a problem.
 struct FileLayout {
@@ -22,7 +23,11 @@ struct FileLayout {
   uint32_t unit_digits = 0;                  // those of a weight's index in its block that differ within a unit
 
   FileLayout() = default;
+  /// With units of about 8 bytes of codes, which suits an NVIDIA GPU.
   explicit FileLayout(const Matrix& matrix);
+  /// With units of up to `weights`, whose codes are adjacent, or else their columns.
+  static FileLayout by_codes(const Matrix& matrix, int weights);
+  static FileLayout by_columns(const Matrix& matrix, int weights);
   auto operator<=>(const FileLayout&) const = default;
 
   [[nodiscard]] int block_bytes(int stream) const { return static_cast<int>(format->row_bytes(stream, block)); }
@@ -38,22 +43,13 @@ struct FileLayout {
   [[nodiscard]] U32 first_column(U32 unit) const;
 };
 
-/// A unit's code, scale, min, outer scale and outer min, from a block's bytes in each stream.
-std::vector<LoadedField> load_fields(const FileLayout& layout, std::vector<BlockBytes>& streams, U32 unit);
-enum FieldIndex { kCode, kScale, kMin, kOuterScale, kOuterMin };
+/// Where a row starts in the streams that are the arguments `name`0, `name`1 and `name`2.
+RowStreams row_streams(KernelBuilder& k, const std::string& name, const FileLayout& layout, U64 row, ir::Cache cache);
 
-/// A unit in registers. Making it loads, and using it only computes.
-class LoadedUnit {
- public:
-  LoadedUnit(const FileLayout& layout, const FileRow& row, U32 block, U32 unit);
+/// Loads one unit of one block into registers. Its decoder takes the layout's `unit_columns`.
+Decoder load_unit(const FileLayout& layout, const RowStreams& row, U32 block, U32 unit, const DecodeContext& context);
 
-  /// `total` plus the unit's weights times `x`, which has a value for each of `unit_columns`. Without `Matrix::scale`.
-  [[nodiscard]] F32 add_product(const Vals<float>& x, F32 total) const;
-
- private:
-  const Format* format_;
-  std::vector<int> columns_;
-  std::vector<LoadedField> fields_;
-};
+/// The values of a row of activations for a unit's columns, from its first.
+Vals<float> load_unit_columns(const FileLayout& layout, const TensorRef& first);
 
 }  // namespace bitmill::gpu
