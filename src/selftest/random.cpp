@@ -63,7 +63,7 @@ class BlockMaker {
 
   [[nodiscard]] float tensor_scale() const { return f_.scale.encoding == Encoding::e4m3 ? step_ : 1; }
 
-  void make(const std::array<std::byte*, kMaxStreams>& block) {
+  void make(const std::array<std::byte*, kMaxStreams>& block, float size) {
     const auto set_bits = [&](const Field& field, int index, uint32_t bits) {
       std::memcpy(block[field.stream] + field.low.position(index) / 8, &bits, field.bits() / 8);
     };
@@ -72,11 +72,11 @@ class BlockMaker {
     };
     const auto set_pair = [&](const Field& scale, const Field& min, int index) {
       const float sign = f_.outer_min || random_.below(2) == 0 ? 1 : -1;
-      const float value = sign * step_ * random_.uniform(0.5F, 1.5F);
+      const float value = sign * size * step_ * random_.uniform(0.5F, 1.5F);
       set(scale, index, value);
       set(min, index, -f_.min_sign * value * code_.mean * random_.uniform(0.8F, 1.2F));
     };
-    if (f_.is_dense()) return set(f_.code, 0, step_ * random_.normal());
+    if (f_.is_dense()) return set(f_.code, 0, size * step_ * random_.normal());
     for (int i = 0; f_.code.encoding == Encoding::e4m3 && i < f_.block; ++i) {
       if (std::isnan(f_.code.value(f_.code.read(block[f_.code.stream], i)))) set_bits(f_.code, i, 0);
     }
@@ -134,10 +134,20 @@ const Format& format_named(std::string_view name) {
   return *format;
 }
 
-RandomMatrix::RandomMatrix(const Format& format, int64_t rows, int64_t cols, float deviation, Random& random)
+float size_factor(const Format& format, Sizes sizes, int64_t row, int64_t column) {
+  const bool narrow = (format.outer_scale ? format.outer_scale : format.scale).encoding == Encoding::f16;
+  if (sizes == Sizes::usual) return 1;
+  if (sizes == Sizes::by_column) return column / 256 % 2 == 0 ? 1 : narrow ? 0x1p-12F : 0x1p-18F;
+  const float small = narrow ? 0x1p-12F : 0x1p-40F;
+  const float large = narrow ? 0x1p24F : 0x1p40F;
+  return std::array<float, kSizeCycle>{small, large, 1, small, large}[row % kSizeCycle];
+}
+
+RandomMatrix::RandomMatrix(const Format& format, int64_t rows, int64_t cols, float deviation, Random& random,
+                           Sizes sizes)
     : matrix_{&format, rows, cols} {
   const int64_t blocks = checked_mul(rows, cols / format.block);
-  const int64_t pool = std::min(blocks, kPoolWeights / format.block + 1);
+  const int64_t pool = sizes != Sizes::usual ? blocks : std::min(blocks, kPoolWeights / format.block + 1);
   for (int s = 0; s < kMaxStreams; ++s) streams_[s].resize(blocks * format.block_bytes[s]);
 
   BlockMaker maker(format, deviation, random);
@@ -148,7 +158,7 @@ RandomMatrix::RandomMatrix(const Format& format, int64_t rows, int64_t cols, flo
       block[s] = streams_[s].data() + i * format.block_bytes[s];
       std::generate_n(block[s], format.block_bytes[s], [&] { return static_cast<std::byte>(random.bits()); });
     }
-    maker.make(block);
+    maker.make(block, size_factor(format, sizes, i * format.block / cols, i * format.block % cols));
   }
   for (int s = 0; s < kMaxStreams; ++s) {
     std::vector<std::byte>& bytes = streams_[s];
@@ -162,17 +172,20 @@ RandomMatrix::RandomMatrix(const Format& format, int64_t rows, int64_t cols, flo
 
 RandomWeights::RandomWeights(const WeightSpec& spec, Random& random)
     : source_{.experts = spec.experts, .gated = spec.gated} {
-  constexpr int64_t kExpertStep = 3;
   std::vector<PartSpec> parts = spec.parts;
   if (spec.gated) parts.push_back(spec.parts.front());
   const float deviation = 1 / std::sqrt(static_cast<float>(spec.cols));
-  for (const PartSpec& part : parts) {
-    const int64_t rows = part.rows + (spec.experts - 1) * kExpertStep;
-    matrices_.emplace_back(format_named(part.format), rows, spec.cols, deviation, random);
+  // The up rows are one further on in the cycle of sizes than their gate rows.
+  const auto first_row = [&](size_t part) {
+    return spec.gated && spec.sizes == Sizes::by_row ? static_cast<int64_t>(part) : 0;
+  };
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const int64_t rows = first_row(i) + parts[i].rows + (spec.experts - 1) * kExpertStep;
+    matrices_.emplace_back(format_named(parts[i].format), rows, spec.cols, deviation, random, spec.sizes);
   }
   for (int64_t expert = 0; expert < spec.experts; ++expert) {
     for (size_t i = 0; i < parts.size(); ++i) {
-      source_.parts.push_back(matrices_[i].matrix().row_range(expert * kExpertStep, parts[i].rows));
+      source_.parts.push_back(matrices_[i].matrix().row_range(first_row(i) + expert * kExpertStep, parts[i].rows));
     }
   }
 }

@@ -31,11 +31,25 @@ class Random {
 /// Throws if there is none.
 const Format& format_named(std::string_view name);
 
+/// Weights beyond f16's range, by as much as the format's scales allow.
+enum class Sizes {
+  usual,
+  by_row,     // rows far below it, far above it and within it, in a cycle of `kSizeCycle`
+  by_column,  // every other 256 columns below it
+};
+constexpr int kSizeCycle = 5;
+/// Each expert starts this many rows after the last: see `RandomWeights`.
+constexpr int64_t kExpertStep = 3;
+
+/// The power of two by which a weight is larger than usual.
+float size_factor(const Format& format, Sizes sizes, int64_t row, int64_t column);
+
 /// Zero-mean weights. Scales are negative wherever files have that. A large matrix repeats a pool of random blocks,
 /// with an odd period, so it is made at the speed of a copy.
 class RandomMatrix {
  public:
-  RandomMatrix(const Format& format, int64_t rows, int64_t cols, float deviation, Random& random);
+  RandomMatrix(const Format& format, int64_t rows, int64_t cols, float deviation, Random& random,
+               Sizes sizes = Sizes::usual);
   RandomMatrix(RandomMatrix&&) = default;
   RandomMatrix& operator=(RandomMatrix&&) = default;
 
@@ -56,6 +70,7 @@ struct WeightSpec {
   int64_t cols = 0;
   int64_t experts = 1;
   bool gated = false;
+  Sizes sizes = Sizes::usual;
 };
 
 /// Weights with a deviation of 1 / sqrt(K). The experts are overlapping row ranges of one matrix: all differ, and a

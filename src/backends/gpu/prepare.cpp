@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/parallel.h"
+#include "gpu/kernels/tiles/row_scales.h"
 
 namespace bitmill::gpu {
 namespace {
@@ -76,6 +77,28 @@ void upload_slab(Launcher& launcher, const Slab& slab) {
   launcher.run(plan, {});
 }
 
+/// The segment's row scales. Null if f16 holds its weights as they are.
+Buffer measure_rows(Launcher& launcher, const Segment& segment) {
+  if (!segment.tiles || !may_need_row_scales(*segment.matrix.format)) return {};
+  Runtime& runtime = launcher.runtime();
+  const int64_t bytes = row_scale_bytes(segment);
+  // Most are dropped again, which is quick only for queued memory.
+  const auto measure = [&](const Buffer& scales) {
+    runtime.fill_zero(scales.get() + bytes, 4, {});
+    Plan plan = launcher.new_plan();
+    lower_row_scales(segment, scales.get(), plan);
+    launcher.run(plan, {});
+    uint32_t needed = 0;
+    runtime.download(&needed, scales.get() + bytes, sizeof needed);
+    return needed != 0;
+  };
+  // A bound on several floats says nothing of the small ones among them, so they are always scaled.
+  if (!segment.matrix.format->is_dense() && !measure(runtime.allocate_queued(bytes + 4, {}))) return {};
+  Buffer scales = runtime.allocate(bytes + 4);
+  measure(scales);
+  return scales;
+}
+
 /// One stream of part `index` of every expert, as a stack on the device: in place if it can be, or else a copy.
 Buffer place_stack(Runtime& runtime, const WeightSource& source, int64_t index, int stream) {
   const auto part = [&](int64_t expert) { return source.parts[expert * source.parts_per_expert() + index]; };
@@ -142,6 +165,7 @@ std::unique_ptr<Weights> prepare_weights(const Device& device, Launcher& launche
   }
   parallel_for(
       std::ssize(slabs), [&](int64_t i) { upload_slab(launcher, slabs[i]); }, std::min(kUploadThreads, usable_cores()));
+  for (Segment& segment : segments) segment.row_scales = memory.emplace_back(measure_rows(launcher, segment)).get();
   if (source.consumed) std::ranges::for_each(source.parts, source.consumed);
   return std::make_unique<PreparedWeights>(device, shape, std::move(segments), std::move(memory));
 }

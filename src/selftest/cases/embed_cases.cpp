@@ -25,6 +25,7 @@ struct EmbedSpec {
   Placement placement = plain;
   float scale = 1;
   int64_t experts = 1;
+  Sizes sizes = Sizes::usual;
 };
 
 std::string tag(Ids ids) { return std::array{"all/", "", "earlier/", "out_of_range/"}.at(static_cast<size_t>(ids)); }
@@ -48,7 +49,8 @@ Case embed_case(const EmbedSpec& s) {
   const int64_t count = s.ids == Ids::none ? s.rows : s.count;
   const auto body = [s, count](Rig& rig) {
     rig.place(s.placement);
-    Embed op{.table = rig.weights({{{s.format, s.rows}}, s.cols, s.experts}, s.residence), .scale = s.scale};
+    Embed op{.table = rig.weights({{{s.format, s.rows}}, s.cols, s.experts, false, s.sizes}, s.residence),
+             .scale = s.scale};
     op.table.expert = s.experts - 1;
     op.y = rig.output(s.y, count, s.cols);
     if (s.ids != Ids::none) op.ids = rig.ints(1, make_ids(s.ids, count, s.rows, rig.random()));
@@ -61,7 +63,8 @@ Case embed_case(const EmbedSpec& s) {
   };
   return {fmt::format("embed/{}/m{}/n{}/k{}/{}/", s.format, count, s.rows, s.cols, name_of(s.y)) + tag(s.ids) +
               selftest::tag(s.scale != 1, "scaled") + selftest::tag(s.experts > 1, "view") +
-              selftest::tag(s.residence) + selftest::tag(s.placement),
+              selftest::tag(s.sizes != Sizes::usual, "range_by_row") + selftest::tag(s.residence) +
+              selftest::tag(s.placement),
           cost_of(kWorkPerValue * (count + s.rows) * s.cols), body, s.ids == Ids::out_of_range};
 }
 
@@ -122,6 +125,8 @@ void add_embed_cases(std::vector<Case>& cases) {
                                 {"Q4_0", 100, 96, Ids::out_of_range, 9, f16, borrowed},
                                 {"Q4_0", 21, 96, Ids::none, 0, f32, prepared, plain, 1, 3},
                                 {"Q4_0", 21, 96, Ids::none, 0, f32, borrowed, plain, 1, 3},
+                                {"Q4_K", 19, 512, Ids::none, 0, f32, prepared, plain, 1, 1, Sizes::by_row},
+                                {"BF16", 19, 512, Ids::none, 0, f32, prepared, plain, 1, 1, Sizes::by_row},
                                 {"Q8_0", 70001, 32},
                                 {"Q4_K", 520, 4096},
                             });

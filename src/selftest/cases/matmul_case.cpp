@@ -15,7 +15,7 @@ constexpr int64_t kLargeStackBytes = int64_t{1} << 30;
 bool has_ids(const MatmulSpec& s) { return s.experts.routing != Routing::none && s.experts.routing != Routing::view; }
 
 WeightSpec weight_spec(const MatmulSpec& s) {
-  WeightSpec spec{{{s.format, s.n}}, s.k, s.experts.count, s.gated};
+  WeightSpec spec{{{s.format, s.n}}, s.k, s.experts.count, s.gated, s.sizes};
   spec.parts.insert(spec.parts.end(), s.more_parts.begin(), s.more_parts.end());
   return spec;
 }
@@ -32,6 +32,7 @@ int64_t weight_bytes(const MatmulSpec& s) {
 
 std::string name_of(const MatmulSpec& s) {
   constexpr std::array kInputs{"", "large/", "large_sum/", "uneven/"};
+  constexpr std::array kSizes{"", "range_by_row/", "range_by_column/"};
   constexpr std::array kRoutings{"", "scattered/", "crowded/", "sparse/", "out_of_range/", "view/"};
   std::string name = fmt::format("{}/{}/m{}/n{}/k{}/", has_ids(s) ? "experts" : "matmul", s.format, s.m, s.n, s.k);
   for (const PartSpec& part : s.more_parts) name += fmt::format("and/{}/n{}/", part.format, part.rows);
@@ -39,14 +40,17 @@ std::string name_of(const MatmulSpec& s) {
   return name + kRoutings.at(static_cast<size_t>(s.experts.routing)) + tag(s.experts.row_per_pair, "pairs") +
          tag(s.experts.mix, "mix") + tag(s.x, s.y) + tag(s.norm, "norm") + tag(s.gated, "gated") + tag(s.bias, "bias") +
          tag(s.activation) + tag(s.accumulate, "accumulate") + kInputs.at(static_cast<size_t>(s.inputs)) +
-         tag(s.residence) + tag(s.placement);
+         kSizes.at(static_cast<size_t>(s.sizes)) + tag(s.residence) + tag(s.placement);
 }
 
 std::vector<float> activations(const MatmulSpec& s, int64_t rows, Random& random) {
   std::vector<float> values = random.normals(rows * s.k, s.norm ? 0.4F : 1);
   for (int64_t i = 0; i < rows; ++i) {
     const auto row = std::span(values).subspan(i * s.k, s.k);
-    if (s.inputs == Inputs::large) {
+    if (s.sizes == Sizes::by_column) {
+      const Format& format = format_named(s.format);
+      for (int64_t column = 0; column < s.k; ++column) row[column] /= size_factor(format, s.sizes, 0, column);
+    } else if (s.inputs == Inputs::large) {
       for (const float value : {1e5F, -1e5F, 1e5F}) row[random.below(s.k)] = value;
     } else if (s.inputs == Inputs::large_sum) {
       std::ranges::fill(row.subspan(32 * int64_t{random.below(s.k / 32)}, 32), 3000.0F);
@@ -82,25 +86,43 @@ double tolerance_of(const MatmulSpec& s, Arithmetic arithmetic) {
   return s.gated ? 2 * tolerance : tolerance;  // The relative errors of a product's two factors add.
 }
 
+/// Outputs of each size are judged apart, since the large ones would hide any error in the small.
+void expect_by_size(const MatmulSpec& s, const Matmul& op, std::span<const int32_t> ids, Rig& rig) {
+  const int64_t rows_at_once = ids.empty() ? op.y.rows : 1;
+  for (int64_t row = 0; row < op.y.rows; row += rows_at_once) {
+    const int64_t expert = ids.empty() ? op.w.expert : ids[row];
+    for (int64_t output = 0; output < op.y.cols; ++output) {
+      rig.expect(fmt::format("y of size {}", (expert * kExpertStep + output) % kSizeCycle),
+                 op.y.row_range(row, rows_at_once).col_range(output, 1), tolerance_of(s, rig.arithmetic()));
+    }
+  }
+}
+
 void multiply(const MatmulSpec& s, WeightView w, Rig& rig) {
   const int64_t pairs = s.m * s.experts.slots;
   const int64_t x_rows = s.experts.row_per_pair ? pairs : s.m;
   const int64_t y_rows = s.experts.mix ? s.m : pairs;
   const int64_t outputs = w.weights->shape().outputs();
-  for (int64_t results = 0; results < kFewestResults; results += y_rows * outputs) {
+  const int64_t fewest = kFewestResults * (s.sizes == Sizes::by_row ? kSizeCycle : 1);
+  for (int64_t results = 0; results < fewest; results += y_rows * outputs) {
     Matmul op{.w = w, .activation = s.activation, .accumulate = s.accumulate};
     op.x = rig.floats(s.x, x_rows, activations(s, x_rows, rig.random()));
     op.y = s.accumulate ? rig.writable(rig.normal(s.y, y_rows, outputs, 0.5F)) : rig.output(s.y, y_rows, outputs);
     if (s.norm) op.norm = rig.rms_scale(s.k);
     if (s.bias) op.bias = rig.normal(DType::f32, 1, outputs, 0.5F);
-    if (has_ids(s)) op.expert_ids = rig.ints(s.m, expert_ids(s, rig.random()));
+    const std::vector<int32_t> ids = has_ids(s) ? expert_ids(s, rig.random()) : std::vector<int32_t>();
+    if (has_ids(s)) op.expert_ids = rig.ints(s.m, ids);
     if (s.experts.mix) op.expert_mix = rig.normal(DType::f32, s.m, s.experts.slots, 0.15F, 0.5F);
     if (s.experts.routing == Routing::out_of_range) {
       rig.run_faulting(op);
     } else {
       rig.run(op);
     }
-    rig.expect("y", op.y, tolerance_of(s, rig.arithmetic()));
+    if (s.sizes == Sizes::by_row) {
+      expect_by_size(s, op, ids, rig);
+    } else {
+      rig.expect("y", op.y, tolerance_of(s, rig.arithmetic()));
+    }
   }
 }
 

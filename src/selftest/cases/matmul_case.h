@@ -47,6 +47,7 @@ struct MatmulVariant {
   bool accumulate = false;
   ExpertSpec experts;
   Inputs inputs = Inputs::normal;
+  Sizes sizes = Sizes::usual;  // of the weights. By column, x makes up for them
   Residence residence = Residence::prepared;
   Placement placement = Placement::plain;
 };

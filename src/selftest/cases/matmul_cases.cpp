@@ -104,6 +104,27 @@ void add_variants(Specs& specs, int64_t m) {
   specs.insert(specs.end(), variants.begin(), variants.end());
 }
 
+/// Weights beyond f16's range, with each type of scale and through each kernel.
+void add_weight_ranges(Specs& specs) {
+  using enum Sizes;
+  const Specs ranges{
+      {{"Q4_K", 1, 130, 256}, {.sizes = by_row}},
+      {{"Q4_K", 5, 130, 256}, {.sizes = by_row}},
+      {{"Q4_K", 40, 130, 256}, {.sizes = by_row}},
+      {{"BF16", 7, 40, 320}, {.gated = true, .sizes = by_row}},
+      {{"BF16", 70, 40, 320}, {.gated = true, .sizes = by_row}},
+      {{"BF16", 20, 40, 320, bf16}, {.sizes = by_row}},
+      {{"BF16", 20, 40, 512}, {.sizes = by_column}},
+      {{"F32", 40, 40, 96}, {.sizes = by_row}},
+      {{"MXFP4", 20, 40, 512}, {.sizes = by_column}},
+      {{"mlx-mxfp8", 20, 40, 256}, {.sizes = by_row}},
+      {{"Q8_0", 20, 45, 256}, {.sizes = by_row, .residence = borrowed}},
+      {{kMlx4, 8, 40, 256}, {.experts = {Routing::view, 3}, .sizes = by_row}},
+      {{kMlx4, 12, 40, 256}, {.experts = {Routing::scattered, 4, 2}, .sizes = by_row}},
+  };
+  specs.insert(specs.end(), ranges.begin(), ranges.end());
+}
+
 void add_model_sizes(Specs& specs) {
   for (const int64_t m : {1, 8, 512}) {
     specs.push_back({{"Q4_K", m, 4096, 4096}, {.more_parts = {{"Q4_K", 1024}, {"Q6_K", 1024}}, .norm = true}});
@@ -165,6 +186,7 @@ void add_matmul_cases(std::vector<Case>& cases) {
   add_formats(specs);
   add_shapes(specs);
   for (const int64_t m : {1, 13, 67}) add_variants(specs, m);
+  add_weight_ranges(specs);
   add_model_sizes(specs);
   add_experts(specs);
   for (const MatmulSpec& spec : specs) cases.push_back(matmul_case(spec));

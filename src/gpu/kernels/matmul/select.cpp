@@ -17,6 +17,7 @@
 #include "gpu/kernels/matmul/streaming.h"
 #include "gpu/kernels/matmul/tiled.h"
 #include "gpu/kernels/portable/file_matmul.h"
+#include "gpu/kernels/tiles/row_scales.h"
 
 namespace bitmill::gpu {
 namespace {
@@ -27,6 +28,11 @@ Matmul narrowed(Matmul op, int64_t first_output, int64_t outputs) {
   op.y = op.y.col_range(first_output, outputs);
   if (op.bias) op.bias = op.bias.col_range(first_output, outputs);
   return op;
+}
+
+ir::MmaKind mma_kind(const Matmul& op, const Segment& segment) {
+  const bool all_bf16 = op.x.dtype == DType::bf16 && segment.matrix.format->code.encoding == Encoding::bf16;
+  return all_bf16 ? ir::MmaKind::bf16 : ir::MmaKind::f16;
 }
 
 bool is_tiled(const Segment& segment) { return segment.tiles.has_value(); }
@@ -66,8 +72,7 @@ class MatmulLowering {
 
  private:
   void tiled(const Matmul& op, const Segment& segment) {
-    const bool all_bf16 = op.x.dtype == DType::bf16 && segment.matrix.format->code.encoding == Encoding::bf16;
-    const ir::MmaKind kind = all_bf16 ? ir::MmaKind::bf16 : ir::MmaKind::f16;
+    const ir::MmaKind kind = mma_kind(op, segment);
     const int cols = segment.tiles->cols();
     const bool reuse = packed_ && !op.expert_ids && packed_->format.tile_cols == cols && packed_->format.kind == kind;
     const int64_t pairs = product_rows(op);
@@ -96,9 +101,14 @@ class MatmulLowering {
     std::byte* tiles = plan_.scratch(slab.expert_tile_bytes());
     slab.matrix.streams[0] = tiles;
     slab.transient = true;
+    // The caller may change these weights at any time, so they are measured at each use.
+    const bool measured = may_need_row_scales(*matrix.format) && mma_kind(op, slab) == ir::MmaKind::f16;
+    std::byte* row_scales = measured ? plan_.scratch(row_scale_bytes(slab) + 4) : nullptr;
+    slab.row_scales = row_scales;
     for (int64_t first = 0; first < matrix.rows; first += slab_rows) {
       slab.matrix.rows = std::min(matrix.rows - first, slab_rows);
       lower_repack(matrix.row_range(first, slab.matrix.rows), nullptr, *slab.tiles, tiles, plan_);
+      if (measured) lower_row_scales(slab, row_scales, plan_);
       tiled(narrowed(op, first, slab.matrix.rows), slab);
     }
   }
