@@ -3,9 +3,9 @@
 namespace bitmill::gpu {
 
 void lower(std::span<const Op> ops, Plan& plan) {
-  for (const Op& op : ops) {
-    std::visit([&](const auto& each) { lower(each, plan); }, op);
-    plan.end_op();
+  for (size_t i = 0; i < ops.size(); ++i) {
+    plan.begin_op(i + 1 < ops.size() ? std::get_if<Matmul>(&ops[i + 1]) : nullptr);
+    std::visit([&](const auto& op) { lower(op, plan); }, ops[i]);
   }
 }
 

@@ -14,10 +14,10 @@ constexpr int kTagShift = 56;
 constexpr uint64_t kScratchTag = 0x5C;
 constexpr uint64_t kCounterTag = 0x5D;
 
-std::byte* take(uint64_t tag, int64_t bytes, int64_t& used, int64_t& peak) {
+std::byte* take(uint64_t tag, int64_t bytes, int64_t& used, int64_t& most_used) {
   const auto address = tag << kTagShift | static_cast<uint64_t>(used);
   used += bytes;
-  peak = std::max(peak, used);
+  most_used = std::max(most_used, used);
   return std::bit_cast<std::byte*>(address);
 }
 
@@ -30,16 +30,24 @@ uint64_t Args::at(const std::string& name) const {
 }
 
 std::byte* Plan::scratch(int64_t bytes) {
-  return take(kScratchTag, round_up(bytes, 1024), scratch_used_, scratch_bytes_);
+  bytes = round_up(bytes, 1024);
+  if (scratch_used_ < received_.end && received_.begin < scratch_used_ + bytes) scratch_used_ = received_.end;
+  return take(kScratchTag, bytes, scratch_used_, scratch_bytes_);
 }
 
 std::byte* Plan::counters(int64_t count) {
   return take(kCounterTag, round_up(4 * count, 16), counter_bytes_used_, counter_bytes_);
 }
 
-void Plan::end_op() {
+void Plan::begin_op(const Matmul* next) {
   scratch_used_ = counter_bytes_used_ = 0;
-  just_done_ = std::exchange(reusable_, std::nullopt);
+  next_matmul_ = next;
+  received_ = std::exchange(left_, {});
+}
+
+void Plan::hand_over(std::any note, const std::byte* start, int64_t bytes) {
+  const auto begin = static_cast<int64_t>(std::bit_cast<uint64_t>(start) - (kScratchTag << kTagShift));
+  left_ = {std::move(note), begin, round_up(begin + bytes, 1024)};
 }
 
 void Plan::note_write(const void* start, int64_t bytes) {
@@ -59,21 +67,12 @@ uint64_t Plan::relocate(uint64_t argument, const std::byte* scratch, const std::
   return std::bit_cast<uint64_t>(tag == kScratchTag ? scratch : counters) + (argument - (tag << kTagShift));
 }
 
-bool Plan::add_unless_just_done(PlannedLaunch launch) {
-  const std::optional<PlannedLaunch> done = std::exchange(just_done_, std::nullopt);
-  reusable_ = launch;
-  const bool same = done && done->args == launch.args && !precedes(*done->recipe, *launch.recipe) &&
-                    !precedes(*launch.recipe, *done->recipe);
-  if (!same) add(std::move(launch));
-  return same;
-}
-
 void Plan::add(PlannedLaunch launch) {
   const Grid& grid = launch.grid;
   invariant(grid.x >= 1 && grid.x <= INT32_MAX && grid.y >= 1 && grid.y <= 65535, "a grid is out of range");
   launch.args.pointer("fault", fault_);
   launches_.push_back(std::move(launch));
-  settled_ = {};
+  early_input_ = {};
   idle_blocks_ = false;
 }
 

@@ -1,6 +1,7 @@
 // A plan is the list of launches that a list of ops becomes. Making one generates no code and touches no GPU.
 #pragma once
 
+#include <any>
 #include <bit>
 #include <compare>
 #include <cstdint>
@@ -12,6 +13,10 @@
 
 #include "bitmill/tensor.h"
 #include "gpu/ir/ir.h"
+
+namespace bitmill {
+struct Matmul;
+}
 
 namespace bitmill::gpu {
 
@@ -66,6 +71,10 @@ struct PlannedLaunch {
   Args args;
 };
 
+inline bool same_view(const Tensor& a, const Tensor& b) {
+  return a.data == b.data && a.dtype == b.dtype && a.rows == b.rows && a.cols == b.cols && a.stride == b.stride;
+}
+
 class Plan {
  public:
   /// A kernel reports an id out of range by storing 1 to `fault`, an argument of every launch.
@@ -79,14 +88,6 @@ class Plan {
     add({std::make_shared<RecipeFor<Problem>>(generator, std::move(problem)), grid, std::move(args)});
   }
 
-  /// The same, for a launch whose results in scratch are still there if the op before this one also asked for it.
-  /// Returns whether it was.
-  template <class Problem>
-  bool launch_unless_just_done(Generator<Problem> generator, Problem problem, Grid grid, Args args) {
-    return add_unless_just_done(
-        {std::make_shared<RecipeFor<Problem>>(generator, std::move(problem)), grid, std::move(args)});
-  }
-
   // These two return stand-in addresses, good for pointer arithmetic and arguments, until the end of the op.
   /// Aligned to 1,024 bytes, with unspecified contents.
   std::byte* scratch(int64_t bytes);
@@ -95,19 +96,26 @@ class Plan {
   Tensor scratch_tensor(DType dtype, int64_t rows, int64_t cols) {
     return {scratch(rows * cols * size_of(dtype)), dtype, rows, cols};
   }
-  /// Frees the op's scratch and counters for the next.
-  void end_op();
+  /// Frees the scratch and counters of the op before. `next` is the op after this one, if that is a matmul.
+  void begin_op(const Matmul* next);
+
+  // An op can do the first step of the matmul after it, such as packing its input, and so save that a launch.
+  [[nodiscard]] const Matmul* next_matmul() const { return next_matmul_; }
+  /// Keeps `bytes` of scratch from `start` on through the next op, which gets `note` from `handed_over`.
+  void hand_over(std::any note, const std::byte* start, int64_t bytes);
+  /// Null unless the op before left a note of this type.
+  template <class Note>
+  [[nodiscard]] const Note* handed_over() const {
+    return std::any_cast<Note>(&received_.note);
+  }
 
   /// For memory that a kernel reads before its wait unless an earlier op of the plan has written it: a KV cache.
   void note_write(const void* start, int64_t bytes);
   [[nodiscard]] bool was_written(const void* start, int64_t bytes) const;
 
-  /// The last launch reads `input`, and releases the next only after its own wait, so the next may read it early.
-  void note_settled(const Tensor& input) { settled_ = input; }
-  [[nodiscard]] bool is_settled(const Tensor& input) const {
-    return input.data == settled_.data && input.rows == settled_.rows && input.cols == settled_.cols &&
-           input.stride == settled_.stride;
-  }
+  /// The last launch releases the next only after its own wait, so the next may read `input` before waiting.
+  void allow_early_read(const Tensor& input) { early_input_ = input; }
+  [[nodiscard]] bool may_read_early(const Tensor& input) const { return same_view(input, early_input_); }
 
   /// Some blocks of the last launch end at once, which leaves room on their SMs for two of the next (see chain.h).
   void note_idle_blocks() { idle_blocks_ = true; }
@@ -135,16 +143,22 @@ class Plan {
     Problem problem_;
   };
 
+  struct Handover {
+    std::any note;
+    int64_t begin = 0;  // in scratch
+    int64_t end = 0;
+  };
+
   void add(PlannedLaunch launch);
-  bool add_unless_just_done(PlannedLaunch launch);
 
   Target target_;
   const void* fault_;
-  Tensor settled_;
+  const Matmul* next_matmul_ = nullptr;
+  Handover received_;
+  Handover left_;
+  Tensor early_input_;
   bool idle_blocks_ = false;
   std::vector<PlannedLaunch> launches_;
-  std::optional<PlannedLaunch> reusable_;               // of this op
-  std::optional<PlannedLaunch> just_done_;              // of the one before
   std::vector<std::pair<uint64_t, uint64_t>> written_;  // from the first address up to the second
   int64_t scratch_used_ = 0;
   int64_t scratch_bytes_ = 0;

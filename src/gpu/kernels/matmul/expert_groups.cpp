@@ -132,7 +132,9 @@ Kernel combine(const CombineProblem& p, const Target& target) {
 
 ExpertGroups lower_sort(const Tensor& ids, int64_t experts, int block_tokens, bool in_chain, Plan& plan) {
   const int64_t pairs = ids.rows * ids.cols;
-  ExpertGroups groups{.most_blocks = std::min(pairs, pairs / block_tokens + experts)};
+  const auto* earlier = plan.handed_over<ExpertGroups>();
+  if (earlier != nullptr && earlier->block_tokens == block_tokens) return *earlier;
+  ExpertGroups groups{.most_blocks = std::min(pairs, pairs / block_tokens + experts), .block_tokens = block_tokens};
   groups.block_count = plan.scratch(4);
   groups.blocks = plan.scratch(groups.most_blocks * 8);
   groups.pairs = plan.scratch(groups.most_blocks * block_tokens * 4);
@@ -142,8 +144,14 @@ ExpertGroups lower_sort(const Tensor& ids, int64_t experts, int block_tokens, bo
   args.pointer("blocks", groups.blocks).pointer("pairs", groups.pairs).pointer("places", groups.places);
   const SortProblem p{static_cast<int>(experts), static_cast<int>(ids.cols), block_tokens, pairs <= 512 ? 256 : 1024,
                       in_chain};
+  plan.launch(sort_pairs, p, {in_chain ? plan.target().sm_count : 1}, std::move(args));
   // Gate and up, and then down, go by the same ids.
-  groups.reused = plan.launch_unless_just_done(sort_pairs, p, {in_chain ? plan.target().sm_count : 1}, std::move(args));
+  const Matmul* next = plan.next_matmul();
+  if (next != nullptr && same_view(next->expert_ids, ids) && next->w.weights->shape().experts == experts) {
+    ExpertGroups kept = groups;
+    kept.reused = true;
+    plan.hand_over(kept, groups.block_count, groups.places + pairs * 4 - groups.block_count);
+  }
   return groups;
 }
 

@@ -16,6 +16,7 @@ namespace bitmill::gpu {
 /// (token, slot) pairs sorted by expert, into blocks of one expert each. All are device addresses of 32-bit words.
 struct ExpertGroups {
   int64_t most_blocks = 0;
+  int block_tokens = 0;
   std::byte* block_count = nullptr;
   std::byte* blocks = nullptr;  // [block]: its expert, and how many of its places are taken
   std::byte* pairs = nullptr;   // [place]: the pair there

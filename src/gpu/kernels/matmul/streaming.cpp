@@ -31,7 +31,7 @@ struct Problem {
   Epilogue epilogue;
   Experts experts = Experts::none;
   int slots = 1;
-  bool ids_settled = false;
+  bool ids_early = false;
   bool exclusive = false;
 
   auto operator<=>(const Problem&) const = default;
@@ -81,7 +81,7 @@ class PartProgram {
     const int passes_at_once = (p_.norm ? 32 : 64) / kWarps;  // as many as the registers hold
     std::vector<Vals<float>> gains = load_gains(0, std::min(passes, passes_at_once));
     const Vals<float> biases = load_biases();
-    const bool starts_early = p_.experts == Experts::none || p_.ids_settled;
+    const bool starts_early = p_.experts == Experts::none || p_.ids_early;
     if (starts_early) fill_ring();
     k_.await_previous_kernel();
 
@@ -323,7 +323,7 @@ bool lower_streaming(const Matmul& op, std::span<const Segment> segments, Plan& 
   args.pointer("bias", op.bias.data).tensor("ids", op.expert_ids).tensor("mix", op.expert_mix);
   if (op.expert_ids) {
     p.experts = op.expert_mix ? Experts::side_by_side : Experts::stacked;
-    p.ids_settled = plan.is_settled(op.expert_ids);
+    p.ids_early = plan.may_read_early(op.expert_ids);
     p.slots = static_cast<int>(op.expert_ids.cols);
     args.integer("experts", segments[0].experts);
   }
@@ -333,7 +333,7 @@ bool lower_streaming(const Matmul& op, std::span<const Segment> segments, Plan& 
   p.exclusive = plan.follows_idle_blocks() && blocks == plan.target().sm_count;
   plan.launch(streaming_matmul, std::move(p), {blocks, op.expert_ids ? op.expert_ids.rows : op.x.rows},
               std::move(args));
-  if (op.expert_ids && !op.expert_mix) plan.note_settled(op.expert_ids);
+  if (op.expert_ids && !op.expert_mix) plan.allow_early_read(op.expert_ids);
   return true;
 }
 
