@@ -52,14 +52,14 @@ std::string architecture_of(const Checkpoint& checkpoint) {
   return std::string(checkpoint.metadata().string("general.architecture").value_or(""));
 }
 
-Summary summarize(const Checkpoint& checkpoint, const Format* quantize, int64_t context) {
+Summary summarize(const Checkpoint& checkpoint, const Quantization& quantization, int64_t context) {
   Summary summary{architecture_of(checkpoint)};
   for (const StoredTensor& tensor : checkpoint.tensors()) {
     summary.formats[tensor.type].add(tensor);
     summary.all.add(tensor);
   }
   try {
-    const Network network = describe_network(checkpoint, quantize);
+    const Network network = describe_network(checkpoint, {quantization, context});
     Memory memory{.weights = network.weights.bytes(), .context = context > 0 ? context : network.context};
     for (const CacheShape& cache : network.caches) {
       const int64_t per_token = 2 * cache.heads * cache.head_dim * size_of(DType::f16);
@@ -132,7 +132,9 @@ void print_json(const Checkpoint& checkpoint, const Summary& summary) {
 void export_tensor(const Checkpoint& checkpoint, const StoredTensor& tensor, const Format* quantize_to, int threads,
                    const std::string& path) {
   const Matrix& whole = tensor.matrix;
-  const Format* format = quantize_to != nullptr ? loaded_format(whole, quantize_to) : whole.format;
+  const Format* fitting =
+      quantize_to != nullptr && whole.format->is_dense() ? fitting_format(*quantize_to, whole.cols) : nullptr;
+  const Format* format = fitting != nullptr ? fitting : whole.format;
   NpyWriter out(path, tensor.shape);
   std::vector<float> row(whole.rows > 0 ? whole.cols : 0);
   const int64_t step = 1 + (1 << 22) / std::max<int64_t>(whole.cols, 1);
@@ -164,10 +166,11 @@ class Inspect final : public Command {
 
   void run() override {
     if (tensor_.has_value() != output_.has_value()) throw UsageError("--tensor NAME and -o OUT.npy go together");
-    const Format* format = quantize_ ? &parse_format(*quantize_) : nullptr;
+    const Quantization quantization = parse_quantization(quantize_.value_or(""));
     const Checkpoint checkpoint = open_checkpoint(model_, /*weights=*/true);
-    if (tensor_) return export_tensor(checkpoint, checkpoint.tensor(*tensor_), format, device_.threads, *output_);
-    const Summary summary = summarize(checkpoint, format, context_);
+    if (tensor_)
+      return export_tensor(checkpoint, checkpoint.tensor(*tensor_), quantization.format, device_.threads, *output_);
+    const Summary summary = summarize(checkpoint, quantization, context_);
     if (json_) return print_json(checkpoint, summary);
     print_summary(checkpoint, summary);
     if (verbose_) print_tensors(checkpoint);

@@ -60,7 +60,7 @@ class Kernels final : public Command {
 
   void run_model(Device& device) const {
     const Checkpoint checkpoint = open_checkpoint(*model_, true);
-    Network network = describe_network(checkpoint, nullptr);
+    Network network = describe_network(checkpoint);
     network.weights.load(checkpoint, device, {});
     Engine engine(device, network, {.context = prompt_tokens_ + 2});
     engine.submit({.prompt = std::vector<int32_t>(prompt_tokens_), .max_tokens = 2});

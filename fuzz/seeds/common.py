@@ -24,5 +24,5 @@ def source(*patterns: str) -> str:
 
 def literals(*patterns: str) -> list[str]:
     """The one-word strings of these sources, so that a new key reaches the fuzzer with no change here."""
-    words = re.findall(r'"([\w.<|>\[\]#-]+)"', source(*patterns))
+    words = re.findall(r'"([\w.<{},|>\[\]#-]+)"', source(*patterns))
     return [word for word in words if not word.endswith(".h")]

@@ -1,6 +1,7 @@
 """The tests' tiny models of every family, without their weights, which the fuzzer makes up."""
 
 import json
+import re
 import struct
 import tempfile
 from collections.abc import Callable, Iterator
@@ -81,4 +82,4 @@ def seeds() -> Iterator[bytes]:
 
 def words() -> list[str]:
     found = literals("models/*.cpp", "models/families/*", "io/mlx.cpp")
-    return [*found, *(part for word in found for part in word.split(".") if part)]
+    return [*found, *(part for word in found for part in re.split("[.,{}]", word) if part)]

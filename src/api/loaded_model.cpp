@@ -7,7 +7,6 @@
 #include "backends/devices.h"
 #include "base/error.h"
 #include "io/hub.h"
-#include "quant/encode.h"
 #include "text/tokenizer.h"
 
 namespace bitmill {
@@ -57,13 +56,13 @@ LoadedModel::LoadedModel(std::string_view model, const ModelOptions& options, st
     : kv_type_(parse_kv_type(options.kv_type)),
       deterministic_(options.deterministic),
       draft_tokens_(options.speculate == 0 && !options.draft.empty() ? kUsualDraftTokens : options.speculate),
-      quantize_(options.quantize.empty() ? nullptr : &parse_format(options.quantize)),
+      network_options_{parse_quantization(options.quantize), options.context},
       checkpoint_(open_checkpoint(model, options)),
       device_(std::move(device)),
-      network_(describe_network(checkpoint_, quantize_)) {
+      network_(describe_network(checkpoint_, network_options_)) {
   if (options.draft.empty()) return;
   draft_ = std::make_unique<Draft>(Draft{open_checkpoint(options.draft, options), {}});
-  draft_->network = describe_network(draft_->checkpoint, quantize_);
+  draft_->network = describe_network(draft_->checkpoint, network_options_);
   check_same_vocabulary(Tokenizer(checkpoint_), Tokenizer(draft_->checkpoint));
 }
 

@@ -38,7 +38,7 @@ class LoadedModel {
   KvType kv_type_;
   bool deterministic_;
   int64_t draft_tokens_;
-  const Format* quantize_;
+  NetworkOptions network_options_;
   Checkpoint checkpoint_;
   std::unique_ptr<Device> device_;
   Network network_;

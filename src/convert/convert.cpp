@@ -2,7 +2,6 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "convert/mixes.h"
 #include "convert/outputs.h"
 
 namespace bitmill::convert {

@@ -9,11 +9,9 @@
 #include <string>
 #include <string_view>
 
-#include "io/checkpoint.h"
+#include "models/mixes.h"
 
 namespace bitmill::convert {
-
-struct Mix;
 
 /// A GGUF mix, or else MLX's bits and group.
 struct Target {

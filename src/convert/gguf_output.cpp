@@ -3,7 +3,6 @@
 #include <array>
 
 #include "base/error.h"
-#include "convert/mixes.h"
 #include "convert/outputs.h"
 #include "text/unicode.h"
 
@@ -15,7 +14,6 @@ constexpr uint32_t kQuantizationVersion = 2;
 struct Contents {
   GgufKeys keys;
   std::vector<PlannedTensor> tensors;
-  MixContext context;
 };
 
 Contents copy_gguf(const Checkpoint& checkpoint) {
@@ -33,13 +31,6 @@ Contents copy_gguf(const Checkpoint& checkpoint) {
     contents.tensors.push_back(
         {.name = stored.name, .shape = stored.shape, .format = matrix.format, .parts = {matrix}});
   }
-  const auto first = [&](const char* key, int64_t fallback) {
-    const std::vector<int64_t> values = metadata.integers(fmt::format("{}.{}", architecture, key));
-    return values.empty() ? fallback : std::clamp<int64_t>(values[0], 0, INT32_MAX);
-  };
-  const int64_t queries = first("attention.head_count", 0);
-  const int64_t kv = first("attention.head_count_kv", queries);
-  contents.context = {first("block_count", 0), kv > 0 ? queries / kv : 0, first("expert_count", 0)};
   return contents;
 }
 
@@ -53,16 +44,15 @@ std::string name_of(const Checkpoint& checkpoint) {
 }
 
 Contents translate(const Checkpoint& checkpoint, const Job& job) {
-  const Source source(checkpoint, job);
-  Contents contents{.tensors = gguf_tensors(source)};
+  Source source(checkpoint, job);
+  Contents contents;
   contents.keys.set("general.architecture", source.family.gguf);
   contents.keys.set("general.type", "model");
   contents.keys.set("general.name", name_of(checkpoint));
-  add_settings(source, contents.keys, contents.tensors);
+  add_settings(source, contents.keys);
   add_tokenizer(source, contents.keys);
   add_chat_settings(checkpoint, contents.keys);
-  const Inventory::Attention& heads = source.inventory.attentions[0];
-  contents.context = {source.inventory.layers, heads.queries / heads.kv, source.experts()};
+  contents.tensors = gguf_tensors(source);
   return contents;
 }
 
@@ -81,7 +71,12 @@ const Format* copied_format(std::string_view type) {
 Summary write_gguf(const Checkpoint& checkpoint, const Job& job) {
   StagedFile file(job.output, {"a GGUF file", "GGUF"});
   Contents contents = checkpoint.kind() == CheckpointKind::gguf ? copy_gguf(checkpoint) : translate(checkpoint, job);
-  apply_mix(*job.target.mix, contents.context, contents.tensors);
+  std::ranges::sort(contents.tensors, {},
+                    [](const PlannedTensor& t) { return std::pair(layer_of(t.name), std::string_view(t.name)); });
+  const MixPlan mix = plan_mix(*job.target.mix, checkpoint);
+  for (PlannedTensor& tensor : contents.tensors) {
+    if (mix.contains(tensor.name)) tensor.format = mix.at(tensor.name);
+  }
   contents.keys.set("general.quantization_version", kQuantizationVersion);
   contents.keys.set("general.file_type", job.target.mix->file_type);
   int64_t size = 0;

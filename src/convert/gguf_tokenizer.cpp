@@ -218,7 +218,7 @@ class TokenizerWriter {
     }
     set("add_space_prefix", spec_.adds_space);
     const bool like_gemma4 = !spec_.adds_space && !spec_.before.empty();
-    const auto scores = like_gemma4 && source_.family.kind == Kind::gemma4 ? std::vector<float>() : equivalent_scores();
+    const auto scores = like_gemma4 && source_.family.gguf == "gemma4" ? std::vector<float>() : equivalent_scores();
     if (scores.empty() && !like_gemma4) source_.refuse("no SentencePiece scores give the merges of its tokenizer");
     set("model", scores.empty() ? "gemma4" : "llama");
     scores.empty() ? write_merges() : set("scores", scores);

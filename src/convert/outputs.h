@@ -15,10 +15,10 @@ namespace bitmill::convert {
 const Format* copied_format(std::string_view type);
 
 Summary write_gguf(const Checkpoint& checkpoint, const Job& job);
+/// Some kinds of RoPE add a tensor to the inventory.
+void add_settings(Source& source, GgufKeys& keys);
 /// Each has the format of its source.
 std::vector<PlannedTensor> gguf_tensors(const Source& source);
-/// Some kinds of RoPE add a tensor.
-void add_settings(const Source& source, GgufKeys& keys, std::vector<PlannedTensor>& tensors);
 void add_tokenizer(const Source& source, GgufKeys& keys);
 /// Chat templates and the recommended sampling.
 void add_chat_settings(const Checkpoint& checkpoint, GgufKeys& keys);

@@ -56,7 +56,8 @@ std::vector<Segment> Encoder::take_step(std::span<const std::vector<int32_t>> se
   return segments;
 }
 
-std::vector<std::vector<float>> Encoder::embed(std::span<const std::vector<int32_t>> sequences) {
+std::vector<std::vector<float>> Encoder::embed(std::span<const std::vector<int32_t>> sequences, Output wanted) {
+  network_->require(wanted);
   for (size_t i = 0; i < sequences.size(); ++i) check(sequences[i], i);
   const Pooling pooling = network_->pooling.value_or(Pooling{});
   std::vector<std::vector<float>> vectors;
@@ -66,8 +67,8 @@ std::vector<std::vector<float>> Encoder::embed(std::span<const std::vector<int32
     executor_.compute_logits(segments, states);
     std::span<const float> rest = states;
     for (const Segment& segment : segments) {
-      const int64_t size = segment.logit_rows * network_->hidden;
-      vectors.push_back(pooling.apply(rest.first(size), network_->hidden));
+      const int64_t size = segment.logit_rows * network_->output_width();
+      vectors.push_back(pooling.apply(rest.first(size), network_->output_width()));
       rest = rest.subspan(size);
     }
   }

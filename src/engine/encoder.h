@@ -19,7 +19,8 @@ class Encoder {
 
   [[nodiscard]] int64_t context() const { return context_; }
   /// One pooled vector for each sequence. Checks them all before it runs any.
-  std::vector<std::vector<float>> embed(std::span<const std::vector<int32_t>> sequences);
+  std::vector<std::vector<float>> embed(std::span<const std::vector<int32_t>> sequences,
+                                        Output wanted = Output::embedding);
 
  private:
   void check(std::span<const int32_t> tokens, size_t index) const;

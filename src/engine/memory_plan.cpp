@@ -21,7 +21,7 @@ constexpr int64_t kActivationBytes = 192 << 20;
 constexpr int64_t kFewestFastRows = 512;
 
 void check(const Network& network, const EngineOptions& options) {
-  if (network.pooling) fail(ErrorKind::unsupported, "the model is an encoder, which can only embed");
+  network.require(Output::logits);
   if (options.draft != nullptr && options.draft->pooling) fail(kInvalid, "the draft model is an encoder");
   network.check_context(options.context);
   if (options.context < 0 || options.context > kMaxContext || options.slots < 1 || options.slots > kMaxSlots) {

@@ -1,4 +1,5 @@
 // Self-attention in three ops, or four with a norm on V or a gate.
+#include <algorithm>
 #include <cmath>
 
 #include "base/error.h"
@@ -7,23 +8,15 @@
 namespace bitmill {
 namespace {
 
-std::vector<Builder::Projection> qkv_parts(Builder& model, const AttentionConfig& config) {
-  const int64_t q_width = config.heads.queries * config.heads.dim * (config.gated ? 2 : 1);
-  const int64_t kv_width = config.heads.kv * config.heads.dim;
-  std::vector<Builder::Projection> parts{{{"attn_q", "self_attn.q_proj"}, q_width},
-                                         {{"attn_k", "self_attn.k_proj"}, kv_width},
-                                         {{"attn_v", "self_attn.v_proj"}, kv_width}};
+std::vector<Projection> qkv_parts(Builder& model, const AttentionConfig& config) {
+  const auto& [queries, kv, dim] = config.heads;
+  std::vector<Projection> parts{{"attn_q", queries * dim}, {"attn_k", kv * dim}, {"attn_v", kv * dim}};
+  if (config.gated) parts[0] = {"attn_q", 2 * queries * dim, queries, {dim, dim}};
   if (!config.has_kv) {
-    for (const Name& unused : {parts[1].name, parts[2].name, Name{"attn_k_norm", "self_attn.k_norm"}}) {
-      model.skip(unused + ".weight");
-    }
-    parts.resize(1);
-  } else if (config.v_is_k) {
-    parts.resize(2);
-  } else if (const Name fused{"attn_qkv", "self_attn.qkv_proj"}; model.has(fused + ".weight")) {
-    parts = {{fused, q_width + 2 * kv_width}};
+    for (const char* unused : {"attn_k.weight", "attn_v.weight", "attn_k_norm.weight"}) model.skip(unused);
   }
-  if (config.gated) parts[0].interleaving = {config.heads.queries, {config.heads.dim, config.heads.dim}};
+  parts.resize(!config.has_kv ? 1 : config.v_is_k ? 2 : 3);
+  model.split("attn_qkv", parts, model.hidden());
   return parts;
 }
 
@@ -36,57 +29,72 @@ Tensor normalized_heads(Graph& g, const Tensor& projected, int64_t head_dim, flo
 
 }  // namespace
 
-Heads read_heads(Builder& model, const Heads& fallback, const Name& dim_key, const Name& kv_key) {
-  const Settings& settings = model.settings();
-  const Name query_key{"attention.head_count", model.dialect().heads};
-  const int64_t queries =
-      fallback.queries > 0 ? settings.count(query_key, fallback.queries) : settings.count(query_key);
-  const int64_t kv = settings.count(kv_key, fallback.kv > 0 ? fallback.kv : queries);
-  const int64_t dim = settings.count(dim_key, fallback.dim > 0 ? fallback.dim : model.hidden() / queries);
+int64_t read_head_dim(Builder& model, const std::string& key, std::optional<int64_t> fallback) {
+  const int64_t dim =
+      model.count(key, fallback.value_or(model.hidden() / model.settings().count("attention.head_count")));
   if (dim % 16 != 0 || dim > 512) {
-    settings.refuse(dim_key, fmt::format("is {}; only multiples of 16 up to 512 are supported", dim),
-                    ErrorKind::unsupported);
+    model.settings().refuse(key, fmt::format("is {}; only multiples of 16 up to 512 are supported", dim),
+                            ErrorKind::unsupported);
   }
+  model.state("attention.value" + key.substr(key.find("_length")), dim);
+  return dim;
+}
+
+Heads read_heads(Builder& model, int64_t dim, std::optional<int64_t> kv_fallback) {
+  const int64_t queries = model.count("attention.head_count");
+  const int64_t kv = model.count("attention.head_count_kv", kv_fallback.value_or(queries));
   if (queries % kv != 0) {
-    settings.refuse(kv_key, fmt::format("is {}, which does not divide the {} query heads", kv, queries));
+    model.settings().refuse("attention.head_count_kv",
+                            fmt::format("is {}, which does not divide the {} query heads", kv, queries));
   }
   return {queries, kv, dim};
 }
 
-int64_t read_window(const Settings& settings, bool slides, std::optional<int64_t> fallback) {
-  const Name types{"", "layer_types"};
-  if (const auto type = settings.string(types)) {
-    slides = *type == "sliding_attention";
-    if (!slides && *type != "full_attention") {
-      settings.refuse(types, fmt::format("holds '{}', which is not supported", *type), ErrorKind::unsupported);
-    }
+int64_t read_window(const Settings& settings, bool slides) {
+  if (settings.has("layer_types")) slides = settings.text("layer_types") == "sliding_attention";
+  if (settings.is_gguf() && !settings.has("attention.sliding_window")) return 0;
+  return slides ? settings.count_or_zero("attention.sliding_window") : 0;
+}
+
+bool LayerKinds::is_local(const Settings& settings, int64_t layer) const {
+  if (settings.has("layer_types")) return settings.text("layer_types") == local_type;
+  return settings.is_list(list) ? settings.flag(list)
+                                : (layer + 1) % settings.count(settings.has(list) ? list : period) != 0;
+}
+
+void LayerKinds::state(Builder& model, const std::vector<bool>& local) const {
+  const int64_t step = std::find(local.begin(), local.end(), false) - local.begin() + 1;
+  std::vector<std::string> types;
+  bool even = true;
+  for (const bool is_local : local) {
+    types.emplace_back(is_local ? local_type : "full_attention");
+    even = even && is_local == (std::ssize(types) % step != 0);
   }
-  const Name window{"", "sliding_window"};
-  return slides && (fallback || settings.has(window)) ? settings.count(window, fallback) : 0;
+  model.state("layer_types", types);
+  // A family whose GGUF files have no period always has the list, and so does mlx-lm.
+  const bool has_period = !model.settings().family().setting(period).gguf.empty();
+  has_period&& even ? model.state(period, step) : model.state(list, local);
+  if (has_period && !even) model.cannot_write(kMlx, "mlx-lm needs its global layers to come at even steps");
 }
 
 Branch attention(Builder& model, const AttentionConfig& config) {
-  AttentionWeights weights{.norm = model.norm({"attn_norm", "input_layernorm"}, model.hidden())};
+  AttentionWeights weights{.norm = model.norm("attn_norm", model.hidden())};
   weights.qkv = model.linear(qkv_parts(model, config), model.hidden());
-  weights.output =
-      model.linear({{{"attn_output", "self_attn.o_proj"}, model.hidden()}}, config.heads.queries * config.heads.dim);
-  if (config.qk_norm) {
-    weights.q_norm = model.norm({"attn_q_norm", "self_attn.q_norm"}, config.heads.dim);
-    if (config.has_kv) weights.k_norm = model.norm({"attn_k_norm", "self_attn.k_norm"}, config.heads.dim);
-  }
+  weights.output = model.linear({{"attn_output", model.hidden()}}, config.heads.queries * config.heads.dim);
+  if (config.qk_norm) weights.q_norm = model.norm("attn_q_norm", config.heads.dim);
+  if (config.qk_norm && config.has_kv) weights.k_norm = model.norm("attn_k_norm", config.heads.dim);
   return attention(model, config, weights);
 }
 
 Branch attention(Builder& model, const AttentionConfig& config, const AttentionWeights& weights) {
-  model.network().inventory.attentions.push_back(
-      {config.heads.queries, config.heads.kv, config.heads.dim, config.window, config.scale});
+  if (config.window > 0) model.state("attention.sliding_window", config.window);
   std::vector<CacheShape>& caches = model.network().caches;
   const size_t cache = config.cache.value_or(caches.size());
   if (!config.cache) caches.push_back({config.heads.kv, config.heads.dim, config.window});
   const int64_t q_width = config.heads.queries * config.heads.dim;
   const int64_t kv_width = config.heads.kv * config.heads.dim;
 
-  const auto emit = [=, w = weights](Graph& g, const Tensor& x, const Output& out) {
+  const auto emit = [=, w = weights](Graph& g, const Tensor& x, const Destination& out) {
     const Tensor projected = g.activation(x.rows, w.qkv.outputs);
     const Tensor attended = g.activation(x.rows, q_width);
     g.add(Matmul{.x = x, .w = g[w.qkv.weight], .y = projected, .norm = g[w.norm], .bias = g[w.qkv.bias]});

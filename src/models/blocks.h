@@ -11,14 +11,14 @@
 
 namespace bitmill {
 
-struct Output {
+struct Destination {
   Tensor y;
   bool accumulate = false;  // y may then be the branch's input
 };
 
 /// One function of the residual stream, such as attention. How its result joins the stream is up to the family.
 struct Branch {
-  std::function<void(Graph& graph, const Tensor& x, const Output& output)> emit;
+  std::function<void(Graph& graph, const Tensor& x, const Destination& out)> emit;
   Reach reach = Reach::own_row;
 };
 
@@ -28,7 +28,7 @@ Block residual(const Branch& branch);
 /// x = keep * (x + norm(y)), where y is a branch's result.
 class PostNorm {
  public:
-  PostNorm(Builder& model, const Name& name, float keep = 1);
+  PostNorm(Builder& model, const std::string& name, float keep = 1);
 
   /// With `more`, y is the sum of the two. Overwrites y.
   void join(Graph& graph, const Tensor& x, const Tensor& y, const Tensor& more = {}) const;
@@ -39,8 +39,8 @@ class PostNorm {
   float keep_;
 };
 
-/// The activation that a config.json key names.
-Activation read_activation(const Settings& settings, const std::string& key, Activation fallback);
+/// Llama's final norm, and the head.
+void read_head(Builder& model);
 
 struct Heads {
   int64_t queries = 0;
@@ -48,10 +48,25 @@ struct Heads {
   int64_t dim = 0;
 };
 
-/// Where the settings have none, `fallback` gives a count, or 0 for the usual: as many KV heads as query heads, which
-/// together are as wide as the model.
-Heads read_heads(Builder& model, const Heads& fallback = {}, const Name& dim_key = {"attention.key_length", "head_dim"},
-                 const Name& kv_key = {"attention.head_count_kv", "num_key_value_heads"});
+/// From the setting `key`. By default the query heads together are as wide as the model.
+int64_t read_head_dim(Builder& model, const std::string& key = "attention.key_length",
+                      std::optional<int64_t> fallback = {});
+/// By default there are as many KV heads as query heads.
+Heads read_heads(Builder& model, int64_t dim, std::optional<int64_t> kv_fallback = {});
+inline Heads read_heads(Builder& model) { return read_heads(model, read_head_dim(model)); }
+
+/// The layer's window, or 0: the setting's if `layer_types` says so or, without that list, if `slides`.
+int64_t read_window(const Settings& settings, bool slides);
+
+/// Where a family has global layers between local ones, which slide or are recurrent: the settings that say which.
+struct LayerKinds {
+  const char* local_type;  // in `layer_types`
+  const char* period;      // every so many layers, one is global
+  const char* list;        // true for each local layer
+
+  [[nodiscard]] bool is_local(const Settings& settings, int64_t layer) const;
+  void state(Builder& model, const std::vector<bool>& local) const;
+};
 
 struct AttentionConfig {
   Heads heads;
@@ -67,9 +82,6 @@ struct AttentionConfig {
   std::optional<size_t> cache;  // an earlier layer's, instead of a new one
 };
 
-/// The layer's window: the config's `sliding_window` if its `layer_types` says so or, without that list, if `slides`.
-int64_t read_window(const Settings& settings, bool slides, std::optional<int64_t> fallback = {});
-
 struct AttentionWeights {
   RmsWeight norm;
   Linear qkv;
@@ -80,13 +92,13 @@ struct AttentionWeights {
 
 /// O(attention(QKV(norm(x)))), with grouped queries. Each norm is optional.
 Branch attention(Builder& model, const AttentionConfig& config, const AttentionWeights& weights);
-/// The same from tensors with Llama's names, and whatever biases the checkpoint has.
+/// The same from Llama's tensors, and whatever biases the checkpoint has.
 Branch attention(Builder& model, const AttentionConfig& config);
 
 /// O(DeltaNet(projections(norm(x)))), with a new entry in `Network::states`.
-Branch delta_net(Builder& model, bool keys_tiled);
-/// Whether DeltaNet's filters are [channels, taps, 1]: the one sign that MLX has converted a folder's tensors.
-bool has_mlx_convolutions(const Checkpoint& checkpoint);
+Branch delta_net(Builder& model);
+
+Activation read_activation(Builder& model);
 
 struct MlpConfig {
   RmsWeight norm;
@@ -94,27 +106,24 @@ struct MlpConfig {
   Activation activation = Activation::silu;
 };
 
-/// Llama's, from the key that holds the width.
-MlpConfig read_mlp_config(Builder& model, const Name& width_key = {"feed_forward_length", "intermediate_size"});
+MlpConfig read_mlp_config(Builder& model, const std::string& norm = "ffn_norm",
+                          std::string_view width = "feed_forward_length");
 
 /// down(activation(gate(n)) * up(n)), where n = norm(x).
 Branch gated_mlp(Builder& model, const MlpConfig& config);
+/// The same with a gate and an up that the family has found itself.
+Branch gated_mlp(Builder& model, const MlpConfig& config, const WeightPart& gate, const WeightPart& up);
 
 struct RouterConfig {
-  int64_t experts = 0;
   bool renormalize = true;
-  std::string module = "mlp.";  // what safetensors put before the names of the router and the experts
-  std::string name = "gate";
-  std::string used_key = "num_experts_per_tok";
   RmsWeight norm;            // if absent, the experts'
   VectorId expert_scales;    // optional
   int64_t shared_width = 0;  // if not 0, of an expert that every row gets, times the sigmoid of a gate of its own
 };
 
 /// The same, as a weighted sum over the experts that a softmax router picks for each row.
-Branch expert_mlp(Builder& model, const MlpConfig& config, const RouterConfig& router);
-
-/// Llama's final norm, and the head.
-void read_head(Builder& model);
+Branch expert_mlp(Builder& model, const MlpConfig& config, const RouterConfig& router = {});
+/// Whether the config gives this layer of a model with experts a plain MLP instead.
+bool is_dense_layer(Builder& model, int64_t layer);
 
 }  // namespace bitmill

@@ -2,24 +2,20 @@
 #include "models/builder.h"
 
 #include <algorithm>
+#include <cmath>
 #include <iterator>
 #include <numeric>
 
 #include "base/error.h"
+#include "models/mixes.h"
+#include "quant/encode.h"
 
 namespace bitmill {
 namespace {
 
-constexpr double kFallbackEps = 1e-6;
-
-/// What comes before every name but the head's. A multimodal model nests its text model, in either order.
-std::string find_root(const Checkpoint& checkpoint, const Dialect& dialect) {
-  if (checkpoint.kind() == CheckpointKind::gguf) return "";
-  for (const char* root : {"model.", "language_model.model.", "model.language_model.", "transformer.", "bert.", ""}) {
-    if (checkpoint.contains(fmt::format("{}{}.weight", root, dialect.embedding))) return root;
-  }
-  return "model.";
-}
+/// What may come before a folder's names. A multimodal model nests its text model, in either order.
+constexpr const char* kRoots[] = {
+    "language_model.model.", "model.language_model.", "transformer.", "bert.", "", "model."};
 
 struct Rows {
   int64_t first;
@@ -27,151 +23,232 @@ struct Rows {
 };
 
 /// The stored rows in the order of the outputs.
-std::vector<Rows> row_order(const Builder::Projection& part) {
-  const auto& [groups, sizes] = part.interleaving;
-  const int64_t stride = std::accumulate(sizes.begin(), sizes.end(), int64_t{0});
+std::vector<Rows> row_order(const Projection& part) {
+  const int64_t stride = std::accumulate(part.sizes.begin(), part.sizes.end(), int64_t{0});
   std::vector<Rows> order;
   int64_t offset = 0;
-  for (const int64_t size : sizes) {
-    for (int64_t group = 0; group < groups; ++group) order.push_back({group * stride + offset, size});
+  for (const int64_t size : part.sizes) {
+    for (int64_t group = 0; group < part.groups; ++group) order.push_back({group * stride + offset, size});
     offset += size;
   }
-  if (const int64_t rest = part.outputs - groups * stride; rest > 0) order.push_back({groups * stride, rest});
+  if (const int64_t rest = part.outputs - part.groups * stride; rest > 0) order.push_back({part.groups * stride, rest});
   return order;
+}
+
+std::vector<int64_t> without_ones(std::vector<int64_t> shape) {
+  std::erase(shape, 1);
+  return shape;
 }
 
 }  // namespace
 
-Builder::Builder(const Checkpoint& checkpoint, const Format* quantize, const Dialect& dialect)
-    : checkpoint_(&checkpoint),
-      quantize_(quantize),
-      dialect_(dialect),
-      settings_(checkpoint),
-      root_(find_root(checkpoint, dialect)) {
-  network_.hidden = settings_.count({"embedding_length", dialect.hidden});
-  network_.context = settings_.count({"context_length", dialect.context}, dialect.default_context);
-  const Name table{"token_embd", dialect.embedding};
+Builder::Builder(const Checkpoint& checkpoint, const NetworkOptions& options)
+    : checkpoint_(&checkpoint), options_(options), settings_(checkpoint) {
+  require_supported(checkpoint);
+  const Family& family = settings_.family();
+  if (!settings_.is_gguf()) {
+    kind_ = family.converted_by_mlx != nullptr && family.converted_by_mlx(checkpoint) ? kMlx : kHf;
+    for (const char* root : kRoots) {
+      prefix_ = root;
+      if (has("token_embd.weight")) break;
+    }
+  }
+  layers_ = settings_.count("block_count") - settings_.count_or_zero("nextn_predict_layers");
+  if (layers_ < 1) settings_.refuse("nextn_predict_layers", "leaves no layer for the model itself");
+  state("block_count", layers_);
+  network_.hidden = count("embedding_length");
+  network_.context = count("context_length");
   // GGUF's own vocab_size is optional, and in some files counts the tokens instead of the rows.
-  const int64_t rows = checkpoint.tensor(full_name(table + ".weight")).matrix.rows;
-  network_.vocab = settings_.count({"", "vocab_size"}, rows);
-  network_.embedding = linear({{table, network_.vocab}}, hidden()).weight;
-}
-
-int64_t Builder::layers() const {
-  const int64_t all = settings_.count({"block_count", dialect_.layer_count});
-  const Name extra{"nextn_predict_layers", ""};
-  if (settings_.count_or_zero(extra) >= all) settings_.refuse(extra, "leaves no layer for the model itself");
-  return all - settings_.count_or_zero(extra);
-}
-
-void Builder::read_output() {
-  const Name head{"output", root_.starts_with("language_model.") ? "/language_model.lm_head" : "/lm_head"};
-  const bool tied = settings_.boolean({"", "tie_word_embeddings"}).value_or(!has(head + ".weight"));
-  const Linear output =
-      tied ? Linear{network_.embedding, bias({{head, network_.vocab}})} : linear({{head, network_.vocab}}, hidden());
-  network_.head = output.weight;
-  network_.head_bias = output.bias;
+  network_.vocab =
+      settings_.is_gguf() ? rows_of("token_embd.weight") : count("vocab_size", rows_of("token_embd.weight"));
+  state("vocab_size", network_.vocab);
+  network_.embedding = linear({{"token_embd", network_.vocab}}, hidden()).weight;
+  family.describe(*this);
 }
 
 void Builder::for_each_layer(const std::function<void(int64_t)>& describe) {
-  const int64_t count = network_.inventory.layers = layers();
-  network_.inventory.layers_name = dialect_.layers;
-  for (int64_t i = 0; i < count; ++i) {
-    prefix_ = fmt::format("{}.{}.", settings_.is_gguf() ? "blk" : dialect_.layers, i);
-    settings_ = settings_.of_layer(i);
-    describe(i);
+  const Settings whole = settings_;
+  const std::string root = prefix_;
+  const std::string layers_name = stored_name("blk");
+  for (layer_ = 0; layer_ < layers_; ++layer_) {
+    prefix_ = fmt::format("{}.{}.", layers_name, layer_);
+    settings_ = whole.of_layer(layer_);
+    describe(layer_);
     refuse_unread_tensors();
+    pieces_.clear();
   }
-  prefix_.clear();
+  layer_ = Inventory::kNoLayer;
+  prefix_ = root;
+  settings_ = whole;
 }
 
 // A variant that adds a norm, a scale or a shared expert to a known family would otherwise run, and be silently wrong.
 void Builder::refuse_unread_tensors() const {
-  const std::string layer = root_ + prefix_;
   for (const StoredTensor& stored : checkpoint_->tensors()) {
-    if (!stored.name.starts_with(layer) || read_.contains(stored.name)) continue;
+    if (!stored.name.starts_with(prefix_) || read_.contains(stored.name)) continue;
     if (stored.name.ends_with("rotary_emb.inv_freq")) continue;  // follows from the config
     fail(ErrorKind::unsupported, "{}: the tensor {} has no place in the {} architecture as bitmill knows it",
          checkpoint_->path().string(), stored.name, settings_.architecture());
   }
 }
 
-std::string Builder::full_name(const Name& name) const {
-  const std::string& own = settings_.is_gguf() ? name.gguf : name.hf;
-  return own.starts_with('/') ? own.substr(1) : root_ + prefix_ + own;
+void Builder::state(std::string_view name, SettingValue value) {
+  inventory_.settings[settings_.family().setting(name).name()][layer_] = std::move(value);
 }
 
-bool Builder::has(const Name& name) const { return checkpoint_->contains(full_name(name)); }
+int64_t Builder::count(std::string_view name, std::optional<int64_t> fallback) {
+  const int64_t value = settings_.count(name, fallback);
+  state(name, value);
+  return value;
+}
 
-const StoredTensor& Builder::tensor(const Name& name, const std::vector<int64_t>& shape) {
-  const StoredTensor& stored = checkpoint_->tensor(full_name(name));
-  if (stored.shape != shape) {
+double Builder::real(std::string_view name) {
+  state(name, settings_.real(name));
+  return settings_.real(name);
+}
+
+bool Builder::flag(std::string_view name) {
+  state(name, settings_.flag(name));
+  return settings_.flag(name);
+}
+
+/// The first of its names that the checkpoint has, or else the usual one.
+std::string Builder::stored_name(const std::string& name, int64_t expert) const {
+  std::vector<std::string> names = settings_.is_gguf() ? std::vector{name} : settings_.family().hf_names(name);
+  for (std::string& own : names) {
+    if (const size_t mark = own.find('#'); mark != std::string::npos) own.replace(mark, 1, std::to_string(expert));
+    own = own.starts_with('/') ? own.substr(1) : prefix_ + own;
+    if (checkpoint_->contains(own)) return own;
+  }
+  return names.empty() ? prefix_ + name : names[0];
+}
+
+int64_t Builder::rows_of(const std::string& name) const { return checkpoint_->tensor(stored_name(name)).matrix.rows; }
+
+bool Builder::is_rewritten(Change change, std::string_view name) const {
+  return settings_.family().rewrites_in(kind_, change, name);
+}
+
+// Files disagree on axes of size 1, which move no value.
+Builder::Found Builder::find_stored(const std::string& name, std::vector<int64_t> shape, int64_t expert) {
+  const StoredTensor& stored = checkpoint_->tensor(stored_name(name, expert));
+  if (shape.size() == 2 && is_rewritten(Change::transposed, name)) std::ranges::reverse(shape);
+  Matrix all = stored.matrix;
+  if (without_ones(stored.shape) != without_ones(shape) || (all.cols != shape.back() && !all.format->is_dense())) {
     fail(ErrorKind::bad_file, "{}: the tensor {} has the shape {}, but the model's settings call for {}",
          checkpoint_->path().string(), stored.name, stored.shape_text(), StoredTensor{.shape = shape}.shape_text());
   }
   read_.insert(stored.name);
-  record(name, shape, {stored.matrix});
-  return stored;
+  all.cols = shape.back();
+  const int64_t rows = shape.size() > 1 ? shape[shape.size() - 2] : 1;
+  Found found{stored.name};
+  for (int64_t e = 0; e < (shape.size() == 3 ? shape[0] : 1); ++e) found.parts.push_back(all.row_range(e * rows, rows));
+  return found;
 }
 
-void Builder::record(const Name& name, std::vector<int64_t> shape, std::vector<Matrix> parts) {
-  const int64_t layer = prefix_.empty() ? -1 : std::stoll(prefix_.substr(prefix_.find_first_of("0123456789")));
-  network_.inventory.tensors.push_back({name, layer, std::move(shape), std::move(parts)});
+Builder::Found Builder::take(const std::string& name, const std::vector<int64_t>& shape) {
+  Found found = pieces_.contains(name) ? pieces_[name] : find_stored(name, shape);
+  inventory_.tensors.push_back({name, layer_, shape, found.parts});
+  return found;
 }
 
-VectorId Builder::vector(const Name& name, int64_t size, float gain) {
-  std::vector<float> values = tensor(name, {size}).to_floats();
+void Builder::split(const std::string& fused, const std::vector<Projection>& parts, int64_t inputs, int64_t experts) {
+  int64_t outputs = 0;
+  for (const Projection& part : parts) outputs += part.outputs;
+  for (const bool is_bias : {false, true}) {
+    const char* suffix = is_bias ? ".bias" : ".weight";
+    if (!has(fused + suffix) || (is_bias && experts > 0)) continue;
+    // A bias is cut as a column, and each piece is then a row again.
+    const Found whole = find_stored(fused + suffix, {std::max<int64_t>(experts, 1), outputs, is_bias ? 1 : inputs});
+    int64_t first = 0;
+    for (const Projection& part : parts) {
+      Found& piece = pieces_[part.name + suffix] = whole;
+      for (Matrix& matrix : piece.parts) {
+        matrix = matrix.row_range(first, part.outputs);
+        if (is_bias) std::swap(matrix.rows, matrix.cols);
+      }
+      first += part.outputs;
+    }
+  }
+}
+
+void Builder::gather(const std::string& single, const std::string& stack, const std::vector<int64_t>& shape) {
+  if (!has(single + ".weight")) return;
+  Found& all = pieces_[stack + ".weight"] = {stored_name(single + ".weight")};
+  for (int64_t e = 0; e < shape[0]; ++e)
+    all.parts.push_back(find_stored(single + ".weight", {shape[1], shape[2]}, e).parts[0]);
+}
+
+std::vector<float> Builder::floats(const std::string& name, const std::vector<int64_t>& shape) {
+  std::vector<float> values = StoredTensor{.matrix = take(name, shape).parts[0]}.to_floats();
+  if (is_rewritten(Change::less_one, name)) std::ranges::for_each(values, [](float& value) { value += 1; });
+  if (is_rewritten(Change::log_of_negated, name))
+    std::ranges::for_each(values, [](float& value) { value = -std::exp(value); });
+  return values;
+}
+
+VectorId Builder::vector(const std::string& name, int64_t size, float gain) {
+  std::vector<float> values = floats(name, {size});
   for (float& value : values) value *= gain;
   return network_.weights.add(values);
 }
 
-Linear Builder::linear(const std::vector<Projection>& parts, int64_t inputs, LinearOptions options) {
-  WeightSource source;
+RmsWeight Builder::norm(const std::string& name, int64_t width, float gain) {
+  return {vector(name + ".weight", width, gain), static_cast<float>(real("attention.layer_norm_rms_epsilon"))};
+}
+
+std::vector<WeightPart> Builder::matrices(const std::string& name, const std::vector<int64_t>& shape) {
+  const Found found = take(name + ".weight", shape);
+  const bool transposed = is_rewritten(Change::transposed, name);
+  const bool is_small = stays_float(name + ".weight", shape[0] * (shape.size() == 3 ? shape[1] : 1));
+  const Format* wanted = options_.quantization.format;
+  const Format* format = wanted == nullptr || is_small ? nullptr : fitting_format(*wanted, shape.back());
+  std::vector<WeightPart> parts;
+  for (const Matrix& matrix : found.parts) {
+    parts.push_back({matrix, format != nullptr && matrix.format->is_dense() ? format : matrix.format, transposed});
+  }
+  return parts;
+}
+
+Linear Builder::linear(const std::vector<Projection>& parts, int64_t inputs, bool joined) {
+  WeightRecipe recipe{.joined = joined};
   int64_t outputs = 0;
   for (const Projection& part : parts) {
-    std::vector<int64_t> shape{part.outputs, inputs};
-    const Name name = part.name + ".weight";
-    if (options.arrangement == Arrangement::transposed) std::ranges::reverse(shape);
-    if (part.outputs == 1 && checkpoint_->tensor(full_name(name)).shape.size() == 1) shape = {inputs};
-    const Matrix& matrix = tensor(name, shape).matrix;
-    if (part.interleaving.groups == 0) {
-      source.parts.push_back(matrix);
-    } else {
-      for (const Rows& rows : row_order(part)) source.parts.push_back(matrix.row_range(rows.first, rows.count));
-      options.arrangement = Arrangement::joined;
-    }
+    const WeightPart whole = matrices(part.name, {part.outputs, inputs})[0];
+    for (const Rows& rows : row_order(part))
+      recipe.parts.push_back(part.groups > 0 ? whole.rows(rows.first, rows.count) : whole);
+    recipe.joined |= part.groups > 0;
     outputs += part.outputs;
   }
-  const Format* format = options.quantizable ? quantize_ : nullptr;
-  return {network_.weights.add(full_name(parts[0].name), std::move(source), format, options.arrangement), bias(parts),
-          outputs};
+  return {weights(parts[0].name, std::move(recipe)), bias(parts), outputs};
 }
 
 VectorId Builder::bias(const std::vector<Projection>& parts) {
-  if (std::ranges::none_of(parts, [&](const Projection& part) { return has(part.name + ".bias"); })) return {};
+  const auto has_bias = [&](const Projection& part) {
+    return pieces_.contains(part.name + ".bias") || has(part.name + ".bias");
+  };
+  if (std::ranges::none_of(parts, has_bias)) return {};
   std::vector<float> all;
   for (const Projection& part : parts) {
-    const Name name = part.name + ".bias";
-    const auto values = has(name) ? tensor(name, {part.outputs}).to_floats() : std::vector<float>(part.outputs);
+    const auto values = has_bias(part) ? floats(part.name + ".bias", {part.outputs}) : std::vector<float>(part.outputs);
     for (const Rows& rows : row_order(part)) std::copy_n(&values[rows.first], rows.count, std::back_inserter(all));
   }
   return network_.weights.add(all);
 }
 
-RmsWeight Builder::norm(const Name& name, int64_t width, float gain) {
-  const double eps = settings_.real({"attention.layer_norm_rms_epsilon", "rms_norm_eps"}).value_or(kFallbackEps);
-  std::vector<float> values = tensor(name + ".weight", {width}).to_floats();
-  for (float& value : values) value = (value + norm_offset_) * gain;
-  network_.inventory.tensors.back().norm_offset = norm_offset_;
-  return {network_.weights.add(values), static_cast<float>(eps)};
+WeightId Builder::weights(const std::string& name, WeightRecipe recipe) {
+  return network_.weights.add(stored_name(name + ".weight"), layer_, std::move(recipe));
 }
 
-WeightId Builder::weights(const Name& name, WeightSource source) {
-  return network_.weights.add(full_name(name), std::move(source), quantize_);
-}
-
-bool Builder::alike(const Matrix& a, const Matrix& b) const {
-  return loaded_format(a, quantize_) == loaded_format(b, quantize_) && a.scale == b.scale;
+void Builder::read_output() {
+  const Projection head{"output", network_.vocab};
+  const bool tied =
+      settings_.has("tie_word_embeddings") ? settings_.flag("tie_word_embeddings") : !has("output.weight");
+  const Linear output = tied ? Linear{network_.embedding, bias({head})} : linear({head}, hidden());
+  network_.head = output.weight;
+  network_.head_bias = output.bias;
+  state("tie_word_embeddings", tied);
+  if (output.bias) cannot_write(kMlx, "mlx-lm has no bias on the head");
 }
 
 }  // namespace bitmill

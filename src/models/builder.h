@@ -2,11 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <set>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "models/inventory.h"
 #include "models/network.h"
 #include "models/settings.h"
 
@@ -19,88 +21,91 @@ struct Linear {
   int64_t outputs = 0;
 };
 
-struct LinearOptions {
-  bool quantizable = true;
-  Arrangement arrangement = Arrangement::as_stored;
-};
-
-/// A matrix that starts with `groups` groups of rows, each with `sizes[i]` rows of kind i, in that order.
-struct Interleaving {
+/// A matrix, by its name without ".weight" and ".bias".
+struct Projection {
+  std::string name;
+  int64_t outputs = 0;
+  /// If set, the matrix starts with this many groups of rows, each with `sizes[i]` rows of kind i. They are sorted at
+  /// load, so that all rows of the first kind come first.
   int64_t groups = 0;
   std::vector<int64_t> sizes;
 };
 
-/// What a family's Hugging Face files call the things that every family has.
-struct Dialect {
-  const char* embedding = "embed_tokens";
-  const char* layers = "layers";
-  const char* layer_count = "num_hidden_layers";
-  const char* hidden = "hidden_size";
-  const char* heads = "num_attention_heads";
-  const char* context = "max_position_embeddings";
-  int64_t default_context = 4096;
-};
-
-/// Reads tensors by names that leave out ".weight" and ".bias". A wrong shape or a missing tensor is an error.
-/// Names also leave out what a file puts before the whole model, such as "model.", unless they start with "/".
+/// Tensors and settings go by their names in the family's table. A wrong shape or a missing tensor is an error.
 class Builder {
  public:
-  /// Reads the sizes that all families share, and the embedding.
-  Builder(const Checkpoint& checkpoint, const Format* quantize, const Dialect& dialect);
+  /// Reads the sizes that all families share and the embedding, then runs the family's function.
+  Builder(const Checkpoint& checkpoint, const NetworkOptions& options);
 
   [[nodiscard]] const Checkpoint& checkpoint() const { return *checkpoint_; }
-  [[nodiscard]] const Dialect& dialect() const { return dialect_; }
-  /// Without those that predict further tokens, which GGUF files count too.
-  [[nodiscard]] int64_t layers() const;
+  [[nodiscard]] const NetworkOptions& options() const { return options_; }
   [[nodiscard]] const Settings& settings() const { return settings_; }
   [[nodiscard]] int64_t hidden() const { return network_.hidden; }
+  /// Without those that predict further tokens, which GGUF files count too.
+  [[nodiscard]] int64_t layers() const { return layers_; }
   Network& network() { return network_; }
+  Inventory& inventory() { return inventory_; }
 
   /// Calls `describe(i)` for each layer. Meanwhile names are those within the layer, and settings are the layer's.
   void for_each_layer(const std::function<void(int64_t)>& describe);
   void add(Block block) { network_.blocks.push_back(std::move(block)); }
 
-  /// These five take whole names, such as "attn_q.weight".
-  [[nodiscard]] std::string full_name(const Name& name) const;
-  [[nodiscard]] bool has(const Name& name) const;
-  const StoredTensor& tensor(const Name& name, const std::vector<int64_t>& shape);
-  VectorId vector(const Name& name, int64_t size, float gain = 1);
-  /// Adds to the inventory, as `tensor` does by itself.
-  void record(const Name& name, std::vector<int64_t> shape, std::vector<Matrix> parts);
-  /// Allows a tensor that nothing reads.
-  void skip(const Name& name) { read_.insert(full_name(name)); }
+  /// What is stated is what `quantize` writes, under the name that the table has for the output.
+  void state(std::string_view name, SettingValue value);
+  /// These read a setting as `Settings` does, and state it.
+  int64_t count(std::string_view name, std::optional<int64_t> fallback = {});
+  double real(std::string_view name);
+  bool flag(std::string_view name);
+  /// The model runs, but that kind of file cannot hold it.
+  void cannot_write(Flavor file, std::string reason) { inventory_.obstacles.emplace(file, std::move(reason)); }
 
-  struct Projection {
-    Name name;
-    int64_t outputs = 0;
-    Interleaving interleaving;  // undone at load: all rows of the first kind come first
-  };
-  Linear linear(const std::vector<Projection>& parts, int64_t inputs, LinearOptions options = {});
-  RmsWeight norm(const Name& name, int64_t width, float gain = 1);
-  /// Adds `offset` to the weight of every norm that is read from now on.
-  void offset_norms(float offset) { norm_offset_ = offset; }
-  /// The head's matrix, which may be the embedding.
-  void read_output();
+  /// These take whole names, such as "attn_q.weight".
+  [[nodiscard]] bool has(const std::string& name) const { return checkpoint_->contains(stored_name(name)); }
+  [[nodiscard]] int64_t rows_of(const std::string& name) const;
+  [[nodiscard]] bool is_rewritten(Change change, std::string_view name) const;
+  std::vector<float> floats(const std::string& name, const std::vector<int64_t>& shape);
+  VectorId vector(const std::string& name, int64_t size, float gain = 1);
+  /// Allows a tensor that nothing reads.
+  void skip(const std::string& name) { read_.insert(stored_name(name)); }
+
+  /// The rest take names without ".weight" and ".bias". A shape is [outputs, inputs], or that for each of its experts.
+  std::vector<WeightPart> matrices(const std::string& name, const std::vector<int64_t>& shape);
+  /// If the file has `fused`, then within this layer `parts` are its rows. Without `experts` it is one matrix.
+  void split(const std::string& fused, const std::vector<Projection>& parts, int64_t inputs, int64_t experts = 0);
+  /// If the file has a tensor `single` for each expert, then within this layer `stack` is all of them.
+  void gather(const std::string& single, const std::string& stack, const std::vector<int64_t>& shape);
+  /// With `joined`, neighbours of one format are copied into one matrix.
+  Linear linear(const std::vector<Projection>& parts, int64_t inputs, bool joined = false);
   /// Absent if the checkpoint has none.
   VectorId bias(const std::vector<Projection>& parts);
-  WeightId weights(const Name& name, WeightSource source);
-  /// Whether two matrices reach the device in one format and with one tensor scale.
-  [[nodiscard]] bool alike(const Matrix& a, const Matrix& b) const;
+  RmsWeight norm(const std::string& name, int64_t width, float gain = 1);
+  WeightId weights(const std::string& name, WeightRecipe recipe);
+  /// The head's matrix, which may be the embedding.
+  void read_output();
 
  private:
+  struct Found {
+    std::string stored_name;
+    std::vector<Matrix> parts;
+  };
+
+  [[nodiscard]] std::string stored_name(const std::string& name, int64_t expert = 0) const;
+  Found find_stored(const std::string& name, std::vector<int64_t> shape, int64_t expert = 0);
+  /// Finds it, as a piece or as stored, and adds it to the inventory.
+  Found take(const std::string& name, const std::vector<int64_t>& shape);
   void refuse_unread_tensors() const;
 
   const Checkpoint* checkpoint_;
-  const Format* quantize_;
-  Dialect dialect_;
+  NetworkOptions options_;
   Settings settings_;
+  Flavor kind_ = kGguf;
   Network network_;
-  std::string root_;
-  std::string prefix_;  // of the layer, after the root
-  float norm_offset_ = 0;
+  Inventory inventory_;
+  int64_t layers_ = 0;
+  int64_t layer_ = Inventory::kNoLayer;
+  std::string prefix_;  // of the model, or of the layer
+  std::map<std::string, Found> pieces_;
   std::set<std::string> read_;
 };
-
-inline Name operator+(const Name& name, const std::string& suffix) { return {name.gguf + suffix, name.hf + suffix}; }
 
 }  // namespace bitmill

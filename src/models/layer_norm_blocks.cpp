@@ -3,11 +3,10 @@
 
 namespace bitmill {
 
-LayerNorm::LayerNorm(Builder& model, const Name& name, double eps) : eps_(static_cast<float>(eps)) {
-  const bool from_tensorflow = model.has(name + ".gamma");
-  weight_ = model.vector(name + (from_tensorflow ? ".gamma" : ".weight"), model.hidden());
-  bias_ = model.vector(name + (from_tensorflow ? ".beta" : ".bias"), model.hidden());
-}
+LayerNorm::LayerNorm(Builder& model, const std::string& name)
+    : weight_(model.vector(name + ".weight", model.hidden())),
+      bias_(model.vector(name + ".bias", model.hidden())),
+      eps_(static_cast<float>(model.real("attention.layer_norm_epsilon"))) {}
 
 void LayerNorm::emit(Graph& graph, const Tensor& x, const Tensor& y) const {
   graph.add(Norm{.x = x, .y = y, .weight = graph[weight_], .bias = graph[bias_], .eps = eps_, .centered = true});
@@ -26,9 +25,9 @@ Block LayerNorm::before(const Branch& branch) const {
   return {both, branch.reach};
 }
 
-Block learned_positions(Builder& model, const Name& table, VectorId offset) {
+Block learned_positions(Builder& model, VectorId offset) {
   model.network().context_is_limit = true;
-  const WeightId rows = model.linear({{table, model.network().context}}, model.hidden(), {.quantizable = false}).weight;
+  const WeightId rows = model.linear({{"position_embd", model.network().context}}, model.hidden()).weight;
   return {[=](Graph& g, const Tensor& x) {
     const Tensor positions = g.activation(x.rows, x.cols);
     g.add(Embed{.table = g[rows], .ids = g.step().batch.positions, .y = positions});
@@ -38,7 +37,7 @@ Block learned_positions(Builder& model, const Name& table, VectorId offset) {
 }
 
 Branch plain_mlp(const Linear& up, Activation activation, const Linear& down) {
-  return {[=](Graph& g, const Tensor& x, const Output& out) {
+  return {[=](Graph& g, const Tensor& x, const Destination& out) {
     const Tensor inner = g.activation(x.rows, up.outputs);
     g.add(Matmul{.x = x, .w = g[up.weight], .y = inner, .bias = g[up.bias], .activation = activation});
     g.add(Matmul{.x = inner, .w = g[down.weight], .y = out.y, .bias = g[down.bias], .accumulate = out.accumulate});

@@ -7,7 +7,7 @@ namespace bitmill {
 
 class LayerNorm {
  public:
-  LayerNorm(Builder& model, const Name& name, double eps);
+  LayerNorm(Builder& model, const std::string& name);
 
   /// x = norm(x)
   [[nodiscard]] Block in_place() const;
@@ -22,8 +22,8 @@ class LayerNorm {
   float eps_;
 };
 
-/// x += table[position] + offset, which is optional. The table's rows limit the context.
-Block learned_positions(Builder& model, const Name& table, VectorId offset = {});
+/// x += position_embd[position] + offset, which is optional. The table's rows limit the context.
+Block learned_positions(Builder& model, VectorId offset = {});
 
 /// down(activation(up(x)))
 Branch plain_mlp(const Linear& up, Activation activation, const Linear& down);

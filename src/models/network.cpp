@@ -29,6 +29,14 @@ void Network::check_context(int64_t tokens) const {
   }
 }
 
+void Network::require(Output wanted) const {
+  if (output == wanted) return;
+  fail(ErrorKind::unsupported, "{}",
+       output == Output::score    ? "the model is a reranker or classifier, which can neither embed nor write text"
+       : output == Output::logits ? "the model generates text; only an encoder, such as BERT, can embed"
+                                  : "the model is an encoder, which can only embed");
+}
+
 Tensor Network::emit(Graph& graph) const {
   const Step& step = graph.step();
   Tensor x = graph.activation(step.ids.cols, hidden);
@@ -48,9 +56,12 @@ Tensor Network::emit(Graph& graph) const {
   x = logit_rows_of(graph, x);
   if (layer_inputs) graph.layer_inputs() = logit_rows_of(graph, graph.layer_inputs());
   std::for_each(tail, blocks.end(), run);
-  if (pooling) return x;
+  if (output == Output::hidden || output == Output::embedding) {
+    if (head_norm.weight) graph.add(Norm{.x = x, .y = x, .weight = graph[head_norm.weight], .eps = head_norm.eps});
+    return x;
+  }
 
-  const Tensor logits = graph.activation(rows, vocab);
+  const Tensor logits = graph.activation(rows, output_width());
   graph.add(Matmul{.x = x, .w = graph[head], .y = logits, .norm = graph[head_norm], .bias = graph[head_bias]});
   if (logit_cap > 0) {
     graph.add(Elementwise{

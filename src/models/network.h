@@ -4,10 +4,10 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <string_view>
 #include <vector>
 
 #include "models/graph.h"
-#include "models/inventory.h"
 #include "models/pooling.h"
 
 namespace bitmill {
@@ -30,15 +30,24 @@ struct CacheShape {
   bool operator==(const CacheShape&) const = default;
 };
 
+/// What a network gives for each row that a step asks for.
+enum class Output {
+  logits,     // of the next token
+  hidden,     // the row as the head would get it
+  embedding,  // the same, which `Network::pooling` makes one vector of for each sequence
+  score,      // one for each of a classifier's labels, pooled likewise
+};
+
 struct Network {
+  Output output = Output::logits;
   int64_t vocab = 0;
   int64_t hidden = 0;
+  int64_t labels = 0;             // of a classifier
   int64_t context = 0;            // as trained
   bool context_is_limit = false;  // positions are rows of a table
   std::vector<CacheShape> caches;
   std::vector<int64_t> states;  // for each recurrent layer, the floats that a sequence keeps
   WeightStore weights;
-  Inventory inventory;
 
   WeightId embedding;
   float embedding_scale = 1;
@@ -49,19 +58,45 @@ struct Network {
   WeightId head;
   VectorId head_bias;
   float logit_cap = 0;             // if not 0, a logit l becomes cap * tanh(l / cap)
-  std::optional<Pooling> pooling;  // set for an encoder, which has no head
+  std::optional<Pooling> pooling;  // set for embeddings and scores
 
   /// The widest window of any cache, or 0.
   [[nodiscard]] int64_t window() const;
   /// Throws if the model cannot run with this context. 0 stands for its own.
   void check_context(int64_t tokens) const;
 
-  /// Returns the logits, f32 [L, vocab], or an encoder's rows, [L, hidden]; nothing if L is 0.
+  /// Throws `unsupported`, saying what the model is, unless it gives this.
+  void require(Output wanted) const;
+  /// Of a row of the output.
+  [[nodiscard]] int64_t output_width() const {
+    return output == Output::logits ? vocab : output == Output::score ? labels : hidden;
+  }
+
+  /// Returns the output, f32 [L, output_width()]; nothing if L is 0.
   Tensor emit(Graph& graph) const;
 };
 
-/// Finds the checkpoint's family and checks every setting and shape, without reading the matrices. The weights are
-/// then ready to be loaded. `quantize` may be null.
-Network describe_network(const Checkpoint& checkpoint, const Format* quantize);
+struct Mix;
+
+/// What float weights become at load: what a GGUF file of the mix would hold, or else one format, or else themselves.
+struct Quantization {
+  const Format* format = nullptr;
+  const Mix* mix = nullptr;
+};
+
+/// What `--quantize` names, or nothing for an empty name. Throws `invalid_argument` with the list of names.
+Quantization parse_quantization(std::string_view name);
+
+struct NetworkOptions {
+  Quantization quantization;
+  int64_t context = 0;  // that it will run with; 0: its own. A model may compute otherwise for a long one
+};
+
+/// Finds the checkpoint's family and checks every setting and shape, without decoding the matrices. The weights are
+/// then ready to be loaded.
+Network describe_network(const Checkpoint& checkpoint, const NetworkOptions& options = {});
+
+/// The part of those checks that needs only config.json or a GGUF header: the family, its settings and the formats.
+void require_supported(const Checkpoint& checkpoint);
 
 }  // namespace bitmill

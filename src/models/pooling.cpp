@@ -8,18 +8,14 @@
 
 #include "base/error.h"
 #include "io/paths.h"
+#include "models/builder.h"
 
 namespace bitmill {
 namespace {
 
 /// The file does not say whether to normalise. llama.cpp always does.
 Pooling read_gguf_pooling(const Settings& settings) {
-  const Name key{"pooling_type", ""};
-  const int64_t type = settings.integer(key).value_or(1);
-  if (type != 1 && type != 2) {
-    settings.refuse(key, fmt::format("is {}; only 1 (mean) and 2 (CLS) are supported", type), ErrorKind::unsupported);
-  }
-  return {type == 1 ? Pooling::Kind::mean : Pooling::Kind::first_token, true};
+  return {settings.count("pooling_type") == 1 ? Pooling::Kind::mean : Pooling::Kind::first_token, true};
 }
 
 Pooling::Kind read_kind(const std::filesystem::path& file) {
@@ -52,8 +48,9 @@ std::vector<float> Pooling::apply(std::span<const float> rows, int64_t width) co
   return pooled;
 }
 
-Pooling read_pooling(const Checkpoint& checkpoint) {
-  if (checkpoint.kind() == CheckpointKind::gguf) return read_gguf_pooling(Settings(checkpoint));
+Pooling read_pooling(Builder& model) {
+  if (model.settings().is_gguf()) return read_gguf_pooling(model.settings());
+  const Checkpoint& checkpoint = model.checkpoint();
   const auto list = checkpoint.folder() / "modules.json";
   auto config = checkpoint.folder() / "1_Pooling" / "config.json";
   std::error_code ignored;
@@ -80,6 +77,7 @@ Pooling read_pooling(const Checkpoint& checkpoint) {
     });
   }
   if (listed || exists(config, ignored)) pooling.kind = read_kind(config);
+  model.state("pooling_type", pooling.kind == Pooling::Kind::mean ? 1 : 2);
   return pooling;
 }
 

@@ -7,7 +7,7 @@ Block residual(const Branch& branch) {
   return {[emit = branch.emit](Graph& g, const Tensor& x) { emit(g, x, {x, true}); }, branch.reach};
 }
 
-PostNorm::PostNorm(Builder& model, const Name& name, float keep)
+PostNorm::PostNorm(Builder& model, const std::string& name, float keep)
     : norm_(model.norm(name, model.hidden(), keep)), keep_(keep) {}
 
 void PostNorm::join(Graph& graph, const Tensor& x, const Tensor& y, const Tensor& more) const {
@@ -25,7 +25,7 @@ Block PostNorm::after(const Branch& branch) const {
 }
 
 void read_head(Builder& model) {
-  model.network().head_norm = model.norm({"output_norm", "norm"}, model.hidden());
+  model.network().head_norm = model.norm("output_norm", model.hidden());
   model.read_output();
 }
 

@@ -13,12 +13,11 @@ struct Rotary {
   float magnitude = 1;
 };
 
-/// Gemma has separate settings for its two kinds of layer.
-enum class RotaryLayers { all, global, sliding };
+/// Some families have settings of their own for `sliding` layers. YaRN also extends the network's context.
+Rotary read_rotary(Builder& model, int64_t head_dim, bool sliding = false);
 
-/// Pairs are (i, i + d/2) unless the config says otherwise. YaRN also extends the network's context.
-/// `default_share` is the part of a head that turns.
-Rotary read_rotary(Builder& model, int64_t head_dim, double default_base, RotaryLayers layers = RotaryLayers::all,
-                   double default_share = 1);
+/// Its two halves, for a family with a kind of scaling of its own: the frequencies with none, and their upload.
+Inventory::Rotary unscaled_rotary(const Settings& settings, int64_t head_dim, bool sliding = false);
+Rotary add_rotary(Builder& model, const Inventory::Rotary& rotary);
 
 }  // namespace bitmill

@@ -1,9 +1,13 @@
 // Typed, checked look-ups in either kind of metadata.
 #include "models/settings.h"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "base/error.h"
 
@@ -12,6 +16,7 @@ namespace {
 
 // Far above any real size, and small enough that a product of two cannot overflow.
 constexpr int64_t kMaxCount = int64_t{1} << 30;
+constexpr std::string_view kRopeScaling = "rope_scaling.";
 
 const Json* descend(const Json* node, const std::string& key) {
   for (size_t first = 0; first <= key.size();) {
@@ -24,16 +29,54 @@ const Json* descend(const Json* node, const std::string& key) {
   return node;
 }
 
+/// NaN for what is no number.
+double number_of(const SettingValue& value) {
+  if (const auto* whole = std::get_if<int64_t>(&value)) return static_cast<double>(*whole);
+  return std::holds_alternative<double>(value) ? std::get<double>(value) : NAN;
+}
+
+bool is_absent(const SettingValue& value) { return std::holds_alternative<std::monostate>(value); }
+
 }  // namespace
 
+std::string to_text(const SettingValue& value) {
+  if (const auto* text = std::get_if<std::string>(&value)) return *text;
+  if (const auto* flag = std::get_if<bool>(&value)) return *flag ? "true" : "false";
+  return fmt::format("{}", number_of(value));
+}
+
 Settings::Settings(const Checkpoint& checkpoint) : checkpoint_(&checkpoint) {
-  architecture_ = is_gguf() ? std::string(checkpoint.metadata().string("general.architecture").value_or(""))
-                            : string({"", "model_type"}).value_or("");
+  const Json* type = find_json("model_type");
+  architecture_ = type != nullptr && type->is_string()
+                      ? type->get<std::string>()
+                      : std::string(checkpoint.metadata().string("general.architecture").value_or(""));
   if (architecture_.empty()) {
     fail(ErrorKind::bad_file, "{} is not a model: it has no {}", checkpoint.path().string(),
          is_gguf() ? "general.architecture" : "config.json with a model_type");
   }
   text_config_ = find_json("text_config");
+  family_ = &find_family();
+  if (find_json("rope_parameters.full_attention") != nullptr) rope_parameters_ += "full_attention.";
+  rope_section_ = find_json("rope_scaling") != nullptr ? std::string(kRopeScaling) : rope_parameters_;
+  for (const Setting& row : family_->settings) {
+    const int64_t entries = row.choices.empty() ? 0 : locate(row.name()).entries.value_or(0);
+    for (int64_t i = 0; i < entries; ++i) static_cast<void>(value(row.name(), i));
+  }
+}
+
+const Family& Settings::find_family() const {
+  std::set<std::string> known;
+  for (const Family& family : all_families()) {
+    const Names names = is_gguf() ? family.gguf : family.model_types;
+    const std::string marker = fmt::format("{}.{}", family.gguf, family.gguf_marker);
+    if (is_among(architecture_, names) &&
+        (!is_gguf() || family.gguf_marker.empty() || checkpoint_->metadata().integer(marker).value_or(0) > 0)) {
+      return family;
+    }
+    for (std::string& name : expand(names)) known.insert(std::move(name));
+  }
+  fail(ErrorKind::unsupported, "{}: the architecture '{}' is not supported; these are: {}",
+       checkpoint_->path().string(), architecture_, fmt::format("{}", fmt::join(known, ", ")));
 }
 
 Settings Settings::of_layer(int64_t layer) const {
@@ -46,93 +89,108 @@ Settings Settings::of_layer(int64_t layer) const {
   return result;
 }
 
-bool Settings::has(const Name& key) const {
-  return is_gguf() ? checkpoint_->metadata().contains(full_key(key)) : find_json(key.hf) != nullptr;
+Settings Settings::of_sliding_layers() const {
+  Settings result = *this;
+  result.rope_section_ = result.rope_parameters_ = "rope_parameters.sliding_attention.";
+  result.sliding_ = true;
+  return result;
 }
-
-bool Settings::is_list(const Name& key) const {
-  return has(key) &&
-         (is_gguf() ? checkpoint_->metadata().find(full_key(key))->is_array : find_json(key.hf)->is_array());
-}
-
-std::optional<int64_t> Settings::integer(const Name& key) const {
-  if (!has(key)) return {};
-  if (is_gguf()) {
-    const std::vector<int64_t> values = checkpoint_->metadata().integers(full_key(key));
-    return values[values.size() == 1 ? 0 : layer_index(key, values.size())];
-  }
-  const Json& value = *find_value(key);
-  const double number = value.is_number() ? value.get<double>() : NAN;
-  if (number != std::floor(number) || std::abs(number) > 0x1p53) refuse(key, "must be a whole number");
-  return static_cast<int64_t>(number);
-}
-
-int64_t Settings::count(const Name& key, std::optional<int64_t> fallback) const {
-  const std::optional<int64_t> value = has(key) ? integer(key) : fallback;
-  if (!value) refuse(key, "is missing");
-  if (*value < 1 || *value > kMaxCount) refuse(key, fmt::format("is {}, outside 1 to {}", *value, kMaxCount));
-  return *value;
-}
-
-int64_t Settings::count_or_zero(const Name& key, int64_t fallback) const {
-  return integer(key).value_or(fallback) == 0 ? 0 : count(key, fallback);
-}
-
-std::optional<double> Settings::real(const Name& key) const {
-  if (!has(key)) return {};
-  double number = NAN;
-  if (is_gguf()) {
-    number = checkpoint_->metadata().real(full_key(key)).value_or(NAN);
-  } else if (const Json& value = *find_value(key); value.is_number()) {
-    number = value.get<double>();
-  }
-  if (!std::isfinite(number) || number <= 0) refuse(key, "must be a positive number");
-  return number;
-}
-
-std::optional<bool> Settings::boolean(const Name& key) const {
-  if (!has(key)) return {};
-  if (!is_gguf() && find_value(key)->is_boolean()) return find_value(key)->get<bool>();
-  return integer(key) != 0;
-}
-
-std::optional<std::string> Settings::string(const Name& key) const {
-  if (!has(key)) return {};
-  if (is_gguf()) return std::string(checkpoint_->metadata().string(full_key(key)).value_or(""));
-  if (!find_value(key)->is_string()) refuse(key, "must be a string");
-  return find_value(key)->get<std::string>();
-}
-
-bool Settings::lists_layer(const std::string& key) const {
-  const Json* list = find_json(key);
-  if (list == nullptr) return false;
-  if (!list->is_array()) refuse({"", key}, "must be a list");
-  return std::any_of(list->begin(), list->end(), [&](const Json& entry) { return entry == layer_; });
-}
-
-void Settings::refuse(const Name& key, const std::string& problem, ErrorKind kind) const {
-  const auto file = is_gguf() ? checkpoint_->path() : checkpoint_->folder() / "config.json";
-  fail(kind, "{}: {} {}", file.string(), full_key(key), problem);
-}
-
-std::string Settings::full_key(const Name& key) const { return is_gguf() ? architecture_ + "." + key.gguf : key.hf; }
 
 const Json* Settings::find_json(const std::string& key) const {
   for (const Json* section : {layer_config_, text_config_, &checkpoint_->config()}) {
-    if (const Json* value = section != nullptr ? descend(section, key) : nullptr) return value;
+    if (const Json* found = section != nullptr ? descend(section, key) : nullptr) return found;
   }
   return nullptr;
 }
 
-const Json* Settings::find_value(const Name& key) const {
-  const Json* value = find_json(key.hf);
-  return value != nullptr && value->is_array() ? &(*value)[layer_index(key, value->size())] : value;
+Settings::Place Settings::locate(std::string_view name) const {
+  const Setting& row = family_->setting(name);
+  if (is_gguf()) {
+    const std::string key = fmt::format("{}.{}", architecture_, row.gguf);
+    const GgufValue* found = checkpoint_->metadata().find(key);
+    if (found == nullptr || row.gguf.empty() || (sliding_ && row.gguf.starts_with("rope.scaling."))) return {key};
+    return {key, nullptr, found->count, found->is_array};
+  }
+  std::vector<std::string> keys = expand(row.hf);
+  if ((row.flags & kAmongRope) != 0) keys = {rope_section_ + keys[0], keys[0], rope_parameters_ + keys[0]};
+  for (std::string& key : keys) {
+    if (key.starts_with(kRopeScaling)) key.replace(0, kRopeScaling.size(), rope_section_);
+    if (const Json* found = find_json(key))
+      return {key, found, found->is_array() ? std::ssize(*found) : 1, found->is_array()};
+  }
+  return {keys.empty() ? std::string(name) : keys[0]};
 }
 
-size_t Settings::layer_index(const Name& key, size_t entries) const {
-  const auto index = static_cast<size_t>(layer_);
-  if (index >= entries) refuse(key, fmt::format("has {} entries, none for layer {}", entries, layer_));
-  return index;
+SettingValue Settings::value(std::string_view name, int64_t index) const {
+  const Setting& row = family_->setting(name);
+  const Place place = locate(name);
+  if (!place.entries) return row.fallback;
+  if (!place.is_list || (is_gguf() && place.entries == 1)) index = 0;
+  if (index >= *place.entries) refuse(name, fmt::format("has {} entries, none for layer {}", *place.entries, index));
+  SettingValue result;
+  if (const GgufMetadata& metadata = checkpoint_->metadata(); !is_gguf()) {
+    const Json& json = place.is_list ? (*place.json)[index] : *place.json;
+    if (json.is_boolean()) result = json.get<bool>();
+    if (json.is_number()) result = json.get<double>();
+    if (json.is_string()) result = json.get<std::string>();
+    if (is_absent(result)) refuse(name, "must be a number, a string, true or false");
+  } else if (metadata.find(place.key)->type == GgufType::string) {
+    result = std::string(*metadata.string(place.key));
+  } else {
+    result = metadata.reals(place.key)[index];
+  }
+  if (!row.choices.empty() && !is_among(to_text(result), row.choices)) {
+    refuse(name,
+           fmt::format("is '{}', which is not supported; it can be: {}", to_text(result),
+                       fmt::join(expand(row.choices), ", ")),
+           ErrorKind::unsupported);
+  }
+  return result;
+}
+
+int64_t Settings::count(std::string_view name, std::optional<int64_t> fallback) const {
+  const SettingValue found = value(name, layer_);
+  if (is_absent(found) && !fallback) refuse(name, "is missing");
+  const double number = is_absent(found) ? static_cast<double>(*fallback) : number_of(found);
+  if (number != std::floor(number)) refuse(name, "must be a whole number");
+  if (number < 1 || number > kMaxCount) refuse(name, fmt::format("is {}, outside 1 to {}", number, kMaxCount));
+  return static_cast<int64_t>(number);
+}
+
+double Settings::real(std::string_view name, std::optional<double> fallback) const {
+  const SettingValue found = value(name, layer_);
+  if (is_absent(found) && !fallback) refuse(name, "is missing");
+  const double number = is_absent(found) ? *fallback : number_of(found);
+  if (!std::isfinite(number) || number <= 0) refuse(name, "must be a positive number");
+  return number;
+}
+
+int64_t Settings::count_or_zero(std::string_view name) const {
+  const SettingValue found = value(name, layer_);
+  return is_absent(found) || number_of(found) == 0 ? 0 : count(name);
+}
+
+bool Settings::flag(std::string_view name) const {
+  const SettingValue found = value(name, layer_);
+  return std::holds_alternative<bool>(found) ? std::get<bool>(found) : count_or_zero(name) != 0;
+}
+
+std::string Settings::text(std::string_view name) const {
+  const SettingValue found = value(name, layer_);
+  return is_absent(found) ? "" : to_text(found);
+}
+
+std::vector<double> Settings::numbers(std::string_view name) const {
+  if (is_gguf()) return checkpoint_->metadata().reals(locate(name).key);
+  std::vector<double> all(locate(name).entries.value_or(0));
+  for (int64_t i = 0; i < std::ssize(all); ++i) all[i] = number_of(value(name, i));
+  if (!std::ranges::all_of(all, [](double number) { return std::isfinite(number); })) refuse(name, "must hold numbers");
+  return all;
+}
+
+void Settings::refuse(std::string_view name, const std::string& problem, ErrorKind kind) const {
+  const auto file = is_gguf() ? checkpoint_->path() : checkpoint_->folder() / "config.json";
+  fail(kind, "{}: {} {}", file.string(), locate(name).key, problem);
 }
 
 }  // namespace bitmill

@@ -1,60 +1,77 @@
-// A model's hyperparameters, read the same way from GGUF metadata and from config.json.
+// A model's hyperparameters, read through its family's table from GGUF metadata or from config.json.
 #pragma once
 
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "bitmill/error.h"
 #include "io/checkpoint.h"
+#include "models/family.h"
 
 namespace bitmill {
 
-/// What the two kinds of checkpoint call one setting or tensor. Empty where that kind has none.
-struct Name {
-  std::string gguf;  // a setting's key comes after "ARCHITECTURE."
-  std::string hf;    // dots in a setting's key lead into objects
-};
-
-/// A key that is absent or null reads as nothing; one of the wrong type or out of range is a `bad_file` error.
-/// In config.json, the layer's entry in `per_layer_config` comes first, then `text_config`, then the top level.
+/// A key that is absent or null reads as the table's fallback; one of the wrong type or out of range is a `bad_file`
+/// error. In config.json, the layer's entry in `per_layer_config` comes first, then `text_config`, then the top level.
 class Settings {
  public:
+  /// Finds the family, and refuses any setting that is not among its choices. Looks at no tensor.
   explicit Settings(const Checkpoint& checkpoint);
 
+  [[nodiscard]] const Family& family() const { return *family_; }
   [[nodiscard]] bool is_gguf() const { return checkpoint_->kind() == CheckpointKind::gguf; }
   /// `general.architecture` or `model_type`.
   [[nodiscard]] const std::string& architecture() const { return architecture_; }
   /// The same settings, where a key that holds one value for each layer gives this layer's.
   [[nodiscard]] Settings of_layer(int64_t layer) const;
+  /// The same, with the RoPE settings of sliding layers, which GGUF never scales.
+  [[nodiscard]] Settings of_sliding_layers() const;
+  /// Where config.json has the settings of RoPE's scaling, with a dot at the end.
+  [[nodiscard]] const std::string& rope_section() const { return rope_section_; }
 
-  [[nodiscard]] bool has(const Name& key) const;
-  [[nodiscard]] bool is_list(const Name& key) const;
-  [[nodiscard]] std::optional<int64_t> integer(const Name& key) const;
-  /// A positive integer, which must be there unless it has a fallback.
-  [[nodiscard]] int64_t count(const Name& key, std::optional<int64_t> fallback = {}) const;
-  [[nodiscard]] int64_t count_or_zero(const Name& key, int64_t fallback = 0) const;
-  /// A positive, finite number.
-  [[nodiscard]] std::optional<double> real(const Name& key) const;
-  [[nodiscard]] std::optional<bool> boolean(const Name& key) const;
-  [[nodiscard]] std::optional<std::string> string(const Name& key) const;
-  /// Whether a config.json list of layer numbers holds this layer.
-  [[nodiscard]] bool lists_layer(const std::string& key) const;
+  /// Whether the checkpoint itself has it.
+  [[nodiscard]] bool has(std::string_view name) const { return locate(name).entries.has_value(); }
+  [[nodiscard]] bool is_list(std::string_view name) const { return locate(name).is_list; }
+  /// Not positive or absent: an error, unless the table or the caller has a fallback.
+  [[nodiscard]] int64_t count(std::string_view name, std::optional<int64_t> fallback = {}) const;
+  [[nodiscard]] double real(std::string_view name, std::optional<double> fallback = {}) const;
+  /// These read as 0, false or empty if absent.
+  [[nodiscard]] int64_t count_or_zero(std::string_view name) const;
+  [[nodiscard]] bool flag(std::string_view name) const;
+  [[nodiscard]] std::string text(std::string_view name) const;
+  [[nodiscard]] std::vector<double> numbers(std::string_view name) const;
 
   /// Throws "FILE: KEY PROBLEM".
-  [[noreturn]] void refuse(const Name& key, const std::string& problem, ErrorKind kind = ErrorKind::bad_file) const;
+  [[noreturn]] void refuse(std::string_view name, const std::string& problem,
+                           ErrorKind kind = ErrorKind::bad_file) const;
 
  private:
-  [[nodiscard]] std::string full_key(const Name& key) const;
+  struct Place {
+    std::string key;  // where it is, or where it should be
+    const Json* json = nullptr;
+    std::optional<int64_t> entries;  // empty if absent
+    bool is_list = false;
+  };
+
+  [[nodiscard]] const Family& find_family() const;
   [[nodiscard]] const Json* find_json(const std::string& key) const;
-  [[nodiscard]] const Json* find_value(const Name& key) const;
-  [[nodiscard]] size_t layer_index(const Name& key, size_t entries) const;
+  [[nodiscard]] Place locate(std::string_view name) const;
+  /// Of a list, the entry with that index.
+  [[nodiscard]] SettingValue value(std::string_view name, int64_t index) const;
 
   const Checkpoint* checkpoint_;
   std::string architecture_;
+  const Family* family_ = nullptr;
   const Json* text_config_ = nullptr;
   const Json* layer_config_ = nullptr;
+  std::string rope_parameters_ = "rope_parameters.";
+  std::string rope_section_;
   int64_t layer_ = 0;
+  bool sliding_ = false;
 };
+
+/// A single value as messages show it; text is not quoted.
+std::string to_text(const SettingValue& value);
 
 }  // namespace bitmill

@@ -2,7 +2,7 @@
 #include "models/weight_store.h"
 
 #include <algorithm>
-#include <cstring>
+#include <map>
 #include <mutex>
 #include <utility>
 
@@ -33,29 +33,31 @@ OwnedMatrix transpose(const Matrix& source) {
 }
 
 /// The parts have one format.
-OwnedMatrix concatenate(std::span<const Matrix> parts) {
-  OwnedMatrix result{parts[0], nullptr};
-  for (const Matrix& part : parts.subspan(1)) result.matrix.rows += part.rows;
+OwnedMatrix concatenate(std::span<const WeightPart> parts) {
+  OwnedMatrix result{parts[0].matrix, nullptr};
+  for (const WeightPart& part : parts.subspan(1)) result.matrix.rows += part.matrix.rows;
   result.storage = std::make_unique_for_overwrite<std::byte[]>(result.matrix.bytes());
   std::byte* next = result.storage.get();
   for (int s = 0; s < kMaxStreams; ++s) {
     if (result.matrix.row_bytes(s) == 0) continue;
     result.matrix.streams[s] = next;
-    for (const Matrix& part : parts) next = std::copy_n(part.streams[s], part.rows * part.row_bytes(s), next);
+    for (const WeightPart& part : parts) {
+      next = std::copy_n(part.matrix.streams[s], part.matrix.rows * part.matrix.row_bytes(s), next);
+    }
   }
   return result;
 }
 
-std::vector<Matrix> join(std::span<const Matrix> parts, const Checkpoint& checkpoint,
-                         std::vector<OwnedMatrix>& copies) {
-  std::vector<Matrix> joined;
+std::vector<WeightPart> join(std::span<const WeightPart> parts, const Checkpoint& checkpoint,
+                             std::vector<OwnedMatrix>& copies) {
+  std::vector<WeightPart> joined;
   while (!parts.empty()) {
-    const auto unlike = [&](const Matrix& part) {
-      return part.format != parts[0].format || part.scale != parts[0].scale;
+    const auto unlike = [&](const WeightPart& part) {
+      return !part.is_like(parts[0]) || part.matrix.format != parts[0].matrix.format;
     };
-    const auto run = parts.first(std::ranges::find_if(parts, unlike) - parts.begin());
-    joined.push_back(run.size() == 1 ? run[0] : copies.emplace_back(concatenate(run)).matrix);
-    if (run.size() > 1) std::ranges::for_each(run, [&](const Matrix& part) { checkpoint.release(part); });
+    const auto run = parts.first(std::ranges::find_if(parts.subspan(1), unlike) - parts.subspan(1).begin() + 1);
+    joined.push_back({run.size() == 1 ? run[0].matrix : copies.emplace_back(concatenate(run)).matrix, run[0].format});
+    if (run.size() > 1) std::ranges::for_each(run, [&](const WeightPart& part) { checkpoint.release(part.matrix); });
     parts = parts.subspan(run.size());
   }
   return joined;
@@ -63,29 +65,29 @@ std::vector<Matrix> join(std::span<const Matrix> parts, const Checkpoint& checkp
 
 }  // namespace
 
-const Format* loaded_format(const Matrix& matrix, const Format* quantize) {
-  if (quantize == nullptr || !matrix.format->is_dense()) return matrix.format;
-  const Format* fitting = fitting_format(*quantize, matrix.cols);
-  return fitting != nullptr ? fitting : matrix.format;
-}
-
 std::string memory_text(int64_t bytes) {
   const double mebibytes = static_cast<double>(bytes) / (1 << 20);
   return mebibytes < 1024 ? fmt::format("{:.1f} MiB", mebibytes) : fmt::format("{:.2f} GiB", mebibytes / 1024);
 }
 
-WeightId WeightStore::add(std::string name, WeightSource source, const Format* quantize, Arrangement arrangement) {
-  const bool transposed = arrangement == Arrangement::transposed;
+WeightId WeightStore::add(std::string name, int64_t layer, WeightRecipe recipe) {
+  WeightSource loaded{.experts = recipe.experts, .gated = recipe.gated};
   int64_t bytes = 0;
-  for (Matrix part : source.parts) {
-    if (transposed && !part.format->is_dense()) {
+  for (const WeightPart& part : recipe.parts) {
+    if (part.transposed && !part.matrix.format->is_dense()) {
       fail(ErrorKind::unsupported, "{} is both quantized and stored as [inputs, outputs]", name);
     }
-    if (transposed) std::swap(part.rows, part.cols);
-    part.format = loaded_format(part, quantize);
-    bytes += part.bytes();
+    Matrix& matrix = loaded.parts.emplace_back(part.matrix);
+    if (part.transposed) std::swap(matrix.rows, matrix.cols);
+    matrix.format = part.format;
+    bytes += matrix.bytes();
   }
-  entries_.push_back({std::move(name), std::move(source), quantize, arrangement, bytes});
+  try {
+    shape_of(loaded);
+  } catch (const Error& error) {
+    blame(name, error);
+  }
+  entries_.push_back({{std::move(name), layer, loaded.experts, bytes}, std::move(recipe)});
   return {entries_.size() - 1};
 }
 
@@ -98,17 +100,26 @@ VectorId WeightStore::add(std::span<const float> values) {
 
 int64_t WeightStore::bytes() const {
   auto total = static_cast<int64_t>(vectors_.size() * sizeof(float));
-  for (const Entry& entry : entries_) total += entry.bytes;
+  for (const Entry& entry : entries_) total += entry.info.bytes;
   return total;
 }
 
 void WeightStore::load(const Checkpoint& checkpoint, Device& device, const LoadOptions& options) {
-  const int64_t total = bytes();
-  if (const MemoryInfo memory = device.memory(); total > memory.free) {
-    fail(ErrorKind::out_of_memory, "the weights need {}, but {} has {} free of {}; use a smaller model or format",
-         memory_text(total), device.name(), memory_text(memory.free), memory_text(memory.total));
-  }
   const auto vector_bytes = static_cast<int64_t>(vectors_.size() * sizeof(float));
+  std::map<Device*, int64_t> needs{{&device, vector_bytes}};
+  bool nests = false;  // uploading and quantizing each spread over threads of their own
+  for (Entry& entry : entries_) {
+    entry.device = options.placement ? &options.placement(entry.info) : &device;
+    needs[entry.device] += entry.info.bytes;
+    const auto is_encoded = [](const WeightPart& part) { return part.format != part.matrix.format; };
+    nests = nests || entry.device->is_asynchronous() || std::ranges::any_of(entry.recipe.parts, is_encoded);
+  }
+  for (const auto& [place, need] : needs) {
+    if (const MemoryInfo memory = place->memory(); need > memory.free) {
+      fail(ErrorKind::out_of_memory, "the weights need {}, but {} has {} free of {}; use a smaller model or format",
+           memory_text(need), place->name(), memory_text(memory.free), memory_text(memory.total));
+    }
+  }
   device_vectors_ = device.allocate(vector_bytes);
   device.upload(device_vectors_.get(), vectors_.data(), vector_bytes);
 
@@ -116,41 +127,40 @@ void WeightStore::load(const Checkpoint& checkpoint, Device& device, const LoadO
   std::vector<Entry*> order;
   order.reserve(entries_.size());
   for (Entry& entry : entries_) order.push_back(&entry);
-  std::ranges::sort(order, [](const Entry* a, const Entry* b) { return a->bytes > b->bytes; });
+  std::ranges::sort(order, [](const Entry* a, const Entry* b) { return a->info.bytes > b->info.bytes; });
 
   const int threads = options.threads > 0 ? options.threads : usable_cores();
+  const int64_t total = bytes();
   std::mutex mutex;
   int64_t done = vector_bytes;
   const auto load_one = [&](int64_t i) {
-    prepare(*order[i], checkpoint, device, threads);
+    prepare(*order[i], checkpoint, threads);
     const std::scoped_lock lock(mutex);
-    done += order[i]->bytes;
+    done += order[i]->info.bytes;
     if (options.progress) options.progress(done, total);
   };
-  // Uploading and quantizing each spread over threads of their own.
-  const bool nests = device.is_asynchronous() || std::ranges::any_of(entries_, &Entry::quantize);
   checkpoint.reading(
       [&] { parallel_for(std::ssize(order), load_one, nests ? std::min(threads, kUploadsAtOnce) : threads); });
 }
 
-void WeightStore::prepare(Entry& entry, const Checkpoint& checkpoint, Device& device, int threads) try {
-  WeightSource source = std::move(entry.source);
+void WeightStore::prepare(Entry& entry, const Checkpoint& checkpoint, int threads) try {
+  const WeightRecipe recipe = std::move(entry.recipe);
+  WeightSource source{.experts = recipe.experts, .gated = recipe.gated};
   source.consumed = [&checkpoint](const Matrix& matrix) { checkpoint.release(matrix); };
   std::vector<OwnedMatrix> copies;
   const auto replace = [&](Matrix& part, OwnedMatrix copy) {
     checkpoint.release(std::exchange(part, copy.matrix));
     copies.push_back(std::move(copy));
   };
-  if (entry.arrangement == Arrangement::joined) source.parts = join(source.parts, checkpoint, copies);
-  for (Matrix& part : source.parts) {
-    if (entry.arrangement == Arrangement::transposed) replace(part, transpose(part));
-    const Format* format = loaded_format(part, entry.quantize);
-    if (format != part.format) replace(part, quantize(part, *format, threads));
+  for (const WeightPart& part : recipe.joined ? join(recipe.parts, checkpoint, copies) : recipe.parts) {
+    Matrix& matrix = source.parts.emplace_back(part.matrix);
+    if (part.transposed) replace(matrix, transpose(matrix));
+    if (part.format != matrix.format) replace(matrix, quantize(matrix, *part.format, threads));
   }
   source.mapped = copies.empty();
-  entry.weights = device.prepare(source);
+  entry.weights = entry.device->prepare(source);
 } catch (const Error& error) {
-  blame(entry.name, error);
+  blame(entry.info.name, error);
 }
 
 Tensor WeightStore::operator[](VectorId id) const {

@@ -25,26 +25,49 @@ struct VectorId {
   explicit operator bool() const { return size > 0; }
 };
 
+/// A matrix of the checkpoint, and the format in which it reaches the device.
+struct WeightPart {
+  Matrix matrix;
+  const Format* format = nullptr;
+  bool transposed = false;  // `matrix` is [K, N], and is turned at load
+
+  [[nodiscard]] WeightPart rows(int64_t first, int64_t count) const { return {matrix.row_range(first, count), format}; }
+  [[nodiscard]] bool is_like(const WeightPart& other) const {
+    return format == other.format && matrix.scale == other.matrix.scale;
+  }
+};
+
+/// What becomes a `WeightSource`.
+struct WeightRecipe {
+  std::vector<WeightPart> parts;
+  int64_t experts = 1;
+  bool gated = false;
+  bool joined = false;  // neighbours with one format are copied into one matrix
+};
+
+/// What the choice of a weight's device can go by.
+struct WeightInfo {
+  std::string name;    // of its first tensor in the checkpoint
+  int64_t layer = -1;  // -1: in none
+  int64_t experts = 1;
+  int64_t bytes = 0;
+};
+
 struct LoadOptions {
   int threads = 0;                                            // 0: all cores
   std::function<void(int64_t done, int64_t total)> progress;  // bytes; called by one thread at a time; optional
-};
-
-/// What happens to a source's parts at load.
-enum class Arrangement {
-  as_stored,
-  transposed,  // each is [K, N], and is turned
-  joined,      // neighbours with one format are copied into one matrix
+  /// Optional: the device of each weight, in place of the one that `load` is given. An op runs only on the device that
+  /// holds its weights. Vectors are small, and always lie on the given one.
+  std::function<Device&(const WeightInfo&)> placement;
 };
 
 class WeightStore {
  public:
-  /// `name` is for errors. With `quantize`, the float parts become that format, or the nearest that fits their width.
-  WeightId add(std::string name, WeightSource source, const Format* quantize,
-               Arrangement arrangement = Arrangement::as_stored);
+  /// Throws if the parts do not fit together.
+  WeightId add(std::string name, int64_t layer, WeightRecipe recipe);
   VectorId add(std::span<const float> values);
 
-  /// What the weights take on a device, but for the back end's padding.
+  /// What the weights take on their devices, but for the back end's padding.
   [[nodiscard]] int64_t bytes() const;
   /// `checkpoint` is where the listed matrices lie, and must outlive the weights.
   void load(const Checkpoint& checkpoint, Device& device, const LoadOptions& options);
@@ -54,23 +77,18 @@ class WeightStore {
 
  private:
   struct Entry {
-    std::string name;
-    WeightSource source;
-    const Format* quantize = nullptr;
-    Arrangement arrangement = Arrangement::as_stored;
-    int64_t bytes = 0;
+    WeightInfo info;
+    WeightRecipe recipe;
+    Device* device = nullptr;
     std::unique_ptr<Weights> weights;
   };
 
-  static void prepare(Entry& entry, const Checkpoint& checkpoint, Device& device, int threads);
+  static void prepare(Entry& entry, const Checkpoint& checkpoint, int threads);
 
   std::vector<Entry> entries_;
   std::vector<float> vectors_;  // all in one allocation
   Buffer device_vectors_;
 };
-
-/// The format in which `matrix` reaches the device.
-const Format* loaded_format(const Matrix& matrix, const Format* quantize);
 
 /// "4.58 GiB", "512 MiB"
 std::string memory_text(int64_t bytes);

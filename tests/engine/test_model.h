@@ -79,7 +79,7 @@ class TestModel {
       : device_(&device),
         files_(architecture.window),
         checkpoint_(files_.folder()),
-        network_(describe_network(checkpoint_, quantize)) {
+        network_(describe_network(checkpoint_, {{quantize}})) {
     network_.weights.load(checkpoint_, device, {.threads = 1});
     if (!architecture.attends) {
       std::erase_if(network_.blocks, [](const Block& block) { return block.reach != Reach::own_row; });

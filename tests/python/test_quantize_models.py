@@ -148,11 +148,11 @@ def test_mlx(bitmill, source, tmp_path, family):
     ("family", "changes", "setting"),
     [
         ("llama", {"hidden_act": "gelu"}, "hidden_act 'gelu'"),
-        ("mistral", {"sliding_window": 4}, "sliding_window of 4"),
+        ("mistral", {"sliding_window": 4}, "sliding_window '4'"),
         ("mixtral", {"rope_scaling": LINEAR}, "rope_scaling"),
         ("qwen3_moe", {"rope_scaling": YARN}, "rope_scaling"),
         ("gemma3", {"final_logit_softcapping": 1.0}, "final_logit_softcapping"),
-        ("gpt2", {"scale_attn_weights": False}, "attention scale"),
+        ("gpt2", {"scale_attn_weights": False}, "scale_attn_weights"),
     ],
 )
 def test_what_mlx_lm_ignores_gets_a_note(bitmill, source, tmp_path, family, changes, setting):
@@ -236,7 +236,7 @@ def test_a_window_that_gguf_lacks_cuts_the_context(bitmill, source, tmp_path):
 @pytest.mark.parametrize(
     ("family", "changes", "cause"),
     [
-        ("llama", {"model_type": "falcon"}, "'falcon' cannot be converted from safetensors to GGUF; these can: bert, "),
+        ("llama", {"model_type": "falcon"}, "'falcon' is not supported; these are: bert, "),
         ("llama", {"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ("llama", {"rope_traditional": True}, "rope_traditional"),
         ("llama", {"num_key_value_heads": 4}, "has the shape"),
@@ -244,7 +244,7 @@ def test_a_window_that_gguf_lacks_cuts_the_context(bitmill, source, tmp_path):
         ("qwen3", {"rope_scaling": YARN | {"beta_fast": 8}}, "beta_fast"),
         ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob"),
         ("gemma3", {"query_pre_attn_scalar": 50}, "attention scale"),
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "attention scale"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
     ],
 )
 def test_what_gguf_cannot_say_is_refused(bitmill, source, tmp_path, family, changes, cause):

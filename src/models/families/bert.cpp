@@ -1,67 +1,79 @@
 // BERT: an encoder with learned positions, and LayerNorm after attention and after a plain MLP.
-#include "base/error.h"
-#include "models/families.h"
+#include <algorithm>
+
 #include "models/layer_norm_blocks.h"
 
 namespace bitmill {
 namespace {
 
-void refuse_variants(const Settings& settings) {
-  const Name positions{"", "position_embedding_type"};
-  if (const auto kind = settings.string(positions); kind && *kind != "absolute") {
-    settings.refuse(positions, fmt::format("is '{}'; only absolute is supported", *kind), ErrorKind::unsupported);
-  }
-  if (const Name decoder{"", "is_decoder"}; settings.boolean(decoder).value_or(false)) {
-    settings.refuse(decoder, "is set; BERT is supported only as an encoder", ErrorKind::unsupported);
-  }
-}
-
 /// Every token is of type 0.
 VectorId read_token_type(Builder& model) {
-  const Name table{"token_types.weight", "embeddings.token_type_embeddings.weight"};
-  const std::string name = model.full_name(table);
-  const StoredTensor& types = model.checkpoint().tensor(name);
-  if (types.matrix.rows < 1 || types.matrix.cols != model.hidden()) {
-    fail(ErrorKind::bad_file, "{}: the tensor {} has the shape {}, but the model's settings call for rows of {}",
-         model.checkpoint().path().string(), name, types.shape_text(), model.hidden());
-  }
-  model.record(table, types.shape, {types.matrix});
-  std::vector<float> row(model.hidden());
-  decode_row(types.matrix, 0, row);
-  return model.network().weights.add(row);
+  const int64_t types = std::max<int64_t>(model.rows_of("token_types.weight"), 1);
+  model.state("/tokenizer.ggml.token_type_count", types);
+  const std::vector<float> table = model.floats("token_types.weight", {types, model.hidden()});
+  return model.network().weights.add(std::span(table).first(model.hidden()));
 }
 
-AttentionWeights read_attention(Builder& model) {
+void describe(Builder& model) {
   const int64_t hidden = model.hidden();
-  return {.qkv = model.linear({{{"attn_q", "attention.self.query"}, hidden},
-                               {{"attn_k", "attention.self.key"}, hidden},
-                               {{"attn_v", "attention.self.value"}, hidden}},
-                              hidden),
-          .output = model.linear({{{"attn_output", "attention.output.dense"}, hidden}}, hidden)};
+  const int64_t width = model.count("feed_forward_length");
+  const Activation activation = read_activation(model);
+  AttentionConfig config{.heads = read_heads(model), .causal = false};
+  model.state("attention.causal", false);
+
+  model.add(learned_positions(model, read_token_type(model)));
+  model.add(LayerNorm(model, "token_embd_norm").in_place());
+  model.for_each_layer([&](int64_t) {
+    const AttentionWeights weights{
+        .qkv = model.linear({{"attn_q", hidden}, {"attn_k", hidden}, {"attn_v", hidden}}, hidden),
+        .output = model.linear({{"attn_output", hidden}}, hidden)};
+    model.add(residual(attention(model, config, weights)));
+    config.cache = 0;  // no later step reads a layer's keys, so one cache serves all layers
+    model.add(LayerNorm(model, "attn_output_norm").in_place());
+    const Linear up = model.linear({{"ffn_up", width}}, hidden);
+    const Linear down = model.linear({{"ffn_down", hidden}}, width);
+    model.add(residual(plain_mlp(up, activation, down)));
+    model.add(LayerNorm(model, "layer_output_norm").in_place());
+  });
+  model.network().output = Output::embedding;
+  model.network().pooling = read_pooling(model);
 }
 
 }  // namespace
 
-void describe_bert(Builder& model) {
-  const Settings& settings = model.settings();
-  refuse_variants(settings);
-  const int64_t width = settings.count({"feed_forward_length", "intermediate_size"});
-  const double eps = settings.real({"attention.layer_norm_epsilon", "layer_norm_eps"}).value_or(1e-12);
-  const Activation activation = read_activation(settings, "hidden_act", Activation::gelu_erf);
-  AttentionConfig config{.heads = read_heads(model), .causal = false};
-
-  model.add(learned_positions(model, {"position_embd", "embeddings.position_embeddings"}, read_token_type(model)));
-  model.add(LayerNorm(model, {"token_embd_norm", "embeddings.LayerNorm"}, eps).in_place());
-  model.for_each_layer([&](int64_t) {
-    model.add(residual(attention(model, config, read_attention(model))));
-    config.cache = 0;  // no later step reads a layer's keys, so one cache serves all layers
-    model.add(LayerNorm(model, {"attn_output_norm", "attention.output.LayerNorm"}, eps).in_place());
-    const Linear up = model.linear({{{"ffn_up", "intermediate.dense"}, width}}, model.hidden());
-    const Linear down = model.linear({{{"ffn_down", "output.dense"}, model.hidden()}}, width);
-    model.add(residual(plain_mlp(up, activation, down)));
-    model.add(LayerNorm(model, {"layer_output_norm", "output.LayerNorm"}, eps).in_place());
-  });
-  model.network().pooling = read_pooling(model.checkpoint());
+std::vector<Family> bert_families() {
+  return {{
+      .gguf = "bert",
+      .model_types = "bert",
+      .describe = describe,
+      .settings =
+          {
+              {"context_length", "max_position_embeddings", 512},
+              {"activation", "hidden_act", "gelu", kFixedInGguf, kActivations},
+              {"attention.layer_norm_epsilon", "layer_norm_eps", 1e-12},
+              {"attention.causal", ""},
+              {"", "is_decoder", {}, 0, "false"},
+              {"", "position_embedding_type", {}, 0, "absolute"},
+              {"pooling_type", "", 1, 0, "{1,2}"},  // the mean, or the first token
+              {"/tokenizer.ggml.token_type_count", ""},
+          },
+      .tensors =
+          {
+              {"blk", "encoder.layer"},
+              {"token_embd", "embeddings.word_embeddings"},
+              {"token_types", "embeddings.token_type_embeddings"},
+              {"position_embd", "embeddings.position_embeddings"},
+              {"token_embd_norm", "embeddings.LayerNorm"},
+              {"attn_q", "attention.self.query"},
+              {"attn_k", "attention.self.key"},
+              {"attn_v", "attention.self.value"},
+              {"attn_output", "attention.output.dense"},
+              {"attn_output_norm", "attention.output.LayerNorm"},
+              {"ffn_up", "intermediate.dense"},
+              {"ffn_down", "output.dense"},
+              {"layer_output_norm", "output.LayerNorm"},
+          },
+  }};
 }
 
 }  // namespace bitmill

@@ -1,79 +1,79 @@
 // Gemma 3: a norm before and after each branch, and sliding layers between the global ones.
 #include <cmath>
 
-#include "models/families/gemma.h"
+#include "base/error.h"
+#include "models/blocks.h"
 
 namespace bitmill {
-namespace gemma {
-
-void read_ends(Builder& model) {
-  Network& network = model.network();
-  const Name soft_cap{"final_logit_softcapping", "final_logit_softcapping"};
-  network.embedding_scale = std::sqrt(static_cast<float>(model.hidden()));
-  network.logit_cap = static_cast<float>(model.settings().real(soft_cap).value_or(0));
-  read_head(model);
-}
-
-int64_t read_layer_window(const Settings& settings, int64_t layer, int64_t fallback) {
-  const Name pattern{"attention.sliding_window_pattern", "sliding_window_pattern"};
-  const bool slides =
-      settings.is_list(pattern) ? settings.integer(pattern) != 0 : (layer + 1) % settings.count(pattern, 6) != 0;
-  if (!settings.is_gguf()) return read_window(settings, slides, fallback);
-  const Name window{"attention.sliding_window", ""};
-  return slides && settings.integer(window).value_or(0) != 0 ? settings.count(window) : 0;
-}
-
-Rotary read_layer_rotary(Builder& model, const AttentionConfig& config) {
-  return config.window > 0 ? read_rotary(model, config.heads.dim, 1e4, RotaryLayers::sliding)
-                           : read_rotary(model, config.heads.dim, 1e6, RotaryLayers::global);
-}
-
-Block attention_block(Builder& model, const AttentionConfig& config) {
-  const Branch branch = attention(model, config);
-  return PostNorm(model, {"post_attention_norm", "post_attention_layernorm"}).after(branch);
-}
-
-Activation read_activation(const Settings& settings) {
-  return bitmill::read_activation(settings, "hidden_activation", Activation::gelu_tanh);
-}
-
-MlpConfig read_mlp_config(Builder& model) {
-  return {.norm = model.norm({"ffn_norm", "pre_feedforward_layernorm"}, model.hidden()),
-          .width = model.settings().count({"feed_forward_length", "intermediate_size"}),
-          .activation = read_activation(model.settings())};
-}
-
-PostNorm read_mlp_post_norm(Builder& model, float keep) {
-  return {model, {"post_ffw_norm", "post_feedforward_layernorm"}, keep};
-}
-
-}  // namespace gemma
 namespace {
 
+constexpr LayerKinds kLayerKinds{"sliding_attention", "attention.sliding_window_pattern",
+                                 "attention.sliding_window_pattern"};
+
 /// GGUF does not store it. The 27B model, known by its 62 layers, is the only one where it is not the head size.
-double read_query_scalar(Builder& model, const Heads& heads) {
-  if (!model.settings().is_gguf()) return model.settings().real({"", "query_pre_attn_scalar"}).value_or(256);
-  return static_cast<double>(model.layers() == 62 ? model.hidden() / heads.queries : heads.dim);
+float read_scale(Builder& model, const Heads& heads) {
+  const auto in_gguf = static_cast<double>(model.layers() == 62 ? model.hidden() / heads.queries : heads.dim);
+  const double scalar = model.settings().is_gguf() ? in_gguf : model.settings().real("query_pre_attn_scalar");
+  model.state("query_pre_attn_scalar", scalar);
+  if (scalar != in_gguf)
+    model.cannot_write(kGguf, fmt::format("there is no key for an attention scale other than 1/sqrt({})", in_gguf));
+  return static_cast<float>(1 / std::sqrt(scalar));
+}
+
+void describe(Builder& model) {
+  const Settings& settings = model.settings();
+  AttentionConfig config{.heads = read_heads(model), .qk_norm = true};
+  config.scale = read_scale(model, config.heads);
+  std::vector<bool> sliding;
+  model.for_each_layer([&](int64_t layer) {
+    config.window = read_window(settings, kLayerKinds.is_local(settings, layer));
+    sliding.push_back(config.window > 0);
+    config.rotary = read_rotary(model, config.heads.dim, sliding.back());
+    const Branch mix = attention(model, config);
+    model.add(PostNorm(model, "post_attention_norm").after(mix));
+    const Branch mlp = gated_mlp(model, read_mlp_config(model));
+    model.add(PostNorm(model, "post_ffw_norm").after(mlp));
+  });
+  kLayerKinds.state(model, sliding);
+  model.network().embedding_scale = std::sqrt(static_cast<float>(model.hidden()));
+  if (settings.has("final_logit_softcapping"))
+    model.network().logit_cap = static_cast<float>(model.real("final_logit_softcapping"));
+  read_head(model);
 }
 
 }  // namespace
 
-void describe_gemma3(Builder& model) {
-  const Settings& settings = model.settings();
-  if (const Name key{"", "use_bidirectional_attention"}; settings.boolean(key).value_or(false)) {
-    settings.refuse(key, "is set; Gemma is supported only as a decoder", ErrorKind::unsupported);
-  }
-  if (!settings.is_gguf()) model.offset_norms(1);  // conversion to GGUF has added it
-  AttentionConfig config{.heads = read_heads(model, gemma::kDefaultHeads), .qk_norm = true};
-  config.scale = static_cast<float>(1 / std::sqrt(read_query_scalar(model, config.heads)));
-  model.for_each_layer([&](int64_t layer) {
-    config.window = gemma::read_layer_window(settings, layer, 4096);
-    config.rotary = gemma::read_layer_rotary(model, config);
-    model.add(gemma::attention_block(model, config));
-    const Branch mlp = gated_mlp(model, gemma::read_mlp_config(model));
-    model.add(gemma::read_mlp_post_norm(model).after(mlp));
-  });
-  gemma::read_ends(model);
+std::vector<Family> gemma3_families() {
+  return {{
+      .gguf = "gemma3",
+      .model_types = "gemma3{_text,}",
+      .describe = describe,
+      // The configs of multimodal models rely on these fallbacks.
+      .settings =
+          {
+              {"context_length", "max_position_embeddings", 131072},
+              {"activation", "hidden_activation", "gelu_pytorch_tanh", kFixedInGguf, kActivations},
+              {"attention.head_count", "num_attention_heads", 8},
+              {"attention.head_count_kv", "num_key_value_heads", 4},
+              {"attention.key_length", "head_dim", 256},
+              {"", "query_pre_attn_scalar", 256},
+              {"rope.freq_base", "rope_theta", 1e6, kAmongRope},
+              {"attention.sliding_window", "sliding_window", 4096},
+              {"attention.sliding_window_pattern", "sliding_window_pattern", 6},
+              {"", "use_bidirectional_attention", {}, 0, "false"},
+          },
+      .tensors =
+          {
+              {"post_attention_norm", "post_attention_layernorm"},
+              {"ffn_norm", "pre_feedforward_layernorm"},
+              {"post_ffw_norm", "post_feedforward_layernorm"},
+          },
+      .rewrites = {{kHf | kMlx, Change::less_one, "{attn,attn_q,attn_k,post_attention,ffn,post_ffw,output}_norm"}},
+      .mlx = {.model_type = "gemma3_text",
+              .python_class = "Gemma3ForCausalLM",
+              .ignores = "{activation,final_logit_softcapping}",
+              .overflows_f16 = true},
+  }};
 }
 
 }  // namespace bitmill

@@ -5,35 +5,38 @@
 #include <numbers>
 
 #include "base/error.h"
-#include "models/families/gemma.h"
+#include "models/blocks.h"
 
 namespace bitmill {
 namespace {
 
-/// The "unified" models differ only in their defaults.
-bool is_unified(const Settings& settings) { return settings.architecture().starts_with("gemma4_unified"); }
+constexpr LayerKinds kLayerKinds{"sliding_attention", "sliding_window_pattern", "attention.sliding_window_pattern"};
 
-Heads read_layer_heads(Builder& model, bool slides) {
+/// A config gives the heads of global layers in two keys or, from recent versions of transformers, layer by layer.
+Heads read_layer_heads(Builder& model, bool slides, int64_t usual_kv) {
   const Settings& settings = model.settings();
-  if (slides) return read_heads(model, gemma::kDefaultHeads, {"attention.key_length_swa", "head_dim"});
-  // Recent versions of transformers rewrite the two keys below as overrides for each global layer.
-  if (settings.is_gguf() || settings.has({"", "per_layer_config"})) return read_heads(model, gemma::kDefaultHeads);
-  Heads fallback = read_heads(model, gemma::kDefaultHeads);
-  fallback.dim = 512;
-  const bool fewer = settings.boolean({"", "attention_k_eq_v"}).value_or(false);
-  return read_heads(model, fallback, {"", "global_head_dim"},
-                    {"", fewer ? "num_global_key_value_heads" : "num_key_value_heads"});
+  const bool by_layer = settings.is_gguf() || settings.has("per_layer_config");
+  const int64_t dim = read_head_dim(model, slides ? "attention.key_length_swa" : "attention.key_length",
+                                    by_layer ? settings.count("attention.key_length_swa") : 512);
+  const bool own_count = !slides && settings.flag("attention_k_eq_v");
+  int64_t kv = settings.count("num_key_value_heads");
+  if (own_count && !by_layer) kv = settings.count("num_global_key_value_heads", kv);
+  if (!slides) model.state("num_global_key_value_heads", kv);
+  if (!own_count && kv != usual_kv) model.cannot_write(kMlx, "its layers differ in their KV heads");
+  return read_heads(model, dim, kv);
 }
 
-AttentionConfig read_attention(Builder& model, int64_t layer) {
+AttentionConfig read_attention(Builder& model, int64_t layer, int64_t usual_kv) {
   const Settings& settings = model.settings();
-  const int64_t fallback = is_unified(settings) ? 1024 : 512;
-  const int64_t window = layer + 1 == model.layers() ? 0 : gemma::read_layer_window(settings, layer, fallback);
-  AttentionConfig config{
-      .heads = read_layer_heads(model, window > 0), .scale = 1, .window = window, .qk_norm = true, .v_norm = true};
-  config.rotary = gemma::read_layer_rotary(model, config);
-  config.v_is_k = window == 0 && (settings.is_gguf() ? !model.has({"attn_v.weight"}) && !model.has({"attn_qkv.weight"})
-                                                     : settings.boolean({"", "attention_k_eq_v"}).value_or(false));
+  const int64_t window = layer + 1 == model.layers() ? 0 : read_window(settings, kLayerKinds.is_local(settings, layer));
+  AttentionConfig config{.heads = read_layer_heads(model, window > 0, usual_kv),
+                         .scale = 1,
+                         .window = window,
+                         .qk_norm = true,
+                         .v_norm = true};
+  config.rotary = read_rotary(model, config.heads.dim, window > 0);
+  config.v_is_k = window == 0 && (settings.is_gguf() ? !model.has("attn_v.weight") && !model.has("attn_qkv.weight")
+                                                     : settings.flag("attention_k_eq_v"));
   return config;
 }
 
@@ -41,7 +44,9 @@ AttentionConfig read_attention(Builder& model, int64_t layer) {
 class SharedCaches {
  public:
   explicit SharedCaches(Builder& model)
-      : first_reader_(model.layers() - model.settings().count_or_zero(key())), model_(&model) {}
+      : first_reader_(model.layers() - model.settings().count_or_zero(kKey)), model_(&model) {
+    model.state(kKey, model.layers() - first_reader_);
+  }
 
   void assign(int64_t layer, AttentionConfig& config) {
     const std::vector<CacheShape>& caches = model_->network().caches;
@@ -51,14 +56,14 @@ class SharedCaches {
       return;
     }
     if (!last || caches[*last] != CacheShape{config.heads.kv, config.heads.dim, config.window}) {
-      model_->settings().refuse(key(), fmt::format("leaves layer {} with no earlier cache of its kind", layer));
+      model_->settings().refuse(kKey, fmt::format("leaves layer {} with no earlier cache of its kind", layer));
     }
     config.cache = last;
     config.has_kv = false;
   }
 
  private:
-  static Name key() { return {"attention.shared_kv_layers", "num_kv_shared_layers"}; }
+  static constexpr const char* kKey = "attention.shared_kv_layers";
 
   int64_t first_reader_;
   Builder* model_;
@@ -70,11 +75,11 @@ void read_layer_inputs(Builder& model, int64_t width) {
   constexpr float kHalfRoot = std::numbers::sqrt2_v<float> / 2;
   const int64_t all = width * model.layers();
   // Conversion to GGUF cuts the embedding down to the tokenizer's size, but not this table.
-  const Name name{"per_layer_token_embd", "embed_tokens_per_layer"};
-  const int64_t stored_rows = model.checkpoint().tensor(model.full_name(name + ".weight")).matrix.rows;
-  const Linear table = model.linear({{name, std::max(stored_rows, model.network().vocab)}}, all);
-  const Linear project = model.linear({{{"per_layer_model_proj", "per_layer_model_projection"}, all}}, model.hidden());
-  RmsWeight norm = model.norm({"per_layer_proj_norm", "per_layer_projection_norm"}, width, kHalfRoot);
+  const int64_t tokens = std::max(model.rows_of("per_layer_token_embd.weight"), model.network().vocab);
+  model.state("vocab_size_per_layer_input", tokens);
+  const Linear table = model.linear({{"per_layer_token_embd", tokens}}, all);
+  const Linear project = model.linear({{"per_layer_model_proj", all}}, model.hidden());
+  RmsWeight norm = model.norm("per_layer_proj_norm", width, kHalfRoot);
   norm.eps *= static_cast<float>(model.hidden());  // the same as dividing the norm's input by sqrt(hidden)
   const float scale = std::sqrt(static_cast<float>(width)) * kHalfRoot;
 
@@ -95,10 +100,10 @@ void read_layer_inputs(Builder& model, int64_t width) {
 
 /// project(activation(gate(x)) * the layer's input)
 Branch layer_input(Builder& model, int64_t layer, int64_t width) {
-  const Linear gate = model.linear({{{"inp_gate", "per_layer_input_gate"}, width}}, model.hidden());
-  const Linear project = model.linear({{{"proj", "per_layer_projection"}, model.hidden()}}, width);
-  const Activation activation = gemma::read_activation(model.settings());
-  return {[=](Graph& g, const Tensor& x, const Output& out) {
+  const Linear gate = model.linear({{"inp_gate", width}}, model.hidden());
+  const Linear project = model.linear({{"proj", model.hidden()}}, width);
+  const Activation activation = read_activation(model);
+  return {[=](Graph& g, const Tensor& x, const Destination& out) {
     const Tensor inner = g.activation(x.rows, width);
     const Tensor input = g.layer_inputs().col_range(layer * width, width);
     g.add(Matmul{.x = x, .w = g[gate.weight], .y = inner, .bias = g[gate.bias]});
@@ -109,26 +114,18 @@ Branch layer_input(Builder& model, int64_t layer, int64_t width) {
 }
 
 Branch read_experts(Builder& model) {
-  const Settings& settings = model.settings();
-  const MlpConfig mlp{.norm = model.norm({"pre_ffw_norm_2", "pre_feedforward_layernorm_2"}, model.hidden()),
-                      .width = settings.count({"expert_feed_forward_length", "moe_intermediate_size"}),
-                      .activation = gemma::read_activation(settings)};
-  const int64_t experts = settings.count({"expert_count", "num_experts"});
+  const MlpConfig mlp = read_mlp_config(model, "pre_ffw_norm_2", "expert_feed_forward_length");
   const float gain = 1 / std::sqrt(static_cast<float>(model.hidden()));
   return expert_mlp(model, mlp,
-                    {.experts = experts,
-                     .module = "",
-                     .name = "router.proj",
-                     .used_key = "top_k_experts",
-                     .norm = {model.vector({"ffn_gate_inp.scale", "router.scale"}, model.hidden(), gain), mlp.norm.eps},
-                     .expert_scales = model.vector({"ffn_down_exps.scale", "router.per_expert_scale"}, experts)});
+                    {.norm = {model.vector("ffn_gate_inp.scale", model.hidden(), gain), mlp.norm.eps},
+                     .expert_scales = model.vector("ffn_down_exps.scale", model.count("expert_count"))});
 }
 
 /// The dense MLP and the experts run side by side, each with a norm of its own after it.
 Block dense_and_experts(Builder& model, const Branch& dense, const PostNorm& post) {
   const Branch experts = read_experts(model);
-  const RmsWeight dense_norm = model.norm({"post_ffw_norm_1", "post_feedforward_layernorm_1"}, model.hidden());
-  const RmsWeight expert_norm = model.norm({"post_ffw_norm_2", "post_feedforward_layernorm_2"}, model.hidden());
+  const RmsWeight dense_norm = model.norm("post_ffw_norm_1", model.hidden());
+  const RmsWeight expert_norm = model.norm("post_ffw_norm_2", model.hidden());
   return {[=](Graph& g, const Tensor& x) {
     const auto run = [&](const Branch& branch, const RmsWeight& norm) {
       const Tensor y = g.activation(x.rows, x.cols);
@@ -143,45 +140,126 @@ Block dense_and_experts(Builder& model, const Branch& dense, const PostNorm& pos
 
 Block feed_forward(Builder& model, bool shares_cache, float keep) {
   const Settings& settings = model.settings();
-  MlpConfig config = gemma::read_mlp_config(model);
-  if (shares_cache && settings.boolean({"", "use_double_wide_mlp"}).value_or(false)) config.width *= 2;
+  MlpConfig config =
+      read_mlp_config(model, "ffn_norm", settings.is_gguf() ? "feed_forward_length" : "intermediate_size");
+  if (model.flag("use_double_wide_mlp") && shares_cache) config.width *= 2;
+  model.state("feed_forward_length", config.width);
   const Branch dense = gated_mlp(model, config);
-  const PostNorm post = gemma::read_mlp_post_norm(model, keep);
-  const bool has_experts = settings.boolean({"", "enable_moe_block"}).value_or(model.has({"ffn_gate_inp.weight"}));
+  const PostNorm post(model, "post_ffw_norm", keep);
+  const bool has_experts = settings.is_gguf() ? model.has("ffn_gate_inp.weight") : settings.flag("enable_moe_block");
   return has_experts ? dense_and_experts(model, dense, post) : post.after(dense);
 }
 
-void refuse_variants(const Settings& settings) {
-  if (const Name key{"", "use_bidirectional_attention"}; settings.string(key) == "all") {
-    settings.refuse(key, "is 'all'; Gemma is supported only as a decoder", ErrorKind::unsupported);
-  }
-  if (const Name key{"", "rope_parameters.full_attention"}; !settings.is_gguf() && !settings.has(key)) {
+void describe(Builder& model) {
+  const Settings& settings = model.settings();
+  if (const char* key = "rope_parameters.full_attention"; !settings.is_gguf() && !settings.has(key))
     settings.refuse(key, "is missing");
-  }
+  const char* input_key = "embedding_length_per_layer_input";
+  const int64_t input_width = settings.is_gguf() && !settings.has(input_key) ? 0 : settings.count_or_zero(input_key);
+  model.state(input_key, input_width);
+  model.state("vocab_size_per_layer_input", model.network().vocab);
+  if (input_width > 0) read_layer_inputs(model, input_width);
+
+  const int64_t usual_kv = model.count("num_key_value_heads");
+  SharedCaches caches(model);
+  std::vector<bool> sliding;
+  model.for_each_layer([&](int64_t layer) {
+    AttentionConfig config = read_attention(model, layer, usual_kv);
+    sliding.push_back(config.window > 0);
+    caches.assign(layer, config);
+    const Branch mix = attention(model, config);
+    model.add(PostNorm(model, "post_attention_norm").after(mix));
+    // It multiplies the whole stream at the end of the layer, so the layer's last block takes it.
+    const float keep = model.has("layer_output_scale.weight") ? model.floats("layer_output_scale.weight", {1})[0] : 1;
+    model.add(feed_forward(model, !config.has_kv, input_width > 0 ? 1 : keep));
+    if (input_width == 0) return;
+    const Branch input = layer_input(model, layer, input_width);
+    model.add(PostNorm(model, "post_norm", keep).after(input));
+  });
+  kLayerKinds.state(model, sliding);
+  if (model.network().window() == 0) model.cannot_write(kGguf, "it has no sliding layer");
+
+  model.network().embedding_scale = std::sqrt(static_cast<float>(model.hidden()));
+  model.state("final_logit_softcapping", {});  // or mlx-lm would take a cap of its own
+  if (settings.has("final_logit_softcapping"))
+    model.network().logit_cap = static_cast<float>(model.real("final_logit_softcapping"));
+  read_head(model);
 }
 
 }  // namespace
 
-void describe_gemma4(Builder& model) {
-  const Settings& settings = model.settings();
-  refuse_variants(settings);
-  const Name input_key{"embedding_length_per_layer_input", "hidden_size_per_layer_input"};
-  const int64_t input_width = settings.count_or_zero(input_key, settings.is_gguf() || is_unified(settings) ? 0 : 256);
-  if (input_width > 0) read_layer_inputs(model, input_width);
-  SharedCaches caches(model);
-  model.for_each_layer([&](int64_t layer) {
-    AttentionConfig config = read_attention(model, layer);
-    caches.assign(layer, config);
-    model.add(gemma::attention_block(model, config));
-    // It multiplies the whole stream at the end of the layer, so the layer's last block takes it.
-    const Name scalar{"layer_output_scale.weight", "layer_scalar"};
-    const float keep = model.has(scalar) ? model.tensor(scalar, {1}).to_floats()[0] : 1;
-    model.add(feed_forward(model, !config.has_kv, input_width > 0 ? 1 : keep));
-    if (input_width == 0) return;
-    const Branch input = layer_input(model, layer, input_width);
-    model.add(PostNorm(model, {"post_norm", "post_per_layer_input_norm"}, keep).after(input));
-  });
-  gemma::read_ends(model);
+std::vector<Family> gemma4_families() {
+  const Family gemma4{
+      .gguf = "gemma4",
+      .model_types = "gemma4{_text,}",
+      .describe = describe,
+      .settings =
+          {
+              {"context_length", "max_position_embeddings", 131072},
+              {"activation", "hidden_activation", "gelu_pytorch_tanh", kFixedInGguf, kActivations},
+              {"feed_forward_length", "", {}, kByLayer},
+              {"", "intermediate_size"},
+              {"", "use_double_wide_mlp"},
+              {"", "enable_moe_block"},
+              {"expert_used_count", "top_k_experts"},
+              {"attention.head_count", "num_attention_heads", 8, kByLayer},
+              {"attention.head_count_kv", "", {}, kByLayer},
+              {"", "num_key_value_heads", 4},
+              {"", "num_global_key_value_heads"},
+              {"", "attention_k_eq_v"},
+              {"", "per_layer_config"},
+              {"attention.key_length", "global_head_dim"},
+              {"attention.sliding_window", "sliding_window", 512},
+              {"attention.sliding_window_pattern", ""},
+              {"", "sliding_window_pattern", 6},
+              {"attention.key_length_swa", "head_dim", 256},
+              {"attention.value_length_swa", ""},
+              {"attention.shared_kv_layers", "num_kv_shared_layers"},
+              {"embedding_length_per_layer_input", "hidden_size_per_layer_input", 256},
+              {"", "vocab_size_per_layer_input"},
+              {"rope.freq_base", "rope_theta", 1e6, kAmongRope},
+              {"", "rope_parameters.full_attention"},
+              {"", "use_bidirectional_attention", {}, 0, "{vision,false}"},
+          },
+      .tensors =
+          {
+              {"per_layer_token_embd", "embed_tokens_per_layer"},
+              {"per_layer_model_proj", "per_layer_model_projection"},
+              {"per_layer_proj_norm", "per_layer_projection_norm"},
+              {"post_attention_norm", "post_attention_layernorm"},
+              {"ffn_norm", "pre_feedforward_layernorm"},
+              {"post_ffw_norm", "post_feedforward_layernorm"},
+              {"pre_ffw_norm_2", "pre_feedforward_layernorm_2"},
+              {"post_ffw_norm_1", "post_feedforward_layernorm_1"},
+              {"post_ffw_norm_2", "post_feedforward_layernorm_2"},
+              {"ffn_gate_inp", "router.proj"},
+              {"ffn_gate_inp.scale", "router.scale"},
+              {"ffn_down_exps.scale", "router.per_expert_scale"},
+              {"ffn_gate_exps", "experts.switch_glu.gate_proj"},
+              {"ffn_up_exps", "experts.switch_glu.up_proj"},
+              {"ffn_down_exps", "experts.{switch_glu.,}down_proj"},
+              {"ffn_gate_up_exps", "experts.{switch_glu.,}gate_up_proj"},
+              {"ffn_gate.#", "experts.#.gate_proj"},
+              {"ffn_up.#", "experts.#.up_proj"},
+              {"ffn_down.#", "experts.#.down_proj"},
+              {"inp_gate", "per_layer_input_gate"},
+              {"proj", "per_layer_projection"},
+              {"post_norm", "post_per_layer_input_norm"},
+              {"layer_output_scale.weight", "layer_scalar"},
+          },
+      .mlx = {.model_type = "gemma4_text",
+              .python_class = "Gemma4ForCausalLM",
+              .from_gguf = false,
+              .reads_rope_parameters = true,
+              .overflows_f16 = true},
+      .rope_tensor = RopeTensor::always,
+  };
+
+  Family unified = gemma4;  // differs only in its fallbacks
+  unified.model_types = "gemma4_unified{_text,}";
+  unified.settings.push_back({"attention.sliding_window", "sliding_window", 1024});
+  unified.settings.push_back({"embedding_length_per_layer_input", "hidden_size_per_layer_input", 0});
+  return {gemma4, unified};
 }
 
 }  // namespace bitmill

@@ -1,47 +1,69 @@
 // Llama, with Mistral and SmolLM, and Mixtral, which is Mistral with experts in place of each MLP.
-#include "models/families.h"
+#include "models/blocks.h"
 
 namespace bitmill {
 namespace {
 
-AttentionConfig read_llama_attention(Builder& model, double default_rope_base) {
-  AttentionConfig config{.heads = read_heads(model)};
-  config.rotary = read_rotary(model, config.heads.dim, default_rope_base);
-  // Conversion to GGUF interleaves the two halves of each head of Q and K.
-  if (model.settings().is_gguf()) config.rotary.adjacent = true;
-  return config;
+void describe(Builder& model) {
+  const Settings& settings = model.settings();
+  const bool has_experts = settings.family().model_types == "mixtral";
+  const bool slides = settings.architecture() != "llama";
+  const int64_t dim = read_head_dim(model);
+  const Rotary rotary = read_rotary(model, dim);
+  model.for_each_layer([&](int64_t) {
+    // Pruned models vary the counts of heads by layer.
+    const AttentionConfig config{
+        .heads = read_heads(model, dim), .rotary = rotary, .window = read_window(settings, slides)};
+    model.add(residual(attention(model, config)));
+    const MlpConfig mlp = read_mlp_config(model);
+    model.add(residual(has_experts ? expert_mlp(model, mlp) : gated_mlp(model, mlp)));
+  });
+  read_head(model);
+
+  // mlx-lm must be told of biases. It does follow a window whose layers are listed.
+  if (settings.is_gguf()) {
+    model.state("attention_bias", model.has("blk.0.attn_q.bias") || model.has("blk.0.attn_qkv.bias"));
+    model.state("mlp_bias", model.has("blk.0.ffn_up.bias"));
+  }
+  if (settings.has("layer_types") && !has_experts) model.inventory().settings.erase("attention.sliding_window");
 }
 
 }  // namespace
 
-void describe_llama(Builder& model) {
-  const Settings& settings = model.settings();
-  if (settings.integer({"expert_count", ""}).value_or(0) > 0) {  // GGUF files call Mixtral "llama" too
-    describe_mixtral(model);
-    return;
-  }
-  AttentionConfig config = read_llama_attention(model, 1e4);
-  model.for_each_layer([&](int64_t) {
-    config.heads = read_heads(model, {.dim = config.heads.dim}, {});  // pruned models vary the counts by layer
-    config.window = read_window(settings, settings.architecture() == "mistral");
-    model.add(residual(attention(model, config)));
-    model.add(residual(gated_mlp(model, read_mlp_config(model))));
-  });
-  read_head(model);
-}
+std::vector<Family> llama_families() {
+  const Family llama{
+      .gguf = "llama",
+      .model_types = "llama",
+      .describe = describe,
+      .settings = {{"", "attention_bias"}, {"", "mlp_bias"}},
+      .rewrites = {{kGguf, Change::paired_rows, "attn_{q,k}"}},
+      .mlx = {"llama", "LlamaForCausalLM"},
+      .rope_tensor = RopeTensor::if_no_key_fits,
+  };
 
-void describe_mixtral(Builder& model) {
-  const Settings& settings = model.settings();
-  AttentionConfig config = read_llama_attention(model, 1e6);
-  model.for_each_layer([&](int64_t) {
-    config.window = read_window(settings, true);
-    model.add(residual(attention(model, config)));
-    // transformers 5 calls every expert block "mlp".
-    const RouterConfig router{.experts = settings.count({"expert_count", "num_local_experts"}),
-                              .module = model.has({"", "mlp.gate.weight"}) ? "mlp." : "block_sparse_moe."};
-    model.add(residual(expert_mlp(model, read_mlp_config(model), router)));
-  });
-  read_head(model);
+  Family mistral = llama;
+  mistral.model_types = "mistral";
+  mistral.mlx = {"mistral", "MistralForCausalLM", "{activation,attention.sliding_window}"};
+
+  Family mixtral = llama;
+  mixtral.model_types = "mixtral";
+  mixtral.gguf_marker = "expert_count";
+  mixtral.settings.insert(mixtral.settings.end(), {
+                                                      {"expert_count", "num_local_experts"},
+                                                      {"rope.freq_base", "rope_theta", 1e6, kAmongRope},
+                                                  });
+  mixtral.tensors = {
+      {"ffn_gate_inp", "{block_sparse_moe,mlp}.gate"},  // transformers 5 calls every block of experts "mlp"
+      {"ffn_gate_exps", "{block_sparse_moe,mlp}.switch_mlp.gate_proj"},
+      {"ffn_up_exps", "{block_sparse_moe,mlp}.switch_mlp.up_proj"},
+      {"ffn_down_exps", "{block_sparse_moe,mlp}.{switch_mlp,experts}.down_proj"},
+      {"ffn_gate_up_exps", "{block_sparse_moe,mlp}.{switch_mlp,experts}.gate_up_proj"},
+      {"ffn_gate.#", "{block_sparse_moe,mlp}.experts.#.{w1,gate_proj}"},
+      {"ffn_up.#", "{block_sparse_moe,mlp}.experts.#.{w3,up_proj}"},
+      {"ffn_down.#", "{block_sparse_moe,mlp}.experts.#.{w2,down_proj}"},
+  };
+  mixtral.mlx = {"mixtral", "MixtralForCausalLM", "{activation,attention.sliding_window,rope_scaling}"};
+  return {mixtral, llama, mistral};
 }
 
 }  // namespace bitmill

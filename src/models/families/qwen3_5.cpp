@@ -1,73 +1,130 @@
 // Qwen3.5 and Qwen3-Next, its forerunner: Gated DeltaNet in most layers, gated attention in the rest, and either dense
 // MLPs or experts with a shared one.
-#include "base/error.h"
-#include "models/families.h"
+#include <algorithm>
+
+#include "models/blocks.h"
 
 namespace bitmill {
 namespace {
 
-bool is_recurrent(const Settings& settings, int64_t layer) {
-  if (const auto listed = settings.boolean({"attention.recurrent_layers", ""})) return *listed;
-  const Name types{"", "layer_types"};
-  const auto type = settings.string(types);
-  if (!type) return (layer + 1) % settings.count({"full_attention_interval", "full_attention_interval"}, 4) != 0;
-  if (*type != "linear_attention" && *type != "full_attention") {
-    settings.refuse(types, fmt::format("holds '{}', which is not supported", *type), ErrorKind::unsupported);
+constexpr LayerKinds kLayerKinds{"linear_attention", "full_attention_interval", "attention.recurrent_layers"};
+
+Branch feed_forward(Builder& model, int64_t layer) {
+  const bool is_next = model.settings().family().gguf == "qwen3next";
+  if (is_next ? is_dense_layer(model, layer) : model.settings().family().gguf == "qwen35") {
+    return gated_mlp(model, read_mlp_config(model, "post_attention_norm"));
   }
-  return *type == "linear_attention";
+  const bool renormalize = !is_next || model.settings().flag("norm_topk_prob");
+  model.state("norm_topk_prob", renormalize);
+  const MlpConfig mlp = read_mlp_config(model, "post_attention_norm", "expert_feed_forward_length");
+  return expert_mlp(model, mlp,
+                    {.renormalize = renormalize, .shared_width = model.count("expert_shared_feed_forward_length")});
 }
 
-MlpConfig read_mlp(Builder& model, const Name& width_key) {
-  return {.norm = model.norm({"post_attention_norm", "post_attention_layernorm"}, model.hidden()),
-          .width = model.settings().count(width_key),
-          .activation = read_activation(model.settings(), "hidden_act", Activation::silu)};
+/// RoPE's pairs are shared out among time, height and width. Text has the same position on all three.
+void state_sections(Builder& model) {
+  std::vector<int32_t> sections{11, 11, 10, 0};
+  const std::vector<double> listed = model.settings().numbers("rope_scaling.mrope_section");
+  for (size_t i = 0; i < listed.size() && i < 3; ++i)
+    sections[i] = static_cast<int32_t>(std::clamp(listed[i], 0.0, 512.0));
+  model.state("rope.dimension_sections", sections);
 }
 
-Branch dense_mlp(Builder& model) {
-  return gated_mlp(model, read_mlp(model, {"feed_forward_length", "intermediate_size"}));
-}
-
-Branch experts(Builder& model, bool renormalize) {
-  const Settings& settings = model.settings();
-  const Name shared_width{"expert_shared_feed_forward_length", "shared_expert_intermediate_size"};
-  return expert_mlp(model, read_mlp(model, {"expert_feed_forward_length", "moe_intermediate_size"}),
-                    {.experts = settings.count({"expert_count", "num_experts"}),
-                     .renormalize = renormalize,
-                     .shared_width = settings.count(shared_width)});
-}
-
-void describe(Builder& model, bool keys_tiled, const std::function<Branch(int64_t layer)>& feed_forward) {
-  // Conversion to GGUF or MLX has added it.
-  if (!model.settings().is_gguf() && !has_mlx_convolutions(model.checkpoint())) model.offset_norms(1);
-  AttentionConfig config{.heads = read_heads(model, {.dim = 256}), .qk_norm = true, .gated = true};
-  // The pairs are shared out among time, height and width, but text has the same position on all three.
-  config.rotary = read_rotary(model, config.heads.dim, 1e4, RotaryLayers::all, 0.25);
+void describe(Builder& model) {
+  AttentionConfig config{.heads = read_heads(model), .qk_norm = true, .gated = true};
+  config.rotary = read_rotary(model, config.heads.dim);
+  std::vector<bool> recurrent;
   model.for_each_layer([&](int64_t layer) {
-    model.add(
-        residual(is_recurrent(model.settings(), layer) ? delta_net(model, keys_tiled) : attention(model, config)));
-    model.add(residual(feed_forward(layer)));
+    recurrent.push_back(kLayerKinds.is_local(model.settings(), layer));
+    model.add(residual(recurrent.back() ? delta_net(model) : attention(model, config)));
+    model.add(residual(feed_forward(model, layer)));
   });
   read_head(model);
+  kLayerKinds.state(model, recurrent);
+  state_sections(model);
+}
+
+/// The one sign of it: filters that are [channels, taps, 1] and not [channels, 1, taps].
+bool converted_by_mlx(const Checkpoint& checkpoint) {
+  return std::ranges::any_of(checkpoint.tensors(), [](const StoredTensor& tensor) {
+    return tensor.name.ends_with("linear_attn.conv1d.weight") && tensor.matrix.cols == 1;
+  });
 }
 
 }  // namespace
 
-// Conversion to GGUF reorders the value heads of Qwen3.5, but not those of Qwen3-Next.
-void describe_qwen3_5(Builder& model) {
-  describe(model, model.settings().is_gguf(), [&](int64_t) { return dense_mlp(model); });
-}
+std::vector<Family> qwen3_5_families() {
+  const Family next{
+      .gguf = "qwen3next",
+      .model_types = "qwen3_next",
+      .describe = describe,
+      .settings =
+          {
+              {"context_length", "max_position_embeddings", 32768},
+              {"activation", "hidden_act", "silu", kFixedInGguf, "{silu,swish}"},
+              {"", "layer_types", {}, 0, "{full_attention,linear_attention}"},
+              {"attention.key_length", "head_dim", 256},
+              {"", "partial_rotary_factor", 0.25, kAmongRope},
+              {"ssm.conv_kernel", "linear_conv_kernel_dim", 4},
+              {"ssm.state_size", "linear_key_head_dim", 128},
+              {"ssm.group_count", "linear_num_key_heads", 16},
+              {"ssm.time_step_rank", "linear_num_value_heads", 32},
+              {"ssm.inner_size", ""},
+              {"", "linear_value_head_dim", 128},
+              {"full_attention_interval", "full_attention_interval", 4},
+              {"attention.recurrent_layers", ""},
+              {"rope.dimension_sections", ""},
+              {"", "rope_scaling.mrope_section"},
+          },
+      .tensors =
+          {
+              {"attn_qkv", "linear_attn.in_proj_qkv"},
+              {"attn_gate", "linear_attn.in_proj_z"},
+              {"ssm_in", "linear_attn.in_proj_qkvz"},
+              {"ssm_beta", "linear_attn.in_proj_b"},
+              {"ssm_alpha", "linear_attn.in_proj_a"},
+              {"ssm_ba", "linear_attn.in_proj_ba"},
+              {"ssm_conv1d", "linear_attn.conv1d"},
+              {"ssm_a", "linear_attn.A_log"},
+              {"ssm_dt.bias", "linear_attn.dt_bias"},
+              {"ssm_norm", "linear_attn.norm"},
+              {"ssm_out", "linear_attn.out_proj"},
+              {"post_attention_norm", "post_attention_layernorm"},
+              {"ffn_gate_inp_shexp", "mlp.shared_expert_gate"},
+              {"ffn_gate_shexp", "mlp.shared_expert.gate_proj"},
+              {"ffn_up_shexp", "mlp.shared_expert.up_proj"},
+              {"ffn_down_shexp", "mlp.shared_expert.down_proj"},
+              {"output", "/{language_model.,}lm_head"},
+          },
+      .rewrites =
+          {
+              {kHf, Change::less_one, "{attn,attn_q,attn_k,post_attention,output}_norm"},
+              {kHf | kMlx, Change::log_of_negated, "ssm_a"},
+              {kMlx, Change::trailing_axis, "ssm_conv1d"},
+          },
+      .converted_by_mlx = converted_by_mlx,
+      .to_gguf = false,
+  };
 
-void describe_qwen3_5_moe(Builder& model) {
-  describe(model, model.settings().is_gguf(), [&](int64_t) { return experts(model, true); });
-}
+  Family dense = next;
+  dense.gguf = "qwen35";
+  dense.model_types = "qwen3_5{,_text}";
+  dense.rewrites.push_back(
+      {kGguf, Change::dealt_rows, "{attn_qkv,attn_gate,ssm_conv1d,ssm_alpha,ssm_beta,ssm_a,ssm_dt}"});
+  dense.rewrites.push_back({kGguf, Change::dealt_columns, "ssm_out"});
+  dense.mlx = {.model_type = "qwen3_5",
+               .python_class = "Qwen3_5ForCausalLM",
+               .from_gguf = false,
+               .reads_rope_parameters = true,
+               .root = "language_model.model."};
+  dense.to_gguf = true;
 
-void describe_qwen3_next(Builder& model) {
-  const Settings& settings = model.settings();
-  const int64_t sparse_step = settings.count({"", "decoder_sparse_step"}, 1);
-  describe(model, false, [&](int64_t layer) {
-    const bool dense = settings.lists_layer("mlp_only_layers") || (layer + 1) % sparse_step != 0;
-    return dense ? dense_mlp(model) : experts(model, settings.boolean({"", "norm_topk_prob"}).value_or(true));
-  });
+  Family moe = dense;
+  moe.gguf = "qwen35moe";
+  moe.model_types = "qwen3_5_moe{,_text}";
+  moe.mlx.model_type = "qwen3_5_moe";
+  moe.mlx.python_class = "Qwen3_5MoeForCausalLM";
+  return {next, dense, moe};
 }
 
 }  // namespace bitmill

@@ -1,14 +1,15 @@
-#include "convert/mixes.h"
+#include "models/mixes.h"
 
 #include <algorithm>
 #include <charconv>
-#include <tuple>
 #include <utility>
 
+#include "base/error.h"
 #include "base/strings.h"
+#include "models/builder.h"
 #include "quant/encode.h"
 
-namespace bitmill::convert {
+namespace bitmill {
 namespace {
 
 // clang-format off
@@ -40,6 +41,20 @@ constexpr std::pair<std::string_view, Role> kRoles[] = {
     {"attn_v.weight", kValue},    {"attn_qkv.weight", kValue}, {"attn_qkv_gate.weight", kValue},
     {"attn_kv_b.weight", kValue}, {"attn_k.weight", kKey},     {"attn_output.weight", kAttentionOutput},
     {"ffn_down", kDown}};
+
+struct MixedTensor {
+  std::string name;
+  int64_t rows = 0;
+  int64_t cols = 0;
+};
+
+/// What the choices depend on.
+struct MixContext {
+  int64_t layers = 0;
+  int64_t queries_per_kv_head = 0;
+  int64_t experts = 0;
+  std::vector<MixedTensor> tensors;
+};
 
 /// A tensor is number `index` of `count` with its role.
 struct Place {
@@ -101,17 +116,42 @@ constexpr Rule kRules[] = {
 
 bool holds(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
 
-Role role_of(const PlannedTensor& tensor) {
+Role role_of(const MixedTensor& tensor) {
   for (const auto& [part, role] : kRoles) {
     if (holds(tensor.name, part)) return role;
   }
   return kOther;
 }
 
-int64_t layer_of(std::string_view name) {
-  int64_t layer = -1;
-  if (name.starts_with("blk.")) std::from_chars(name.data() + 4, name.data() + name.size(), layer);
-  return layer;
+template <class Count>
+MixContext context_from(const Count& count) {
+  const int64_t queries = count("attention.head_count");
+  const int64_t kv = count("attention.head_count_kv");
+  return {count("block_count"), kv > 0 ? queries / kv : 1, count("expert_count")};
+}
+
+/// A GGUF file may be of any architecture. A folder's tensors get their GGUF names from its family.
+MixContext context_of(const Checkpoint& checkpoint) {
+  if (checkpoint.kind() != CheckpointKind::gguf) {
+    Builder model(checkpoint, {});
+    MixContext context = context_from([&](const char* key) { return model.inventory().count(key); });
+    for (const Inventory::Tensor& tensor : model.inventory().tensors) {
+      const int64_t rows = tensor.parts[0].rows * std::ssize(tensor.parts);
+      context.tensors.push_back({tensor.gguf_name(), rows, tensor.shape.back()});
+    }
+    return context;
+  }
+  const GgufMetadata& metadata = checkpoint.metadata();
+  MixContext context = context_from([&](const char* key) {
+    const auto values =
+        metadata.integers(fmt::format("{}.{}", metadata.string("general.architecture").value_or(""), key));
+    return values.empty() ? 0 : std::clamp<int64_t>(values[0], 0, INT32_MAX);
+  });
+  for (const StoredTensor& tensor : checkpoint.tensors()) {
+    if (tensor.matrix.format != nullptr)
+      context.tensors.push_back({tensor.name, tensor.matrix.rows, tensor.matrix.cols});
+  }
+  return context;
 }
 
 /// For rows that do not hold whole blocks.
@@ -141,15 +181,24 @@ bool stays_float(std::string_view name, int64_t rows) {
          std::ranges::any_of(kAlwaysFloat, [&](std::string_view part) { return holds(name, part); });
 }
 
-void apply_mix(const Mix& mix, const MixContext& context, std::vector<PlannedTensor>& tensors) {
+int64_t layer_of(std::string_view gguf_name) {
+  int64_t layer = -1;
+  if (gguf_name.starts_with("blk.")) std::from_chars(gguf_name.data() + 4, gguf_name.data() + gguf_name.size(), layer);
+  return layer;
+}
+
+MixPlan plan_mix(const Mix& mix, const Checkpoint& checkpoint) {
+  MixContext context = context_of(checkpoint);
+  std::vector<MixedTensor>& tensors = context.tensors;
   std::ranges::sort(tensors, {},
-                    [](const PlannedTensor& t) { return std::pair(layer_of(t.name), std::string_view(t.name)); });
-  const bool tied = std::ranges::count(tensors, "output.weight", &PlannedTensor::name) == 0;
+                    [](const MixedTensor& t) { return std::pair(layer_of(t.name), std::string_view(t.name)); });
+  const bool tied = std::ranges::count(tensors, "output.weight", &MixedTensor::name) == 0;
   const int64_t values = std::ranges::count(tensors, kValue, role_of);
   const Format& main = *find_format(mix.main);
   int64_t earlier_values = 0;
-  for (PlannedTensor& tensor : tensors) {
-    if (!tensor.format->code || stays_float(tensor.name, tensor.rows())) continue;
+  MixPlan plan;
+  for (const MixedTensor& tensor : tensors) {
+    if (stays_float(tensor.name, tensor.rows)) continue;
     const Role role = role_of(tensor);
     // Layers without attention of their own have no V, so V is counted among its like.
     const Place place = role == kValue ? Place{earlier_values++, values, context}
@@ -161,8 +210,9 @@ void apply_mix(const Mix& mix, const MixContext& context, std::vector<PlannedTen
     }
     const bool is_table = tensor.name == "token_embd.weight" || tensor.name == "per_layer_token_embd.weight";
     if (tensor.name == "output.weight" || (tied && is_table)) name = mix.main == "Q8_0" ? "Q8_0" : "Q6_K";
-    tensor.format = main.is_dense() ? &main : fitting(name, tensor.cols());
+    plan[tensor.name] = main.is_dense() ? &main : fitting(name, tensor.cols);
   }
+  return plan;
 }
 
-}  // namespace bitmill::convert
+}  // namespace bitmill

@@ -2,13 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <string_view>
-#include <vector>
 
-#include "convert/pipeline.h"
+#include "io/checkpoint.h"
 
-namespace bitmill::convert {
+namespace bitmill {
 
 struct Mix {
   std::string_view name;
@@ -24,14 +24,12 @@ std::string mix_names();
 /// By a tensor's GGUF name: vectors, routers and other small tensors on which much depends are never quantized.
 bool stays_float(std::string_view name, int64_t rows);
 
-/// What the choices depend on, besides the tensors.
-struct MixContext {
-  int64_t layers = 0;
-  int64_t queries_per_kv_head = 0;
-  int64_t experts = 0;
-};
+/// Of "blk.N.NAME"; else -1.
+int64_t layer_of(std::string_view gguf_name);
 
-/// Sorts the tensors by layer, and changes the format of those that the mix covers.
-void apply_mix(const Mix& mix, const MixContext& context, std::vector<PlannedTensor>& tensors);
+/// The format of each tensor that the mix covers, by its whole name in the checkpoint's GGUF file, be that the
+/// checkpoint itself or what `quantize` makes of it.
+using MixPlan = std::map<std::string, const Format*>;
+MixPlan plan_mix(const Mix& mix, const Checkpoint& checkpoint);
 
-}  // namespace bitmill::convert
+}  // namespace bitmill
