@@ -1,9 +1,6 @@
-// A folder's chat templates and recommended sampling, as GGUF keys.
-#include <algorithm>
-#include <nlohmann/json.hpp>
-
+// A folder's chat templates and generation settings, as GGUF keys.
 #include "convert/outputs.h"
-#include "io/json.h"
+#include "io/generation_config.h"
 #include "text/settings.h"
 
 namespace bitmill::convert {
@@ -15,15 +12,9 @@ void add_chat_settings(const Checkpoint& checkpoint, GgufKeys& keys) {
   }
   if (!others.empty()) keys.set("tokenizer.chat_templates", others);
 
-  const std::filesystem::path path = checkpoint.folder() / "generation_config.json";
-  if (std::error_code ignored; !exists(path, ignored)) return;
-  const Json config = read_json_file(path);
-  for (const SamplingKey& key : kSamplingKeys) {
-    if (!config.contains(key.json) || !config[key.json].is_number()) continue;
-    const double value = std::clamp(config[key.json].get<double>(), -1.0, 1e9);
-    key.whole ? keys.set(key.gguf, static_cast<int32_t>(value)) : keys.set(key.gguf, static_cast<float>(value));
+  for (const GenerationKey& key : generation_gguf_keys(checkpoint)) {
+    std::visit([&](const auto& value) { keys.set(key.first, value); }, key.second);
   }
-  if (config.contains("do_sample") && config["do_sample"] == false) keys.set(kSamplingKeys[0].gguf, 0.0F);
 }
 
 }  // namespace bitmill::convert

@@ -267,19 +267,14 @@ class TokenizerWriter {
     if (!spec_.eos && !spec_.end_tokens.empty()) spec_.eos = spec_.end_tokens[0];
     set_id("bos", spec_.bos.value_or(kNoToken));
     set_id("eos", spec_.eos.value_or(kNoToken));
-    // There are keys for two more end tokens. Readers know some by their text, so those can do without.
-    std::vector<int32_t> ends;
+    // llama.cpp has keys for two more end tokens, and knows some by their text. The generation settings hold them all.
+    std::vector<int32_t> ends = well_known_end_tokens(vocabulary_);
+    const size_t known = ends.size();
     for (const int32_t id : spec_.end_tokens) {
       if (id != spec_.eos && std::ranges::count(ends, id) == 0) ends.push_back(id);
     }
-    std::erase_if(ends, [&](int32_t id) {
-      return vocabulary_.kind(id) >= TokenKind::added && std::ranges::count(kEndTokens, vocabulary_.text(id)) > 0;
-    });
-    for (size_t i = 0; i < ends.size(); ++i) {
-      if (i < 2) set_id(i == 0 ? "eot" : "eom", ends[i]);
-      if (i >= 2)
-        source_.job.note(fmt::format("GGUF has no key left to say that {} ends an answer", vocabulary_.text(ends[i])));
-    }
+    if (ends.size() > known) set_id("eot", ends[known]);
+    if (ends.size() > known + 1) set_id("eom", ends[known + 1]);
   }
 
   const Source& source_;

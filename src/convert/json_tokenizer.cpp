@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "convert/outputs.h"
+#include "io/generation_config.h"
 #include "text/settings.h"
 #include "text/tokenizer/recipes.h"
 #include "text/tokenizer/spec.h"
@@ -157,14 +158,8 @@ TextFiles text_files_of_gguf(const Source& source) {
     if (spec.eos) config["eos_token"] = spec.vocabulary->text(*spec.eos);
     files["tokenizer_config.json"] = config.dump(2) + "\n";
 
-    Json generation = Json::object();
+    Json generation = generation_settings(source.checkpoint);
     if (!spec.end_tokens.empty()) generation["eos_token_id"] = std::set(spec.end_tokens.begin(), spec.end_tokens.end());
-    for (const SamplingKey& key : kSamplingKeys) {
-      const std::optional<double> value = metadata.real(key.gguf);
-      if (!value || !std::isfinite(*value)) continue;
-      generation[key.json] = Json::parse(fmt::format("{:.{}f}", *value, key.whole ? 0 : 6));
-      generation["do_sample"] = generation.value("temperature", 1.0) > 0;
-    }
     files["generation_config.json"] = generation.dump(2) + "\n";
   });
   for (const auto& [name, text] : read_chat_templates(source.checkpoint)) {

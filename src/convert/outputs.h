@@ -34,16 +34,4 @@ std::string mlx_config(const Source& source, const std::vector<PlannedTensor>& t
 /// The tokenizer, chat templates and sampling of a GGUF file, as a Hugging Face folder has them.
 TextFiles text_files_of_gguf(const Source& source);
 
-/// What generation_config.json and GGUF's `general.sampling` call the same thing.
-struct SamplingKey {
-  const char* json;
-  const char* gguf;
-  bool whole = false;
-};
-constexpr SamplingKey kSamplingKeys[] = {{"temperature", "general.sampling.temp"},
-                                         {"top_k", "general.sampling.top_k", true},
-                                         {"top_p", "general.sampling.top_p"},
-                                         {"min_p", "general.sampling.min_p"},
-                                         {"repetition_penalty", "general.sampling.penalty_repeat"}};
-
 }  // namespace bitmill::convert

@@ -3,9 +3,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "io/generation_config.h"
 
 namespace bitmill {
 
@@ -38,26 +38,11 @@ SampleSettings Sampling::at(int64_t position) const {
 }
 
 std::optional<Sampling> recommended_sampling(const Checkpoint& checkpoint) {
-  const bool gguf = checkpoint.kind() == CheckpointKind::gguf;
-  const std::filesystem::path file = checkpoint.folder() / "generation_config.json";
-  std::error_code ignored;
-  const Json config = !gguf && exists(file, ignored) ? read_json_file(file) : Json::object();
-  if (const auto sample = config.find("do_sample"); sample != config.end() && *sample == false) return Sampling{};
-
-  bool any = false;
-  const auto read = [&](const std::string& gguf_key, const char* json_key, double neutral, double most) {
-    std::optional<double> value = checkpoint.metadata().real("general.sampling." + gguf_key);
-    if (const auto found = config.find(json_key); found != config.end() && found->is_number()) {
-      value = found->get<double>();
-    }
-    any |= value.has_value();
-    return value >= 0 ? std::min(*value, most) : neutral;  // some publishers write -1 for "off"
-  };
-  const Sampling stated{.temperature = static_cast<float>(read("temp", "temperature", 1, 1e3)),
-                        .top_k = static_cast<int32_t>(read("top_k", "top_k", 0, INT32_MAX)),
-                        .top_p = static_cast<float>(read("top_p", "top_p", 1, 1)),
-                        .min_p = static_cast<float>(read("min_p", "min_p", 0, 1))};
-  return any ? std::optional(stated) : std::nullopt;
+  const GenerationConfig config = read_generation_config(checkpoint);
+  if (config.do_sample == false) return Sampling{};
+  if (!config.temperature && !config.top_k && !config.top_p && !config.min_p) return std::nullopt;
+  return Sampling{config.temperature.value_or(1), config.top_k.value_or(0), config.top_p.value_or(1),
+                  config.min_p.value_or(0)};
 }
 
 }  // namespace bitmill

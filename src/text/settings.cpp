@@ -5,7 +5,6 @@
 
 #include "base/error.h"
 #include "io/checkpoint.h"
-#include "io/json_number.h"
 #include "text/tokenizer/json_file.h"
 
 namespace bitmill::text {
@@ -25,11 +24,6 @@ NamedTexts read_gguf_tokens(const GgufMetadata& metadata) {
     if (id >= 0 && id < std::ssize(texts)) tokens[role.name] = texts[id];
   }
   return tokens;
-}
-
-void append_end_tokens(const Json& config, std::vector<int64_t>& ids) {
-  if (!config.contains("eos_token_id")) return;
-  for (const Json& id : config["eos_token_id"]) ids.push_back(whole_number(id));  // a number, a list or null
 }
 
 }  // namespace
@@ -89,16 +83,6 @@ NamedTexts read_chat_templates(const Checkpoint& checkpoint) {
     });
   }
   return templates;
-}
-
-std::vector<int64_t> read_end_tokens(const Checkpoint& checkpoint) {
-  std::vector<int64_t> ids;
-  reading_json((checkpoint.folder() / "config.json").string(), [&] {
-    append_end_tokens(checkpoint.config(), ids);
-    append_end_tokens(checkpoint.config().value("text_config", Json()), ids);
-  });
-  with_file(checkpoint, "generation_config.json", [&](const Json& file) { append_end_tokens(file, ids); });
-  return ids;
 }
 
 }  // namespace bitmill::text

@@ -2,11 +2,9 @@
 #pragma once
 
 #include <array>
-#include <cstdint>
 #include <functional>
 #include <map>
 #include <string>
-#include <vector>
 
 namespace bitmill {
 class Checkpoint;
@@ -33,8 +31,5 @@ NamedTexts read_named_tokens(const Checkpoint& checkpoint);
 
 /// Jinja sources by name: "default", and for some models "tool_use".
 NamedTexts read_chat_templates(const Checkpoint& checkpoint);
-
-/// Every `eos_token_id` of a folder's config and generation config.
-std::vector<int64_t> read_end_tokens(const Checkpoint& checkpoint);
 
 }  // namespace bitmill::text

@@ -3,6 +3,8 @@
 
 #include "base/error.h"
 #include "io/checkpoint.h"
+#include "io/generation_config.h"
+#include "text/markers.h"
 #include "text/tokenizer/recipes.h"
 #include "text/tokenizer/spec.h"
 
@@ -71,11 +73,13 @@ class Reader {
     check_count("token_type", std::ssize(types), std::ssize(tokens));
     vocabulary_->reserve(tokens.size());
     for (int32_t i = 0; i < std::ssize(tokens); ++i) vocabulary_->set(i, tokens[i], kind_of(types[i]));
-    for (const std::string_view text : kEndTokens) {
-      const int32_t end = vocabulary_->find(text);
-      if (end == kNoToken || vocabulary_->kind(end) < TokenKind::added) continue;
-      vocabulary_->set_kind(end, TokenKind::control);
-      spec_.end_tokens.push_back(end);
+    spec_.end_tokens = well_known_end_tokens(*vocabulary_);
+    // Converters give some control tokens the type of a word, as they do Gemma 4's `<eos>`.
+    for (const int32_t end : spec_.end_tokens) vocabulary_->set_kind(end, TokenKind::control);
+    for (const std::optional<int32_t> role : {id("bos"), id("eos"), id("eot"), id("eom")}) {
+      const bool mistyped =
+          role && vocabulary_->kind(*role) == TokenKind::normal && is_marker(vocabulary_->text(*role));
+      if (mistyped) vocabulary_->set_kind(*role, TokenKind::control);
     }
     for (int32_t i = 0; i < vocabulary_->size(); ++i) {
       const TokenKind kind = vocabulary_->kind(i);
@@ -160,6 +164,12 @@ class Reader {
 
 }  // namespace
 
-TokenizerSpec read_gguf_tokenizer(const Checkpoint& checkpoint) { return Reader(checkpoint.metadata()).read(); }
+TokenizerSpec read_gguf_tokenizer(const Checkpoint& checkpoint) {
+  TokenizerSpec spec = Reader(checkpoint.metadata()).read();
+  for (const int32_t id : read_generation_config(checkpoint).end_tokens) {
+    if (spec.vocabulary->contains(id)) spec.end_tokens.push_back(id);
+  }
+  return spec;
+}
 
 }  // namespace bitmill

@@ -4,10 +4,12 @@
 
 #include "base/error.h"
 #include "io/checkpoint.h"
+#include "io/generation_config.h"
 #include "io/json_number.h"
 #include "text/settings.h"
 #include "text/tokenizer/json_file.h"
 #include "text/tokenizer/limits.h"
+#include "text/tokenizer/recipes.h"
 #include "text/tokenizer/spec.h"
 
 namespace bitmill {
@@ -172,9 +174,10 @@ class Reader {
       if (id != kNoToken && role == "eos_token") spec_.eos = id;
     }
     if (spec_.eos) spec_.end_tokens.push_back(*spec_.eos);
-    for (const int64_t id : read_end_tokens(checkpoint)) {
-      if (vocabulary_->contains(id)) spec_.end_tokens.push_back(static_cast<int32_t>(id));
+    for (const int32_t id : read_generation_config(checkpoint).end_tokens) {
+      if (vocabulary_->contains(id)) spec_.end_tokens.push_back(id);
     }
+    for (const int32_t id : well_known_end_tokens(*vocabulary_)) spec_.end_tokens.push_back(id);
   }
 
   void read_pre_tokenizer(const std::string& type, const Json& step) {

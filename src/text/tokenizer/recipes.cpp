@@ -70,4 +70,17 @@ Recipe find_recipe(std::string_view name) {
   fail(ErrorKind::unsupported, "the pre-tokenizer \"{}\" (tokenizer.ggml.pre) is not supported", name);
 }
 
+std::vector<int32_t> well_known_end_tokens(const Vocabulary& vocabulary) {
+  std::vector<int32_t> ids;
+  // In Harmony, which has `<|return|>`, `<|end|>` only ends one channel's message.
+  const char* end = vocabulary.find("<|return|>") == kNoToken ? "<|end|>" : "<|return|>";
+  for (const char* name :
+       {"<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<eos>",
+        "<turn|>", "<|tool_response>", end, "<|call|>", "<EOT>", "<end_of_utterance>", "<｜end▁of▁sentence｜>"}) {
+    const int32_t id = vocabulary.find(name);
+    if (id != kNoToken && vocabulary.kind(id) != TokenKind::unused) ids.push_back(id);
+  }
+  return ids;
+}
+
 }  // namespace bitmill::text

@@ -1,10 +1,12 @@
-// What a GGUF file leaves unsaid about its tokenizer, for the reader and for conversion.
+// What a checkpoint leaves unsaid about its tokenizer, for the reader and for conversion.
 #pragma once
 
-#include <array>
+#include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "text/tokenizer/vocabulary.h"
 
 namespace bitmill::text {
 
@@ -21,9 +23,8 @@ std::vector<Recipe> all_recipes();
 /// Throws `unsupported` for an unknown name.
 Recipe find_recipe(std::string_view name);
 
-/// A conversion keeps one end token and loses the others of generation_config.json, so they are known by their text.
-inline constexpr std::array kEndTokens = {"<|endoftext|>", "<|im_end|>", "<|end_of_text|>",
-                                          "<|eot_id|>",    "<|eom_id|>", "<end_of_turn>",
-                                          "<eos>",         "<turn|>",    "<|tool_response>"};
+/// The tokens that end an answer by their name, whatever their type. Checkpoints often list only some of their end
+/// tokens, and GGUF has keys for three. llama.cpp knows all of these names too.
+std::vector<int32_t> well_known_end_tokens(const Vocabulary& vocabulary);
 
 }  // namespace bitmill::text
