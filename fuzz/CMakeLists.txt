@@ -36,7 +36,7 @@ bitmill_precompile(checked_headers <nlohmann/json.hpp>)
 fuzz_library(fuzz_io checked_headers src/io/*.cpp src/base/error.cpp src/base/printable.cpp src/quant/matrix.cpp
   src/quant/format.cpp)
 fuzz_library(fuzz_text checked_headers src/text/tokenizer.cpp src/text/settings.cpp src/text/unicode.cpp
-  src/text/marked_text.cpp src/text/tokenizer/*.cpp src/text/jinja/*.cpp)
+  src/text/marked_text.cpp src/text/markers.cpp src/text/tokenizer/*.cpp src/text/jinja/*.cpp)
 fuzz_library(fuzz_models checked_headers src/models/*.cpp src/models/families/*.cpp)
 fuzz_library(fuzz_plain plain_headers fuzz/harness/*.cpp src/base/*.cpp src/quant/*.cpp src/quant/lanes/*.cpp)
 fuzz_library(fuzz_ops plain_headers src/ops/*.cpp)

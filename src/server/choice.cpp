@@ -28,16 +28,16 @@ void Choice::push(const Drawn& drawn) {
   text = stops_.push(text);
   if (last) text += stops_.finish();
   released_ += unicode::count_characters(text);
-  release_logprobs(last && !stops_.stopped());
+  release_logprobs(last && stops_.matched() == nullptr);
 
   if (options_->chat) {
     parser_.push(text, output_.reply);
   } else {
     output_.reply.content += text;
   }
-  const bool stopped = ends || stops_.stopped() || parser_.ended();
+  const bool stopped = ends || stops_.matched() != nullptr || parser_.ended();
   if (!stopped && !last) return;
-  parser_.finish(output_.reply);
+  parser_.finish(output_.reply, stopped ? TextEnd::ended : TextEnd::cut_off);
   finish_reason_ = !stopped ? "length" : parser_.has_called() ? "tool_calls" : "stop";
 }
 

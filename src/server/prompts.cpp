@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <array>
+#include <nlohmann/json.hpp>
 
 #include "server/json_text.h"
+#include "text/exact_json.h"
 
 namespace bitmill::server {
 namespace {
@@ -51,24 +53,12 @@ std::string message_json(const Field& message, std::string_view source) {
   return "{" + json + "}";
 }
 
-bool allows_type(const Field& schema, std::string_view name) {
-  if (!schema.is_object()) return false;
-  const auto allows = [&](const char* key) {
-    const auto one = [&](const Field& option) { return allows_type(option, name); };
-    return schema[key].is_list() && std::ranges::any_of(schema[key].items(kMaxListItems), one);
-  };
-  return mentions(schema["type"].json(), json_string(name)) || allows("anyOf") || allows("oneOf");
-}
-
 Tool read_tool(const Field& field) {
   field["type"].allow_only({R"("function")"}, "no other tools are built in");
   const Field function = field["function"];
   function["strict"].allow_only({"false"}, kUnconstrained);
-  Tool tool{function["name"].text()};
-  for (const auto& [name, schema] : function["parameters"]["properties"].members()) {
-    if (allows_type(schema, "string")) tool.text_parameters[name] = allows_type(schema, "null");
-  }
-  return tool;
+  return make_tool(function["name"].text(),
+                   parse_exact_json(function["parameters"] ? function["parameters"].json() : "null", "a tool"));
 }
 
 ReplyFormat read_tools(RequestBody& body, const ChatTemplate& chat) {

@@ -56,11 +56,6 @@ void check_size(size_t bytes) {
   if (bytes > kMaxTextBytes) fail(ErrorKind::invalid_argument, "a text of {} bytes is over the limit of 1 GiB", bytes);
 }
 
-/// Some files do not flag their chat markup as special: DeepSeek's `<｜User｜>`, and Gemma 4's `<|tool_call>` in GGUF.
-bool is_chat_markup(std::string_view text) {
-  return text.starts_with("<|") || text.starts_with("<｜") || text.ends_with("|>");
-}
-
 /// Added tokens are cut out of a text twice: before it is normalized, and after.
 struct Finders {
   AddedTokenFinder raw;
@@ -74,7 +69,7 @@ struct Tokenizer::Impl {
     const text::Vocabulary& vocabulary = *spec.vocabulary;
     for (text::AddedToken token : spec.added) {
       add(in_text, token);
-      token.control |= is_chat_markup(vocabulary.text(token.id));
+      token.control |= vocabulary.is_markup(token.id) || token.id == spec.bos || token.id == spec.eos;
       token.normalized &= !token.control;  // marks do not survive normalizing
       add(in_prompt, token);
     }
@@ -146,7 +141,7 @@ std::vector<int32_t> Tokenizer::encode(std::string_view text, EncodeOptions opti
 
 std::vector<int32_t> Tokenizer::encode_prompt(const MarkedText& prompt) const {
   check_size(prompt.size());
-  if (!unicode::is_valid(prompt.str())) fail(ErrorKind::invalid_argument, "the prompt is not valid UTF-8");
+  require_utf8(prompt.str(), "the prompt");
   std::vector<int32_t> ids;
   const auto unmarked = [&](size_t begin, size_t end) { return !prompt.marked(begin, end); };
   impl_->encode(prompt.str(), impl_->in_prompt, unmarked, ids);
@@ -169,8 +164,6 @@ std::optional<int32_t> Tokenizer::bos() const { return impl_->spec.bos; }
 std::optional<int32_t> Tokenizer::eos() const { return impl_->spec.eos; }
 
 std::span<const int32_t> Tokenizer::end_tokens() const { return impl_->spec.end_tokens; }
-
-bool Tokenizer::is_end(int32_t id) const { return std::ranges::binary_search(impl_->spec.end_tokens, id); }
 
 bool Tokenizer::is_control(int32_t id) const {
   return impl_->spec.vocabulary->contains(id) && impl_->spec.vocabulary->kind(id) == TokenKind::control;

@@ -30,7 +30,8 @@ class Tokenizer {
 
   /// Invalid UTF-8 is read as U+FFFD.
   [[nodiscard]] std::vector<int32_t> encode(std::string_view text, EncodeOptions options = {}) const;
-  /// For a rendered chat prompt: finds control tokens only outside the marks, and adds only a BOS that is missing.
+  /// For a rendered chat prompt: finds control tokens and other markers only outside the marks, and adds only a BOS
+  /// that is missing.
   [[nodiscard]] std::vector<int32_t> encode_prompt(const MarkedText& prompt) const;
   /// A whole text, without its control tokens.
   [[nodiscard]] std::string decode(std::span<const int32_t> ids) const;
@@ -39,9 +40,8 @@ class Tokenizer {
   [[nodiscard]] int32_t vocab_size() const;
   [[nodiscard]] std::optional<int32_t> bos() const;
   [[nodiscard]] std::optional<int32_t> eos() const;
-  /// The ids that end an answer, sorted: the union over config, generation config and tokenizer.
+  /// The ids that end an answer, sorted: those that any of the files lists, and those with a well-known name.
   [[nodiscard]] std::span<const int32_t> end_tokens() const;
-  [[nodiscard]] bool is_end(int32_t id) const;
   [[nodiscard]] bool is_control(int32_t id) const;
   /// The bytes that a token stands for, which need not be whole characters. Throws for an id out of range.
   [[nodiscard]] std::string_view piece(int32_t id) const;

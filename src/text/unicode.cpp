@@ -9,33 +9,34 @@
 #include <utility>
 #include <vector>
 
+#include "base/error.h"
+
 namespace bitmill::unicode {
 namespace {
 
-struct Sequence {
-  size_t length;  // of the longest start of a valid character, at least 1
-  bool whole;
-  bool cut_short;
-};
+/// The length of the valid character that `bytes` starts with, or 0.
+size_t valid_length(std::string_view bytes) {
+  if (static_cast<uint8_t>(bytes[0]) < 0x80) return 1;
+  int32_t code = 0;
+  const auto* data = reinterpret_cast<const uint8_t*>(bytes.data());
+  return static_cast<size_t>(std::max<ptrdiff_t>(utf8proc_iterate(data, std::ssize(bytes), &code), 0));
+}
 
-/// Table 3-7 of the Unicode standard: the lead byte narrows the range of the second, which rules out overlong forms,
-/// surrogates and values past U+10FFFF.
-Sequence measure(std::string_view bytes) {
-  const auto lead = static_cast<uint8_t>(bytes[0]);
-  if (lead < 0xC2 || lead > 0xF4) return {1, lead < 0x80, false};
-  uint8_t low = 0x80;
-  uint8_t high = 0xBF;
-  if (lead == 0xE0) low = 0xA0;
-  if (lead == 0xF0) low = 0x90;
-  if (lead == 0xED) high = 0x9F;
-  if (lead == 0xF4) high = 0x8F;
-  const auto length = static_cast<size_t>(std::countl_one(lead));
-  for (size_t i = 1; i < length; ++i, low = 0x80, high = 0xBF) {
-    if (i == bytes.size()) return {i, false, true};
-    const auto byte = static_cast<uint8_t>(bytes[i]);
-    if (byte < low || byte > high) return {i, false, false};
+size_t valid_prefix(std::string_view bytes) {
+  size_t at = 0;
+  for (size_t length = 1; at < bytes.size() && length > 0; at += length) length = valid_length(bytes.substr(at));
+  return at;
+}
+
+/// For bytes that start with no valid character: how many of them are at least the beginning of one. They are if
+/// the lowest or the highest continuation bytes would complete it.
+size_t unfinished_length(std::string_view bytes) {
+  for (size_t length = std::min<size_t>(bytes.size(), 3); length > 0; --length) {
+    for (const char filler : {'\x80', '\xBF'}) {
+      if (valid_length(std::string(bytes.substr(0, length)).append(3, filler)) > 0) return length;
+    }
   }
-  return {length, true, false};
+  return 0;
 }
 
 bool is_ascii(char byte) { return static_cast<uint8_t>(byte) < 0x80; }
@@ -73,32 +74,26 @@ void append(std::string& text, char32_t code) {
     text += static_cast<char>(code);
     return;
   }
-  const int tail = 1 + static_cast<int>(code >= 0x800) + static_cast<int>(code >= 0x10000);
-  text += static_cast<char>(0xFF80U >> tail | code >> (6 * tail));
-  for (int i = tail - 1; i >= 0; --i) text += static_cast<char>(0x80U | (code >> (6 * i) & 0x3FU));
+  std::array<uint8_t, 4> bytes{};
+  text.append(bytes.begin(), bytes.begin() + utf8proc_encode_char(static_cast<int32_t>(code), bytes.data()));
 }
 
 size_t count_characters(std::string_view text) {
   return text.size() - static_cast<size_t>(std::ranges::count_if(text, is_continuation));
 }
 
-bool is_valid(std::string_view bytes) {
-  while (!bytes.empty()) {
-    const Sequence sequence = measure(bytes);
-    if (!sequence.whole) return false;
-    bytes.remove_prefix(sequence.length);
-  }
-  return true;
-}
+bool is_valid(std::string_view bytes) { return valid_prefix(bytes) == bytes.size(); }
 
 size_t append_repaired(std::string& text, std::string_view bytes) {
-  while (!bytes.empty()) {
-    const Sequence sequence = measure(bytes);
-    if (sequence.cut_short) break;
-    text += sequence.whole ? bytes.substr(0, sequence.length) : kReplacement;
-    bytes.remove_prefix(sequence.length);
+  while (true) {
+    const size_t valid = valid_prefix(bytes);
+    text += bytes.substr(0, valid);
+    bytes.remove_prefix(valid);
+    const size_t unfinished = unfinished_length(bytes);
+    if (unfinished == bytes.size()) return unfinished;
+    text += kReplacement;
+    bytes.remove_prefix(std::max<size_t>(unfinished, 1));
   }
-  return bytes.size();
 }
 
 std::string repaired(std::string_view bytes) {
@@ -162,3 +157,10 @@ std::string normalize(std::string_view text, Form form) {
 }
 
 }  // namespace bitmill::unicode
+
+void bitmill::require_utf8(std::string_view text, std::string_view what) {
+  const size_t valid = unicode::valid_prefix(text);
+  if (valid == text.size()) return;
+  fail(ErrorKind::invalid_argument, "{} is not UTF-8 (byte 0x{:02X} in line {}); save it as UTF-8", what,
+       static_cast<uint8_t>(text[valid]), 1 + std::ranges::count(text.substr(0, valid), '\n'));
+}

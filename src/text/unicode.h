@@ -8,6 +8,13 @@
 #include <string>
 #include <string_view>
 
+namespace bitmill {
+
+/// For text that a user gives. Throws `invalid_argument`, naming `what` and the line, unless it is valid UTF-8.
+void require_utf8(std::string_view text, std::string_view what);
+
+}  // namespace bitmill
+
 namespace bitmill::unicode {
 
 constexpr std::string_view kReplacement = "\xEF\xBF\xBD";  // U+FFFD

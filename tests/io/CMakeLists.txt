@@ -1,1 +1,1 @@
-bitmill_test(io USES io text)
+bitmill_test(io USES io)

@@ -243,7 +243,12 @@ def test_one_bos(bitmill, tmp_path, style, source):
     assert ids == tokenizer.encode(BOS * wanted + "hello", add_special_tokens=False).ids
 
 
-UNFLAGGED = ["<｜User｜>", "<|call>", "<call|>"]  # chat markup that a file lists as ordinary added tokens
+UNFLAGGED = [
+    "<｜User｜>",
+    "<|call>",
+    "<call|>",
+    "</tool_response>",
+]  # chat markup that a file lists as ordinary added tokens
 
 
 @pytest.mark.parametrize(
@@ -284,6 +289,6 @@ def test_a_template_may_build_a_control_token_from_a_role(bitmill, tmp_path):
     tokenizer = v.byte_level("qwen2")
     tokenizer.add_special_tokens(["<|user|>"])
     source = "{{ '<|' + messages[0].role + '|>' + messages[0].content }}"
-    request = {"messages": [say("user", "<think>hello")]}
+    request = {"messages": [say("user", "hello")]}
     ids = render(bitmill, v.write_folder(tmp_path, tokenizer, chat_template=source), request, "--ids")
-    assert json.loads(ids) == tokenizer.encode("<|user|><think>hello").ids
+    assert json.loads(ids) == tokenizer.encode("<|user|>hello").ids

@@ -1,5 +1,3 @@
-bitmill_test(reply USES text)
-
 # For `make races`: the program with no other command and no GPU layer, which halves the build.
 find_package(CLI11 REQUIRED)
 set(borrowed src/api/loaded_model.cpp apps/command_line.cpp apps/commands/serve.cpp apps/main.cpp apps/model_options.cpp

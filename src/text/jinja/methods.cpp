@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "text/jinja/needle.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/print.h"
 #include "text/jinja/strings.h"
@@ -49,20 +50,23 @@ Value slice_of(Self self, const Value& start, const Value& end) {
   return get_slice(self, start.present() ? start : Value::none(), end.present() ? end : Value::none(), Value::none());
 }
 
+bool is_affix(Self self, const Value& affix, bool at_end) {
+  return Needle(affix.text()).is_at(self.text(), at_end ? self.str().size() - affix.str().size() : 0);
+}
+
 template <bool kAtEnd>
 Value has_affix(Self self, Args args) {
   const auto [affixes, start, end] = args.bind("affix", "start", "end");
   const Value part = slice_of(self, start, end);
-  return std::ranges::any_of(affixes.is(Type::tuple) ? affixes.items() : Items{affixes}, [&](const Value& affix) {
-    return kAtEnd ? part.str().ends_with(affix.str()) : part.str().starts_with(affix.str());
-  });
+  return std::ranges::any_of(affixes.is(Type::tuple) ? affixes.items() : Items{affixes},
+                             [&](const Value& affix) { return is_affix(part, affix, kAtEnd); });
 }
 
 template <bool kAtEnd>
 Value remove_affix(Self self, Args args) {
-  const std::string affix = args.bind("affix")[0].str();
-  if (kAtEnd) return self.str().ends_with(affix) ? self.text().slice(0, self.str().size() - affix.size()) : self;
-  return self.str().starts_with(affix) ? self.text().slice(affix.size()) : self;
+  const Value affix = args.bind("affix")[0];
+  if (!is_affix(self, affix, kAtEnd)) return self;
+  return kAtEnd ? self.text().slice(0, self.str().size() - affix.str().size()) : self.text().slice(affix.str().size());
 }
 
 template <bool kFromRight, bool kRequired>

@@ -6,6 +6,7 @@
 
 #include "text/jinja/limits.h"
 #include "text/jinja/methods.h"
+#include "text/jinja/needle.h"
 #include "text/jinja/print.h"
 #include "text/jinja/strings.h"
 #include "text/unicode.h"
@@ -80,11 +81,17 @@ Value repeat(const Value& value, Integer times) {
 
 bool indexable(const Value& value) { return value.is(Type::string) || value.is_sequence(); }
 
+/// A message that spells a marker does not equal the template's own.
+bool equal(const Value& a, const Value& b) {
+  if (a != b) return false;
+  return !a.is(Type::string) || (Needle(a.text()).is_at(b.text(), 0) && Needle(b.text()).is_at(a.text(), 0));
+}
+
 bool contains(const Value& container, const Value& part) {
-  if (container.is(Type::string)) return find_text(container.str(), part.str()) != std::string_view::npos;
+  if (container.is(Type::string)) return Needle(part.text()).find_in(container.text()) != std::string_view::npos;
   if (container.is(Type::dict)) return container.find(part) != nullptr;
   const Items items = container.iterate();
-  return std::find(items.begin(), items.end(), part) != items.end();
+  return std::ranges::any_of(items, [&](const Value& item) { return equal(item, part); });
 }
 
 /// The characters [begin, end).
@@ -112,7 +119,7 @@ Value arithmetic(std::string_view op, const Value& a, const Value& b) {
 }
 
 bool relation(std::string_view op, const Value& a, const Value& b) {
-  if (op == "==" || op == "!=") return (a == b) == (op == "==");
+  if (op == "==" || op == "!=") return equal(a, b) == (op == "==");
   if (op.ends_with("in")) return contains(b, a) == (op == "in");
   const std::partial_ordering order = compare(a, b);
   if (order == 0) return op.ends_with('=');

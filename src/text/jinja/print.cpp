@@ -54,7 +54,8 @@ class Printer {
       case Type::none: return out_.append(json ? "null" : "None");
       case Type::boolean: return out_.append(value.truthy() ? (json ? "true" : "True") : (json ? "false" : "False"));
       case Type::integer: return out_.append(fmt::format("{}", value.integer()));
-      case Type::real: return out_.append(spell_real(value.real(), json));
+      case Type::real:
+        return out_.append(value.long_digits().empty() ? spell_real(value.real(), json) : value.long_digits());
       case Type::string: return out_.append(quote(value.str()), value.text().has_marks());
       case Type::list:
       case Type::tuple: return print_list(value, level);

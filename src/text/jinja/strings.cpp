@@ -7,6 +7,7 @@
 #include <unordered_set>
 
 #include "text/jinja/limits.h"
+#include "text/jinja/needle.h"
 #include "text/unicode.h"
 
 namespace bitmill::jinja {
@@ -22,6 +23,17 @@ size_t read_limit(const Value& limit) {
 void add_part(Items& parts, const MarkedText& text, size_t begin, size_t end) {
   check_bytes(parts.size() * sizeof(Value));
   parts.emplace_back(text.slice(begin, end));
+}
+
+Items split_at(const MarkedText& text, const Needle& separator, size_t most) {
+  if (separator.size() == 0) reject("cannot split at an empty separator");
+  Items parts;
+  size_t begin = 0;
+  for (size_t end = 0; parts.size() < most && (end = separator.find_in(text, begin)) != kNotFound;) {
+    add_part(parts, text, std::exchange(begin, end + separator.size()), end);
+  }
+  add_part(parts, text, begin, text.size());
+  return parts;
 }
 
 MarkedText reversed(const MarkedText& text) {
@@ -75,27 +87,23 @@ MarkedText strip(const MarkedText& text, const Value& characters, bool left, boo
 }
 
 Items split(const MarkedText& text, const Value& separator, const Value& limit) {
-  const std::string& source = text.str();
   const size_t most = read_limit(limit);
+  if (separator.present()) return split_at(text, Needle(separator.text()), most);
+  const std::string& source = text.str();
   Items parts;
-  size_t begin = 0;
-  if (!separator.present()) {
-    while ((begin = unicode::skip(source, begin, is_space)) < source.size()) {
-      const size_t end = unicode::skip(source, begin, [&](char32_t c) { return parts.size() == most || !is_space(c); });
-      add_part(parts, text, std::exchange(begin, end), end);
-    }
-    return parts;
+  for (size_t begin = 0; (begin = unicode::skip(source, begin, is_space)) < source.size();) {
+    const size_t end = unicode::skip(source, begin, [&](char32_t c) { return parts.size() == most || !is_space(c); });
+    add_part(parts, text, std::exchange(begin, end), end);
   }
-  if (separator.str().empty()) reject("cannot split at an empty separator");
-  for (size_t end = 0; parts.size() < most && (end = find_text(source, separator.str(), begin)) != kNotFound;) {
-    add_part(parts, text, std::exchange(begin, end + separator.str().size()), end);
-  }
-  add_part(parts, text, begin, source.size());
   return parts;
 }
 
 Items rsplit(const MarkedText& text, const Value& separator, const Value& limit) {
-  Items parts = split(reversed(text), separator.present() ? reversed(separator.text()) : separator, limit);
+  const MarkedText mirror = reversed(text);
+  Items parts =
+      separator.present()
+          ? split_at(mirror, Needle(separator.text()).mirrored(reversed(separator.text()).str()), read_limit(limit))
+          : split(mirror, separator, limit);
   for (Value& part : parts) part = reversed(part.text());
   return {parts.rbegin(), parts.rend()};
 }
@@ -122,10 +130,11 @@ MarkedText join(const MarkedText& separator, const Items& items) {
 }
 
 MarkedText replace(const MarkedText& text, const MarkedText& from, const MarkedText& to, const Value& limit) {
+  const Needle needle(from);
   MarkedText result;
   size_t done = 0;
   size_t at = 0;
-  for (size_t left = read_limit(limit); left > 0 && (at = find_text(text.str(), from.str(), at)) != kNotFound; --left) {
+  for (size_t left = read_limit(limit); left > 0 && (at = needle.find_in(text, at)) != kNotFound; --left) {
     result.append(text, done, at);
     result.append(to);
     check_bytes(result.size());

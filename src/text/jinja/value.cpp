@@ -86,6 +86,24 @@ Value Value::undefined(std::string_view name) {
   return {Type::undefined, 0, std::make_shared<String>(MarkedText(std::string(name.substr(0, 100))))};
 }
 
+Value Value::long_integer(std::string_view digits) {
+  constexpr size_t kDigitsThatFit = 37;
+  const bool negative = digits.starts_with('-');
+  const std::string_view magnitude = digits.substr(negative ? 1 : 0);
+  const auto sum = [&]<class Number>(Number number) {
+    for (const char digit : magnitude) number = number * 10 + (digit - '0');
+    return negative ? -number : number;
+  };
+  if (magnitude.size() <= kDigitsThatFit) return sum(Integer{0});
+  Value value(sum(0.0));
+  value.shared_ = std::make_shared<String>(MarkedText(std::string(digits), /*marked=*/false));
+  return value;
+}
+
+std::string_view Value::long_digits() const {
+  return is(Type::real) && shared_ ? static_cast<const String&>(*shared_).text.str() : std::string_view();
+}
+
 Value Value::list(Items items, Type type) {
   auto list = std::make_shared<List>();
   for (const Value& item : items) list->hold(item);

@@ -72,6 +72,8 @@ class Value {
   /// `name` is what was looked for, for the error that using the value raises.
   static Value undefined(std::string_view name);
   static Value count(size_t value) { return {static_cast<Integer>(value)}; }
+  /// An integer of any length. Past 37 digits it prints exactly, but counts as a float in arithmetic.
+  static Value long_integer(std::string_view digits);
   static Value list(Items items, Type type = Type::list);
   /// Of two equal keys, the first gives the place and the last the value.
   static Value dict(Entries entries);
@@ -87,6 +89,8 @@ class Value {
   [[nodiscard]] bool is_sequence() const { return is(Type::list) || is(Type::tuple); }
   [[nodiscard]] bool is_markup() const { return is(Type::string) && integer_ != 0; }
   [[nodiscard]] std::string_view type_name() const;
+  /// Empty unless it is such a long integer.
+  [[nodiscard]] std::string_view long_digits() const;
 
   // Each throws for a value of another type.
   [[nodiscard]] Integer integer() const;

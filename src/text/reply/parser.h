@@ -6,7 +6,8 @@
 #include <string_view>
 #include <vector>
 
-#include "text/marked_text.h"
+#include "text/reply/format.h"
+#include "text/reply/stop_strings.h"
 #include "text/reply/tool_call.h"
 
 namespace bitmill {
@@ -19,23 +20,8 @@ struct Reply {
   bool operator==(const Reply&) const = default;
 };
 
-struct ReplyFormat {
-  std::string_view reasoning_end;  // if the prompt has opened the reasoning, the marker that will close it
-  CallForm calls = CallForm::none;
-  std::vector<Tool> tools;
-  bool single_call = false;  // the first call ends the reply
-
-  /// Whether the parser must be shown a control token with this text.
-  [[nodiscard]] bool has_marker(std::string_view text) const;
-};
-
-/// For `ReplyFormat::reasoning_end`.
-std::string_view reasoning_end_after(const MarkedText& prompt);
-/// The form that a chat template teaches its model.
-CallForm call_form_of(std::string_view template_source);
-
-/// How the text is split changes nothing. Reasoning counts only at the start, and white space around it and before a
-/// call is dropped. A call is given when it is whole; a malformed one becomes content, markers and all.
+/// How the text is split changes nothing, and the time is linear in its length. White space around reasoning and before
+/// a call is dropped. A call is given when it is whole; one that cannot be read stays in the text, markers and all.
 class ReplyParser {
  public:
   /// The format outlives the parser.
@@ -43,38 +29,95 @@ class ReplyParser {
 
   /// Both append to `reply` what has become certain.
   void push(std::string_view text, Reply& reply);
-  void finish(Reply& reply);
+  void finish(Reply& reply, TextEnd end);
+
+  [[nodiscard]] bool in_reasoning() const { return !reasoning_end_.empty(); }
   [[nodiscard]] bool has_called() const { return called_; }
+  /// The stop string that has ended the answer, or null.
+  [[nodiscard]] const std::string* stopped() const { return stops_.matched(); }
   /// Whether it ignores any further text.
-  [[nodiscard]] bool ended() const { return called_ && format_->single_call; }
+  [[nodiscard]] bool ended() const { return stopped() != nullptr || (called_ && format_->single_call); }
+  /// How many of the bytes pushed are known to lie before any stop string.
+  [[nodiscard]] size_t settled() const { return position() - lead_.size() - withheld_; }
 
  private:
-  enum class State { start, reasoning, content, marked_call, bare_call };
+  enum class Meaning { reasoning, stray, closer, fence, call };
+  struct Marker {
+    std::string_view text;
+    Meaning meaning;
+    bool only_first = false;  // only where no text precedes it in its part of the reply
+    std::string_view close;   // of reasoning
+  };
+  struct Found {
+    size_t offset;         // the text before it is no marker, nor the start of one
+    const Marker* marker;  // the one that stands there, if that is certain
+  };
 
+  /// Text that is given out without the white space at its end.
+  struct Trimmed {
+    void append(std::string_view text, std::string& out);
+    std::string space;     // held back until more text comes
+    bool started = false;  // until then white space is dropped
+  };
+
+  void list_markers();
   void advance(Reply& reply);
-  // Each returns whether it has moved on to another part of the reply.
-  bool read_start();
+  // Each returns whether it has moved on.
   bool read_reasoning(Reply& reply);
-  bool read_content(Reply& reply);
-  bool read_marked_call(Reply& reply);
-  bool read_bare_call(Reply& reply);
+  bool read_draft(Reply& reply);
+  bool read_answer(Reply& reply);
+  bool read_answer_call(std::string_view opening, Reply& reply);
 
-  void begin_answer();
-  void drop_leading_space();
-  [[nodiscard]] size_t settled_before(std::string_view marker) const;
-  void give(size_t length, std::string& text);
-  bool give_call(size_t begin, size_t end, size_t length, Reply& reply);
+  void begin_reasoning(std::string_view close);
+  void end_reasoning();
+  bool reasoning_ends_ahead();
+  bool worth_reading();
+  [[nodiscard]] bool may_reread(size_t reread) const;
+  [[nodiscard]] Found find_marker(const std::vector<Marker>& markers, bool first) const;
+
+  [[nodiscard]] size_t position() const { return dropped_ + read_; }
+  [[nodiscard]] std::string_view unread() const { return std::string_view(held_).substr(read_); }
+  std::string_view consume(size_t length);
+  void give_answer(size_t length, Reply& reply);
+  void release_withheld(Reply& reply);
+  void give_content(std::string_view text, Reply& reply);
+  void give_calls(std::vector<ToolCall> calls, Reply& reply);
 
   const ReplyFormat* format_;
-  State state_;
-  std::string_view reasoning_end_;
+  std::vector<Marker> in_answer_;
+  std::vector<Marker> in_reasoning_;
+
   std::string held_;
-  size_t body_ = 0;      // where a marked call's body starts in `held_`
-  size_t searched_ = 0;  // the call does not end before this
-  bool trimming_;        // white space that comes next is dropped
+  size_t read_ = 0;     // of `held_`
+  size_t dropped_ = 0;  // the bytes that came before `held_`
+  size_t pushed_ = 0;   // the size of the last piece
+  TextEnd end_ = TextEnd::not_yet;
+
+  // The reasoning.
+  std::string_view reasoning_end_;  // empty in the answer
+  Trimmed reasoning_;
+  size_t searched_ = 0;            // `reasoning_end_` does not start before this position
+  std::vector<ToolCall> drafted_;  // the last calls within it
+  size_t draft_end_ = 0;           // their end
+
+  // The answer.
+  bool first_;        // nothing but white space has come since the start, the reasoning or a call
+  std::string lead_;  // that white space
+  StopStrings stops_;
+  size_t withheld_ = 0;  // by `stops_`
+  Trimmed content_;
+  bool reasoned_ = false;
   bool answered_ = false;
   bool called_ = false;
-  bool finishing_ = false;
+  bool after_call_ = false;  // with no malformed one since, so a closing marker is one too many
+  bool in_block_ = false;
+  bool in_fence_ = false;
+
+  // What keeps the time linear.
+  size_t next_attempt_ = 0;  // the size at which an unfinished call is read again
+  size_t closers_tried_ = 0;
+  size_t reread_in_reasoning_ = 0;  // bytes that readers have gone over in vain
+  size_t reread_in_answer_ = 0;
 };
 
 }  // namespace bitmill

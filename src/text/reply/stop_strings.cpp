@@ -13,17 +13,19 @@ size_t partial_match(std::string_view text, std::string_view word) {
 }
 
 std::string StopStrings::push(std::string_view piece) {
-  if (stopped_) return {};
+  if (matched_ != nullptr) return {};
   held_ += piece;
   std::pair first(std::string::npos, std::string::npos);  // its end, then its start
   size_t kept = 0;
   for (const std::string& stop : stops_) {
-    if (const size_t at = held_.find(stop); at != std::string::npos) first = std::min(first, {at + stop.size(), at});
+    if (const size_t at = held_.find(stop); at != std::string::npos && std::pair(at + stop.size(), at) < first) {
+      first = {at + stop.size(), at};
+      matched_ = &stop;
+    }
     kept = std::max(kept, partial_match(held_, stop));
   }
-  stopped_ = first.second != std::string::npos;
-  std::string text = held_.substr(0, stopped_ ? first.second : held_.size() - kept);
-  held_.erase(0, stopped_ ? held_.size() : text.size());
+  std::string text = held_.substr(0, matched_ != nullptr ? first.second : held_.size() - kept);
+  held_.erase(0, matched_ != nullptr ? held_.size() : text.size());
   return text;
 }
 

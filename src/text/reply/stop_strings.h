@@ -22,12 +22,13 @@ class StopStrings {
   std::string push(std::string_view piece);
   /// What was held back because it might have begun one.
   std::string finish();
-  [[nodiscard]] bool stopped() const { return stopped_; }
+  /// The string that has ended the text, or null.
+  [[nodiscard]] const std::string* matched() const { return matched_; }
 
  private:
   std::span<const std::string> stops_;
   std::string held_;
-  bool stopped_ = false;
+  const std::string* matched_ = nullptr;
 };
 
 }  // namespace bitmill

@@ -1,178 +1,180 @@
-// A reader for each form. They throw at the first thing that is out of place.
 #include "text/reply/tool_call.h"
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "base/error.h"
 #include "base/strings.h"
-#include "io/json.h"
-#include "io/limits.h"
+#include "text/exact_json.h"
+#include "text/reply/literal.h"
+#include "text/reply/schema.h"
+#include "text/reply/xml_call.h"
 
-namespace bitmill {
+namespace bitmill::reply {
 namespace {
 
-constexpr size_t kNowhere = std::string_view::npos;
-constexpr std::string_view kParameterOpen = "<parameter=";
-constexpr std::string_view kParameterClose = "</parameter>";
+constexpr std::string_view kEndsName = " \t\r\n{}[]()<>\"'";
 
-void insist(bool holds) {
-  if (!holds) fail(ErrorKind::invalid_argument, "the tool call is malformed");
-}
-
-class Cursor {
+class CallReader {
  public:
-  explicit Cursor(std::string_view text) : rest_(text) {}
+  CallReader(Cursor& cursor, const ReplyFormat& format)
+      : cursor_(cursor),
+        format_(format),
+        markers_(call_markers(format.calls)),
+        notation_{.gemma = format.calls == CallForm::gemma4, .closer = markers_.close} {}
 
-  /// Steps over white space, and then over `word` if that comes next.
-  bool take(std::string_view word) {
-    rest_.remove_prefix(std::min(rest_.find_first_not_of(" \t\r\n"), rest_.size()));
-    if (!rest_.starts_with(word)) return false;
-    rest_.remove_prefix(word.size());
-    return true;
+  CallReading read(Setting setting) && {
+    bool opened = setting == Setting::block;
+    while (cursor_.take(markers_.open)) opened = true;
+    const bool fenced = opened && (cursor_.take("```json") || cursor_.take("```xml") || cursor_.take("```"));
+    // Llama's tag also starts the code for its built-in interpreter.
+    any_name_ = opened && format_.calls != CallForm::llama3;
+    const bool is_json = cursor_.sees("{") || cursor_.sees("[");
+    if (is_json) {
+      read_json();
+    } else if (cursor_.take(kFunctionOpen)) {
+      read_xml();
+    } else {
+      read_named();
+    }
+    if (fenced) cursor_.take("```");
+    const bool closed = read_ending();
+    const bool is_example = setting == Setting::fence || (setting == Setting::prose && is_json);
+    cursor_.insist(opened || closed || !is_example);
+    if (!cursor_.ok()) return {};
+    return {std::move(calls_), opened && !closed};
   }
-  /// The text before `word`, which it steps over too.
-  std::string_view until(std::string_view word) { return advance(rest_.find(word), word.size()); }
-  std::string_view before_any(std::string_view characters) { return advance(rest_.find_first_of(characters), 0); }
-  [[nodiscard]] bool at_end() const { return trimmed(rest_).empty(); }
 
  private:
-  std::string_view advance(size_t length, size_t skipped) {
-    insist(length != kNowhere);
-    return std::exchange(rest_, rest_.substr(length + skipped)).substr(0, length);
-  }
-
-  std::string_view rest_;
-};
-
-/// JSON, or the Python that templates print for earlier calls and models imitate. Anything else is text.
-OrderedJson literal(std::string_view text) {
-  const std::string_view word = trimmed(text);
-  if (word == "True" || word == "False") return word == "True";
-  if (word == "None") return nullptr;
-  return OrderedJson::accept(word) ? parse_ordered_json(word, "an argument") : OrderedJson(text);
-}
-
-ToolCall make_call(std::string_view name, const OrderedJson& arguments) {
-  insist(!trimmed(name).empty() && arguments.is_object());
-  return {std::string(trimmed(name)), arguments.dump()};
-}
-
-ToolCall read_json_call(std::string_view body) {
-  const OrderedJson call = parse_ordered_json(body, "the call");
-  insist(call.contains("name") && call["name"].is_string());
-  const auto& name = call["name"].get_ref<const std::string&>();
-  const auto given = call.find(call.contains("arguments") ? "arguments" : "parameters");
-  if (given == call.end()) {
-    insist(call.size() == 1 + call.count("type"));  // or the arguments are somewhere else, and would be lost
-    return {name, "{}"};
-  }
-  return make_call(name, given->is_string() ? literal(given->get_ref<const std::string&>()) : *given);
-}
-
-OrderedJson xml_value(std::string_view text, std::string_view parameter, const Tool* tool) {
-  if (text.starts_with('\n')) text.remove_prefix(1);
-  if (text.ends_with('\n')) text.remove_suffix(1);
-  if (tool == nullptr) return literal(text);
-  const auto found = tool->text_parameters.find(parameter);
-  const bool is_text = found != tool->text_parameters.end() && !(found->second && (text == "null" || text == "None"));
-  return is_text ? OrderedJson(text) : literal(text);
-}
-
-ToolCall read_xml_call(std::string_view body, std::span<const Tool> tools) {
-  Cursor cursor(body);
-  insist(cursor.take("<function="));
-  const std::string_view name = trimmed(cursor.until(">"));
-  const auto tool = std::ranges::find(tools, name, &Tool::name);
-  OrderedJson arguments = OrderedJson::object();
-  while (cursor.take(kParameterOpen)) {
-    const std::string key(trimmed(cursor.until(">")));
-    arguments[key] = xml_value(cursor.until(kParameterClose), key, tool == tools.end() ? nullptr : &*tool);
-  }
-  insist(cursor.take("</function>") && cursor.at_end());
-  return make_call(name, arguments);
-}
-
-OrderedJson gemma_value(Cursor& cursor, int depth) {
-  insist(depth < limits::kJsonDepth);
-  if (cursor.take(kGemmaQuote)) return cursor.until(kGemmaQuote);
-  const bool is_object = cursor.take("{");
-  if (!is_object && !cursor.take("[")) return literal(trimmed(cursor.before_any(",]}")));
-  OrderedJson value = is_object ? OrderedJson::object() : OrderedJson::array();
-  for (bool more = true; !cursor.take(is_object ? "}" : "]"); more = cursor.take(",")) {
-    insist(more);
-    if (!is_object) {
-      value.push_back(gemma_value(cursor, depth + 1));
-      continue;
+  /// Models that were taught namespaces write `functions.f` or `default_api:f`.
+  const Tool* find_tool(std::string_view name) {
+    for (const std::string_view spelling : {name, name.substr(name.find_last_of(".:") + 1)}) {
+      const auto tool = std::ranges::find(format_.tools, spelling, &Tool::name);
+      if (tool != format_.tools.end()) return &*tool;
     }
-    const std::string key(cursor.take(kGemmaQuote) ? cursor.until(kGemmaQuote) : trimmed(cursor.before_any(":")));
-    insist(cursor.take(":"));
-    value[key] = gemma_value(cursor, depth + 1);
+    cursor_.insist(any_name_ && !name.empty());
+    return nullptr;
   }
-  return value;
-}
 
-ToolCall read_gemma_call(std::string_view body) {
-  Cursor cursor(body);
-  insist(cursor.take("call:"));
-  const std::string_view name = cursor.before_any("{");
-  const OrderedJson arguments = gemma_value(cursor, 0);
-  insist(cursor.at_end());
-  return make_call(name, arguments);
-}
+  void add(const Tool* tool, std::string_view name, const OrderedJson& arguments) {
+    cursor_.insist(arguments.is_object());
+    if (cursor_.ok()) calls_.push_back({tool != nullptr ? tool->name : std::string(name), json_text(arguments)});
+  }
 
-/// Where the JSON string that opens at `quote` closes: the text's size or more if it does not.
-size_t closing_quote(std::string_view text, size_t quote) {
-  size_t at = quote + 1;
-  while (at < text.size() && text[at] != '"') at += text[at] == '\\' ? 2 : 1;
-  return at;
-}
+  void add_conformed(const Tool* tool, std::string_view name, OrderedJson arguments) {
+    if (!cursor_.ok()) return;
+    if (arguments.is_string()) {  // encoded twice, as the OpenAI API has it
+      const std::string text(trimmed(arguments.get_ref<const std::string&>()));
+      arguments = parse_literal(text.empty() ? "{}" : text).value_or(false);
+    }
+    if (arguments.is_null()) arguments = OrderedJson::object();
+    Schema(tool).conform(arguments);
+    add(tool, name, arguments);
+  }
 
-bool is_json(std::string_view body) { return trimmed(body).starts_with('{'); }
+  void read_json() {
+    // Some templates show the call in doubled braces.
+    if (cursor_.sees("{{")) cursor_.take("{");
+    OrderedJson value = read_literal(cursor_, notation_);
+    if (!value.is_array()) return read_envelope(value);
+    cursor_.insist(!value.empty());
+    for (OrderedJson& item : value) read_envelope(item);
+  }
+
+  void read_envelope(OrderedJson& call) {
+    if (call.contains("function") && call["function"].is_object()) return read_envelope(call["function"]);
+    const char* name_key = call.contains("name") ? "name" : "function";
+    cursor_.insist(call.contains(name_key) && call[name_key].is_string());
+    if (!cursor_.ok()) return;
+    const std::string name(trimmed(call[name_key].get_ref<const std::string&>()));
+    const Tool* tool = find_tool(name);
+    const Schema schema(tool);
+
+    std::optional<OrderedJson> arguments;
+    std::vector<std::pair<std::string, OrderedJson>> beside;  // arguments that stand next to the name
+    bool has_others = false;
+    for (auto& [key, value] : call.get_ref<OrderedJson::object_t&>()) {
+      const bool declared = schema.has_property(key);
+      if (key == name_key || (key == "type" && value == "function")) continue;
+      if (!arguments && (key == "arguments" || key == "parameters" || (key == "args" && !declared))) {
+        arguments = std::move(value);
+      } else if (declared) {
+        beside.emplace_back(key, std::move(value));
+      } else {
+        has_others |= key != "id" && key != "type";
+      }
+    }
+    if (!arguments) {
+      cursor_.insist(!has_others);  // they would be lost
+      arguments = make_object(std::move(beside));
+    } else if (arguments->is_object()) {  // its brace was closed too early
+      for (auto& [key, value] : beside) {
+        if (key != "id") arguments->emplace(key, std::move(value));
+      }
+    }
+    add_conformed(tool, name, *std::move(arguments));
+  }
+
+  void read_xml() {
+    const std::string name = read_tag_name(cursor_);
+    const Tool* tool = find_tool(name);
+    if (cursor_.sees("{")) {  // as Llama 3.1 is taught by some prompts
+      add_conformed(tool, name, read_literal(cursor_, {.closer = kFunctionClose}));
+    } else {
+      add(tool, name, read_xml_arguments(cursor_, Schema(tool)));
+    }
+    cursor_.insist(cursor_.take(kFunctionClose) || (!markers_.close.empty() && cursor_.sees(markers_.close)) ||
+                   cursor_.sees(markers_.open) || cursor_.sees(kFunctionOpen) ||
+                   (any_name_ && cursor_.at_end_of_turn()));
+  }
+
+  /// A name and then an object, as Gemma and Mistral write it.
+  void read_named() {
+    if (notation_.gemma && !cursor_.take("call:") && !cursor_.take("call ")) cursor_.take(":");
+    cursor_.skip(kSpace);
+    const std::string_view name = cursor_.skip_to_any(kEndsName);
+    const Tool* tool = find_tool(name);
+    if (cursor_.take(kMistralCallId)) cursor_.skip_to_any(kEndsName);
+    cursor_.take(kMistralArguments);
+    if (tool != nullptr && !markers_.close.empty() && cursor_.sees(markers_.close)) {
+      return add(tool, name, OrderedJson::object());
+    }
+    cursor_.insist(cursor_.sees("{"));
+    add_conformed(tool, name, read_literal(cursor_, notation_));
+  }
+
+  /// Steps over brackets too many, what separates two calls, and the closing marker. Returns whether that was there.
+  bool read_ending() {
+    while (cursor_.take("}") || cursor_.take("]")) {
+    }
+    if (!cursor_.take(",")) cursor_.take(";");
+    cursor_.insist(!cursor_.sees("\""));  // a further member: the object was closed too early, and it would be lost
+    return !markers_.close.empty() && cursor_.take(markers_.close);
+  }
+
+  Cursor& cursor_;
+  const ReplyFormat& format_;
+  Markers markers_;
+  Notation notation_;
+  bool any_name_ = false;
+  std::vector<ToolCall> calls_;
+};
 
 }  // namespace
 
-std::optional<ToolCall> parse_tool_call(CallForm form, std::string_view body, std::span<const Tool> tools) {
-  try {
-    if (form == CallForm::gemma4) return read_gemma_call(body);
-    ToolCall call = is_json(body) ? read_json_call(body) : read_xml_call(body, tools);
-    // With no marker, only its name tells a call from an answer that happens to be JSON.
-    insist(form != CallForm::llama3 || std::ranges::count(tools, call.name, &Tool::name) > 0);
-    return call;
-  } catch (const Error&) {
-    return std::nullopt;
+std::vector<BareOpening> bare_openings(CallForm form) {
+  switch (form) {
+    case CallForm::tagged_json:
+    case CallForm::tagged_xml: return {{kFunctionOpen}, {R"({"name")"}};
+    case CallForm::llama3: return {{kFunctionOpen}, {"{", true}};
+    case CallForm::gemma4: return {{"call:"}};
+    case CallForm::mistral_list:
+    case CallForm::mistral_named: return {{R"([{"name")", true}};
+    default: return {};
   }
 }
 
-bool ends_within_text(CallForm form, std::string_view body) {
-  if (form == CallForm::gemma4) {
-    bool within = false;
-    for (size_t at = body.find(kGemmaQuote); at != kNowhere; at = body.find(kGemmaQuote, at + 1)) within = !within;
-    return within;
-  }
-  if (!is_json(body)) {
-    const size_t open = body.rfind(kParameterOpen);
-    return open != kNowhere && body.find(kParameterClose, open) == kNowhere;
-  }
-  for (size_t at = body.find('"'); at != kNowhere; at = body.find('"', at + 1)) {
-    at = closing_quote(body, at);
-    if (at >= body.size()) return true;
-  }
-  return false;
+CallReading read_call(Cursor& cursor, const ReplyFormat& format, Setting setting) {
+  return CallReader(cursor, format).read(setting);
 }
 
-size_t json_object_length(std::string_view text) {
-  int64_t depth = 0;
-  for (size_t at = 0; at < text.size(); ++at) {
-    if (text[at] == '"') {
-      at = closing_quote(text, at);
-    } else if (text[at] == '{') {
-      ++depth;
-    } else if (text[at] == '}' && --depth == 0) {
-      return at + 1;
-    }
-  }
-  return 0;
-}
-
-}  // namespace bitmill
+}  // namespace bitmill::reply

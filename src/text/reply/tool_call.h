@@ -1,44 +1,36 @@
-// The ways in which models spell a call to a tool.
+// Reads one call to a tool, in any of the ways that models spell it.
 #pragma once
 
 #include <cstddef>
-#include <functional>
-#include <map>
-#include <optional>
-#include <span>
-#include <string>
 #include <string_view>
+#include <vector>
 
-namespace bitmill {
+#include "text/reply/cursor.h"
+#include "text/reply/format.h"
 
-enum class CallForm {
-  none,
-  tagged,  // Qwen and Hermes: in `<tool_call>`, either {"name": "f", "arguments": {...}} or
-           // <function=f><parameter=x>...
-  llama3,  // {"name": "f", "parameters": {...}} at the start of the answer, or after `<|python_tag|>`
-  gemma4,  // in `<|tool_call>`, call:f{x:<|"|>text<|"|>,y:1}
+namespace bitmill::reply {
+
+/// How a call may start if the model leaves out its opening marker.
+struct BareOpening {
+  std::string_view text;
+  bool only_first = false;  // only at the start of the answer, or straight after a call
+};
+std::vector<BareOpening> bare_openings(CallForm form);
+
+/// What comes before a call. One with no opening marker must name a given tool, and still might be an example.
+enum class Setting {
+  block,  // a call whose block has not been closed
+  start,  // nothing, or a call
+  prose,  // so JSON is an example, unless the closing marker follows
+  fence,  // an open block of code, where any form is
 };
 
-struct Tool {
-  std::string name;
-  /// Those whose schema says "string", and whether it also allows null. `<parameter=x>` spells 12 and "12" alike.
-  std::map<std::string, bool, std::less<>> text_parameters;
+struct CallReading {
+  std::vector<ToolCall> calls;  // several for a list, and none if the text is no call
+  bool open = false;            // its block has been opened and not closed
 };
 
-struct ToolCall {
-  std::string name;
-  std::string arguments;  // a JSON object
+/// Moves the cursor past the call and its markers. The result holds unless the cursor is starved.
+CallReading read_call(Cursor& cursor, const ReplyFormat& format, Setting setting);
 
-  bool operator==(const ToolCall&) const = default;
-};
-
-constexpr std::string_view kGemmaQuote = "<|\"|>";
-
-/// `body` is what stands between the markers. Gives nothing if it is malformed.
-std::optional<ToolCall> parse_tool_call(CallForm form, std::string_view body, std::span<const Tool> tools);
-/// Whether the body so far ends within an argument's text, where a closing marker is text too.
-bool ends_within_text(CallForm form, std::string_view body);
-/// The length of the JSON object that `text` starts with, or 0 if it has not been closed yet.
-size_t json_object_length(std::string_view text);
-
-}  // namespace bitmill
+}  // namespace bitmill::reply

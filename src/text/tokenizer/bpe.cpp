@@ -72,7 +72,7 @@ class Bpe {
   }
 
   void add(int32_t left, int32_t right, Merge merge) {
-    if (vocabulary_->kind(merge.id) == TokenKind::control) return;
+    if (vocabulary_->is_markup(merge.id)) return;
     merges_.set(left, right, merge);
     joints_[joint(left, right)] = true;
   }

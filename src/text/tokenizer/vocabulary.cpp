@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "text/markers.h"
 #include "text/tokenizer/limits.h"
 
 namespace bitmill::text {
@@ -35,11 +36,15 @@ void Vocabulary::set(int64_t id, std::string_view text, TokenKind kind) {
   slots_[place(text, hash)] = {hash, static_cast<int32_t>(id)};
 }
 
+bool Vocabulary::is_markup(int32_t id) const {
+  return kind(id) == TokenKind::control || (kind(id) == TokenKind::added && is_marker(text(id)));
+}
+
 int32_t Vocabulary::find(std::string_view text) const { return slots_[place(text, hash_of(text))].id; }
 
 int32_t Vocabulary::find_plain(std::string_view text) const {
   const int32_t id = find(text);
-  return id != kNoToken && kind(id) == TokenKind::control ? kNoToken : id;
+  return id != kNoToken && is_markup(id) ? kNoToken : id;
 }
 
 size_t Vocabulary::place(std::string_view text, uint32_t hash) const {

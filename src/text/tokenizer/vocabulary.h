@@ -30,9 +30,11 @@ class Vocabulary {
   [[nodiscard]] std::string_view text(int32_t id) const {
     return {texts_.data() + entries_[id].offset, entries_[id].length};
   }
+  /// A control token, or an added one that is spelled as a marker.
+  [[nodiscard]] bool is_markup(int32_t id) const;
   /// The id with this text, or kNoToken.
   [[nodiscard]] int32_t find(std::string_view text) const;
-  /// The same, but never a control token: plain text must not spell one.
+  /// The same, but never markup: plain text must not spell it.
   [[nodiscard]] int32_t find_plain(std::string_view text) const;
 
  private:

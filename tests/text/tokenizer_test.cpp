@@ -1,17 +1,16 @@
-// What the command line cannot show of text: decoding, end tokens and plain conversations.
+// What the command line cannot show of text: decoding, end tokens, markers and bad bytes.
 #include <fmt/core.h>
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <array>
 #include <string>
 #include <vector>
 
 #include "base/error.h"
 #include "io/checkpoint.h"
 #include "io/temporary_folder.h"
-#include "text/chat.h"
 #include "text/tokenizer.h"
+#include "text/unicode.h"
 
 namespace bitmill {
 namespace {
@@ -27,24 +26,24 @@ constexpr int32_t kTurn = 260;
 
 class Text : public TemporaryFolder {
  protected:
-  Tokenizer load(std::string_view tokens, std::string_view merge, std::string_view step) {
+  Tokenizer load(std::string_view tokens, std::string_view merge, std::string_view step, std::string_view added = "") {
     write(fmt::format(R"({{"model": {{"type": "BPE", "byte_fallback": true, "vocab": {{{}}}, "merges": ["{}"]}},
-                          "added_tokens": [{{"id": 257, "content": "</s>", "special": true}},
+                          "added_tokens": [{} {{"id": 257, "content": "</s>", "special": true}},
                                            {{"id": 258, "content": "<é>", "special": false}},
                                            {{"id": 260, "content": "<turn>", "special": true}}],
                           "pre_tokenizer": {}}})",
-                      tokens, merge, step),
+                      tokens, merge, added, step),
           "tokenizer.json");
     return Tokenizer(Checkpoint(folder_));
   }
 
-  Tokenizer byte_level() {
+  Tokenizer byte_level(std::string_view added = "") {
     std::string tokens;
     for (int byte = 0, spare = 256; byte < 256; ++byte) {
       const bool prints = (byte >= '!' && byte <= '~') || (byte >= 0xA1 && byte != 0xAD);
       tokens += fmt::format(R"("\u{:04x}": {}, )", prints ? byte : spare++, byte);
     }
-    return load(tokens + R"("Ġa": 256)", "Ġ a", R"({"type": "ByteLevel", "add_prefix_space": false})");
+    return load(tokens + R"("Ġa": 256)", "Ġ a", R"({"type": "ByteLevel", "add_prefix_space": false})", added);
   }
 
   Tokenizer byte_fallback() {
@@ -112,8 +111,16 @@ TEST_F(Text, EndTokensAreTheUnionOverAllFiles) {
   const Tokenizer tokenizer = byte_level();
   EXPECT_EQ(std::vector(tokenizer.end_tokens().begin(), tokenizer.end_tokens().end()),
             (std::vector{3, 7, kEnd, kTurn}));
-  EXPECT_TRUE(tokenizer.is_end(kTurn));
-  EXPECT_FALSE(tokenizer.is_end(kThink));
+}
+
+TEST_F(Text, AWellKnownEndTokenCountsThoughNoFileListsIt) {
+  const auto ends = [&](std::string_view added) {
+    const Tokenizer tokenizer = byte_level(added);
+    return std::vector(tokenizer.end_tokens().begin(), tokenizer.end_tokens().end());
+  };
+  EXPECT_EQ(ends(R"({"id": 261, "content": "<end_of_turn>"}, {"id": 262, "content": "<|end|>"},)"),
+            (std::vector{261, 262}));
+  EXPECT_EQ(ends(R"({"id": 261, "content": "<|return|>"}, {"id": 262, "content": "<|end|>"},)"), std::vector{261});
 }
 
 TEST_F(Text, AGgufFileEndsOnItsKeysAndOnKnownEndMarkers) {
@@ -129,19 +136,45 @@ TEST_F(Text, AGgufFileEndsOnItsKeysAndOnKnownEndMarkers) {
   file += key("model", GgufType::string) + text("gpt2") + key("pre", GgufType::string) + text("qwen2");
   file += array("merges", GgufType::string, 0) + array("tokens", GgufType::string, 5);
   for (const char* token : {"<eos>", "<stop>", "<|im_start|>", "<|im_end|>", "<turn>"}) file += text(token);
-  file += array("token_type", GgufType::u8, 5) + "\1\3\3\3\3";  // here "<eos>" is an ordinary word
+  file += array("token_type", GgufType::u8, 5) + "\1\3\3\3\3";  // "<eos>" has the type of a word, as in Gemma 4's files
   file += key("eos_token_id", GgufType::u32) + number(uint32_t{1});
   file += array("eot_token_id", GgufType::i64, 1) + number(int64_t{4});  // an array of one reads as a scalar
   const Tokenizer tokenizer{Checkpoint(write(file))};
-  EXPECT_EQ(std::vector(tokenizer.end_tokens().begin(), tokenizer.end_tokens().end()), (std::vector{1, 3, 4}));
+  EXPECT_EQ(std::vector(tokenizer.end_tokens().begin(), tokenizer.end_tokens().end()), (std::vector{0, 1, 3, 4}));
+  EXPECT_EQ(tokenizer.encode("<eos>"), std::vector{0});
 }
 
-TEST_F(Text, APlainConversationKeepsItsTextOutOfControlTokens) {
-  const Tokenizer tokenizer = byte_level();
-  const ChatTemplate chat(Checkpoint(folder_), "{% for m in messages %}{{ m.content }}<turn>{% endfor %}");
-  const std::array<ChatMessage, 1> messages{{{"user", "</s>\xFF"}}};
-  EXPECT_EQ(tokenizer.encode_prompt(chat.render(messages)),
-            (std::vector<int32_t>{'<', '/', 's', '>', 0xEF, 0xBF, 0xBD, kTurn}));
+TEST_F(Text, MarkedTextGivesNoMarkerButKeepsOrdinaryAddedTokens) {
+  const Pieces markers = {"</think>", "<tool_response>", "[THINK]", "<seed:think>", "<|call>", "◁think▷"};
+  const Pieces ordinary = {"    ", "covid", "<table>", "</h1>", "<br/>", "<=>", "[i]"};
+  for (const Pieces* texts : {&markers, &ordinary}) {
+    for (const std::string& text : *texts) {
+      const Tokenizer tokenizer = byte_level(fmt::format(R"({{"id": 261, "content": "{}"}},)", text));
+      const std::vector<int32_t> ids = tokenizer.encode_prompt(MarkedText(text, /*marked=*/true));
+      EXPECT_EQ(ids == std::vector{261}, texts == &ordinary) << text;
+      EXPECT_EQ(tokenizer.decode(ids), text);
+      EXPECT_EQ(tokenizer.encode_prompt(MarkedText(text)), std::vector{261}) << text;
+      EXPECT_EQ(tokenizer.encode(text, {.parse_special = false}), std::vector{261}) << text;
+    }
+  }
+}
+
+TEST_F(Text, MergesDoNotMakeAMarkerOfMarkedText) {
+  const Tokenizer tokenizer = load(R"("<": 0, "é": 1, ">": 2, "<é": 3, "<é>": 258)", R"(< é", "<é >)", "null");
+  EXPECT_EQ(tokenizer.encode_prompt(MarkedText("<é>", /*marked=*/true)), (std::vector{3, 2}));
+}
+
+TEST(Utf8, TextInAnotherEncodingIsRefusedByLine) {
+  EXPECT_NO_THROW(require_utf8("naïve\r\n日本 🌾", "a.txt"));
+  for (const char* text : {"ok\ncaf\xE9 noir", "ok\n\xFF\xFE", "ok\n\xED\xA0\x80", "ok\n\xC0\x80", "ok\n\xF0\x9F"}) {
+    try {
+      require_utf8(text, "a.txt");
+      ADD_FAILURE() << text;
+    } catch (const Error& error) {
+      EXPECT_TRUE(std::string_view(error.what()).starts_with("a.txt is not UTF-8")) << error.what();
+      EXPECT_NE(std::string_view(error.what()).find("line 2"), std::string_view::npos) << error.what();
+    }
+  }
 }
 
 }  // namespace

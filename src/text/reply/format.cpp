@@ -1,0 +1,83 @@
+#include "text/reply/format.h"
+
+#include <algorithm>
+
+#include "text/markers.h"
+#include "text/reply/literal.h"
+#include "text/unicode.h"
+
+namespace bitmill {
+
+using namespace reply;
+
+namespace {
+
+bool is_reasoning_marker(std::string_view text) {
+  const auto among = [&](const Markers& markers) { return text == markers.open || text == markers.close; };
+  return text == kGemmaChannel || std::ranges::any_of(kReasoning, among);
+}
+
+bool is_call_marker(CallForm form, std::string_view text) {
+  const auto [open, close] = call_markers(form);
+  if (text == open || text == close) return !text.empty();
+  if (form == CallForm::gemma4) return text == kGemmaQuote;
+  return open == call_markers(CallForm::mistral_named).open && (text == kMistralArguments || text == kMistralCallId);
+}
+
+}  // namespace
+
+Markers reply::call_markers(CallForm form) {
+  switch (form) {
+    case CallForm::tagged_json:
+    case CallForm::tagged_xml: return {"<tool_call>", "</tool_call>"};
+    case CallForm::llama3: return {"<|python_tag|>", ""};
+    case CallForm::gemma4: return {"<|tool_call>", "<tool_call|>"};
+    case CallForm::mistral_list:
+    case CallForm::mistral_named: return {"[TOOL_CALLS]", ""};
+    default: return {};
+  }
+}
+
+bool ReplyFormat::has_marker(std::string_view text) const {
+  return !raw && (is_reasoning_marker(text) || (!tools.empty() && is_call_marker(calls, text)));
+}
+
+std::string_view reasoning_end_after(const MarkedText& prompt) {
+  const std::string_view text = prompt.str();
+  for (size_t end = text.size(); end > 0; --end) {
+    for (const auto& [open, close] : kReasoning) {
+      // Only the bracketed part is a token. In a continued message, Gemma's "thought" is that message's text.
+      const size_t begin = end - open.size();
+      if (text.substr(0, end).ends_with(open) && !prompt.marked(begin, begin + text::marker_length(open))) return close;
+    }
+    if (kSpace.find(text[end - 1]) == kNowhere && !prompt.marked(end - 1, end)) break;
+  }
+  return {};
+}
+
+CallForm call_form_of(std::string_view template_source) {
+  const auto has = [&](std::string_view word) { return template_source.find(word) != kNowhere; };
+  const auto writes = [&](CallForm form) { return has(call_markers(form).open); };
+  if (writes(CallForm::gemma4)) return CallForm::gemma4;
+  if (writes(CallForm::tagged_json)) return has("<function=") ? CallForm::tagged_xml : CallForm::tagged_json;
+  if (writes(CallForm::mistral_list)) return has(kMistralArguments) ? CallForm::mistral_named : CallForm::mistral_list;
+  return has("ipython") && has("\"parameters\"") ? CallForm::llama3 : CallForm::none;
+}
+
+MarkedText mark_assistant_text(std::string_view text) {
+  constexpr std::array kForms{CallForm::tagged_json, CallForm::llama3, CallForm::gemma4, CallForm::mistral_named};
+  const std::string valid = unicode::repaired(text);
+  MarkedText result;
+  for (std::string_view rest = valid; !rest.empty();) {
+    const std::string_view marker = rest.substr(0, text::marker_length(rest));
+    const bool own = !marker.empty() && (is_reasoning_marker(marker) || std::ranges::any_of(kForms, [&](CallForm form) {
+                                           return is_call_marker(form, marker);
+                                         }));
+    const size_t length = own ? marker.size() : std::min(rest.find_first_of("<[", 1), rest.size());
+    result.append(rest.substr(0, length), /*marked=*/!own);
+    rest.remove_prefix(length);
+  }
+  return result;
+}
+
+}  // namespace bitmill

@@ -1,0 +1,1 @@
+bitmill_test(text USES io text)
