@@ -26,6 +26,7 @@ class Stage {
   Tensor normal(DType type, int64_t rows, int64_t cols);
   Tensor output(DType type, int64_t rows, int64_t cols);
   Tensor ints(int64_t rows, const std::vector<int32_t>& values);
+  void run(const Op& op) { device_.run({&op, 1}, {}); }
   std::vector<WeightView> weights(const selftest::WeightSpec& spec, bool in_place, int64_t copies);
 
  private:

@@ -174,9 +174,14 @@ Workload attention(Stage& stage, Words& words, int64_t sequences, int64_t rows) 
   const int64_t scores = sequences * heads * (rows * depth + rows * (rows + 1) / 2);
   Workload work{.bytes = static_cast<double>(cache_bytes) + bytes_of(op.q) + 2 * bytes_of(op.k) + bytes_of(op.y),
                 .flops = 4 * static_cast<double>(scores * layout.head_dim)};
+  const Tensor history = stage.normal(f16, depth + rows, op.k.cols);
+  Attention fill{.k = history, .v = history, .batch = even_batch(stage, 1, history.rows, 0)};
   for (int64_t i = 0; i < stage.copies_for(work.bytes); ++i) {
-    // Random halves are finite numbers in any layout of a page, and the time does not depend on which.
-    op.cache = {stage.normal(f16, 1, cache_bytes / 2).data, pages, layout};
+    op.cache = fill.cache = {stage.output(f16, 1, cache_bytes / 2).data, pages, layout};
+    for (int64_t s = 0; s < sequences; ++s) {
+      fill.batch.page_table = op.batch.page_table.row_range(s, 1);
+      stage.run(fill);
+    }
     work.launches.push_back({op});
   }
   return work;

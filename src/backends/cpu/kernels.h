@@ -69,13 +69,14 @@ struct Epilogue {
   Row y;
 };
 
-/// One KV head's share of a page: keys as [dim][token], values as [token][dim], then for int8 each token's key scale
+/// One KV head's share of a page: keys as [dim][token], values as [token][dim], then each token's key scale
 /// and each token's value scale.
 struct HeadPage {
   std::byte* keys;
   std::byte* values;
-  float* key_scales;  // null for f16
+  float* key_scales;
   float* value_scales;
+  KvType type;
   int64_t next = 0;  // bytes from here to the page that will be read next
 };
 

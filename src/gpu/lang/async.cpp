@@ -40,9 +40,9 @@ void fence_async_proxy(KernelBuilder& k, Where where) { k.effect(Op::fence_async
 
 // A descriptor counts in 16 bytes: the address from bit 0, the "leading" offset from bit 16, and the distance between
 // groups of 8 rows from bit 32. Bit 62 selects the 128-byte swizzle.
-SwizzledTile::SwizzledTile(Bytes start, bool transposed, int block_bytes) : transposed_(transposed) {
+SwizzledTile::SwizzledTile(Bytes start, bool transposed, int block_bytes, int group_bytes) : transposed_(transposed) {
   const U32 address(start.address().recorder, start.address().value());
-  const uint64_t layout = uint64_t{8 * kRowBytes / 16} << 32 | uint64_t{1} << 62;
+  const uint64_t layout = static_cast<uint64_t>(group_bytes / 16) << 32 | uint64_t{1} << 62;
   descriptor_ = convert<uint64_t>((address & 0x3FFFF) >> 4 | block_bytes / 16 << 16) | layout;
 }
 

@@ -44,12 +44,12 @@ void fence_async_proxy(KernelBuilder& k, Where where = Where::current());
 
 /// The B operand of wgmma: rows of 128 bytes from a 1,024-aligned address, in which row r has its 16-byte chunk c at
 /// place c ^ (r % 8). A row is 64 values of k for one n; or, if `transposed`, 64 values of n for one k, with the next
-/// 64 values of n lying `block_bytes` further on.
+/// 64 values of n lying `block_bytes` further on. Each eight rows start `group_bytes` after the eight before.
 class SwizzledTile {
  public:
   static constexpr int kRowBytes = 128;
 
-  explicit SwizzledTile(Bytes start, bool transposed = false, int block_bytes = 16);
+  explicit SwizzledTile(Bytes start, bool transposed = false, int block_bytes = 16, int group_bytes = 8 * kRowBytes);
   /// Moves along a row, or by a multiple of 8 rows.
   SwizzledTile operator+(int bytes) const;
 

@@ -44,10 +44,41 @@ Batch make_batch(Rig& rig, const AttentionSpec& spec, std::span<const Stretch> s
 
 int64_t pages_of(const SequenceSpec& sequence) { return ceil_div(sequence.history + sequence.rows + 1, kPageTokens); }
 
+/// The powers of two that a token's query, key and value are multiplied by.
+std::array<float, 3> draw_exponents(Random& random, Magnitudes magnitudes) {
+  switch (magnitudes) {
+    case Magnitudes::ordinary: return {0, 0, 0};
+    case Magnitudes::huge_values: return {0, 0, 50};
+    case Magnitudes::tiny_values: return {0, 0, -50};
+    case Magnitudes::huge_keys: return {-40, 40, 0};
+    case Magnitudes::huge_queries: return {40, -40, 0};
+    case Magnitudes::uneven: {
+      const float key = random.uniform(12, 16);
+      const float value = random.uniform(-40, 30);
+      return {-16, key, value < -30 ? -INFINITY : value};
+    }
+  }
+  broken_invariant("unknown magnitudes");
+}
+
+/// Each row is `q_width` of queries, then the keys and the values.
+Tensor make_inputs(Rig& rig, const AttentionSpec& s, int64_t rows, int64_t q_width) {
+  const std::array widths{q_width, s.kv_heads * s.head_dim, s.kv_heads * s.head_dim};
+  std::vector<float> values = rig.random().normals(rows * (widths[0] + widths[1] + widths[2]), 1, 0);
+  for (auto next = values.begin(); s.magnitudes != Magnitudes::ordinary && next != values.end();) {
+    const std::array<float, 3> exponents = draw_exponents(rig.random(), s.magnitudes);
+    for (size_t part = 0; part < widths.size(); ++part) {
+      next = std::for_each_n(next, widths[part], [factor = std::exp2(exponents[part])](float& v) { v *= factor; });
+    }
+  }
+  return rig.floats(s.type, rows, values);
+}
+
 void store_history(Rig& rig, const AttentionSpec& s, Attention op, std::span<const Stretch> stretches) {
   op.batch = make_batch(rig, s, stretches);
-  op.k = rig.normal(s.type, op.batch.positions.cols, s.kv_heads * s.head_dim);
-  op.v = rig.normal(s.type, op.k.rows, op.k.cols);
+  const Tensor kv = make_inputs(rig, s, op.batch.positions.cols, 0);
+  op.k = kv.col_range(0, kv.cols / 2);
+  op.v = kv.col_range(kv.cols / 2, kv.cols / 2);
   op.q_norm = {};
   rig.run(op);
 }
@@ -56,7 +87,7 @@ void attend(Rig& rig, const AttentionSpec& s, Attention op, std::span<const Stre
   op.batch = make_batch(rig, s, stretches);
   const int64_t kv_width = s.kv_heads * s.head_dim;
   const int64_t q_width = s.group * kv_width;
-  const Tensor qkv = rig.normal(s.type, op.batch.positions.cols, q_width + 2 * kv_width);
+  const Tensor qkv = make_inputs(rig, s, op.batch.positions.cols, q_width);
   op.k = qkv.col_range(q_width, kv_width);
   op.v = qkv.col_range(q_width + kv_width, kv_width);
   if (s.separate) {
@@ -101,6 +132,7 @@ void run_life(Rig& rig, const AttentionSpec& s) {
 }
 
 std::string name_of(const AttentionSpec& s) {
+  constexpr std::array kMagnitudes{"", "huge_v/", "tiny_v/", "huge_k/", "huge_q/", "uneven/"};
   const auto singles = std::ranges::count(s.sequences, 1, &SequenceSpec::rows);
   const char* mode = singles == std::ssize(s.sequences) ? "decode" : singles == 0 ? "prefill" : "mixed";
   const SequenceSpec& last = s.sequences.back();
@@ -109,7 +141,7 @@ std::string name_of(const AttentionSpec& s) {
          tag(s.kv == KvType::int8, "int8") + tag(!s.causal, "bidirectional") + tag("window", s.window) +
          tag(s.soft_cap, "cap") + tag(s.sinks, "sinks") + tag(s.norms, "norms") + tag("rope", s.pairs) +
          tag(s.adjacent, "adjacent") + tag(s.rotary_apart, "apart") + tag(s.separate, "separate") +
-         tag(!s.hint, "unhinted") + tag(s.placement);
+         tag(!s.hint, "unhinted") + kMagnitudes.at(static_cast<size_t>(s.magnitudes)) + tag(s.placement);
 }
 
 }  // namespace

@@ -10,6 +10,16 @@ struct SequenceSpec {
   int64_t rows = 1;
 };
 
+/// How large the inputs are. Keys and queries are scaled against each other, so that the scores stay ordinary.
+enum class Magnitudes {
+  ordinary,
+  huge_values,
+  tiny_values,
+  huge_keys,
+  huge_queries,
+  uneven,  // keys on both sides of the end of f16's range; values of every size, and some that are zero
+};
+
 struct AttentionSpec {
   std::vector<SequenceSpec> sequences;
   int64_t kv_heads = 2;
@@ -27,6 +37,7 @@ struct AttentionSpec {
   bool rotary_apart = false;  // rows are turned by positions that are not their slots'
   bool separate = false;      // one op stores and another attends
   bool hint = true;           // `Batch::single_rows` is set
+  Magnitudes magnitudes = Magnitudes::ordinary;
   Placement placement = Placement::plain;
 };
 

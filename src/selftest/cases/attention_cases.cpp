@@ -37,6 +37,28 @@ void add_options(Specs& specs, const Sequences& sequences) {
   specs.insert(specs.end(), options.begin(), options.end());
 }
 
+void add_magnitudes(Specs& specs) {
+  using enum Magnitudes;
+  const Sequences mixed{{40, 1}, {450, 1}, {130, 10}};
+  for (const KvType kv : {KvType::f16, kInt8}) {
+    for (const Magnitudes magnitudes : {huge_values, tiny_values, huge_keys, huge_queries, uneven}) {
+      specs.push_back({.sequences = mixed, .kv_heads = 1, .group = 8, .kv = kv, .pairs = 32, .magnitudes = magnitudes});
+    }
+    specs.push_back({.sequences = {{30, 1}, {3, 1}}, .kv = kv, .window = 2, .magnitudes = uneven});
+    specs.push_back({.sequences = {{20, 40}}, .kv = kv, .window = 2, .magnitudes = uneven});
+  }
+  for (const Magnitudes magnitudes : {tiny_values, huge_keys, uneven}) {
+    specs.push_back({.sequences = mixed, .kv_heads = 1, .soft_cap = true, .sinks = true, .magnitudes = magnitudes});
+  }
+}
+
+/// One token for each sequence, with histories of up to `longest`.
+Sequences decode_batch(int64_t count, int64_t longest) {
+  Sequences batch;
+  for (int64_t i = 0; i < count; ++i) batch.push_back({i * 37 % (longest + 1), 1});
+  return batch;
+}
+
 void add_lengths(Specs& specs) {
   for (const int64_t history : {0, 1, 30, 31, 32, 63, 64, 255, 600}) specs.push_back({{{history, 1}}});
   for (const int64_t rows : {2, 16, 17, 32, 33, 64, 65, 128, 129}) specs.push_back({{{0, rows}}});
@@ -55,9 +77,11 @@ void add_lengths(Specs& specs) {
   specs.push_back({.sequences = mixed, .norms = true, .pairs = 32});
   specs.push_back({.sequences = mixed, .kv = kInt8, .window = 24});
   specs.push_back({.sequences = mixed, .causal = false, .hint = false});
-  Sequences many;
-  for (int64_t i = 0; i < 40; ++i) many.push_back({i * 7 % 45, 1});
-  specs.push_back({.sequences = many, .kv_heads = 1});
+  specs.push_back({.sequences = decode_batch(40, 44), .kv_heads = 1});
+
+  // With as many sequences as SMs, a block takes several KV heads.
+  specs.push_back({.sequences = {{300, 1}, {20, 1}, {130, 1}}, .group = 3, .head_dim = 32, .sinks = true, .pairs = 16});
+  specs.push_back({.sequences = decode_batch(5, 160), .kv_heads = 4, .head_dim = 32, .kv = kInt8, .window = 120});
 }
 
 void add_model_sizes(Specs& specs) {
@@ -72,6 +96,8 @@ void add_model_sizes(Specs& specs) {
   };
   add({{4095, 1}}, 8);
   add({{100, 1}, {3000, 1}, {0, 1}, {1023, 1}}, 2, kInt8);
+  add(decode_batch(33, 400), 8);
+  add(decode_batch(70, 200), 8);
   add({{0, 520}}, 2);
   add({{3000, 100}}, 1, KvType::f16, 1024);
   add({{0, 2100}}, 8);
@@ -79,6 +105,28 @@ void add_model_sizes(Specs& specs) {
   add({{131000, 1}}, 1, kInt8);
   add({{70000, 130}}, 1);
   specs.push_back({.sequences = {{0, 65600}}, .kv_heads = 1, .group = 1, .head_dim = 16, .window = 8});
+}
+
+/// A decode kernel is made for its heads, and for one sequence, a few or many. These are the forms that published
+/// models get, so that the check for spills meets each of them.
+void add_published_heads(Specs& specs) {
+  const Specs models{
+      {.kv_heads = 8, .group = 4, .head_dim = 128, .pairs = 64},                                 // Llama 3 8B
+      {.kv_heads = 8, .group = 4, .head_dim = 128, .kv = kInt8, .window = 4096, .pairs = 64},    // Mistral 7B
+      {.kv_heads = 2, .group = 6, .head_dim = 128, .pairs = 64},                                 // Qwen2 1.5B
+      {.kv_heads = 4, .group = 8, .head_dim = 128, .norms = true, .pairs = 64},                  // Qwen3 30B
+      {.kv_heads = 2, .group = 8, .head_dim = 256, .norms = true, .pairs = 32},                  // Qwen3.5 35B
+      {.kv_heads = 1, .group = 4, .head_dim = 256, .window = 512, .norms = true, .pairs = 128},  // Gemma 3 1B
+      {.kv_heads = 2, .group = 8, .head_dim = 512, .norms = true, .pairs = 256},                 // Gemma 4 26B
+      {.kv_heads = 32, .group = 1, .head_dim = 96, .window = 2047, .pairs = 48},                 // Phi-3 mini
+      {.kv_heads = 8, .group = 8, .window = 128, .sinks = true, .pairs = 32},                    // gpt-oss
+  };
+  for (AttentionSpec spec : models) {
+    for (const int64_t count : {1, 2, 32, 128}) {
+      spec.sequences = decode_batch(count, 1);
+      specs.push_back(spec);
+    }
+  }
 }
 
 }  // namespace
@@ -99,6 +147,9 @@ Case draw_attention_case(Chooser& choose) {
                      .separate = choose.one_in(4),
                      .hint = !choose.one_in(4),
                      .placement = draw_placement(choose)};
+  // A norm would undo the scaling of keys against queries, and f16 cannot hold the inputs.
+  if (!spec.norms && spec.type != f16 && choose.one_in(3))
+    spec.magnitudes = static_cast<Magnitudes>(choose.between(1, 4));
   spec.pairs = choose.among<int64_t>({0, spec.head_dim / 2, choose.size(spec.head_dim / 2)});
   for (int64_t count = choose.size(4); count > 0; --count) {
     spec.sequences.push_back({choose.size(300) - 1, choose.one_in(2) ? choose.size(70) : 1});
@@ -110,8 +161,10 @@ void add_attention_cases(std::vector<Case>& cases) {
   Specs specs;
   add_options(specs, {{5, 1}, {140, 1}});
   add_options(specs, {{0, 19}, {75, 38}});
+  add_magnitudes(specs);
   add_lengths(specs);
   add_model_sizes(specs);
+  add_published_heads(specs);
   for (const AttentionSpec& spec : specs) cases.push_back(attention_case(spec));
 }
 

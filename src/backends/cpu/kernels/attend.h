@@ -52,8 +52,7 @@ inline void weigh(const QueryBlock& block, int64_t row, const HeadPage& page, in
   F values[kPageVectors];
   F highest = splat(block.maxima[row]);
   BITMILL_UNROLL for (int v = 0; v < kPageVectors; ++v) {
-    F score = load<F>(scores + v * kLanes) * block.scale;
-    if (page.key_scales != nullptr) score *= load<F>(page.key_scales + v * kLanes);
+    const F score = load<F>(scores + v * kLanes) * block.scale * load<F>(page.key_scales + v * kLanes);
     values[v] = seen(v, change_score(*block.variant, score), -kInfinity);
     highest = larger(values[v], highest);
   }
@@ -67,10 +66,9 @@ inline void weigh(const QueryBlock& block, int64_t row, const HeadPage& page, in
     block.maxima[row] = highest[0];
   }
   BITMILL_UNROLL for (int v = 0; v < kPageVectors; ++v) {
-    F weight = exp(values[v] - highest, kNegligibleScore);
+    const F weight = exp(values[v] - highest, kNegligibleScore);
     total += weight;
-    if (page.value_scales != nullptr) weight = seen(v, weight * load<F>(page.value_scales + v * kLanes), 0);
-    store(scores + v * kLanes, weight);
+    store(scores + v * kLanes, seen(v, weight * load<F>(page.value_scales + v * kLanes), 0));
   }
   store(block.totals + row * kMaxLanes, total);
 }
@@ -86,7 +84,7 @@ inline void attend(const QueryBlock& block, const HeadPage& page, int64_t page_s
   while (first_row < end_row && token(block.first_keys[end_row - 1]) == kPageTokens) --end_row;
   const int64_t rows = end_row - first_row;
   if (rows == 0) return;
-  const Encoding type = page.key_scales != nullptr ? Encoding::twos_complement : Encoding::f16;
+  const Encoding type = page.type == KvType::int8 ? Encoding::twos_complement : Encoding::f16;
   const int64_t dim = block.dim;
   float* scores = block.scores + first_row * kPageTokens;
 

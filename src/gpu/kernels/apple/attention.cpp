@@ -1,12 +1,16 @@
 #include "gpu/kernels/apple/attention.h"
 
+#include "gpu/kernels/attention/packed_head.h"
+
 namespace bitmill::gpu::apple {
 namespace {
 
-Vals<float> load_halves(Bytes at, int count) {
+Vals<float> load_halves(const Rows& rows, U32 row, U32 column, int count) {
   Vals<float> values;
-  for (const U32& pair : at.as<uint32_t>().load(count / 2)) {
-    for (const int half : {0, 1}) values.push_back(unpack_f16(pair, half));
+  for (int i = 0; i < count; i += 8) {
+    for (const U32& pair : rows.at(row, (column + i) * 2).as<uint32_t>().load(4)) {
+      for (const int half : {0, 1}) values.push_back(unpack_f16(pair, half));
+    }
   }
   return values;
 }
@@ -15,7 +19,6 @@ Vals<float> load_halves(Bytes at, int count) {
 
 void lower_attention(const Attention& op, const AttentionInputs& in, Args args, Plan& plan) {
   const int64_t rows = op.batch.positions.cols;
-  args.pointer("queries", plan.scratch(rows * op.q.cols * size_of(DType::f16)));
   launch_attention_inputs(in, rows, args, plan);
   const FlashAttentionProblem problem{in.page, in.group, op.y, Variant(op.variant)};
   const bool has_flash = plan.target().has_simd_matrix && in.page.head_dim <= kWidestFlashHead;
@@ -24,25 +27,29 @@ void lower_attention(const Attention& op, const AttentionInputs& in, Args args, 
   if (alone < rows) launch_flash(problem, rows - alone, op.batch.page_table.rows - alone, args, plan);
 }
 
-Vals<float> load_cached(const KvPage& page, Bytes head, KvPage::Side side, U32 slot, U32 column, int count) {
-  const Bytes at = page.row(head, side, slot) + column * page.element_bytes();
-  if (!page.quantized()) return load_halves(at, count);
-  // A byte c, read as a subnormal f16, is c / 2^24.
-  const F32 scale = page.scale(head, side, slot).load();
-  Vals<float> values;
-  for (const U32& word : at.as<uint32_t>().load(count / 4)) {
-    for (int i = 0; i < 4; ++i)
-      values.push_back(fma(unpack_f16(word >> i % 2 * 8 & 0x00FF00FF, i / 2), scale * 0x1p17F, -scale));
-  }
-  return values;
+Vals<float> ScaledRun::values() const {
+  Vals<float> scaled;
+  for (const F32& v : numbers) scaled.push_back(v * factor);
+  return scaled;
 }
 
-Vals<float> load_query(KernelBuilder& k, const FlashAttentionProblem& problem, U32 kv_head, U32 index, U32 column,
-                       int count) {
-  const int row_bytes = 2 * problem.page.head_dim;
-  const Bytes head =
-      k.global<uint8_t>("queries") + mul_wide(kv_head * k.scalar<uint32_t>("rows"), problem.group * row_bytes);
-  return load_halves(head + mul_wide(index, row_bytes) + column * 2, count);
+ScaledRun load_cached(const KvPage& page, Bytes head, KvPage::Side side, U32 slot, U32 column, int count) {
+  const Rows rows = page.rows(head, side);
+  const F32 factor = exp2(unpack_f16(page.exponents(head, slot).load(), side));
+  if (!page.quantized()) return {load_halves(rows, slot, column, count), factor};
+  // A byte c, read as a subnormal f16, is c / 2^24.
+  const F32 scale = page.scale(head, int{side}, slot).load();
+  Vals<float> numbers;
+  for (const U32& word : rows.at(slot, column).as<uint32_t>().load(count / 4)) {
+    for (int i = 0; i < 4; ++i)
+      numbers.push_back(fma(unpack_f16(word >> i % 2 * 8 & 0x00FF00FF, i / 2), scale * 0x1p17F, -scale));
+  }
+  return {numbers, factor};
+}
+
+ScaledRun load_query(Bytes row, int head_dim, U32 column, int count) {
+  const Rows rows = PackedQuery::rows(row, head_dim);
+  return {load_halves(rows, 0, column, count), PackedQuery::load_unit(rows, head_dim, 0)};
 }
 
 }  // namespace bitmill::gpu::apple

@@ -18,10 +18,17 @@ constexpr int kWidestFlashHead = 256;
 /// As `launch_flash_sm80`.
 void launch_flash(const FlashAttentionProblem& problem, int64_t rows, int64_t sequences, Args args, Plan& plan);
 
-/// `count` columns, a multiple of 8, of a key or value in one head of a page.
-Vals<float> load_cached(const KvPage& page, Bytes head, KvPage::Side side, U32 slot, U32 column, int count);
-/// The same of the query at `index`, which counts the group's heads over all rows.
-Vals<float> load_query(KernelBuilder& k, const FlashAttentionProblem& problem, U32 kv_head, U32 index, U32 column,
-                       int count);
+/// Numbers that stand for themselves times a power of two.
+struct ScaledRun {
+  Vals<float> numbers;
+  F32 factor;
+
+  [[nodiscard]] Vals<float> values() const;
+};
+
+/// `count` columns, 8 or 16, of a key or value in one head of a page.
+ScaledRun load_cached(const KvPage& page, Bytes head, KvPage::Side side, U32 slot, U32 column, int count);
+/// The same of the `PackedQuery` at `row`.
+ScaledRun load_query(Bytes row, int head_dim, U32 column, int count);
 
 }  // namespace bitmill::gpu::apple

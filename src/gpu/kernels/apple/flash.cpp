@@ -6,6 +6,7 @@
 #include "gpu/kernels/attention/flash.h"
 
 #include "gpu/kernels/apple/attention.h"
+#include "gpu/kernels/attention/packed_head.h"
 #include "gpu/lang/simd_matrix.h"
 
 namespace bitmill::gpu::apple {
@@ -31,18 +32,16 @@ class Flash {
         tile_(k.shared<float>(kRows * pitch_)),
         scores_(k.shared<float>(kRows * scores_pitch_) + k.warp() * (kMatrixSide * scores_pitch_)),
         block_(k, p, kRows, k.block_index()),
-        cache_(k, p.page),
-        kv_head_(k.block_index() % p.page.heads),
         first_column_(slices_of(p) > 1 ? k.block_index(1) * columns_ : U32(0)) {}
 
   void run() const {
     k_.when(block_.has_rows(), [&] {
       const Vals<SimdElements> queries = load_queries();
-      const RunningSoftmax softmax(k_);
+      const OnlineSoftmax softmax(k_);
       const Vars<SimdElements> sums = k_.variables<SimdElements>(columns_ / kMatrixSide);
       const KeyRange seen = block_.keys_of(k_.thread_index() / 4);
       k_.loop(block_.keys().first / keys_ * keys_, block_.keys().last + 1, keys_, [&](U32 first_key) {
-        const Bytes head = cache_.head(block_.pages(first_key, keys_)[0], kv_head_);
+        const Bytes head = block_.head(block_.pages(first_key, keys_)[0]);
         fetch(head, KvPage::keys, first_key, 0, dim_);
         store_scores(queries);
         weigh(softmax, seen, first_key);
@@ -52,7 +51,6 @@ class Flash {
       write(softmax, sums);
     });
     block_.report_faults();
-    cache_.report_faults();
   }
 
  private:
@@ -70,7 +68,8 @@ class Flash {
     Vals<SimdElements> queries;
     for (int first = 0; first < dim_; first += columns_) {
       fill(kRows, columns_, [&](U32 row, U32 column) {
-        return load_query(k_, p_, kv_head_, block_.query_of(row), column + first, kMatrixSide);
+        const Bytes query = block_.queries() + block_.real_row(row) * PackedQuery::pitch(dim_);
+        return load_query(query, dim_, column + first, kMatrixSide).values();
       });
       for (int d = 0; d < columns_; d += kMatrixSide) queries.push_back(simd_load(own_rows() + d, pitch_));
     }
@@ -81,7 +80,7 @@ class Flash {
   void fetch(Bytes head, KvPage::Side side, U32 first_key, U32 first_column, int width) const {
     fill(keys_, width, [&](U32 row, U32 column) {
       const U32 key = block_.keys().nearest(first_key + row);
-      return load_cached(p_.page, head, side, key % KvPage::kTokens, first_column + column, kMatrixSide);
+      return load_cached(p_.page, head, side, key % KvPage::kTokens, first_column + column, kMatrixSide).values();
     });
   }
 
@@ -97,7 +96,7 @@ class Flash {
   }
 
   /// Turns the scores into weights, and puts the diagonal of factors beside them. Four lanes share a row.
-  void weigh(const RunningSoftmax& softmax, const KeyRange& seen, U32 first_key) const {
+  void weigh(const OnlineSoftmax& softmax, const KeyRange& seen, U32 first_key) const {
     const U32 row = k_.lane() / 4;
     const U32 part = k_.lane() % 4;
     const int count = keys_ / 4;
@@ -108,6 +107,7 @@ class Flash {
       weights[i] = select(seen.has(first_key + part * count + i), score, -kInfinity);
     }
     const F32 factor = softmax.advance(weights);
+    softmax.add(factor, sum(weights));
     own.store(weights);
     (scores_ + (row * scores_pitch_ + part * 2) + keys_)
         .store({select(part * 2 == row, factor, 0.0F), select(part * 2 + 1 == row, factor, 0.0F)});
@@ -123,7 +123,7 @@ class Flash {
     });
   }
 
-  void write(const RunningSoftmax& softmax, const Vars<SimdElements>& sums) const {
+  void write(const OnlineSoftmax& softmax, const Vars<SimdElements>& sums) const {
     k_.sync_block();
     for (int i = 0; i < std::ssize(sums); ++i) simd_store(own_rows() + i * kMatrixSide, pitch_, *sums[i]);
     k_.sync_warp();
@@ -148,8 +148,6 @@ class Flash {
   Ptr<float> tile_;
   Ptr<float> scores_;  // this simdgroup's
   FlashBlock block_;
-  PagedCache cache_;
-  U32 kv_head_;
   U32 first_column_;
 };
 

@@ -1,9 +1,10 @@
 // Attention for one row at a time, straight from the cache into registers.
 //
-// A simdgroup takes a piece of one row's context for a few query heads of one KV head. It is made of teams, each of
+// A simdgroup takes a piece of one row's context for a few query heads of one KV head. It is made of slices, each of
 // which holds one token's key or value across its lanes and keeps a softmax of its own. A second launch joins the
 // pieces.
 #include "gpu/kernels/apple/attention.h"
+#include "gpu/kernels/attention/packed_head.h"
 #include "gpu/kernels/attention/paged_cache.h"
 #include "gpu/kernels/attention/softmax.h"
 
@@ -12,7 +13,7 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kJoinColumns = 8;  // for one simdgroup
-constexpr int kPieceExtra = 4;   // floats after a piece's columns: its peak and its total, padded
+constexpr int kPieceExtra = 4;   // floats after a piece's columns: its maximum score and its sum of weights, padded
 
 struct RowProblem {
   FlashAttentionProblem flash;
@@ -24,8 +25,8 @@ struct RowProblem {
   [[nodiscard]] int dim() const { return flash.page.head_dim; }
   [[nodiscard]] int run() const { return dim() <= 256 ? 8 : 16; }
   [[nodiscard]] int lanes() const { return static_cast<int>(std::bit_ceil(static_cast<unsigned>(dim() / run()))); }
-  [[nodiscard]] int teams() const { return kWarpSize / lanes(); }
-  /// The tokens that a team takes between two rescalings of its sums.
+  [[nodiscard]] int slices() const { return kWarpSize / lanes(); }
+  /// The tokens that a slice takes between two rescalings of its sums.
   [[nodiscard]] int turn() const { return 32 / run(); }
   [[nodiscard]] int subgroups() const { return ceil_div(flash.group, 32 / run()); }
   [[nodiscard]] int heads() const { return ceil_div(flash.group, subgroups()); }
@@ -46,12 +47,15 @@ class RowAttention {
         row_(row),
         kv_head_(kv_head),
         first_head_(subgroup * p.heads()),
-        team_(k.lane() / p.lanes()),
+        slice_(k.lane() / p.lanes()),
         active_(p.lanes() * p.run() == p.dim() ? Bool(true) : k.lane() % p.lanes() < p.dim() / p.run()),
         column_(select(active_, k.lane() % p.lanes() * p.run(), U32(0))) {
+    const int pitch = PackedQuery::pitch(p.dim());
+    const Bytes queries =
+        k.global<uint8_t>("queries") + mul_wide(kv_head * k.scalar<uint32_t>("rows") + row, p.flash.group * pitch);
     for (int h = 0; h < p.heads(); ++h) {
-      const U32 index = row * p.flash.group + min(first_head_ + h, U32(p.flash.group - 1));
-      Vals<float> query = load_query(k, p.flash, kv_head, index, column_, p.run());
+      const Bytes own = queries + min(first_head_ + h, U32(p.flash.group - 1)) * pitch;
+      Vals<float> query = load_query(own, p.dim(), column_, p.run()).values();
       for (F32& v : query) v = select(active_, v, 0.0F);
       heads_.push_back(
           {std::move(query), k.variable<float>(kNoScore), k.variable<float>(), k.variables<float>(p.run())});
@@ -68,7 +72,7 @@ class RowAttention {
       last_position = max(position, cache_.checked(cache_.position_of(last_row)));
     }
     const KeyRange keys = p_.flash.variant.keys(k_, position, last_position);
-    const int step = p_.teams() * p_.turn();
+    const int step = p_.slices() * p_.turn();
     const U32 length = ceil_div(ceil_div(keys.last + 1 - keys.first, pieces), step) * step;
     const U32 begin = keys.first + piece * length;
     k_.loop(begin, min(begin + length, keys.last + 1), step, [&](U32 start) { attend(sequence, start, keys.last); });
@@ -78,14 +82,14 @@ class RowAttention {
  private:
   struct Head {
     Vals<float> query;
-    Var<float> peak;
+    Var<float> max_score;
     Var<float> total;
     Vars<float> sums;
   };
 
   /// A token past the last reads the last one's key and value, and gets no weight.
   void attend(U32 sequence, U32 start, U32 last) const {
-    const auto token = [&](int i) { return start + team_ + i * p_.teams(); };
+    const auto token = [&](int i) { return start + slice_ + i * p_.slices(); };
     std::vector<Bytes> pages;
     for (int i = 0; i < p_.turn(); ++i)
       pages.push_back(cache_.head(cache_.page_of(sequence, min(token(i), last)), kv_head_));
@@ -94,52 +98,53 @@ class RowAttention {
     };
     std::vector<Vals<float>> weights(p_.heads());
     for (int i = 0; i < p_.turn(); ++i) {
-      const Vals<float> key = load(KvPage::keys, i);
+      const ScaledRun key = load(KvPage::keys, i);
       for (int h = 0; h < p_.heads(); ++h) {
         F32 score = 0.0F;
-        for (int c = 0; c < p_.run(); ++c) score = fma(key[c], heads_[h].query[c], score);
-        score = warp_sum(score, {p_.lanes()});
+        for (int c = 0; c < p_.run(); ++c) score = fma(key.numbers[c], heads_[h].query[c], score);
+        score = warp_sum(score, {p_.lanes()}) * key.factor;
         weights[h].push_back(select(token(i) <= last, p_.flash.variant.score(k_, score), -kInfinity));
       }
     }
-    std::vector<Vals<float>> values;
+    std::vector<ScaledRun> values;
     for (int i = 0; i < p_.turn(); ++i) values.push_back(load(KvPage::values, i));
     for (int h = 0; h < p_.heads(); ++h) {
       const Head& head = heads_[h];
-      const F32 old_peak = *head.peak;
-      const F32 peak = max(old_peak, maximum(weights[h]));
-      const F32 factor = exp2(old_peak - peak);
-      for (F32& weight : weights[h]) weight = exp2(weight - peak);
+      const F32 old_max = *head.max_score;
+      const F32 highest = max(old_max, maximum(weights[h]));
+      const F32 factor = exp2(old_max - highest);
+      for (F32& weight : weights[h]) weight = exp2(weight - highest);
       Vals<float> sums = read(head.sums);
       for (int c = 0; c < p_.run(); ++c) {
         sums[c] = sums[c] * factor;
-        for (int i = 0; i < p_.turn(); ++i) sums[c] = fma(weights[h][i], values[i][c], sums[c]);
+        for (int i = 0; i < p_.turn(); ++i)
+          sums[c] = fma(weights[h][i] * values[i].factor, values[i].numbers[c], sums[c]);
       }
       assign(head.sums, sums);
       head.total.set(fma(*head.total, factor, sum(weights[h])));
-      head.peak.set(peak);
+      head.max_score.set(highest);
     }
   }
 
-  /// Joins the teams.
+  /// Joins the slices.
   void write(int h, U32 piece) const {
     const Head& head = heads_[h];
-    const Lanes across{p_.teams(), p_.lanes()};
-    const F32 peak = warp_max(*head.peak, across);
-    const F32 factor = exp2(*head.peak - peak);
+    const Lanes across{p_.slices(), p_.lanes()};
+    const F32 highest = warp_max(*head.max_score, across);
+    const F32 factor = exp2(*head.max_score - highest);
     const F32 total = warp_sum(*head.total * factor, across);
     Vals<float> sums = read(head.sums);
     for (F32& v : sums) v = warp_sum(v * factor, across) * (p_.in_pieces ? F32(1.0F) : reciprocal(total));
-    k_.when(active_ & (team_ == 0) & (first_head_ + h < p_.flash.group), [&] {
+    k_.when(active_ & (slice_ == 0) & (first_head_ + h < p_.flash.group), [&] {
       const U32 index = kv_head_ * p_.flash.group + first_head_ + h;
       if (!p_.in_pieces) {
-        const F32 share = p_.flash.variant.share_of_keys(k_, index, peak + log2(total));
+        const F32 share = p_.flash.variant.share_of_keys(k_, index, highest + log2(total));
         for (F32& v : sums) v = v * share;
         return (TensorRef(k_, "y", p_.flash.y).row(row_) + (index * p_.dim() + column_)).store(sums);
       }
       const Ptr<float> to = piece_result(k_, p_.dim(), row_ * p_.all_heads() + index, piece);
       (to + column_).store(sums);
-      k_.when(k_.lane() == 0, [&] { (to + p_.dim()).store({peak, total}); });
+      k_.when(k_.lane() == 0, [&] { (to + p_.dim()).store({highest, total}); });
     });
   }
 
@@ -149,8 +154,8 @@ class RowAttention {
   U32 row_;
   U32 kv_head_;
   U32 first_head_;  // within the group
-  U32 team_;
-  Bool active_;  // false in the lanes of a team that lie beyond the head
+  U32 slice_;
+  Bool active_;  // false in the lanes of a slice that lie beyond the head
   U32 column_;
   std::vector<Head> heads_;
 };
@@ -192,10 +197,10 @@ Kernel join_pieces(const JoinProblem& p, const Target& target) {
     const Bool real = k.lane() < k.scalar<uint32_t>("pieces");
     const Ptr<float> from = piece_result(k, p.dim, head, select(real, k.lane(), U32(0)));
     const Vals<float> softmax = (from + p.dim).load(2);
-    const F32 peak = warp_max(softmax[0]);
-    const F32 factor = select(real, exp2(softmax[0] - peak), 0.0F);
+    const F32 highest = warp_max(softmax[0]);
+    const F32 factor = select(real, exp2(softmax[0] - highest), 0.0F);
     const F32 total = warp_sum(factor * softmax[1]);
-    const F32 share = factor * reciprocal(total) * p.variant.share_of_keys(k, head % p.heads, peak + log2(total));
+    const F32 share = factor * reciprocal(total) * p.variant.share_of_keys(k, head % p.heads, highest + log2(total));
     Vals<float> sums = (from + column).load(kJoinColumns);
     for (F32& v : sums) v = warp_sum(v * share);
     k.when(k.lane() == 0,

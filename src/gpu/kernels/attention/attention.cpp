@@ -53,22 +53,18 @@ void lower(const Attention& op, Plan& plan) {
   AttentionInputs in = inputs(op);
   Args args = arguments(op);
   const int64_t cache_bytes = op.cache.pages * in.page.bytes();
-  const bool settled = !plan.was_written(op.cache.data, cache_bytes);
+  const bool may_prefetch = !plan.was_written(op.cache.data, cache_bytes);
   if (op.k) plan.note_write(op.cache.data, cache_bytes);
   const Variant variant(op.variant);
 
   if (!op.q) return launch_attention_inputs(in, rows, args, plan);
   if (plan.target().is_apple()) return apple::lower_attention(op, in, std::move(args), plan);
-  const auto decode = [&](bool cache_is_settled) {
-    launch_decode_attention({in, op.y, variant, single_rows == 1, cache_is_settled}, single_rows, args, plan);
-  };
-  if (single_rows == rows) return decode(settled);
+  if (single_rows == rows) return launch_decode_attention({in, op.y, variant, may_prefetch}, rows, args, plan);
 
   // All stores come first, so that a sequence may read a shared prefix that another one fills in this step.
-  args.pointer("queries", plan.scratch(rows * op.q.cols * size_of(DType::f16)));
   launch_attention_inputs(in, rows, args, plan);
   in.k = in.v = in.k_norm = {};
-  if (single_rows > 0) decode(false);
+  if (single_rows > 0) launch_decode_attention({in, op.y, variant}, single_rows, args, plan);
   const bool has_wgmma = plan.target().is_hopper() && flash_sm90_supports(in.page.head_dim);
   const auto launch_flash = has_wgmma ? launch_flash_sm90 : launch_flash_sm80;
   launch_flash({in.page, in.group, op.y, variant}, rows - single_rows, op.batch.page_table.rows - single_rows, args,

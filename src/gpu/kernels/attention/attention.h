@@ -26,8 +26,10 @@ struct DecodeAttentionProblem {
   AttentionInputs in;
   TensorKind y;
   Variant variant;
+  bool may_prefetch = false;  // no earlier launch of the plan writes the cache, so it may be read before the wait
+  // The launch chooses these two.
   bool one_sequence = false;
-  bool cache_is_settled = false;  // no earlier launch of the plan writes it, so it may be read before the wait
+  int kv_heads_a_block = 1;
 
   auto operator<=>(const DecodeAttentionProblem&) const = default;
 };
@@ -41,12 +43,12 @@ struct FlashAttentionProblem {
   auto operator<=>(const FlashAttentionProblem&) const = default;
 };
 
-/// Stores every row's key and value in the cache, and its scaled queries in the argument "queries", as f16
-/// [KV head][row][group][head_dim].
-void launch_attention_inputs(const AttentionInputs& problem, int64_t rows, const Args& args, Plan& plan);
+/// Stores every row's key and value in the cache, and its scaled queries in the argument "queries", each a
+/// `PackedQuery`, as [KV head][row][group].
+void launch_attention_inputs(const AttentionInputs& problem, int64_t rows, Args& args, Plan& plan);
 
 /// The whole op for the leading `sequences`, those of one row.
-void launch_decode_attention(const DecodeAttentionProblem& problem, int64_t sequences, Args args, Plan& plan);
+void launch_decode_attention(DecodeAttentionProblem problem, int64_t sequences, Args args, Plan& plan);
 
 // These two attend with "queries" for the other `sequences`, which have `rows` rows in all.
 void launch_flash_sm80(const FlashAttentionProblem& problem, int64_t rows, int64_t sequences, Args args, Plan& plan);

@@ -1,9 +1,23 @@
 #include "gpu/kernels/attention/flash.h"
 
+#include "gpu/kernels/attention/packed_head.h"
+
 namespace bitmill::gpu {
 namespace {
 
-constexpr int kRowsAtOnce = kCopyThreads / SharedRows::kLineChunks;
+constexpr int kUnitColumns = Rows::kUnitBytes / 2;
+constexpr int kLineColumns = Rows::kLineBytes / 2;
+
+/// Eight bytes of the cache as a unit of f16.
+void widen(Bytes to, Bytes codes, F32 scale) {
+  Vals<uint32_t> halves;
+  for (const U32& word : codes.as<uint32_t>().load(2)) {
+    for (const int low : {0, 2}) {
+      halves.push_back(bitcast<uint32_t>(decode_kv_bytes(word, low, low + 1) * pack_f16(scale, scale)));
+    }
+  }
+  to.as<uint32_t>().store(halves);
+}
 
 }  // namespace
 
@@ -12,7 +26,7 @@ int64_t FlashBlock::count(const FlashAttentionProblem& problem, int block_rows, 
 }
 
 FlashBlock::FlashBlock(KernelBuilder& k, const FlashAttentionProblem& problem, int block_rows, U32 number)
-    : k_(k), p_(problem), cache_(k, problem.page), kv_head_(number % problem.page.heads) {
+    : k_(k), p_(problem), block_rows_(block_rows), cache_(k, problem.page), kv_head_(number % problem.page.heads) {
   const U32 index = (k.scalar<uint32_t>("blocks") - 1 - number) / p_.page.heads;
   const U32 single_rows = k.scalar<uint32_t>("single_rows");
   const U32 rows = k.scalar<uint32_t>("rows");
@@ -44,25 +58,20 @@ Bool FlashBlock::needs_mask(U32 first_key, int count) const {
 }
 
 KeyRange FlashBlock::keys_of(U32 row) const {
-  const U32 position = min(token_of(row) + position_shift_, last_position_);
+  const U32 position = min(query_of(row) / p_.group + position_shift_, last_position_);
   return p_.variant.keys(k_, position, last_position_);
 }
 
-void FlashBlock::fetch_queries(U32 thread, const SharedRows& to, U32 first_row, int count) const {
-  const int row_bytes = 2 * p_.page.head_dim;
-  const U32 chunk = thread % SharedRows::kLineChunks;
-  const Bytes from = k_.global<uint8_t>("queries") +
-                     mul_wide(kv_head_ * k_.scalar<uint32_t>("rows"), p_.group * row_bytes) + chunk * 16;
-  k_.loop(thread / SharedRows::kLineChunks, count, kRowsAtOnce, [&](U32 row) {
-    const U32 index = min(first_ + first_row + row, end_ - 1);
-    copy_row(k_, thread, to.at(row, chunk), to.line_pitch, from + mul_wide(index, row_bytes), row_bytes, true);
-  });
+Bytes FlashBlock::queries() const {
+  const int pitch = PackedQuery::pitch(p_.page.head_dim);
+  return k_.global<uint8_t>("queries") + mul_wide(kv_head_ * k_.scalar<uint32_t>("rows"), p_.group * pitch) +
+         mul_wide(first_, pitch);
 }
 
-F32 FlashBlock::output_factor(U32 row, const RunningSoftmax& softmax) const {
-  const F32 total = softmax.total();
+F32 FlashBlock::output_factor(U32 row, const OnlineSoftmax& softmax) const {
+  const F32 total = softmax.weight_sum();
   const U32 head = kv_head_ * p_.group + query_of(row) % p_.group;
-  return reciprocal(total) * p_.variant.share_of_keys(k_, head, softmax.peak() + log2(total));
+  return reciprocal(total) * p_.variant.share_of_keys(k_, head, softmax.max_score() + log2(total));
 }
 
 void FlashBlock::with_output(U32 row, const std::function<void(const TensorRef&)>& write) const {
@@ -80,95 +89,35 @@ Vals<uint32_t> FlashBlock::pages(U32 first_key, int count) const {
   return entries;
 }
 
-void FlashBlock::fetch(U32 thread, const SharedRows& to, KvPage::Side side, U32 first_key, int count,
+void FlashBlock::fetch(const CopyThreads& threads, const Rows& to, KvPage::Side side, U32 first_key, int count,
                        const Vals<uint32_t>& pages, U32 first_column, int columns) const {
-  const KvPage& layout = p_.page;
-  const U32 row = thread / SharedRows::kLineChunks;
-  const U32 chunk = thread % SharedRows::kLineChunks;
-  const U32 offset = (first_column + chunk * 8) * layout.element_bytes();
+  const KvPage& page = p_.page;
+  const U32 own_column = threads.index % Rows::kLineUnits * kUnitColumns;
+  const auto source = [&](const Rows& from, U32 row, int column) {
+    const int size = page.element_bytes();
+    return columns == page.head_dim ? from.at(row, column * size, own_column * size)
+                                    : from.at(row, (first_column + own_column + column) * size);
+  };
   const U32 first_slot = count < KvPage::kTokens ? first_key % KvPage::kTokens : U32(0);
   std::vector<Bytes> heads;
-  for (const U32& page : pages) heads.push_back(cache_.head(page, kv_head_));
-  for (int i = 0; i < count; i += kRowsAtOnce) {
-    const Bytes head = heads[i / KvPage::kTokens];
-    const Bytes target = to.at(row, chunk) + i * to.pitch;
-    const U32 key = first_key + row + i;
-    if (layout.quantized()) {
-      const U32 slot = keys_.nearest(key) % KvPage::kTokens;
-      fetch_bytes(thread, target, to.line_pitch, layout.row(head, side, slot) + offset,
-                  layout.scale(head, side, slot).load(), columns);
-    } else {
-      const Bytes from = layout.row(head, side, first_slot + row) + offset + i % KvPage::kTokens * layout.row_bytes();
-      copy_row(k_, thread, target, to.line_pitch, from, 2 * columns, keys_.has(key));
+  for (const U32& entry : pages) heads.push_back(head(entry));
+
+  for (int i = 0; i < count; i += threads.count / Rows::kLineUnits) {
+    const int group = i - i % Rows::kGroupRows;  // apart, so that it stays a constant in each address
+    const U32 row = threads.index / Rows::kLineUnits + i % Rows::kGroupRows;
+    const U32 key = first_key + row + group;
+    const Bytes start = heads[i / KvPage::kTokens];
+    const Rows from = page.rows(start, side);
+    const U32 seen_slot = keys_.nearest(key) % KvPage::kTokens;
+    const F32 scale = page.quantized() ? page.scale(start, int{side}, seen_slot).load() : F32();
+    for (int column = 0; column < columns; column += kLineColumns) {
+      k_.when(column + kLineColumns <= columns ? Bool(true) : own_column < columns - column, [&] {
+        const Bytes target = to.from(group).at(row, 2 * column, own_column * 2);
+        if (page.quantized()) return widen(target, source(from, seen_slot, column), scale);
+        copy_async(target, source(from.from(first_slot).from(group % KvPage::kTokens), row, column), keys_.has(key));
+      });
     }
   }
-}
-
-void FlashBlock::fetch_bytes(U32 thread, Bytes to, int line_pitch, Bytes codes, F32 scale, int columns) const {
-  constexpr int kLineColumns = SharedRows::kLineBytes / 2;
-  const F16x2 scales = pack_f16(scale, scale);
-  for (int at = 0; at < columns; at += kLineColumns) {
-    k_.when(at + kLineColumns <= columns ? Bool(true) : thread % SharedRows::kLineChunks < (columns - at) / 8, [&] {
-      Vals<uint32_t> halves;
-      for (const U32& word : (codes + at).as<uint32_t>().load(2)) {
-        for (const int low : {0, 2}) halves.push_back(bitcast<uint32_t>(decode_kv_bytes(word, low, low + 1) * scales));
-      }
-      (to + at / kLineColumns * line_pitch).as<uint32_t>().store(halves);
-    });
-  }
-}
-
-FlashRows::FlashRows(KernelBuilder& k, const FlashAttentionProblem& problem, const FlashBlock& block, U32 first_row,
-                     int columns)
-    : k_(k), block_(block), variant_(problem.variant), row_(first_row + k.lane() / 4) {
-  for (int half = 0; half < 2; ++half) softmax_.emplace_back(k);
-  sums_ = k.variables<float>(columns / 2);
-}
-
-Vals<float> FlashRows::weigh(const Vars<float>& scores, U32 first_key) const {
-  const int count = static_cast<int>(scores.size());
-  if (variant_.changes_scores()) {
-    for (const Var<float>& score : scores) score.set(variant_.score(k_, *score));
-  }
-  k_.when(block_.needs_mask(first_key, 2 * count), [&] {
-    for (int i = 0; i < count; ++i) {
-      const KeyRange seen = block_.keys_of(row_ + i / 2 % 2 * 8);
-      const U32 from_first = first_key + k_.lane() % 4 * 2 - seen.first;
-      scores[i].set(select(from_first + (i / 4 * 8 + i % 2) <= seen.last - seen.first, *scores[i], -kInfinity));
-    }
-  });
-  Vals<float> factors;
-  for (int half = 0; half < 2; ++half) {
-    Vars<float> row;
-    for (int i = 2 * half; i < count; i += 4) row.insert(row.end(), {scores[i], scores[i + 1]});
-    Vals<float> weights = read(row);
-    factors.push_back(softmax_[half].advance(weights));
-    assign(row, weights);
-  }
-  return factors;
-}
-
-void FlashRows::rescale(const Vals<float>& factors) const {
-  for (size_t i = 0; i < sums_.size(); ++i) sums_[i].set(*sums_[i] * factors[i / 2 % 2]);
-}
-
-void FlashRows::write(U32 first_column, Bool overlaps) const {
-  for (int half = 0; half < 2; ++half) {
-    const F32 factor = block_.output_factor(row_ + 8 * half, softmax_[half]);
-    block_.with_output(row_ + 8 * half, [&](const TensorRef& head) {
-      const TensorRef to = head + (first_column + k_.lane() % 4 * 2);
-      for (int i = 2 * half; i < std::ssize(sums_); i += 4) {
-        k_.when(i / 4 * 8 >= 16 ? Bool(true) : !overlaps,
-                [&] { (to + i / 4 * 8).store({*sums_[i] * factor, *sums_[i + 1] * factor}); });
-      }
-    });
-  }
-}
-
-Vals<uint32_t> weight_fragments(const Vars<float>& weights) {
-  Vals<uint32_t> fragments;
-  for (size_t i = 0; i < weights.size(); i += 2) fragments.push_back(pack_weights(*weights[i], *weights[i + 1]));
-  return fragments;
 }
 
 }  // namespace bitmill::gpu

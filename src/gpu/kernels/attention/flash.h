@@ -1,4 +1,4 @@
-// What the two forms of flash attention share: a block's rows and keys, the way into shared memory, masks and softmax.
+// What every form of flash attention shares: a block's rows and keys, and their way into shared memory.
 //
 // A block's rows are (token, query head) pairs of one KV head, with the heads of a token adjacent. So a tile of keys
 // serves the whole group, and a block spans few positions, which leaves little of a causal tile masked.
@@ -10,8 +10,11 @@
 
 namespace bitmill::gpu {
 
-/// The threads that bring a tile into shared memory.
-constexpr int kCopyThreads = 128;
+/// The threads that bring a tile into shared memory, eight to a row.
+struct CopyThreads {
+  U32 index;
+  int count;
+};
 
 /// One block's work. Blocks are numbered from the end of the batch, so that a sequence's longest ones start first.
 class FlashBlock {
@@ -26,32 +29,39 @@ class FlashBlock {
   [[nodiscard]] KeyRange keys() const { return keys_; }
   [[nodiscard]] Bool needs_mask(U32 first_key, int count) const;
 
-  // Rows past the sequence's end repeat its last one, and are not written.
+  [[nodiscard]] U32 row_count() const { return min(end_ - first_, U32(block_rows_)); }
+  /// Rows past the sequence's end repeat its last one, and are not written.
+  [[nodiscard]] U32 real_row(U32 row) const { return min(row, end_ - 1 - first_); }
   [[nodiscard]] KeyRange keys_of(U32 row) const;
-  /// The row's place among its KV head's queries.
-  [[nodiscard]] U32 query_of(U32 row) const { return min(first_ + row, end_ - 1); }
 
   /// What a row's sums are multiplied by once it has met all its keys.
-  [[nodiscard]] F32 output_factor(U32 row, const RunningSoftmax& softmax) const;
+  [[nodiscard]] F32 output_factor(U32 row, const OnlineSoftmax& softmax) const;
   void with_output(U32 row, const std::function<void(const TensorRef&)>& write) const;
 
-  /// Starts the copy of `count` rows of queries. `thread` is below kCopyThreads.
-  void fetch_queries(U32 thread, const SharedRows& to, U32 first_row, int count) const;
+  /// The `PackedQuery` of the first row, in global memory.
+  [[nodiscard]] Bytes queries() const;
   /// The page table's entries for `count` keys.
   [[nodiscard]] Vals<uint32_t> pages(U32 first_key, int count) const;
+  /// In the cache, given such an entry: the page's rows, and its exponents from a key on.
+  [[nodiscard]] Rows rows(U32 page, KvPage::Side side) const { return p_.page.rows(head(page), side); }
+  [[nodiscard]] Bytes exponents(U32 page, U32 key) const {
+    return p_.page.exponents(head(page), key % KvPage::kTokens).as<uint8_t>();
+  }
+  [[nodiscard]] Bytes head(U32 page) const { return cache_.head(page, kv_head_); }
   /// Brings some columns of `count` keys or values to `to` as f16, with finite numbers for those that no row sees.
   /// An f16 cache comes by `copy_async`, and bytes by plain stores.
-  void fetch(U32 thread, const SharedRows& to, KvPage::Side side, U32 first_key, int count, const Vals<uint32_t>& pages,
-             U32 first_column, int columns) const;
+  void fetch(const CopyThreads& threads, const Rows& to, KvPage::Side side, U32 first_key, int count,
+             const Vals<uint32_t>& pages, U32 first_column, int columns) const;
 
   void report_faults() const { cache_.report_faults(); }
 
  private:
-  [[nodiscard]] U32 token_of(U32 row) const { return min(first_ + row, end_ - 1) / p_.group; }
-  void fetch_bytes(U32 thread, Bytes to, int line_pitch, Bytes codes, F32 scale, int columns) const;
+  /// The row's place among its KV head's queries.
+  [[nodiscard]] U32 query_of(U32 row) const { return min(first_ + row, end_ - 1); }
 
   KernelBuilder& k_;
   FlashAttentionProblem p_;
+  int block_rows_;
   PagedCache cache_;
   U32 kv_head_;
   U32 sequence_;
@@ -62,32 +72,5 @@ class FlashBlock {
   KeyRange keys_;
   KeyRange common_keys_;  // empty if first > last
 };
-
-/// Sixteen rows of a block in the fragments of one warp, from scores to output.
-class FlashRows {
- public:
-  FlashRows(KernelBuilder& k, const FlashAttentionProblem& problem, const FlashBlock& block, U32 first_row,
-            int columns);
-
-  /// The C fragments of the output.
-  [[nodiscard]] const Vars<float>& sums() const { return sums_; }
-
-  /// Takes a tile's scores as C fragments, and leaves its weights there. Returns the factors for `rescale`.
-  [[nodiscard]] Vals<float> weigh(const Vars<float>& scores, U32 first_key) const;
-  void rescale(const Vals<float>& factors) const;
-  /// Writes the sums from `first_column` on. With `overlaps`, the first 16 of them are another block's to write.
-  void write(U32 first_column = 0, Bool overlaps = false) const;
-
- private:
-  KernelBuilder& k_;
-  const FlashBlock& block_;
-  Variant variant_;
-  U32 row_;  // this lane has it and the eighth after it
-  std::vector<RunningSoftmax> softmax_;
-  Vars<float> sums_;
-};
-
-/// A tile's weights as A fragments, four registers for each 16 keys.
-Vals<uint32_t> weight_fragments(const Vars<float>& weights);
 
 }  // namespace bitmill::gpu

@@ -1,14 +1,13 @@
 // Flash attention with mma, for every card and head size. One buffer holds the keys and one the values: each is
 // refilled while the warps work on the other.
-#include "base/sizes.h"
-#include "gpu/kernels/attention/flash.h"
-#include "gpu/lang/async.h"
+#include "gpu/kernels/attention/flash_rows.h"
+#include "gpu/kernels/attention/packed_head.h"
 
 namespace bitmill::gpu {
 namespace {
 
-constexpr int kWarps = kCopyThreads / kWarpSize;
-constexpr int kStep = 16;
+constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kMostKeys = 64;
 constexpr int kMostSums = 288;     // columns of scores and of output that a warp has registers for
 constexpr int kMostColumns = 256;  // of the output, in one warp's registers
@@ -17,16 +16,17 @@ struct FlashShape {
   FlashShape(const FlashAttentionProblem& problem, const Target& target)
       : dim(problem.page.head_dim),
         slices(ceil_div(dim, kMostColumns)),
-        columns(round_up(dim / slices, kStep)),
+        columns(round_up(dim / slices, kFragmentDepth)),
         row_tiles(dim <= 128 ? 2 : 1),
-        rows(kWarps * row_tiles * kStep),
-        keys(slices > 1                                      ? kStep
+        rows(kWarps * row_tiles * kFragmentRows),
+        keys(slices > 1                                      ? kFragmentDepth
              : row_tiles * (columns + kMostKeys) > kMostSums ? kMostKeys / 2
                                                              : kMostKeys) {
-    const int key_pitch = SharedRows::padded_pitch(2 * dim);
-    const int value_pitch = SharedRows::padded_pitch(2 * columns);
-    while (rows * key_pitch + keys * (key_pitch + value_pitch) > target.shared_bytes_per_block && keys > kStep)
+    const int token_bytes = Rows::padded_pitch(2 * dim) + Rows::padded_pitch(2 * columns) + 4;
+    while (rows * PackedQuery::pitch(dim) + keys * token_bytes > target.shared_bytes_per_block &&
+           keys > kFragmentDepth) {
       keys /= 2;
+    }
   }
 
   int dim;
@@ -37,58 +37,68 @@ struct FlashShape {
   int keys;
 };
 
-/// Adds a (16x16) times b (16x16, as two B fragments) to the two C fragments from `first` on.
-void multiply(Vals<float>& sums, int first, const Vals<uint32_t>& a, const Vals<uint32_t>& b) {
-  for (int i = 0; i < 2; ++i) {
-    std::ranges::copy(mma(a, slice(b, 2 * i, 2), slice(sums, first + 4 * i, 4)), sums.begin() + first + 4 * i);
-  }
+Rows allocate_rows(KernelBuilder& k, int rows, int columns) {
+  return Rows::padded(k.shared<uint8_t>(rows * Rows::padded_pitch(2 * columns)), 2 * columns);
 }
 
-std::vector<Vars<float>> scores(KernelBuilder& k, const FlashShape& shape, const SharedRows& queries,
-                                const SharedRows& keys) {
-  const U32 lane = k.lane();
-  const Bytes query_row = queries.at(k.warp() * (shape.row_tiles * kStep) + lane % 16, lane / 16);
-  const Bytes key_row = keys.at(lane % 8 + lane / 16 * 8, lane / 8 % 2);
-  std::vector<Vals<float>> sums(shape.row_tiles, Vals<float>(shape.keys / 2));
-  for (int d = 0; d < shape.dim; d += kStep) {
-    std::vector<Vals<uint32_t>> a(shape.row_tiles);
-    for (int r = 0; r < shape.row_tiles; ++r) a[r] = load_matrices(query_row + r * kStep * queries.pitch + 2 * d, 4);
-    for (int n = 0; n < shape.keys; n += kStep) {
-      const Vals<uint32_t> b = load_matrices(key_row + n * keys.pitch + 2 * d, 4);
-      for (int r = 0; r < shape.row_tiles; ++r) multiply(sums[r], n / 2, a[r], b);
+void fetch_queries(KernelBuilder& k, const FlashBlock& block, const Rows& to, int pitch) {
+  k.loop(k.thread_index() * Rows::kUnitBytes, block.row_count() * pitch, kThreads * Rows::kUnitBytes,
+         [&](U32 byte) { copy_async(to.start() + byte, block.queries() + byte); });
+}
+
+void fetch_exponents(KernelBuilder& k, const FlashBlock& block, Ptr<uint32_t> to, U32 first_key, int count,
+                     const Vals<uint32_t>& pages) {
+  const U32 token = k.thread_index() * (Rows::kUnitBytes / 4);
+  k.when(token < count, [&] {
+    const U32 page = select(token < KvPage::kTokens, pages.front(), pages.back());
+    copy_async((to + token).as<uint8_t>(), block.exponents(page, first_key + token));
+  });
+}
+
+/// Q K^T, for each of the warp's tiles of rows.
+std::vector<FragmentC<>> scores(KernelBuilder& k, const FlashShape& shape, const Rows& queries, const Rows& keys) {
+  const Rows own = queries.from(k.warp() * (shape.row_tiles * kFragmentRows));
+  std::vector sums(shape.row_tiles, FragmentC<>::zeros(shape.keys));
+  for (int d = 0; d < shape.dim; d += kFragmentDepth) {
+    std::vector<FragmentA> a;
+    for (int r = 0; r < shape.row_tiles; ++r)
+      a.push_back(load_a(k.lane(), Major::k, own.from(r * kFragmentRows).tile(d)));
+    for (int n = 0; n < shape.keys; n += 16) {
+      const FragmentB b = load_b(k.lane(), Major::k, keys.from(n).tile(d));
+      for (int r = 0; r < shape.row_tiles; ++r) sums[r].place(n, mma(a[r], b, sums[r].column_range(n, 16)));
     }
   }
-  std::vector<Vars<float>> result(shape.row_tiles);
-  for (int r = 0; r < shape.row_tiles; ++r) {
-    for (const F32& v : sums[r]) result[r].push_back(k.variable(v));
-  }
-  return result;
+  return sums;
 }
 
+/// O += P V
 void add_values(KernelBuilder& k, const FlashShape& shape, const std::vector<FlashRows>& rows,
-                const std::vector<Vals<uint32_t>>& weights, const SharedRows& values) {
-  const Bytes value_row = values.at(k.lane() % 16, k.lane() / 16);
-  std::vector<Vals<float>> sums(shape.row_tiles);
-  for (int r = 0; r < shape.row_tiles; ++r) sums[r] = read(rows[r].sums());
-  for (int n = 0; n < shape.keys; n += kStep) {
-    for (int d = 0; d < shape.columns; d += kStep) {
-      const Vals<uint32_t> b = load_matrices(value_row + n * values.pitch + 2 * d, 4, true);
-      for (int r = 0; r < shape.row_tiles; ++r) multiply(sums[r], d / 2, slice(weights[r], n / 4, 4), b);
+                const std::vector<std::vector<FragmentA>>& weights, const Rows& values) {
+  std::vector<FragmentC<>> sums;
+  for (const FlashRows& tile : rows) sums.push_back(*tile.sums());
+  for (int n = 0; n < shape.keys; n += kFragmentDepth) {
+    for (int d = 0; d < shape.columns; d += 16) {
+      const FragmentB b = load_b(k.lane(), Major::mn, values.from(n).tile(d));
+      for (int r = 0; r < shape.row_tiles; ++r) {
+        sums[r].place(d, mma(weights[r][n / kFragmentDepth], b, sums[r].column_range(d, 16)));
+      }
     }
   }
-  for (int r = 0; r < shape.row_tiles; ++r) assign(rows[r].sums(), sums[r]);
+  for (int r = 0; r < shape.row_tiles; ++r) rows[r].sums().set(sums[r]);
 }
 
 Kernel flash_attention(const FlashAttentionProblem& p, const Target& target) {
   const FlashShape shape(p, target);
-  KernelBuilder k("flash_attention", target, {.threads = kCopyThreads, .blocks_per_sm = 2});
+  KernelBuilder k("flash_attention", target, {.threads = kThreads, .blocks_per_sm = 2});
   k.release_next_kernel();
-  const SharedRows queries = SharedRows::padded(k, shape.rows, 2 * shape.dim);
-  const SharedRows keys = SharedRows::padded(k, shape.keys, 2 * shape.dim);
-  const SharedRows values = SharedRows::padded(k, shape.keys, 2 * shape.columns);
+  const Rows queries = allocate_rows(k, shape.rows, shape.dim);
+  const Rows keys = allocate_rows(k, shape.keys, shape.dim);
+  const Rows values = allocate_rows(k, shape.keys, shape.columns);
+  const Ptr<uint32_t> exponents = k.shared<uint32_t>(shape.keys);
   const FlashBlock block(k, p, shape.rows, k.block_index());
   const U32 slice_index = shape.slices > 1 ? k.block_index(1) : U32(0);
   const U32 first_column = slice_index * (shape.dim - shape.columns);
+  const CopyThreads threads{k.thread_index(), kThreads};
   const auto await_tile = [&] {
     commit_copies(k);
     await_copies(k, 0);
@@ -99,31 +109,39 @@ Kernel flash_attention(const FlashAttentionProblem& p, const Target& target) {
   k.when(block.has_rows(), [&] {
     const U32 begin = block.keys().first / shape.keys * shape.keys;
     const U32 end = block.keys().last + 1;
-    block.fetch_queries(k.thread_index(), queries, 0, shape.rows);
     Vars<uint32_t> pages;
     for (const U32& page : block.pages(begin, shape.keys)) pages.push_back(k.variable(page));
-    block.fetch(k.thread_index(), keys, KvPage::keys, begin, shape.keys, read(pages), 0, shape.dim);
+    const auto fetch_keys = [&](U32 key) {
+      block.fetch(threads, keys, KvPage::keys, key, shape.keys, read(pages), 0, shape.dim);
+      fetch_exponents(k, block, exponents, key, shape.keys, read(pages));
+    };
+    fetch_queries(k, block, queries, PackedQuery::pitch(shape.dim));
+    fetch_keys(begin);
     std::vector<FlashRows> rows;
     rows.reserve(shape.row_tiles);
     for (int r = 0; r < shape.row_tiles; ++r) {
-      rows.emplace_back(k, p, block, (k.warp() * shape.row_tiles + r) * kStep, shape.columns);
+      rows.emplace_back(k, p, block, (k.warp() * shape.row_tiles + r) * kFragmentRows, shape.columns);
     }
 
     k.loop(begin, end, shape.keys, [&](U32 key) {
+      // The keys have landed: weigh them while the values arrive.
       const U32 next = key + shape.keys;
       await_tile();
-      block.fetch(k.thread_index(), values, KvPage::values, key, shape.keys, read(pages), first_column, shape.columns);
+      block.fetch(threads, values, KvPage::values, key, shape.keys, read(pages), first_column, shape.columns);
       assign(pages, block.pages(next, shape.keys));
-      const std::vector<Vars<float>> tile = scores(k, shape, queries, keys);
+      std::vector<VarFragmentC> tiles;
+      for (const FragmentC<>& tile : scores(k, shape, queries, keys)) tiles.emplace_back(k, tile);
+      const TileExponents tile_exponents(k, exponents, shape.keys);
       // Before the barrier, or ptxas moves the products past it and spills their operands.
-      std::vector<Vals<uint32_t>> weights(shape.row_tiles);
+      std::vector<std::vector<FragmentA>> weights;
       for (int r = 0; r < shape.row_tiles; ++r) {
-        rows[r].rescale(rows[r].weigh(tile[r], key));
-        weights[r] = weight_fragments(tile[r]);
+        rows[r].rescale(rows[r].weigh(tiles[r], rows[r].load_units(queries), tile_exponents, key));
+        weights.push_back(to_a(*tiles[r]));
       }
+
+      // The values have landed: sum them while the next keys arrive.
       await_tile();
-      k.when(next < end,
-             [&] { block.fetch(k.thread_index(), keys, KvPage::keys, next, shape.keys, read(pages), 0, shape.dim); });
+      k.when(next < end, [&] { fetch_keys(next); });
       add_values(k, shape, rows, weights, values);
     });
     const Bool overlaps = shape.slices * shape.columns > shape.dim ? slice_index == 1 : Bool(false);

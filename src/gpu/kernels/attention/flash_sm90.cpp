@@ -2,54 +2,40 @@
 // start the scores of a tile and the values of the one before it, so that the tensor cores work through each softmax.
 //
 // The launch has a block for each SM, which goes through many FlashBlocks: the copies run ahead into the next one.
-#include "base/sizes.h"
-#include "gpu/kernels/attention/flash.h"
-#include "gpu/lang/async.h"
+#include "gpu/kernels/attention/flash_rows.h"
+#include "gpu/kernels/attention/packed_head.h"
 
 namespace bitmill::gpu {
 namespace {
 
-constexpr int kGroupRows = 64;
 constexpr int kGroupWarps = 4;
 constexpr int kConsumerWarps = 2 * kGroupWarps;
-constexpr int kBlockRows = 2 * kGroupRows;
-constexpr int kTileKeys = kBlockRows;  // so that the queries are a tile too
-constexpr int kStep = 16;
-constexpr int kLineColumns = SharedRows::kLineBytes / 2;
+constexpr int kBlockRows = kConsumerWarps * kFragmentRows;
+constexpr int kTileKeys = kGroupWarps * KvPage::kTokens;  // a page for each warp that copies
+constexpr int kMostSlots = 8;
 
-/// Tiles are numbered in the order of their copies: a block's queries, then its keys and values in turn.
-class TileRing {
+/// Buffers that the producers fill and the consumers empty. What goes through them is numbered from 0.
+class Ring {
  public:
-  TileRing(KernelBuilder& k, int rows, int columns)
+  Ring(KernelBuilder& k, int slots, int slot_bytes, int producers)
       : k_(k),
-        rows_(rows),
-        tile_bytes_(2 * rows * columns),
-        slots_(std::min(8, (k.target().shared_bytes_per_block - 4096) / tile_bytes_)),
-        tiles_(k.shared<uint8_t>(slots_ * tile_bytes_, 1024)),
-        filled_(Mbarrier::allocate(k, slots_)),
-        emptied_(Mbarrier::allocate(k, slots_)) {
-    k.when(k.thread_index() < slots_, [&] {
-      filled_[k.thread_index()].init(kCopyThreads);
+        slots_(slots),
+        slot_bytes_(slot_bytes),
+        memory_(k.shared<uint8_t>(slots * slot_bytes, 1024)),
+        filled_(Mbarrier::allocate(k, slots)),
+        emptied_(Mbarrier::allocate(k, slots)) {
+    k.when(k.thread_index() < slots, [&] {
+      filled_[k.thread_index()].init(producers);
       emptied_[k.thread_index()].init(kConsumerWarps);
     });
   }
 
-  [[nodiscard]] SharedRows tile(U32 number) const {
-    return {tiles_ + number % slots_ * tile_bytes_, SharedRows::kLineBytes, rows_ * SharedRows::kLineBytes, true};
-  }
+  [[nodiscard]] Bytes at(U32 number) const { return memory_ + number % slots_ * slot_bytes_; }
 
-  /// Starts the copies of a tile, and hands over the one before it.
-  void fill(U32 number, const std::function<void(const SharedRows&)>& copy) const {
+  /// Waits for the slot to be free. Each producer then arrives once at the barrier that this returns.
+  [[nodiscard]] Mbarrier acquire(U32 number) const {
     emptied_[number % slots_].await((number / slots_ + 1) % 2);
-    copy(tile(number));
-    commit_copies(k_);
-    hand_over(number, 1);
-  }
-  /// Hands over the tile before `number`, after which `pending` more have been started.
-  void hand_over(U32 number, int pending) const {
-    await_copies(k_, pending);
-    fence_async_proxy(k_);
-    k_.when(number > 0, [&] { filled_[(number - 1) % slots_].arrive(); });
+    return filled_[number % slots_];
   }
 
   void await(U32 number) const { filled_[number % slots_].await(number / slots_ % 2); }
@@ -60,170 +46,220 @@ class TileRing {
 
  private:
   KernelBuilder& k_;
-  int rows_;
-  int tile_bytes_;
   int slots_;
-  Bytes tiles_;
+  int slot_bytes_;
+  Bytes memory_;
   Mbarrier filled_;
   Mbarrier emptied_;
 };
 
-class FlashAttention {
- public:
-  FlashAttention(const FlashAttentionProblem& problem, const Target& target)
-      : p_(problem),
-        dim_(problem.page.head_dim),
-        k_("flash_attention_wgmma", target, {.threads = kConsumerWarps * kWarpSize + kCopyThreads}),
-        ring_(k_, kTileKeys, dim_),
-        turns_(Mbarrier::allocate(k_, 2)) {}
-
-  Kernel generate() {
-    k_.release_next_kernel();
-    k_.when(k_.thread_index() < 2, [&] { turns_[k_.thread_index()].init(kGroupWarps); });
-    k_.sync_block();
-    const int producer_registers = p_.page.quantized() ? 56 : 40;
-    k_.when(
-        k_.warp() >= kConsumerWarps,
-        [&] {
-          lower_register_count(k_, producer_registers);
-          produce();
-        },
-        [&] {
-          raise_register_count(k_, (504 - producer_registers) / 2);
-          consume();
-        });
-    return k_.finish();
+/// What the two roles share.
+struct Pipeline {
+  Pipeline(KernelBuilder& builder, const FlashAttentionProblem& problem)
+      : k(builder),
+        p(problem),
+        dim(problem.page.head_dim),
+        queries(k, 1, kBlockRows * PackedQuery::pitch(dim), 1),
+        all_exponents(k.shared<uint32_t>(kMostSlots * kTileKeys)),
+        turns(Mbarrier::allocate(k, 2)),
+        tiles(k, std::min(kMostSlots, (k.target().shared_bytes_per_block - k.shared_bytes() - 2048) / tile_bytes()),
+              tile_bytes(), kGroupWarps) {
+    k.when(k.thread_index() < 2, [&] { turns[k.thread_index()].init(kGroupWarps); });
+    fence_async_proxy(k);
+    k.sync_block();
   }
 
- private:
-  /// Blocks come longest first, so dealing them back and forth gives each SM about the same work.
-  void for_each_block(const std::function<void(const FlashBlock&)>& body) {
-    const U32 blocks = k_.scalar<uint32_t>("blocks");
-    const Var<uint32_t> number = k_.variable(k_.block_index());
-    const Var<uint32_t> stride = k_.variable(2 * (k_.block_count() - k_.block_index()) - 1);
-    k_.repeat([&] {
-      const FlashBlock block(k_, p_, kBlockRows, *number);
-      k_.await_previous_kernel();
-      body(block);
+  [[nodiscard]] int tile_bytes() const { return kTileKeys * 2 * dim; }
+  [[nodiscard]] Rows tile(U32 number) const { return Rows::swizzled(tiles.at(number), 2 * dim); }
+  /// They come with the keys, but are read after the keys' slot is released, so they go round half as often.
+  [[nodiscard]] Ptr<uint32_t> exponents(U32 number) const {
+    return all_exponents + number / 2 % kMostSlots * kTileKeys;
+  }
+
+  /// Blocks come longest first, so dealing them back and forth gives each SM about the same work. `body` also gets the
+  /// number of the block's queries.
+  void for_each_block(bool reports_faults, const std::function<void(const FlashBlock&, U32)>& body) const {
+    const U32 blocks = k.scalar<uint32_t>("blocks");
+    const Var<uint32_t> number = k.variable(k.block_index());
+    const Var<uint32_t> stride = k.variable(2 * (k.block_count() - k.block_index()) - 1);
+    const Var<uint32_t> done = k.variable<uint32_t>();
+    k.repeat([&] {
+      const FlashBlock block(k, p, kBlockRows, *number);
+      k.await_previous_kernel();
+      k.when(block.has_rows(), [&] {
+        body(block, *done);
+        done.add(1);
+      });
+      if (reports_faults) block.report_faults();
       number.add(*stride);
-      stride.set(2 * k_.block_count() - *stride);
+      stride.set(2 * k.block_count() - *stride);
       return *number < blocks;
     });
   }
 
-  [[nodiscard]] U32 first_key(const FlashBlock& block) const { return block.keys().first / kTileKeys * kTileKeys; }
-
-  void produce() {
-    const U32 thread = k_.thread_index() % kCopyThreads;
-    const Var<uint32_t> next = k_.variable<uint32_t>();
-    const auto fill = [&](const std::function<void(const SharedRows&)>& copy) {
-      ring_.fill(*next, copy);
-      next.add(1);
-    };
-    for_each_block([&](const FlashBlock& block) {
-      k_.when(block.has_rows(), [&] {
-        fill([&](const SharedRows& to) { block.fetch_queries(thread, to, 0, kBlockRows); });
-        k_.loop(first_key(block), block.keys().last + 1, kTileKeys, [&](U32 key) {
-          const Vals<uint32_t> pages = block.pages(key, kTileKeys);
-          for (const KvPage::Side side : {KvPage::keys, KvPage::values}) {
-            fill([&](const SharedRows& to) { block.fetch(thread, to, side, key, kTileKeys, pages, 0, dim_); });
-          }
-        });
-      });
-      block.report_faults();
-    });
-    ring_.hand_over(*next, 0);
-  }
-
-  void consume() {
-    const Var<uint32_t> next = k_.variable<uint32_t>();
-    const Var<uint32_t> turn = k_.variable(1 - k_.warp() / kGroupWarps);
-    for_each_block([&](const FlashBlock& block) { k_.when(block.has_rows(), [&] { attend(block, next, turn); }); });
-  }
-
-  void attend(const FlashBlock& block, const Var<uint32_t>& next, const Var<uint32_t>& turn) {
-    const Vals<uint32_t> queries = take_queries(next);
-    const FlashRows rows(k_, p_, block, k_.warp() * kStep, dim_);
-    const Vars<float> scores = k_.variables<float>(kTileKeys / 2);
-    const Vars<uint32_t> weights = k_.variables<uint32_t>(kTileKeys / 4);
-    const Vars<float> factors = k_.variables<float>(2);
-
-    start_scores(*next, queries, scores);
-    await_wgmma(k_, 0);
-    ring_.release(*next);
-    assign(factors, rows.weigh(scores, first_key(block)));
-    assign(weights, weight_fragments(scores));
-    k_.loop(first_key(block) + kTileKeys, block.keys().last + 1, kTileKeys, [&](U32 key) {
-      const U32 earlier_values = *next + 1;
-      next.add(2);
-      const U32 group = k_.warp() / kGroupWarps;
-      turns_[group].await(*turn);
-      start_scores(*next, queries, scores);
-      rows.rescale(read(factors));
-      start_values(earlier_values, read(weights), rows.sums());
-      k_.when(k_.lane() == 0, [&] { turns_[1 - group].arrive(); });
-      turn.set(*turn ^ 1);
-      await_wgmma(k_, 1);
-      ring_.release(*next);
-      assign(factors, rows.weigh(scores, key));
-      ring_.await(*next + 1);  // needed only later, but keeps ptxas from moving the next wait above the softmax
-      await_wgmma(k_, 0);
-      ring_.release(earlier_values);
-      assign(weights, weight_fragments(scores));
-    });
-    rows.rescale(read(factors));
-    start_values(*next + 1, read(weights), rows.sums());
-    await_wgmma(k_, 0);
-    ring_.release(*next + 1);
-    next.add(2);
-    rows.write();
-  }
-
-  /// This warp's rows as A fragments.
-  Vals<uint32_t> take_queries(const Var<uint32_t>& next) {
-    const U32 row = k_.warp() * kStep + k_.lane() % 16;
-    const SharedRows tile = ring_.tile(*next);
-    ring_.await(*next);
-    Vals<uint32_t> fragments;
-    for (int d = 0; d < dim_; d += kStep) {
-      const Bytes at = tile.at(row, d % kLineColumns / 8 + k_.lane() / 16) + d / kLineColumns * tile.line_pitch;
-      for (const U32& v : load_matrices(at, 4)) fragments.push_back(v);
-    }
-    ring_.release(*next);
-    next.add(1);
-    return fragments;
-  }
-
-  void start_scores(U32 number, const Vals<uint32_t>& queries, const Vars<float>& scores) {
-    const SharedRows tile = ring_.tile(number);
-    const SwizzledTile keys(tile.start);
-    ring_.await(number);
-    fence_wgmma(k_);
-    for (int d = 0; d < dim_; d += kStep) {
-      wgmma(scores, slice(queries, d / 4, 4), keys + (d / kLineColumns * tile.line_pitch + d % kLineColumns * 2),
-            ir::MmaKind::f16, d > 0);
-    }
-    commit_wgmma(k_);
-  }
-
-  void start_values(U32 number, const Vals<uint32_t>& weights, const Vars<float>& sums) {
-    const SharedRows tile = ring_.tile(number);
-    const SwizzledTile values(tile.start, true, tile.line_pitch);
-    ring_.await(number);
-    fence_wgmma(k_);
-    for (int n = 0; n < kTileKeys; n += kStep) wgmma(sums, slice(weights, n / 4, 4), values + n * tile.pitch);
-    commit_wgmma(k_);
-  }
-
-  FlashAttentionProblem p_;
-  int dim_;
-  KernelBuilder k_;
-  TileRing ring_;
-  Mbarrier turns_;
+  KernelBuilder& k;
+  const FlashAttentionProblem& p;
+  int dim;
+  Ring queries;
+  Ptr<uint32_t> all_exponents;
+  Mbarrier turns;
+  Ring tiles;  // keys and values in turn
 };
 
+U32 first_key(const FlashBlock& block) { return block.keys().first / kTileKeys * kTileKeys; }
+
+/// One warp's page of tile `number`, from key `first` on. An f16 page is already what wgmma reads, and takes one bulk
+/// copy. Keys that no row sees may be anything, since their scores are replaced; such values must be finite.
+void copy_page(const Pipeline& pipe, const FlashBlock& block, U32 number, KvPage::Side side, U32 first, U32 page) {
+  KernelBuilder& k = pipe.k;
+  const U32 row = k.warp() % kGroupWarps * KvPage::kTokens;
+  const Rows to = pipe.tile(number).from(row);
+  const Mbarrier filled = pipe.tiles.acquire(number);
+  const auto arrive = [&](bool copies_rows) {
+    const int row_bytes = copies_rows ? KvPage::kTokens * 2 * pipe.dim : 0;
+    const int exponent_bytes = side == KvPage::keys ? KvPage::kTokens * 4 : 0;
+    k.sync_warp();
+    k.when(k.lane() == 0, [&] {
+      if (row_bytes + exponent_bytes == 0) return filled.arrive();
+      filled.expect(row_bytes + exponent_bytes);
+      if (row_bytes > 0) filled.bulk_copy(to.start(), block.rows(page, side).start(), row_bytes);
+      if (exponent_bytes == 0) return;
+      filled.bulk_copy((pipe.exponents(number) + row).as<uint8_t>(), block.exponents(page, 0), exponent_bytes);
+    });
+  };
+  const auto by_rows = [&] {
+    block.fetch({k.lane(), kWarpSize}, to, side, first, KvPage::kTokens, {page}, 0, pipe.dim);
+    commit_copies(k);
+    await_copies(k, 0);
+    fence_async_proxy(k);
+    arrive(false);
+  };
+  const Bool all_seen = (first >= block.keys().first) & (first + (KvPage::kTokens - 1) <= block.keys().last);
+  const Bool in_bulk = pipe.p.page.quantized() ? Bool(false) : side == KvPage::keys ? Bool(true) : all_seen;
+  k.when(in_bulk, [&] { arrive(true); }, by_rows);
+}
+
+void produce(const Pipeline& pipe) {
+  KernelBuilder& k = pipe.k;
+  const Var<uint32_t> next = k.variable<uint32_t>();
+  pipe.for_each_block(true, [&](const FlashBlock& block, U32 queries) {
+    k.when(k.thread_index() == kConsumerWarps * kWarpSize, [&] {
+      const Mbarrier filled = pipe.queries.acquire(queries);
+      const U32 bytes = block.row_count() * PackedQuery::pitch(pipe.dim);
+      filled.expect(bytes);
+      filled.bulk_copy(pipe.queries.at(queries), block.queries(), bytes);
+    });
+    k.loop(first_key(block), block.keys().last + 1, kTileKeys, [&](U32 key) {
+      const U32 first = key + k.warp() % kGroupWarps * KvPage::kTokens;
+      const U32 page = block.pages(first, KvPage::kTokens)[0];
+      copy_page(pipe, block, *next, KvPage::keys, first, page);
+      copy_page(pipe, block, *next + 1, KvPage::values, first, page);
+      next.add(2);
+    });
+  });
+}
+
+void start_scores(const Pipeline& pipe, U32 number, const std::vector<FragmentA>& queries, const VarFragmentC& scores) {
+  const Rows tile = pipe.tile(number);
+  const SwizzledTile keys(tile.start(), false, 16, tile.group_bytes());
+  pipe.tiles.await(number);
+  fence_wgmma(pipe.k);
+  for (int step = 0; step < std::ssize(queries); ++step) {
+    const int byte = 2 * kFragmentDepth * step;
+    wgmma(scores, queries[step], keys + (byte / Rows::kLineBytes * Rows::kBlockBytes + byte % Rows::kLineBytes),
+          step > 0);
+  }
+  commit_wgmma(pipe.k);
+}
+
+void start_values(const Pipeline& pipe, U32 number, const Vals<uint32_t>& weights, const VarFragmentC& sums) {
+  const Rows tile = pipe.tile(number);
+  const SwizzledTile values(tile.start(), true, Rows::kBlockBytes, tile.group_bytes());
+  pipe.tiles.await(number);
+  fence_wgmma(pipe.k);
+  for (int n = 0; n < kTileKeys; n += kFragmentDepth) {
+    wgmma(sums, FragmentA(slice(weights, n / 4, 4)), values + n / Rows::kGroupRows * tile.group_bytes());
+  }
+  commit_wgmma(pipe.k);
+}
+
+void consume(const Pipeline& pipe) {
+  KernelBuilder& k = pipe.k;
+  const U32 group = k.warp() / kGroupWarps;
+  const Var<uint32_t> next = k.variable<uint32_t>();
+  const Var<uint32_t> turn = k.variable(1 - group);
+  pipe.for_each_block(false, [&](const FlashBlock& block, U32 number) {
+    // The queries go into registers, which frees their buffer for the next block's.
+    const FlashRows rows(k, pipe.p, block, k.warp() * kFragmentRows, pipe.dim);
+    const Rows shared_queries = PackedQuery::rows(pipe.queries.at(number), pipe.dim);
+    pipe.queries.await(number);
+    std::vector<FragmentA> queries;
+    for (int d = 0; d < pipe.dim; d += kFragmentDepth) {
+      queries.push_back(load_a(k.lane(), Major::k, [&](U32 line, U32 column) {
+        return shared_queries.at(block.real_row(k.warp() * kFragmentRows + line), 2 * d, column * 2);
+      }));
+    }
+    const FlashRows::PerRow units = rows.load_units(shared_queries);
+    pipe.queries.release(number);
+
+    const VarFragmentC scores(k, kTileKeys);
+    const Vars<uint32_t> weights = k.variables<uint32_t>(kTileKeys / 4);
+    const auto weigh = [&](U32 key, int pending) {
+      const TileExponents exponents(k, pipe.exponents(*next), kTileKeys);
+      await_wgmma(k, pending);
+      pipe.tiles.release(*next);
+      return rows.weigh(scores, units, exponents, key);
+    };
+    const auto keep_weights = [&] {
+      int first = 0;
+      for (const FragmentA& step : to_a(*scores)) assign(slice(weights, 4 * first++, 4), step.registers());
+    };
+
+    // The first tile has no values before it, and no sums to rescale.
+    start_scores(pipe, *next, queries, scores);
+    weigh(first_key(block), 0);
+    keep_weights();
+
+    k.loop(first_key(block) + kTileKeys, block.keys().last + 1, kTileKeys, [&](U32 key) {
+      const U32 earlier_values = *next + 1;
+      next.add(2);
+      pipe.turns[group].await(*turn);
+      start_scores(pipe, *next, queries, scores);
+      start_values(pipe, earlier_values, read(weights), rows.sums());
+      k.when(k.lane() == 0, [&] { pipe.turns[1 - group].arrive(); });
+      turn.set(*turn ^ 1);
+
+      const FlashRows::PerRow factors = weigh(key, 1);
+      await_wgmma(k, 0);
+      pipe.tiles.release(earlier_values);
+      rows.rescale(factors);
+      keep_weights();
+    });
+
+    start_values(pipe, *next + 1, read(weights), rows.sums());
+    await_wgmma(k, 0);
+    pipe.tiles.release(*next + 1);
+    next.add(2);
+    rows.write();
+  });
+}
+
 Kernel flash_attention(const FlashAttentionProblem& problem, const Target& target) {
-  return FlashAttention(problem, target).generate();
+  KernelBuilder k("flash_attention_wgmma", target, {.threads = (kConsumerWarps + kGroupWarps) * kWarpSize});
+  k.release_next_kernel();
+  const Pipeline pipe(k, problem);
+  const int producer_registers = problem.page.quantized() ? 56 : 40;
+  k.when(
+      k.warp() >= kConsumerWarps,
+      [&] {
+        lower_register_count(k, producer_registers);
+        produce(pipe);
+      },
+      [&] {
+        raise_register_count(k, (504 - producer_registers) / 2);
+        consume(pipe);
+      });
+  return k.finish();
 }
 
 }  // namespace

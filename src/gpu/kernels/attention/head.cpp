@@ -77,36 +77,4 @@ Vals<float> HeadTransform::read(const TensorRef& head) const {
   return result;
 }
 
-PackedHead::PackedHead(KernelBuilder& k, int head_dim, KvType type, const Vals<float>& values)
-    : k_(k), lanes_(k, head_dim), quantized_(type == KvType::int8) {
-  if (!quantized_) {
-    constexpr float kLargestHalf = 65504;
-    const auto held = [&](int i) {  // a NaN stays one
-      return select(abs(values[i]) > kLargestHalf, select(values[i] < 0.0F, F32(-kLargestHalf), F32(kLargestHalf)),
-                    values[i]);
-    };
-    for (int i = 0; i < lanes_.run; i += 2) {
-      const F32 low = held(i);
-      words_.push_back(bitcast<uint32_t>(pack_f16(low, held(i + 1))));
-    }
-    return;
-  }
-  // The bits of magnitudes order as they do, and a NaN comes out on top and spreads through the scale.
-  U32 largest_bits = 0;
-  for (const F32& v : values) largest_bits = max(largest_bits, bitcast<uint32_t>(abs(v)));
-  const F32 largest = bitcast<float>(warp_max(largest_bits));
-  scale_ = largest * (128.0F / 127);
-  const F32 step = reciprocal(max(largest, F32(1e-30F))) * 127.0F;
-  constexpr float kRoundsToLowByte = (1 << 23) + 128;
-  const auto code = [&](int i) { return bitcast<uint32_t>(fma(values[i], step, kRoundsToLowByte)); };
-  for (int i = 0; i < lanes_.run; i += 4) {
-    words_.push_back(permute(permute(code(i), code(i + 1), 0x40), permute(code(i + 2), code(i + 3), 0x40), 0x5410));
-  }
-}
-
-void PackedHead::store(Bytes row, Ptr<float> scale) const {
-  k_.when(lanes_.active, [&] { (row + lanes_.column * (quantized_ ? 1 : 2)).as<uint32_t>().store(words_); });
-  if (quantized_) k_.when(k_.lane() == 0, [&] { scale.store(scale_); });
-}
-
 }  // namespace bitmill::gpu

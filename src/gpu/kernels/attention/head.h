@@ -1,4 +1,4 @@
-// One head of q, k or v across a warp: how it is read, normalised, rotated and packed.
+// One head of q, k or v across a warp: how it is read, normalised and rotated.
 #pragma once
 
 #include <string>
@@ -42,22 +42,6 @@ class HeadTransform {
   F32 eps_;
   Vals<float> own_factors_;
   Vals<float> partner_factors_;
-};
-
-/// A head in the form of the cache: f16, or bytes with a scale.
-class PackedHead {
- public:
-  PackedHead(KernelBuilder& k, int head_dim, KvType type, const Vals<float>& values);
-
-  /// To global or shared memory. `scale` is used for bytes alone.
-  void store(Bytes row, Ptr<float> scale = {}) const;
-
- private:
-  KernelBuilder& k_;
-  HeadLanes lanes_;
-  bool quantized_;
-  Vals<uint32_t> words_;
-  F32 scale_;
 };
 
 }  // namespace bitmill::gpu

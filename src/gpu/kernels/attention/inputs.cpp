@@ -1,7 +1,7 @@
 // Norm, rotation and the store into the cache, for steps with more than one row a sequence. A warp takes one KV head of
 // one row, with its group of query heads, so that they share the sines and cosines.
 #include "base/sizes.h"
-#include "gpu/kernels/attention/head.h"
+#include "gpu/kernels/attention/packed_head.h"
 #include "gpu/kernels/attention/paged_cache.h"
 
 namespace bitmill::gpu {
@@ -24,14 +24,13 @@ void store_keys_and_values(KernelBuilder& k, const AttentionInputs& in, const Pa
 
   const HeadLanes lanes(k, layout.head_dim);
   const U32 column = task.kv_head * layout.head_dim;
-  const PackedHead key(k, layout.head_dim, layout.type, transform.read(TensorRef(k, "k", in.k).row(task.row) + column));
-  const PackedHead value(k, layout.head_dim, layout.type,
-                         (TensorRef(k, "v", in.v).row(task.row) + column + lanes.column).load(lanes.run));
+  const CacheRow key(k, layout, transform.read(TensorRef(k, "k", in.k).row(task.row) + column));
+  const CacheRow value(k, layout, (TensorRef(k, "v", in.v).row(task.row) + column + lanes.column).load(lanes.run));
   const Bytes head = cache.head(page, task.kv_head);
   const U32 slot = task.position % KvPage::kTokens;
   k.when(cache.holds(page, task.position), [&] {
-    key.store(layout.row(head, KvPage::keys, slot), layout.scale(head, KvPage::keys, slot));
-    value.store(layout.row(head, KvPage::values, slot), layout.scale(head, KvPage::values, slot));
+    key.store(head, KvPage::keys, slot);
+    value.store(head, KvPage::values, slot);
   });
 }
 
@@ -41,17 +40,18 @@ void store_queries(KernelBuilder& k, const AttentionInputs& in, const Task& task
   k.await_previous_kernel();
 
   const TensorRef from = TensorRef(k, "q", in.q).row(task.row) + task.kv_head * (in.group * dim);
-  const Bytes to =
-      k.global<uint8_t>("queries") + mul_wide(task.kv_head * k.scalar<uint32_t>("rows") + task.row, in.group * dim * 2);
+  const U32 index = task.kv_head * k.scalar<uint32_t>("rows") + task.row;
+  const Rows to =
+      PackedQuery::rows(k.global<uint8_t>("queries") + mul_wide(index, in.group * PackedQuery::pitch(dim)), dim);
   const int at_once = std::clamp(512 / dim, 1, std::min(4, in.group));  // for more loads in flight
   k.loop(0, in.group, at_once, [&](U32 first) {
-    std::vector<PackedHead> heads;
+    std::vector<PackedQuery> heads;
     heads.reserve(at_once);
     for (int i = 0; i < at_once; ++i) {
-      heads.emplace_back(k, dim, KvType::f16, transform.read(from + min(first + i, U32(in.group - 1)) * dim));
+      heads.emplace_back(k, dim, transform.read(from + min(first + i, U32(in.group - 1)) * dim));
     }
     for (int i = 0; i < at_once; ++i) {
-      k.when(first + i < in.group, [&] { heads[i].store(to + (first + i) * (dim * 2)); });
+      k.when(first + i < in.group, [&] { heads[i].store(to, first + i); });
     }
   });
 }
@@ -74,8 +74,11 @@ Kernel attention_inputs(const AttentionInputs& in, const Target& target) {
 
 }  // namespace
 
-void launch_attention_inputs(const AttentionInputs& problem, int64_t rows, const Args& args, Plan& plan) {
-  plan.launch(attention_inputs, problem, {ceil_div(rows * problem.page.heads, kWarps)}, args);
+void launch_attention_inputs(const AttentionInputs& problem, int64_t rows, Args& args, Plan& plan) {
+  const KvPage& page = problem.page;
+  if (problem.q)
+    args.pointer("queries", plan.scratch(rows * page.heads * problem.group * PackedQuery::pitch(page.head_dim)));
+  plan.launch(attention_inputs, problem, {ceil_div(rows * page.heads, kWarps)}, args);
 }
 
 }  // namespace bitmill::gpu

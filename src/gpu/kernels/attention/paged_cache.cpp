@@ -1,14 +1,13 @@
 #include "gpu/kernels/attention/paged_cache.h"
 
 #include "gpu/kernels/common/math.h"
-#include "gpu/lang/async.h"
 
 namespace bitmill::gpu {
 
-PagedCache::PagedCache(KernelBuilder& k, const KvPage& layout, ir::Cache mode)
+PagedCache::PagedCache(KernelBuilder& k, const KvPage& layout)
     : k_(k),
       layout_(layout),
-      data_(k.global<uint8_t>("cache").with(mode)),
+      data_(k.global<uint8_t>("cache")),
       pages_(k.scalar<uint32_t>("pages")),
       capacity_(k.scalar<uint32_t>("capacity")),
       faulted_(k.variable<bool>(false)) {}
@@ -46,14 +45,6 @@ U32 find_sequence(KernelBuilder& k, U32 first, const std::function<Bool(U32, U32
     found.set(warp_max(select(begun, sequence, *found)));
   });
   return *found;
-}
-
-void copy_row(KernelBuilder& k, U32 thread, Bytes to, int line_pitch, Bytes from, int row_bytes, Bool valid) {
-  constexpr int kLine = SharedRows::kLineBytes;
-  for (int at = 0; at < row_bytes; at += kLine) {
-    const Bool inside = at + kLine <= row_bytes ? Bool(true) : thread % SharedRows::kLineChunks < (row_bytes - at) / 16;
-    k.when(inside, [&] { copy_async(to + at / kLine * line_pitch, from + at, valid); });
-  }
 }
 
 }  // namespace bitmill::gpu

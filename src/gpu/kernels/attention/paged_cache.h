@@ -11,7 +11,7 @@ namespace bitmill::gpu {
 
 class PagedCache {
  public:
-  PagedCache(KernelBuilder& k, const KvPage& layout, ir::Cache mode = ir::Cache::normal);
+  PagedCache(KernelBuilder& k, const KvPage& layout);
 
   /// The position of a row, as the caller gave it.
   [[nodiscard]] U32 position_of(U32 row) const;
@@ -39,31 +39,5 @@ class PagedCache {
 
 /// The last sequence from `first` on for which `has_begun` holds; `first` if there is none. Needs the whole warp.
 U32 find_sequence(KernelBuilder& k, U32 first, const std::function<Bool(U32 sequence, U32 start_row)>& has_begun);
-
-/// Rows in shared memory, moved in chunks of 16 bytes.
-struct SharedRows {
-  Bytes start;
-  int pitch = 0;
-  int line_pitch = kLineBytes;  // from one 128 bytes of a row to the next
-  bool swizzled = false;
-
-  static constexpr int kLineBytes = 128;
-  static constexpr int kLineChunks = kLineBytes / 16;
-
-  /// An odd number of chunks, so that the eight rows of a matrix lie in different banks.
-  static constexpr int padded_pitch(int row_bytes) { return (row_bytes / 16 | 1) * 16; }
-  static SharedRows padded(KernelBuilder& k, int rows, int row_bytes) {
-    return {k.shared<uint8_t>(rows * padded_pitch(row_bytes)), padded_pitch(row_bytes)};
-  }
-
-  /// For a chunk in the row's first line.
-  [[nodiscard]] Bytes at(U32 row, U32 chunk) const {
-    return start + (row * pitch + (swizzled ? chunk ^ row % 8 : chunk) * 16);
-  }
-};
-
-/// Eight adjacent threads copy a row. Starts this `thread`'s part: `from` and `to` point at its chunk of the first
-/// line.
-void copy_row(KernelBuilder& k, U32 thread, Bytes to, int line_pitch, Bytes from, int row_bytes, Bool valid);
 
 }  // namespace bitmill::gpu

@@ -1,10 +1,14 @@
-// The order within a page of the KV cache. For each head: the keys [token][head_dim], the values likewise, and with
-// an int8 cache the keys' f32 scales [token] and the values'. A byte c stands for (c - 128) / 128 * scale.
+// The order within a page of the KV cache. For each head: the keys and then the values, as swizzled `Rows` with one for
+// each token; each token's two exponents; and with an int8 cache the keys' f32 scales and the values'.
+//
+// A row stands for its numbers times 2^exponent. A byte c is the number (c - 128) / 128 * scale. The exponent is zero
+// unless the row's largest number is too large for f16, or so small that the others would lose bits there. So a kernel
+// may skip the exponents wherever it finds only zeros, which in a trained model is nearly everywhere.
 #pragma once
 
 #include <compare>
 
-#include "gpu/lang/pointer.h"
+#include "gpu/kernels/common/rows.h"
 #include "ops/ops.h"
 
 namespace bitmill::gpu {
@@ -21,18 +25,28 @@ struct KvPage {
 
   static constexpr int kTokens = kPageTokens;
   enum Side { keys, values };
+  // The binades in which a row's largest number is kept.
+  static constexpr int kLowestBinade = -7;
+  static constexpr int kHighestBinade = 14;
 
   [[nodiscard]] bool quantized() const { return type == KvType::int8; }
   [[nodiscard]] int element_bytes() const { return quantized() ? 1 : 2; }
   [[nodiscard]] int row_bytes() const { return head_dim * element_bytes(); }
-  [[nodiscard]] int head_bytes() const { return 2 * kTokens * (row_bytes() + (quantized() ? 4 : 0)); }
+  [[nodiscard]] int head_bytes() const { return kTokens * (2 * row_bytes() + 4 + (quantized() ? 8 : 0)); }
   [[nodiscard]] int bytes() const { return heads * head_bytes(); }
 
-  [[nodiscard]] Bytes row(Bytes head_start, Side side, U32 slot) const {
-    return head_start + slot * row_bytes() + side * kTokens * row_bytes();
+  [[nodiscard]] Rows rows(Bytes head_start, Side side) const {
+    return Rows::swizzled(head_start + side * kTokens * row_bytes(), row_bytes());
   }
-  [[nodiscard]] Ptr<float> scale(Bytes head_start, Side side, U32 slot) const {
-    return (head_start + 2 * kTokens * row_bytes()).as<float>() + slot + side * kTokens;
+  /// A word of two f16: the key's, then the value's.
+  [[nodiscard]] Ptr<uint32_t> exponents(Bytes head_start, U32 slot) const {
+    return (head_start + 2 * kTokens * row_bytes()).as<uint32_t>() + slot;
+  }
+  [[nodiscard]] Ptr<uint16_t> exponent(Bytes head_start, U32 side, U32 slot) const {
+    return exponents(head_start, 0).as<uint16_t>() + (slot * 2 + side);
+  }
+  [[nodiscard]] Ptr<float> scale(Bytes head_start, U32 side, U32 slot) const {
+    return exponents(head_start, kTokens).as<float>() + slot + side * kTokens;
   }
 };
 

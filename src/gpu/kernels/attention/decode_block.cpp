@@ -1,0 +1,55 @@
+#include "gpu/kernels/attention/decode_block.h"
+
+#include "gpu/kernels/attention/packed_head.h"
+#include "gpu/kernels/common/chain.h"
+
+namespace bitmill::gpu {
+namespace {
+
+/// Equal contexts are cut nowhere if the splits divide their number, and batches tend to be multiples of eight.
+int even_splits(int most) { return most > 32 ? most / 8 * 8 : std::max(1, most); }
+
+/// Up to the end of the first `rows` rows of a swizzled group.
+int bytes_of_first_rows(int rows, int row_bytes) {
+  const int unused = row_bytes % Rows::kLineBytes == 0 ? (Rows::kGroupRows - rows) * Rows::kLineBytes : 0;
+  return Rows::kGroupRows * row_bytes - unused;
+}
+
+}  // namespace
+
+DecodeShape::DecodeShape(const AttentionInputs& in, int kv_heads_a_block, const Target& target)
+    : kv_heads(kv_heads_a_block),
+      subgroups(ceil_div(in.group, kMostHeads)),
+      heads(ceil_div(in.group, subgroups)),
+      blocks_a_split(in.page.heads * subgroups / kv_heads),
+      splits(even_splits(target.sm_count / blocks_a_split)),
+      result_pitch(in.page.head_dim + 4),
+      side_bytes(kChunkTokens * in.page.row_bytes()),
+      buffer_bytes(round_up(std::max(2 * side_bytes, kMostHeads * result_pitch * 4), Rows::kLineBytes)),
+      newest_bytes(bytes_of_first_rows(2 * kv_heads, in.page.row_bytes())) {
+  constexpr int kBytesAWarp = 16 + 2 * kMostHeads * 4;  // two barriers, and each head's softmax
+  const int other_bytes = newest_bytes + block_heads() * PackedQuery::pitch(in.page.head_dim) + 128;
+  const int registers_allow = in.page.head_dim <= 128 ? 12 : in.page.head_dim <= 256 ? 8 : 4;
+  warps = std::min(registers_allow, (chain_shared_bytes(target) - other_bytes) / (buffer_bytes + kBytesAWarp));
+}
+
+DecodeBlock::DecodeBlock(KernelBuilder& builder, const DecodeAttentionProblem& p, const DecodeShape& s)
+    : k(builder),
+      problem(p),
+      shape(s),
+      page(p.in.page),
+      cache(k, page),
+      split(k.block_index() / s.blocks_a_split),
+      index_in_split(k.block_index() % s.blocks_a_split),
+      first_kv_head(index_in_split / s.subgroups * s.kv_heads),
+      first_head(first_kv_head * p.in.group + index_in_split % s.subgroups * s.heads),
+      head_count(min(s.kv_heads * p.in.group - index_in_split % s.subgroups * s.heads, U32(s.block_heads()))),
+      own_kv_head(s.kv_heads > 1 ? k.warp() / round() : U32(0)),
+      buffers(k.shared<uint8_t>(s.warps * s.buffer_bytes, Rows::kLineBytes)),
+      queries(PackedQuery::rows(k.shared<uint8_t>(s.block_heads() * PackedQuery::pitch(page.head_dim)), page.head_dim)),
+      newest(Rows::swizzled(k.shared<uint8_t>(s.newest_bytes), page.row_bytes())),
+      newest_exponents(k.shared<uint16_t>(2 * s.kv_heads)),
+      newest_scales(k.shared<float>(2 * s.kv_heads)),
+      landed(Mbarrier::allocate(k, 2 * s.warps)[k.warp() * 2]) {}
+
+}  // namespace bitmill::gpu
