@@ -1,5 +1,6 @@
 // Gated DeltaNet. A state's layout is the device's own, so it is judged by the steps that follow from it.
 #include <algorithm>
+#include <cmath>
 
 #include "selftest/cases/cases.h"
 
@@ -16,6 +17,7 @@ struct DeltaSpec {
   bool keys_tiled = false;
   bool moves = false;  // each step leaves its states in other slots
   Keys keys = Keys::varied;
+  int value_exponent = 0;  // v's share of the filter is multiplied by this power of two
   Placement placement = Placement::plain;
 };
 
@@ -28,8 +30,10 @@ std::vector<float> uniform(Rig& rig, int64_t count, float low, float high) {
 DeltaNet make_layer(Rig& rig, const DeltaSpec& spec, int64_t slots) {
   const DeltaShape& s = spec.shape;
   const float fastest = spec.keys == Keys::varied ? -0.5F : spec.keys == Keys::no_memory ? -300.0F : -0.002F;
+  std::vector<float> filter = rig.random().normals(s.channels() * s.taps, 0.5F, spec.keys == Keys::alike ? 0.5F : 0.0F);
+  for (float& tap : std::span(filter).last(s.heads * s.value_dim * s.taps)) tap = std::ldexp(tap, spec.value_exponent);
   return {.shape = s,
-          .filter = rig.normal(DType::f32, s.channels(), s.taps, 0.5F, spec.keys == Keys::alike ? 0.5F : 0.0F),
+          .filter = rig.floats(DType::f32, s.channels(), filter),
           .decay_rate = rig.floats(DType::f32, 1, uniform(rig, s.heads, fastest, 0)),
           .decay_bias = rig.normal(DType::f32, 1, s.heads, 3),
           .norm = {rig.normal(DType::f32, 1, s.value_dim, 0.2F, 1), 1e-4F},
@@ -88,7 +92,7 @@ Case delta_case(const DeltaSpec& spec) {
   }
   name += "/" + tag(spec.keys_tiled, "tiled") + tag(spec.moves, "moves") + tag(spec.keys == Keys::alike, "alike") +
           tag(spec.keys == Keys::long_memory, "long_memory") + tag(spec.keys == Keys::no_memory, "no_memory") +
-          tag(spec.placement);
+          tag("v2^", spec.value_exponent) + tag(spec.placement);
   return {name, cost_of(work), [spec](Rig& rig) { run_steps(rig, spec); }};
 }
 
@@ -136,6 +140,8 @@ void add_delta_cases(std::vector<Case>& cases) {
            {.shape = kSmall, .steps = {{70}, {1}}, .keys = Keys::alike},
            {.shape = kSmall, .steps = {{300}, {1}}, .keys = Keys::long_memory},
            {.shape = kSmall, .steps = {{70}, {1}}, .keys = Keys::no_memory},
+           {.shape = kSmall, .steps = {{70}, {1}, {40}}, .value_exponent = 30},
+           {.shape = kSmall, .steps = {{70}, {1}, {40}}, .value_exponent = -30},
            {{1, 3, 48, 16, 2}, ragged},
            {{1, 1, 16, 112, 7}, ragged},
            {{1, 1, 16, 64, 8}, ragged},

@@ -40,18 +40,19 @@ class Preparation {
       ((record_ + layout_.from_start).as<float>() + k_.lane()).store(exp2(decay));
       ((record_ + layout_.to_end).as<float>() + k_.lane()).store(exp2(shuffle(decay, kChunkTokens - 1) - decay));
     });
-    for (const HalfRows& rows : {layout_.q, layout_.k, layout_.v, layout_.attend}) copy_out(rows, to);
+    for (const RecordRows& rows : {layout_.q, layout_.k, layout_.v, layout_.attend}) copy_out(rows, to);
     k_.sync_block();
     copy_out(layout_.solve, to);
-    k_.when(k_.thread_index() < 2 * kChunkTokens, [&] {
+    k_.when(k_.thread_index() < 3 * kChunkTokens, [&] {
       const auto word = [&](Bytes at) { return (at + layout_.from_start).as<float>() + k_.thread_index(); };
       word(to).store(word(record_).load());
     });
   }
 
  private:
-  /// Convolves `width` channels. A warp takes a few tokens, and a lane a run of channels.
-  void mix(const DeltaHead& head, U32 offset, const HalfRows& to, int first_channel, int width, bool unit_length) {
+  /// Convolves `width` channels, and scales each token to unit length or else into range. A warp takes a few tokens,
+  /// and a lane a run of channels.
+  void mix(const DeltaHead& head, U32 offset, const RecordRows& to, int first_channel, int width, bool unit_length) {
     const U32 column = min(k_.lane() * kRun, width - kRun);
     const Bool real = width == kRun * kWarpSize ? Bool(true) : k_.lane() * kRun < width;
     const U32 channel = column + first_channel;
@@ -75,46 +76,50 @@ class Preparation {
     for (int token = 0; token < kWarpTokens; ++token) {
       Vals<float> x(kRun);
       for (int c = 0; c < kRun; ++c) x[c] = convolve(filters[c], read(slice(inputs, c * window + token, p_.taps)));
+      F32 factor;
       if (unit_length) {
-        const F32 factor = rsqrt(warp_sum(select(real, sum_of_squares(x), F32(0.0F))) + kDeltaNormEps);
-        for (F32& v : x) v = v * factor;
+        factor = rsqrt(warp_sum(select(real, sum_of_squares(x), F32(0.0F))) + kDeltaNormEps);
+      } else {
+        const Excess excess(largest_bits(x), kDeltaBinade, kDeltaBinade);
+        factor = excess.inverse();
+        k_.when(k_.lane() == 0,
+                [&] { ((record_ + layout_.v_factors).as<float>() + first_token + token).store(excess.factor()); });
       }
-      const auto pack = [&](int c) {
-        return unit_length ? bitcast<uint32_t>(pack_f16(x[c], x[c + 1])) : pack_clamped(x[c], x[c + 1]);
-      };
-      k_.when(real, [&] {
-        (to.at(record_, first_token, column) + token * to.pitch).as<uint32_t>().store({pack(0), pack(2)});
-      });
+      const auto pack = [&](int c) { return bitcast<uint32_t>(pack_f16(x[c] * factor, x[c + 1] * factor)); };
+      const Bytes at = to.in(record_).at(first_token, column * 2) + token * Rows::padded_pitch(2 * width);
+      k_.when(real, [&] { at.as<uint32_t>().store({pack(0), pack(2)}); });
     }
   }
 
   /// Two warps make the triangular system, 16 rows each, and two make P.
   void relate_tokens(F32 strength, F32 decay) {
     const Bool makes_system = k_.warp() < 2;
-    const U32 first_row = k_.warp() % 2 * 16;
-    const Bytes left = record_ + (first_row * layout_.q.pitch + select(makes_system, U32(layout_.k.offset), U32(0)));
-    std::vector<Vals<float>> products(kChunkTokens / 8, Vals<float>(4));
-    for (int d = 0; d < p_.key_dim; d += 16) {
-      const Vals<uint32_t> a = load_matrices(layout_.q.down_first(left, k_.lane(), 0, d), 4);
-      for (int n = 0; n < kChunkTokens / 8; n += 2) {
-        const Vals<uint32_t> b = load_matrices(layout_.k.across_first(record_, k_.lane(), 8 * n, d), 4);
-        for (int i = 0; i < 2; ++i) products[n + i] = mma(a, slice(b, 2 * i, 2), products[n + i]);
+    const U32 first_row = k_.warp() % 2 * kFragmentRows;
+    const Rows left = layout_.q.in(record_ + select(makes_system, U32(layout_.k.offset), U32(0))).from(first_row);
+    FragmentC products = FragmentC<>::zeros(kChunkTokens);
+    for (int d = 0; d < p_.key_dim; d += kFragmentDepth) {
+      const FragmentA a = load_a(k_.lane(), Major::k, left.tile(d));
+      for (int n = 0; n < kChunkTokens; n += 16) {
+        const FragmentB b = load_b(k_.lane(), Major::k, layout_.k.in(record_).from(n).tile(d));
+        products.place(n, mma(a, b, products.column_range(n, 16)));
       }
     }
-    for (int half = 0; half < 2; ++half) {
-      const U32 i = first_row + k_.lane() / 4 + 8 * half;
+    const FragmentLane lane(k_.lane());
+    for (const int row : kCellRows) {
+      const U32 i = first_row + lane.row() + row;
       const F32 decay_i = shuffle(decay, i);
       const F32 factor = select(makes_system, shuffle(strength, i), F32(1.0F));
-      for (int n = 0; n < kChunkTokens / 8; ++n) {
-        const U32 j = k_.lane() % 4 * 2 + 8 * n;
+      for (int column = 0; column < kChunkTokens; column += 8) {
+        const U32 j = lane.column() + column;
         Vals<float> pair(2);
         for (int e = 0; e < 2; ++e) {
-          const F32 value = products[n][2 * half + e] * factor * exp2(decay_i - shuffle(decay, j + e));
+          const F32 value = products[{row, column + e}] * factor * exp2(decay_i - shuffle(decay, j + e));
           pair[e] = select(j + e <= i, value, F32(0.0F));
         }
+        const Ptr<uint32_t> attend = layout_.attend.in(record_).at(i, j * 2).as<uint32_t>();
         k_.when(
             makes_system, [&] { (system_ + (i * kSystemPitch + j)).store(pair); },
-            [&] { layout_.attend.at(record_, i, j).as<uint32_t>().store(pack_clamped(pair[0], pair[1])); });
+            [&] { attend.store(bitcast<uint32_t>(pack_f16(pair[0], pair[1]))); });
       }
     }
   }
@@ -130,15 +135,17 @@ class Preparation {
           sums[m % 2] = fma(-row[m - first], column[m], sums[m % 2]);
       }
       column.push_back(sum(sums));
-      layout_.solve.at(record_, i, k_.lane()).as<uint16_t>().store(bitcast<uint32_t>(pack_f16(column[i], 0.0F)));
+      layout_.solve.in(record_).at(i, k_.lane() * 2).as<uint16_t>().store(bitcast<uint32_t>(pack_f16(column[i], 0.0F)));
     }
   }
 
   /// All but the padding.
-  void copy_out(const HalfRows& rows, Bytes to) {
-    const int pieces = rows.pitch / 16 - 1;
+  void copy_out(const RecordRows& rows, Bytes to) {
+    const int pieces = 2 * rows.columns / Rows::kUnitBytes;
     k_.loop(k_.thread_index(), kChunkTokens * pieces, k_.threads(), [&](U32 i) {
-      const auto piece = [&](Bytes record) { return rows.at(record, i / pieces, i % pieces * 8).as<uint32_t>(); };
+      const auto piece = [&](Bytes record) {
+        return rows.in(record).at(i / pieces, i % pieces * Rows::kUnitBytes).as<uint32_t>();
+      };
       piece(to).store(piece(record_).load(4));
     });
   }

@@ -11,18 +11,11 @@ namespace {
 
 constexpr int kRun = 4;
 
-/// Sixteen rows, as a C fragment for each eight columns.
-using Strip = std::vector<Vals<float>>;
-/// The same as an A fragment for each sixteen.
-using Operand = std::vector<Vals<uint32_t>>;
-
-Operand as_operand(const Strip& strip) {
-  Operand a(strip.size() / 2);
-  for (size_t n = 0; n < strip.size(); ++n) {
-    for (const int i : {0, 2}) a[n / 2].push_back(pack_clamped(strip[n][i], strip[n][i + 1]));
-  }
-  return a;
-}
+/// A warp's 16 rows of the transposed state, which stand for `scaled` times `factor`.
+struct State {
+  VarFragmentC scaled;
+  Var<float> factor;
+};
 
 class Scan {
  public:
@@ -49,11 +42,13 @@ class Scan {
       });
     };
     k_.loop(stages_, [&](U32 stage) { fetch_record(stage, stage); });
-    const U32 own_state = (k_.warp() * 16 + k_.lane() / 4) * p_.key_dim + k_.lane() % 4 * 2;
-    std::vector<int> offsets;
-    for (int d = 0; d < p_.key_dim; d += 8) offsets.insert(offsets.end(), {d, d + 8 * p_.key_dim});
-    Vars<float> state;
-    for (const F32& v : head.old_state(own_state, offsets, 2)) state.push_back(k_.variable(v));
+    const FragmentLane lane(k_.lane());
+    const U32 own_state = (k_.warp() * kFragmentRows + lane.row()) * p_.key_dim + lane.column();
+    std::vector<int> offsets;  // of each pair of cells
+    for (const Cell cell : FragmentC<>::zeros(p_.key_dim).cells()) {
+      if (cell.column % 2 == 0) offsets.push_back(cell.row * p_.key_dim + cell.column);
+    }
+    const State state{{k_, FragmentC<>(head.old_state(own_state, offsets, 2))}, k_.variable<float>(1.0F)};
 
     const RingCursor cursor(k_, stages_);
     k_.loop(chunks, [&](U32 chunk) {
@@ -69,8 +64,9 @@ class Scan {
       write(head, row, outputs, gate);
     });
 
+    const FragmentC last = (*state.scaled).map([&](Cell, F32 v) { return v * *state.factor; });
     for (int i = 0; i < std::ssize(offsets); ++i) {
-      (head.new_state() + own_state + offsets[i]).store(read(slice(state, 2 * i, 2)));
+      (head.new_state() + own_state + offsets[i]).store(slice(last.registers(), 2 * i, 2));
     }
     k_.loop(k_.thread_index(), p_.channels(), k_.threads(), [&](U32 channel) {
       Vals<float> history(p_.taps - 1);
@@ -82,62 +78,78 @@ class Scan {
   }
 
  private:
-  /// sums += a b^T. A triangular b has nothing above its diagonal.
-  void add_product(Strip& sums, const Operand& a, Bytes record, const HalfRows& b, bool triangular) const {
+  /// sums + a b^T. A triangular b has nothing above its diagonal.
+  [[nodiscard]] FragmentC<> add_product(FragmentC<> sums, const std::vector<FragmentA>& a, const Rows& b,
+                                        bool triangular) const {
     for (int step = 0; step < std::ssize(a); ++step) {
-      for (int n = triangular ? 2 * step : 0; n < std::ssize(sums); n += 2) {
-        const Vals<uint32_t> pair = load_matrices(b.across_first(record, k_.lane(), 8 * n, 16 * step), 4);
-        for (int i = 0; i < 2; ++i) sums[n + i] = mma(a[step], slice(pair, 2 * i, 2), sums[n + i]);
+      const int first = step * kFragmentDepth;
+      for (int n = triangular ? first : 0; n < sums.columns(); n += 16) {
+        sums.place(n, mma(a[step], load_b(k_.lane(), Major::k, b.from(n).tile(first)), sums.column_range(n, 16)));
       }
     }
+    return sums;
   }
 
-  /// Multiplies each token's column by its entry of the floats at `factors`.
-  void scale_tokens(Strip& strip, Bytes factors) const {
-    for (int n = 0; n < std::ssize(strip); ++n) {
-      const Vals<float> pair = (factors.as<float>() + k_.lane() % 4 * 2 + 8 * n).load(2);
-      for (int i = 0; i < 4; ++i) strip[n][i] = strip[n][i] * pair[i % 2];
+  /// Multiplies each token's column by `factor`, and by its entry of the floats at `factors`.
+  [[nodiscard]] FragmentC<> scale_tokens(const FragmentC<>& tile, Bytes factors, F32 factor = 1.0F) const {
+    std::vector<Vals<float>> pairs;
+    for (int n = 0; n < kChunkTokens; n += 8) {
+      pairs.push_back((factors.as<float>() + FragmentLane(k_.lane()).column() + n).load(2));
     }
+    return tile.map([&](Cell cell, F32 v) { return v * (pairs[cell.column / 8][cell.column % 2] * factor); });
   }
 
-  void advance(const Vars<float>& state_variables, Bytes record, Ptr<float> outputs) const {
-    Strip state;
-    for (int i = 0; i < p_.key_dim / 2; i += 4) state.push_back(read(slice(state_variables, i, 4)));
-    const Strip zeros(kChunkTokens / 8, Vals<float>(4));
-    Strip missing = zeros;
-    Strip output = zeros;
-    const Operand old_state = as_operand(state);
-    for (int step = 0; step < std::ssize(old_state); ++step) {
-      add_product(missing, {old_state[step]}, record + 32 * step, layout_.k, false);
-      add_product(output, {old_state[step]}, record + 32 * step, layout_.q, false);
-    }
-    scale_tokens(missing, record + layout_.from_start);
-    scale_tokens(output, record + layout_.from_start);
-    for (int n = 0; n < kChunkTokens / 8; n += 2) {
-      const Vals<uint32_t> v =
-          load_matrices(layout_.v.across_first(record + k_.warp() * 32, k_.lane(), 8 * n, 0), 4, true);
-      for (int i = 0; i < 8; ++i) missing[n + i / 4][i % 4] = unpack_f16(v[i / 2], i % 2) - missing[n + i / 4][i % 4];
-    }
+  /// Chooses the state's factor so that f16 holds both the state and the chunk's values. Returns its inverse.
+  [[nodiscard]] F32 fit_range(const State& state, Bytes record) const {
+    const F32 of_state = max_magnitude((*state.scaled).registers()) * *state.factor;
+    const F32 of_values = ((record + layout_.v_factors).as<float>() + k_.lane()).load() * float{1 << kDeltaBinade};
+    const Excess excess(largest_bits({of_state, of_values}), kDeltaBinade, kDeltaBinade);
+    k_.when(excess.factor() != *state.factor, [&] {
+      state.scaled.set((*state.scaled).map([&](Cell, F32 v) { return v * *state.factor * excess.inverse(); }));
+      state.factor.set(excess.factor());
+    });
+    return excess.inverse();
+  }
 
-    Strip written = zeros;
-    add_product(written, as_operand(missing), record, layout_.solve, true);
-    add_product(output, as_operand(written), record, layout_.attend, true);
-    const Ptr<float> own = outputs + (k_.lane() % 4 * 2 * output_pitch_ + k_.warp() * 16 + k_.lane() / 4);
-    for (int i = 0; i < kChunkTokens / 2; ++i) {
-      (own + ((i / 4 * 8 + i % 2) * output_pitch_ + i / 2 % 2 * 8)).store(output[i / 4][i % 4]);
-    }
+  void advance(const State& state, Bytes record, Ptr<float> outputs) const {
+    const F32 inverse = fit_range(state, record);
+    const FragmentC zeros = FragmentC<>::zeros(kChunkTokens);
+    const Rows keys = layout_.k.in(record);
 
-    scale_tokens(written, record + layout_.to_end);
-    const Operand lasting = as_operand(written);
+    // V - G K S and G Q S.
+    const FragmentC old_state = *state.scaled;
+    const std::vector<FragmentA> operand = to_a(old_state);
+    const FragmentC recalled = scale_tokens(add_product(zeros, operand, keys, false), record + layout_.from_start);
+    FragmentC output =
+        scale_tokens(add_product(zeros, operand, layout_.q.in(record), false), record + layout_.from_start);
+    FragmentC values = zeros;
+    const Rows own_values = layout_.v.in(record + k_.warp() * (2 * kFragmentRows));
+    for (int n = 0; n < kChunkTokens; n += 16)
+      values.place(n, to_c(load_a(k_.lane(), Major::mn, own_values.from(n).tile(0))));
+    const FragmentC missing = scale_tokens(values, record + layout_.v_factors, inverse).map([&](Cell cell, F32 v) {
+      return v - recalled[cell];
+    });
+
+    // U, and with it the output.
+    const FragmentC written = add_product(zeros, to_a(missing), layout_.solve.in(record), true);
+    output = add_product(output, to_a(written), layout_.attend.in(record), true);
+    const FragmentLane lane(k_.lane());
+    const Ptr<float> own = outputs + (lane.column() * output_pitch_ + k_.warp() * kFragmentRows + lane.row());
+    const F32 factor = *state.factor;
+    for (const Cell cell : output.cells())
+      (own + (cell.column * output_pitch_ + cell.row)).store(output[cell] * factor);
+
+    // The state after the chunk.
+    const std::vector<FragmentA> lasting = to_a(scale_tokens(written, record + layout_.to_end));
     const F32 decay = ((record + layout_.from_start).as<float>() + (kChunkTokens - 1)).load();
-    for (int n = 0; n < std::ssize(state); n += 2) {
-      for (int i = 0; i < 8; ++i) state[n + i / 4][i % 4] = state[n + i / 4][i % 4] * decay;
+    FragmentC next = old_state.map([&](Cell, F32 v) { return v * decay; });
+    for (int n = 0; n < p_.key_dim; n += 16) {
       for (int step = 0; step < std::ssize(lasting); ++step) {
-        const Vals<uint32_t> pair = load_matrices(layout_.k.down_first(record, k_.lane(), 16 * step, 8 * n), 4, true);
-        for (int i = 0; i < 2; ++i) state[n + i] = mma(lasting[step], slice(pair, 2 * i, 2), state[n + i]);
+        const FragmentB b = load_b(k_.lane(), Major::mn, keys.from(step * kFragmentDepth).tile(n));
+        next.place(n, mma(lasting[step], b, next.column_range(n, 16)));
       }
     }
-    for (int n = 0; n < std::ssize(state); ++n) assign(slice(state_variables, 4 * n, 4), state[n]);
+    state.scaled.set(next);
   }
 
   // For the norm, a token's output lies across a few lanes in interleaved runs.
