@@ -10,9 +10,12 @@ std::unique_ptr<Command> make_bench();
 std::unique_ptr<Command> make_embed();
 std::unique_ptr<Command> make_inspect();
 std::unique_ptr<Command> make_kernels();
+std::unique_ptr<Command> make_list();
 std::unique_ptr<Command> make_logits();
 std::unique_ptr<Command> make_perplexity();
+std::unique_ptr<Command> make_pull();
 std::unique_ptr<Command> make_quantize();
+std::unique_ptr<Command> make_rm();
 std::unique_ptr<Command> make_run();
 std::unique_ptr<Command> make_selftest();
 std::unique_ptr<Command> make_serve();
@@ -40,6 +43,16 @@ std::span<const CommandEntry> command_table() {
        make_quantize,
        {{"A GGUF file for llama.cpp", "HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf --format Q4_K_M"},
         {"A folder for mlx-lm", "model-f16.gguf model-mlx --format mlx-4 --group 32"}}},
+      {"pull",
+       "Download a model, or bring it up to date",
+       make_pull,
+       {{"Print where it lies", "HuggingFaceTB/SmolLM2-135M-Instruct"},
+        {"One GGUF model of a repository", "hf.co/owner/repo:Q4_K_M"}}},
+      {"list", "List the models in the Hugging Face cache", make_list, {{"Names and sizes", ""}}},
+      {"rm",
+       "Remove a model from the Hugging Face cache",
+       make_rm,
+       {{"All of a repository", "owner/repo"}, {"One GGUF model of it", "owner/repo:Q4_K_M"}}},
       {"bench",
        "Measure prefill and decode speed",
        make_bench,

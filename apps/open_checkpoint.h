@@ -10,10 +10,10 @@
 namespace bitmill::cli {
 
 /// Downloads a hub name first, with a progress bar; its safetensors only if `weights` is set.
-inline Checkpoint open_checkpoint(std::string_view model, bool weights) {
+inline Checkpoint open_checkpoint(std::string_view model, bool weights, void (*screen)(const Checkpoint&) = nullptr) {
   ProgressBar bar("downloading");
   const auto progress = [&](const DownloadProgress& now) { bar.update(now.done, now.total, now.file); };
-  return Checkpoint(resolve_model(model, {.progress = progress, .weights = weights}));
+  return Checkpoint(resolve_model(model, {.progress = progress, .weights = weights, .screen = screen}));
 }
 
 }  // namespace bitmill::cli

@@ -59,7 +59,7 @@ class Kernels final : public Command {
   }
 
   void run_model(Device& device) const {
-    const Checkpoint checkpoint = open_checkpoint(*model_, true);
+    const Checkpoint checkpoint = open_checkpoint(*model_, true, require_supported);
     Network network = describe_network(checkpoint);
     network.weights.load(checkpoint, device, {});
     Engine engine(device, network, {.context = prompt_tokens_ + 2});

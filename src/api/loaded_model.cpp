@@ -44,7 +44,7 @@ Checkpoint open_checkpoint(std::string_view model, const ModelOptions& options) 
   const auto report = [&](const DownloadProgress& progress) {
     if (options.on_progress) options.on_progress(progress.file, progress.done, progress.total);
   };
-  return Checkpoint(resolve_model(model, {.progress = report}));
+  return Checkpoint(resolve_model(model, {.progress = report, .screen = require_supported}));
 }
 
 }  // namespace

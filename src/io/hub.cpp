@@ -3,53 +3,52 @@
 #include <algorithm>
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "base/error.h"
+#include "io/checkpoint.h"
 #include "io/hub/cache.h"
+#include "io/hub/name.h"
+#include "io/limits.h"
 
 namespace bitmill {
 namespace {
 
 namespace fs = std::filesystem;
 
-/// An owner's or a repository's name, by the hub's rules. "--" separates the two in the cache.
-bool is_hub_word(std::string_view word) {
-  const auto allowed = [](unsigned char c) {
-    return (c < 0x80 && std::isalnum(c) != 0) || c == '-' || c == '_' || c == '.';
-  };
-  return !word.empty() && word.size() <= 96 && word.front() != '.' && std::all_of(word.begin(), word.end(), allowed) &&
-         word.find("--") == std::string_view::npos && word.find("..") == std::string_view::npos;
-}
+bool holds_weights(const std::string& file) { return file.ends_with(".gguf") || file.ends_with(".safetensors"); }
 
 class HubModel {
  public:
-  HubModel(std::string_view repo, std::string_view variant, const HubOptions& options)
-      : repo_(repo),
-        variant_(variant),
+  HubModel(hub::ModelName name, const HubOptions& options)
+      : name_(std::move(name)),
         options_(options),
         settings_(hub::Settings::from_environment()),
-        cache_(settings_.cache, repo_) {}
+        cache_(settings_.cache, name_.repo) {}
 
-  [[nodiscard]] fs::path resolve() const {
-    const std::optional<hub::Listing> remembered = cache_.remembered_listing();
-    if (const auto path = complete_in_cache(remembered)) return *path;
+  /// A model that is whole in the cache is taken as it is, unless it is to be updated.
+  [[nodiscard]] fs::path resolve(bool update) const {
+    if (const auto path = complete_in_cache(cache_.remembered_listing()); path && !update) return *path;
     std::optional<hub::Remote> remote;
     hub::Listing listing;
     try {
       if (settings_.offline) {
-        fail(ErrorKind::network, "{} is not in the cache at {}, or not all of it, and HF_HUB_OFFLINE is set", name(),
-             settings_.cache.string());
+        fail(ErrorKind::network, "{} is not in the cache at {}, or not all of it, and HF_HUB_OFFLINE is set",
+             name_.text(), settings_.cache.string());
       }
-      listing = remote.emplace(settings_, repo_).list();
+      listing = remote.emplace(settings_, name_.repo, [&](int64_t seconds) { report_wait(seconds); }).list();
     } catch (const Error&) {
+      if (update && !settings_.offline) throw;
       // Make do with what is there: another tool's download, or another variant than the default.
       if (const auto path = complete_in_cache(cache_.present_listing())) return *path;
       throw;
     }
     const hub::Selection selection = select(listing);
     bool changed = false;
+    bool screened = !options_.screen;
     for (const std::string& file : selection.files) {
       if (cache_.has(listing.commit, file)) continue;
+      if (holds_weights(file) && !std::exchange(screened, true)) screen(*remote, listing, selection);
       cache_.add(*remote, listing.commit, file, options_);
       changed = true;
     }
@@ -62,10 +61,44 @@ class HubModel {
   }
 
  private:
-  [[nodiscard]] std::string name() const { return variant_.empty() ? repo_ : repo_ + ":" + variant_; }
+  void report_wait(int64_t seconds) const {
+    if (options_.progress) options_.progress({fmt::format("the hub asks for a pause of {} s", seconds), 0, 1});
+  }
+
+  /// The small files are in the cache by now.
+  void screen(hub::Remote& remote, const hub::Listing& listing, const hub::Selection& selection) const {
+    std::vector<std::string> headers;
+    int64_t room = limits::kTextBytes;
+    for (const std::string& file : selection.files) {
+      if (selection.entry.empty()) break;
+      std::optional<std::string> header = gguf_header(remote, listing.commit, file, room);
+      if (!header) return;
+      room -= std::ssize(*header);
+      headers.push_back(std::move(*header));
+    }
+    options_.screen(Checkpoint::outline(entry(listing, selection), std::move(headers)));
+  }
+
+  /// Nothing if it looks damaged: the download, which is checked against its hash, then decides.
+  static std::optional<std::string> gguf_header(hub::Remote& remote, const std::string& commit, const std::string& file,
+                                                int64_t room) {
+    std::string start;
+    // A header is mostly its vocabulary: 2 to 16 MB in a first shard, and nothing in the others.
+    for (int64_t bytes = 1 << 18; bytes <= room; bytes *= 4) {
+      remote.read_start(commit, file, bytes, start);
+      try {
+        if (read_gguf_header(start, file)) return start;
+      } catch (const Error& error) {
+        if (error.kind() == ErrorKind::unsupported) throw;
+        break;
+      }
+      if (std::ssize(start) < bytes) break;
+    }
+    return std::nullopt;
+  }
 
   [[nodiscard]] hub::Selection select(const hub::Listing& listing) const {
-    return hub::select_files(listing, repo_, variant_, options_.weights);
+    return hub::select_files(listing, name_.repo, name_.variant, options_.weights);
   }
 
   [[nodiscard]] fs::path entry(const hub::Listing& listing, const hub::Selection& selection) const {
@@ -85,8 +118,7 @@ class HubModel {
     }
   }
 
-  std::string repo_;
-  std::string variant_;
+  hub::ModelName name_;
   const HubOptions& options_;
   hub::Settings settings_;
   hub::Cache cache_;
@@ -98,17 +130,18 @@ fs::path resolve_model(std::string_view model, const HubOptions& options) {
   std::error_code error;
   if (fs::exists(model, error)) return model;
   if (error) fail(ErrorKind::bad_file, "cannot open {}: {}", model, error.message());
-
-  const std::string_view repo = model.substr(0, model.find(':'));
-  const std::string_view variant = model.substr(std::min(repo.size() + 1, model.size()));
-  const size_t slash = repo.find('/');
-  const bool is_file_name = variant.empty() && (repo.ends_with(".gguf") || repo.ends_with(".safetensors"));
-  if (slash == std::string_view::npos || is_file_name || !is_hub_word(repo.substr(0, slash)) ||
-      !is_hub_word(repo.substr(slash + 1))) {
+  std::optional<hub::ModelName> name = hub::ModelName::parse(model);
+  if (!name) {
     fail(ErrorKind::bad_file, "{} does not exist; a model is a GGUF file, a folder, or a hub name such as owner/repo",
          model);
   }
-  return HubModel(repo, variant, options).resolve();
+  return HubModel(std::move(*name), options).resolve(/*update=*/false);
+}
+
+fs::path pull_model(std::string_view model, const HubOptions& options) {
+  std::optional<hub::ModelName> name = hub::ModelName::parse(model);
+  if (!name) fail(ErrorKind::invalid_argument, "{} is not a hub name such as owner/repo", model);
+  return HubModel(std::move(*name), options).resolve(/*update=*/true);
 }
 
 }  // namespace bitmill

@@ -26,8 +26,11 @@ struct HubOptions {
   std::function<void(const Checkpoint&)> screen;
 };
 
-/// A path that exists is returned as it is. Otherwise `model` must be `owner/repo` or `owner/repo:Q4_K_M`, and the
-/// result is a folder or a GGUF file in the Hugging Face cache, downloaded first if it is not there.
+/// A path that exists is returned as it is. Otherwise `model` must be `owner/repo`, `owner/repo:Q4_K_M` or an address
+/// on the hub, and the result is a folder or a GGUF file in the Hugging Face cache, downloaded first if it is not
+/// there.
 std::filesystem::path resolve_model(std::string_view model, const HubOptions& options = {});
+/// The same for a hub name alone. It asks the hub even if the model is cached, and so brings that up to date.
+std::filesystem::path pull_model(std::string_view model, const HubOptions& options = {});
 
 }  // namespace bitmill

@@ -21,6 +21,21 @@ int number_in(std::string_view digits) {
   return end == digits.data() + digits.size() ? value : 0;
 }
 
+/// A vision projector, an importance matrix or a draft head, which are published beside the model that they serve. Only
+/// the start of a name marks a draft: a model that includes its head often has MTP further on.
+bool is_accessory(const std::string& lower) {
+  const std::string path = "/" + lower;
+  const auto has = [&](const std::string& part) { return path.find(part) != std::string::npos; };
+  const std::string_view name = std::string_view(path).substr(path.rfind('/') + 1);
+  for (const std::string draft : {"mtp", "dflash", "eagle3", "dspark"}) {
+    if (has("/" + draft + "/")) return true;
+    for (const char* after : {"-", "_", "."}) {
+      if (name.starts_with(draft + after)) return true;
+    }
+  }
+  return has("mmproj") || has("projector") || name.starts_with("imatrix") || name.ends_with("imatrix.gguf");
+}
+
 }  // namespace
 
 std::optional<ShardName> ShardName::parse(std::string_view name) {
@@ -66,9 +81,7 @@ std::vector<std::string> gguf_models(const std::vector<std::string>& names) {
   for (const std::string& name : names) {
     const std::string lower = lowercase(name);
     const std::optional<ShardName> shard = ShardName::parse(name);
-    const bool accessory =
-        lower.find("mmproj") != std::string::npos || lower.ends_with("imatrix.gguf") || lower.starts_with("imatrix");
-    if (lower.ends_with(".gguf") && !accessory && (!shard || shard->number == 1)) models.push_back(name);
+    if (lower.ends_with(".gguf") && !is_accessory(lower) && (!shard || shard->number == 1)) models.push_back(name);
   }
   return models;
 }

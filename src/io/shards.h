@@ -25,7 +25,7 @@ std::vector<std::filesystem::path> all_shards(const std::filesystem::path& folde
 /// The sorted names of a folder's entries that end in `extension`, but for hidden ones.
 std::vector<std::string> names_in(const std::filesystem::path& folder, std::string_view extension);
 
-/// Of `names`, those that open a GGUF model: no later shards, and no vision projectors or importance matrices.
+/// Of `names`, those that open a GGUF model: no later shards, projectors, draft heads or importance matrices.
 std::vector<std::string> gguf_models(const std::vector<std::string>& names);
 
 }  // namespace bitmill

@@ -1,5 +1,6 @@
 // From a checkpoint to its network, and the refusals that belong to no family.
 #include "base/error.h"
+#include "io/known_formats.h"
 #include "models/builder.h"
 #include "quant/encode.h"
 
@@ -9,6 +10,7 @@ Quantization parse_quantization(std::string_view name) { return {name.empty() ? 
 
 void require_supported(const Checkpoint& checkpoint) {
   const Settings settings(checkpoint);
+  if (checkpoint.is_outline()) require_known_formats(checkpoint);
   // Such weights have the usual names and shapes, but expect each input to be rotated first.
   if (checkpoint.metadata().contains("prism.hadamard.version")) {
     fail(ErrorKind::unsupported, "{}: weights with a Hadamard rotation folded in (prism.hadamard) are not supported",

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import ssl
 import threading
 from dataclasses import dataclass
@@ -53,6 +54,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(404)
         data = hub.files[name]
         headers = {"X-Repo-Commit": hub.commit}
+        if hub.etag is not None:
+            return self.reply(200, data, headers | ({"ETag": hub.etag} if hub.etag else {}))
         if not is_large(name):
             return self.reply(200, data, headers | {"ETag": hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()})
         headers |= {"X-Linked-Size": len(data), "X-Linked-ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
@@ -60,9 +63,13 @@ class Handler(BaseHTTPRequestHandler):
 
     def storage(self, cut_at=None):
         data = self.server.hub.files[unquote(self.path)[1:]]
-        first = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").removesuffix("-"))
-        headers = {"Content-Range": f"bytes {first}-{len(data) - 1}/{len(data)}"} if first else {}
-        self.reply(206 if first else 200, data[first:], headers, cut_at)
+        first, last = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").split("-")
+        first, last = int(first), min(int(last or len(data)), len(data) - 1)
+        if first > last:
+            return self.reply(416)
+        headers = {"Content-Range": f"bytes {first}-{last}/{len(data)}"} if "Range" in self.headers else {}
+        self.server.hub.bytes_sent += last + 1 - first
+        self.reply(206 if headers else 200, data[first : last + 1], headers, cut_at)
 
 
 class MockHub:
@@ -70,6 +77,8 @@ class MockHub:
         self.commit = "c" * 40
         self.files = {}
         self.requests = []
+        self.bytes_sent = 0  # of large files
+        self.etag = None  # for every file, in place of its hash
         self.faults = {"api": [], "storage": []}  # functions of a Handler that answer the next requests instead
         self.servers = {role: ThreadingHTTPServer(("127.0.0.1", 0), Handler) for role in self.faults}
         self.urls = {role: f"http://127.0.0.1:{server.server_port}" for role, server in self.servers.items()}
@@ -92,3 +101,11 @@ class MockHub:
 
     def sent_to(self, role):
         return [request for request in self.requests if request.server == role]
+
+    def adopt(self, monkeypatch, home):
+        """Makes this the only hub that the program knows, and `home` its only cache."""
+        for name in list(os.environ):
+            if name.upper().startswith(("HF_", "HUGGING", "TRANSFORMERS_")) or name.upper().endswith("_PROXY"):
+                monkeypatch.delenv(name)
+        monkeypatch.setenv("HF_ENDPOINT", self.urls["api"])
+        monkeypatch.setenv("HF_HOME", str(home))

@@ -251,6 +251,19 @@ def test_weights_that_cannot_be_quantized(refusal, tmp_path, value, cause):
     assert cause in refusal(model, "w", "--quantize", "Q4_K")
 
 
+def test_an_array_replaces_only_an_earlier_array(bitmill, good_file, tmp_path):
+    command = ["inspect", good_file, "--tensor", "w.weight", "-o"]
+    (tmp_path / "notes").write_text("precious")
+    (tmp_path / "link.npy").symlink_to("notes")
+    for name in ("notes", "link.npy"):
+        assert "is not a .npy file" in bitmill.error(*command, tmp_path / name)
+    assert (tmp_path / "notes").read_text() == "precious"
+    np.save(tmp_path / "earlier.npy", np.zeros(1))
+    bitmill(*command, tmp_path / "earlier.npy")
+    assert bitmill.run(*command, "/dev/stdout").stdout == (tmp_path / "earlier.npy").read_bytes()
+    assert np.load(tmp_path / "earlier.npy").size > 1
+
+
 def test_the_output_never_replaces_the_model(bitmill, good_file):
     whole = good_file.read_bytes()
     for model in (good_file, good_file.parent):

@@ -20,6 +20,8 @@ def test_every_command_has_examples_that_parse(bitmill, tmp_path):
             assert words[0] == name
             if name == "selftest":
                 assert bitmill(*words, "--list", "--device", "ref")
+            elif name == "list":
+                assert bitmill(*words, env=offline) == ""
             else:  # its model is absent, which is exit 1, where a wrong option is exit 2
                 free_port = ["--port", 0] if name == "serve" else []  # it listens, and says so, before it loads
                 result = bitmill.run(*words, *free_port, cwd=tmp_path, env=offline)

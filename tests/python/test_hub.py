@@ -26,11 +26,7 @@ WEIGHTS = safetensors.numpy.save({"w": np.random.default_rng(0).random((300, 100
 def hub(tmp_path, monkeypatch):
     hub = MockHub()
     hub.files = {"config.json": b'{"model_type": "x"}', "tokenizer.json": b"{}", "model.safetensors": WEIGHTS}
-    for name in list(os.environ):
-        if name.upper().startswith(("HF_", "HUGGING", "TRANSFORMERS_")) or name.upper().endswith("_PROXY"):
-            monkeypatch.delenv(name)
-    monkeypatch.setenv("HF_ENDPOINT", hub.urls["api"])
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    hub.adopt(monkeypatch, tmp_path / "hf")
     yield hub
     hub.close()
 
@@ -101,6 +97,59 @@ def test_gguf_variants(bitmill, fetch, hub, tmp_path):
     assert "m-Q4_K_M" in message
 
 
+@pytest.mark.parametrize(
+    "other", ["mtp-m", "DFlash-m", "Q8_0/eagle3-m", "dspark-m", "MTP/m", "m-mmproj", "m-projector"]
+)
+def test_what_is_published_beside_a_model_is_never_chosen(bitmill, fetch, hub, tmp_path, other):
+    content = write_gguf(tmp_path / "m", {"w": np.ones(4, np.float32)}).read_bytes()
+    hub.files = {"long-MTP-UD-Q4_K_XL.gguf": content, f"{other}-Q8_0.gguf": content}
+    assert fetch().name == "long-MTP-UD-Q4_K_XL.gguf"
+    assert "has no Q8_0 file" in bitmill.error("inspect", f"{REPO}:Q8_0")
+
+
+def test_addresses(bitmill, fetch, hub, tmp_path):
+    content = write_gguf(tmp_path / "m", {"w": np.ones(4, np.float32)}).read_bytes()
+    hub.files |= dict.fromkeys(["m-Q4_0.gguf", "big/my m-Q8_0.gguf"], content)
+    page = f"https://huggingface.co/{REPO}"
+    for name, expected in [
+        (f"hf.co/{REPO}", hub.commit),
+        (f"hf.co/{REPO}:latest", hub.commit),
+        (f"hf.co/{REPO}:Q4_0", "m-Q4_0.gguf"),
+        (f"huggingface.co/{REPO}/", hub.commit),
+        (f"hf://{REPO}", hub.commit),
+        (f"{hub.urls['api']}/{REPO}", hub.commit),
+        (f"{page}#usage", hub.commit),
+        (f"{page}?show_file_info=m-Q4_0.gguf", "m-Q4_0.gguf"),
+        (f"{page}/tree/main", hub.commit),
+        (f"{page}/tree/main/big", "my m-Q8_0.gguf"),
+        (f"{page}/blob/main/model.safetensors", hub.commit),
+        (f"{page}/resolve/main/big/my%20m-Q8_0.gguf?download=true", "my m-Q8_0.gguf"),
+    ]:
+        assert fetch(name).name == expected, name
+    hub.requests.clear()
+    assert "only main is fetched" in bitmill.error("inspect", f"{page}/tree/v2")
+    assert "not the address of a model" in bitmill.error("inspect", "hf.co/datasets/owner/repo")
+    assert "is not on the hub" in bitmill.error("inspect", f"{hub.urls['storage']}/{REPO}")
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("etag", ['"5f3a-1c"', 'W/"0123456789abcdef0123456789abcdef-7"', "../../../../out", ""])
+def test_an_etag_that_is_no_hash(fetch, hub, tmp_path, etag):
+    hub.etag = etag
+    hub.files |= {"generation_config.json": b'{"a": 1}', "special_tokens_map.json": b'{"b": 2}'}  # of one size
+    folder = fetch()
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == hub.files
+    assert {path.resolve().parent for path in folder.iterdir()} == {folder.parents[1] / "blobs"}
+
+
+def test_the_files_of_sentence_transformers_come_along(fetch, hub):
+    names = ["sentence_bert_config.json", "config_sentence_transformers.json", "2_Pooling/config.json"]
+    hub.files |= dict.fromkeys([*names, "onnx/config.json"], b"{}")
+    folder = fetch()
+    assert all((folder / name).exists() for name in names)
+    assert not (folder / "onnx").exists()
+
+
 def test_the_token_goes_to_the_hub_alone(fetch, hub, tmp_path):
     (tmp_path / "hf").mkdir()
     (tmp_path / "hf/token").write_text("made-up\n")
@@ -157,10 +206,11 @@ def test_a_gated_model_lists_its_files_and_refuses_them(bitmill, hub, monkeypatc
     assert "made-up" not in message
 
 
-def test_waits_as_long_as_it_is_asked_to(fetch, hub):
+@pytest.mark.parametrize("header", [{"Retry_After": 1}, {"RateLimit": '"pages";r=7;t=900, "api"; r=0; t=1'}])
+def test_waits_as_long_as_it_is_asked_to(fetch, hub, header):
     times = []
     hub.faults["api"] = [
-        lambda handler: (times.append(time.monotonic()), status(429, Retry_After=1)(handler)),
+        lambda handler: (times.append(time.monotonic()), status(429, **header)(handler)),
         lambda handler: (times.append(time.monotonic()), handler.api()),
     ]
     fetch()
@@ -241,7 +291,6 @@ def described_as(size, digest):
 @pytest.mark.parametrize(
     ("faults", "cause"),
     [
-        (described_as(2, "../../../../out"), "could not be checked"),
         (described_as("many", "0" * 64), "could not be checked"),
         (described_as(2**62, "0" * 64), "make room"),
         (described_as(19, "0" * 40), "size and hash"),
@@ -267,6 +316,7 @@ def endless(handler, code):
         (status(401, X_Error_Code="GatedRepo"), "gated model: accept its terms"),
         (status(404), "owner/repo was not found"),
         (status(503, Retry_After=0), "HTTP 503"),
+        (status(429, RateLimit='"api";r=0;t=3000'), "a pause of 3000 s"),
         (status(302, Location="/again"), "redirects more than"),
         (lambda handler: handler.reply(200, b"<html>Sign in</html>"), "HTML page"),
         (lambda handler: handler.reply(200, b'{"sha": "../up", "siblings": []}'), "bad commit id"),

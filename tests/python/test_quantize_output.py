@@ -87,6 +87,26 @@ def test_a_kill_leaves_nothing(bitmill, tmp_path, kind, blow, code):
     assert list(tmp_path.iterdir()) == [model]
 
 
+@needs_proc
+@pytest.mark.parametrize("command", ["quantize", "logits"])
+def test_a_model_that_is_cut_while_it_is_read(bitmill, tmp_path, command):
+    model = write_hollow_model(tmp_path / "model", 1 << 19)
+    weights, output = model / "model.safetensors", tmp_path / "out"
+    options = [output, "--format", "Q8_0"]
+    if command == "logits":
+        options = ["--ids", "1", "-o", output, "--device", "cpu", "--quantize", "Q8_0"]
+    with subprocess.Popen([bitmill.path, command, model, *options, "-t", "1"], stderr=subprocess.PIPE) as process:
+        while str(weights) not in Path(f"/proc/{process.pid}/maps").read_text():
+            assert process.poll() is None
+            time.sleep(0.001)
+        os.truncate(weights, 0)
+        lines = process.communicate()[1].decode().splitlines()
+    assert process.returncode == 1
+    assert len(lines) == 1
+    assert lines[0].startswith(f"error: {weights} was cut")
+    assert not output.exists()
+
+
 @pytest.mark.skipif("-fsanitize" in (BUILD / "CMakeCache.txt").read_text(), reason="a sanitizer keeps freed memory")
 @needs_proc
 def test_memory_stays_far_below_the_largest_tensor(bitmill, tmp_path):

@@ -70,7 +70,9 @@ class PartialBlob final : public Sink {
   }
 
   [[nodiscard]] int64_t size() const override { return size_; }
-  [[nodiscard]] bool is_right() const { return size_ == remote_.size && digest_.hex() == remote_.hash; }
+  [[nodiscard]] bool is_right() const {
+    return size_ == remote_.size && (remote_.hash.empty() || digest_.hex() == remote_.hash);
+  }
   void tick() override { reporter_.report(size_); }
   void publish() { file_.publish(); }
 
@@ -105,6 +107,14 @@ class PartialBlob final : public Sink {
   int64_t size_ = 0;
   Reporter& reporter_;
 };
+
+/// Other ETags need be unique only for one address, so two shards could share one. Such a blob is named by its address.
+std::string blob_name(const RemoteFile& file) {
+  if (!file.hash.empty()) return file.hash;
+  Digest address(Digest::Kind::sha1);
+  address.update(file.url);
+  return "unhashed-" + address.hex();
+}
 
 void download_blob(Remote& remote, const RemoteFile& file, const fs::path& partial, const fs::path& blob,
                    Reporter& reporter) {
@@ -177,14 +187,13 @@ void Cache::remember(const Listing& listing) const {
 
 void Cache::add(Remote& remote, const std::string& commit, const std::string& name, const HubOptions& options) const {
   const RemoteFile file = remote.describe(commit, name);
-  const fs::path blob = folder_ / "blobs" / file.hash;
+  const fs::path blob = folder_ / "blobs" / blob_name(file);
   const fs::path partial = blob.string() + ".incomplete";
   const fs::path link = snapshot(commit) / name;
-  const fs::path locks = folder_.parent_path() / ".locks" / folder_.filename();
-  for (const fs::path& folder : {blob.parent_path(), link.parent_path(), locks}) make_folders(folder);
+  for (const fs::path& folder : {blob.parent_path(), link.parent_path(), locks()}) make_folders(folder);
 
   Reporter reporter(file, options);
-  FileLock lock(locks / (file.hash + ".lock"));
+  FileLock lock(locks() / (blob_name(file) + ".lock"));
   while (!lock.try_lock()) {  // Another process is at it: show its progress.
     reporter.report(size_of_file(partial));
     std::this_thread::sleep_for(kReportInterval);

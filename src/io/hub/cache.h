@@ -21,6 +21,8 @@ class Cache {
  public:
   Cache(const std::filesystem::path& root, std::string repo);
 
+  [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
+  [[nodiscard]] std::filesystem::path locks() const { return folder_.parent_path() / ".locks" / folder_.filename(); }
   [[nodiscard]] std::filesystem::path snapshot(const std::string& commit) const {
     return folder_ / "snapshots" / commit;
   }

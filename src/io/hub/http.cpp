@@ -77,7 +77,10 @@ struct Exchange {
       line.remove_prefix(line.find(' ') + 1);
       std::from_chars(line.data(), line.data() + line.size(), response.status);
     } else if (const size_t colon = line.find(':'); colon != std::string_view::npos) {
-      response.headers[lowercase(line.substr(0, colon))] = trimmed(line.substr(colon + 1));
+      const std::string name = lowercase(line.substr(0, colon));
+      std::string& value = response.headers[name];
+      // The one list among those that are read. It may come in several lines.
+      value = (name == "ratelimit" && !value.empty() ? value + "," : "").append(trimmed(line.substr(colon + 1)));
     }
   }
 

@@ -20,6 +20,10 @@ std::string stem_of(const std::string& name) {
 
 /// As a whole word, so that Q4_K is not found in Q4_K_M, nor F16 in BF16. Of several, the shortest name wins.
 const std::string* find_variant(const Names& models, std::string_view variant) {
+  // A whole name, of any shard, comes first.
+  const std::optional<ShardName> shard = ShardName::parse(variant);
+  const auto exact = std::ranges::find(models, shard ? shard->sibling(1) : std::string(variant));
+  if (exact != models.end()) return &*exact;
   const std::string word = lowercase(variant);
   const std::string* best = nullptr;
   for (const std::string& model : models) {
@@ -70,6 +74,12 @@ Names safetensors_in(const Names& files) {
   return names;
 }
 
+/// Of a sentence-transformers module, such as 1_Pooling/config.json.
+bool is_module_config(const std::string& name) {
+  const size_t digits = name.find_first_not_of("0123456789");
+  return name.ends_with("/config.json") && std::ranges::count(name, '/') == 1 && digits > 0 && name[digits] == '_';
+}
+
 }  // namespace
 
 Selection select_files(const Listing& listing, std::string_view repo, std::string_view variant, bool weights) {
@@ -90,7 +100,8 @@ Selection select_files(const Listing& listing, std::string_view repo, std::strin
   };
   take({"config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
         "chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja", "modules.json",
-        "1_Pooling/config.json", "tokenizer.json"});
+        "sentence_bert_config.json", "config_sentence_transformers.json", "tokenizer.json"});
+  std::ranges::copy_if(listing.files, std::back_inserter(selection.files), is_module_config);
   if (weights ? safetensors.empty() : selection.files.empty()) {
     fail(ErrorKind::unsupported, "{} holds no model in GGUF or safetensors form", repo);
   }

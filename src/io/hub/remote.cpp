@@ -21,7 +21,7 @@ using namespace std::chrono_literals;
 constexpr int kAttempts = 6;  // in a row without progress
 constexpr int kRedirects = 10;
 constexpr std::chrono::milliseconds kFirstPause = 500ms;
-constexpr std::chrono::milliseconds kLongestPause = 60s;
+constexpr int64_t kLongestPauseSeconds = 300;  // the hub counts requests in windows of five minutes
 
 /// -1 unless `text` starts with a number.
 int64_t leading_number(std::string_view text) {
@@ -42,14 +42,49 @@ std::string url_encoded(std::string_view path) {
 /// Scheme, host and port.
 std::string_view origin_of(std::string_view url) { return url.substr(0, url.find('/', url.find("://") + 3)); }
 
-void pause_before_retry(const HttpResponse& response, int failures, Sink* sink) {
-  const int64_t asked = std::min<int64_t>(leading_number(response.header("retry-after")), 3600);
-  const auto pause = std::min(asked >= 0 ? asked * 1000ms : kFirstPause * (1 << (failures - 1)), kLongestPause);
-  for (auto waited = 0ms; waited < pause; waited += 100ms) {
-    if (sink != nullptr) sink->tick();
-    std::this_thread::sleep_for(100ms);
+/// In seconds, or -1. RateLimit lists quotas such as `"api";r=0;t=55`: what remains of each, and when it is renewed.
+int64_t pause_asked_by(const HttpResponse& response) {
+  int64_t seconds = leading_number(response.header("retry-after"));
+  std::string quotas = response.status == 429 ? response.header("ratelimit") : "";
+  std::erase(quotas, ' ');
+  for (std::string_view rest = quotas; !rest.empty();) {
+    const std::string_view quota = rest.substr(0, rest.find(','));
+    const auto field = [&](std::string_view name) {
+      const size_t at = quota.find(name);
+      return at == std::string_view::npos ? -1 : leading_number(quota.substr(at + name.size()));
+    };
+    if (field(";r=") == 0) seconds = std::max(seconds, field(";t="));
+    rest.remove_prefix(std::min(quota.size() + 1, rest.size()));
   }
+  return seconds;
 }
+
+/// Without its quotes and its mark of weakness, if it is one of the hub's hashes.
+std::string hash_in(std::string_view etag) {
+  if (etag.starts_with("W/")) etag.remove_prefix(2);
+  const std::string hash = lowercase(trimmed(etag, "\""));
+  return is_hash(hash, 64) || is_hash(hash, 40) ? hash : "";
+}
+
+/// Ends the transfer from a server that ignores the range.
+struct SinkIsFull {};
+
+class StartSink final : public Sink {
+ public:
+  StartSink(std::string& start, int64_t bytes) : start_(start), bytes_(bytes) {}
+
+  [[nodiscard]] int64_t size() const override { return std::ssize(start_); }
+  [[nodiscard]] std::optional<int64_t> limit() const override { return bytes_; }
+  void append(std::string_view bytes) override {
+    start_ += bytes;
+    if (size() > bytes_) throw SinkIsFull{};
+  }
+  void clear() override { start_.clear(); }
+
+ private:
+  std::string& start_;
+  int64_t bytes_;
+};
 
 class TextSink final : public Sink {
  public:
@@ -65,8 +100,8 @@ class TextSink final : public Sink {
 
 }  // namespace
 
-Remote::Remote(const Settings& settings, std::string repo)
-    : settings_(settings), repo_(std::move(repo)), http_(settings.timeout_seconds) {}
+Remote::Remote(const Settings& settings, std::string repo, std::function<void(int64_t)> waiting)
+    : settings_(settings), repo_(std::move(repo)), waiting_(std::move(waiting)), http_(settings.timeout_seconds) {}
 
 Listing Remote::list() {
   TextSink body;
@@ -90,16 +125,15 @@ Listing Remote::list() {
 }
 
 RemoteFile Remote::describe(const std::string& commit, const std::string& name) {
-  RemoteFile file{name, fmt::format("{}/{}/resolve/{}/{}", settings_.endpoint, repo_, commit, url_encoded(name))};
+  RemoteFile file{name, url_of(commit, name)};
   const HttpResponse response = fetch(file.url, nullptr, fmt::format("{} of {}", name, repo_));
   const auto linked_or = [&](const char* linked, const char* plain) {
     return response.header(response.headers.contains(linked) ? linked : plain);
   };
   file.size = leading_number(linked_or("x-linked-size", "content-length"));
-  file.hash = trimmed(linked_or("x-linked-etag", "etag"), "W/\"");
-  if (file.size < 0 || !(is_hash(file.hash, 64) || is_hash(file.hash, 40))) {
-    fail(ErrorKind::network, "{} gave no size or hash for {}, so a download could not be checked", settings_.endpoint,
-         name);
+  file.hash = hash_in(linked_or("x-linked-etag", "etag"));
+  if (file.size < 0) {
+    fail(ErrorKind::network, "{} gave no size for {}, so a download could not be checked", settings_.endpoint, name);
   }
   return file;
 }
@@ -108,12 +142,42 @@ void Remote::download(const RemoteFile& file, Sink& sink) {
   fetch(file.url, &sink, fmt::format("{} of {}", file.name, repo_));
 }
 
+void Remote::read_start(const std::string& commit, const std::string& name, int64_t bytes, std::string& start) try {
+  StartSink sink(start, bytes);
+  if (sink.size() < bytes) fetch(url_of(commit, name), &sink, fmt::format("{} of {}", name, repo_));
+} catch (const SinkIsFull&) {
+  start.resize(bytes);
+}
+
+std::string Remote::url_of(const std::string& commit, const std::string& name) const {
+  return fmt::format("{}/{}/resolve/{}/{}", settings_.endpoint, repo_, commit, url_encoded(name));
+}
+
+void Remote::pause_before_retry(const HttpResponse& response, int failures, Sink* sink) const {
+  const int64_t asked = pause_asked_by(response);
+  if (asked > kLongestPauseSeconds) {
+    fail(ErrorKind::network, "{} answers HTTP {}, and asks for a pause of {} s; try again then{}", settings_.endpoint,
+         response.status, asked, settings_.token.empty() ? ", or set HF_TOKEN for a higher limit" : "");
+  }
+  const std::chrono::milliseconds pause =
+      asked >= 0 ? std::chrono::seconds(asked) : kFirstPause * (1 << (failures - 1));
+  for (auto left = pause; left > 0ms; left -= 100ms) {
+    if (asked >= 0) {
+      waiting_(std::chrono::ceil<std::chrono::seconds>(left).count());
+    } else if (sink != nullptr) {
+      sink->tick();
+    }
+    std::this_thread::sleep_for(100ms);
+  }
+}
+
 HttpResponse Remote::fetch(const std::string& url, Sink* sink, std::string_view what) {
   int64_t farthest = sink != nullptr ? sink->size() : 0;
   for (int failures = 1;; ++failures) {
     HttpResponse response = follow(url, sink);
     reached_ |= response.status != 0;
     if (response.failure.empty() && response.status >= 200 && response.status < 400) return response;
+    if (response.status == 416 && sink != nullptr && sink->limit()) return response;  // the file ends there
     if (sink != nullptr && sink->size() > farthest) {
       farthest = sink->size();
       failures = 1;
@@ -135,7 +199,9 @@ HttpResponse Remote::follow(std::string url, Sink* sink) {
     }
     bool started = false;
     if (sink != nullptr) {
-      if (sink->size() > 0) request.headers.push_back(fmt::format("Range: bytes={}-", sink->size()));
+      const std::string last = sink->limit() ? std::to_string(*sink->limit() - 1) : "";
+      if (sink->size() > 0 || !last.empty())
+        request.headers.push_back(fmt::format("Range: bytes={}-{}", sink->size(), last));
       request.tick = [&] { sink->tick(); };
       request.receive = [&](const HttpResponse& response, std::string_view bytes) {
         if (!std::exchange(started, true) && response.status != 206) sink->clear();
