@@ -23,6 +23,13 @@ if(NOT APPLE)
 endif()
 
 if(SKBUILD)
+  # nanobind brings robin_map, whose notice heads its sources.
+  file(GLOB notice ${installed}/LICENSE ${installed}-*.dist-info/licenses/LICENSE)
+  bitmill_notice(nanobind ${notice})
+  file(READ ${installed}/ext/robin_map/include/tsl/robin_map.h text)
+  string(REGEX REPLACE "#ifndef.*" "" text "${text}")
+  file(WRITE ${PROJECT_BINARY_DIR}/licenses/robin_map.txt "${text}")
+  install(DIRECTORY ${PROJECT_BINARY_DIR}/licenses DESTINATION ${SKBUILD_METADATA_DIR} COMPONENT wheel)
   install(TARGETS bitmill_python LIBRARY DESTINATION bitmill COMPONENT wheel)
   install(TARGETS bitmill_cli RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT wheel)
 else()

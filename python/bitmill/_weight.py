@@ -102,6 +102,8 @@ class Weight:
 
     def _state(self) -> dict[str, Any]:
         """What pickles and state dicts store, so later versions must go on reading it."""
+        for array in (array for part in self._parts for array in (part.codes, part.scales, part.biases)):
+            _native.require_intact(array)  # what was cut from a mapped file reads as zeros
         return {"parts": [part._asdict() for part in self._parts], "gate_up": self._gate_up}
 
     @classmethod

@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "base/error.h"
+#include "base/mapped_file.h"
 #include "python/native/bindings.h"
 #include "python/native/borrowed.h"
 #include "quant/encode.h"
@@ -80,6 +81,8 @@ void bind_weights(nb::module_& m) {
       .def("expert", [](const Prepared& w, int64_t index) { return Prepared{w.device, w.weight.expert(index)}; });
 
   m.def("prepare", prepare);
+  m.def("require_intact",
+        [](const Bytes& bytes) { MappedFile::require_intact_at(reinterpret_cast<const std::byte*>(bytes.data())); });
   m.def("quantize", quantize_array);
   m.def("device_name", [](const std::string& name) { return device_named(name).name; });
   m.def("fitting_format", [](const std::string& wanted, int64_t cols) {

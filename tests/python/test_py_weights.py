@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from package import bitmill
+from stored import write_gguf
 
 Q5_0 = gguf.GGMLQuantizationType.Q5_0
 VALUES = np.random.default_rng(0).standard_normal((3, 16, 256), np.float32)
@@ -102,3 +103,13 @@ def test_wrong_weights_raise(tmp_path):
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+def test_a_file_that_is_cut_gives_an_error_and_no_signal(tmp_path):
+    path = write_gguf(tmp_path / "m.gguf", {"w": np.ones((256, 256), np.float32)})
+    file = bitmill.open(path)
+    weight = file["w"]
+    path.write_bytes(b"")
+    for use in (lambda: weight.to("cpu"), lambda: pickle.dumps(weight), lambda: file["w"]):
+        with pytest.raises(OSError, match="was cut"):
+            use()
