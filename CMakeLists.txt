@@ -21,6 +21,7 @@ if(BITMILL_FUZZ)
   add_subdirectory(fuzz)
   return()
 endif()
+include(cmake/Notices.cmake)
 bitmill_precompile(bitmill_headers)
 
 foreach(folder

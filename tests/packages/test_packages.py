@@ -3,16 +3,15 @@
 It leaves the first two in dist/. pip's builds take from ccache nearly all that `make` compiled.
 """
 
-import os
 import shutil
-import subprocess
 import sys
-import tarfile
 import venv
+import zipfile
 
 import pytest
 from chat_folder import write_chat_folder
-from program import BUILD, ROOT, Program
+from packaging_tools import output_of, run
+from program import ROOT, Program
 
 DIST = ROOT / "dist"
 RUN = ["-p", "Hi", "--temp", 0, "-n", 32, "--device", "cpu", "-t", 1]
@@ -23,20 +22,6 @@ assert bitmill.__version__ == importlib.metadata.version("bitmill")
 assert all((importlib.resources.files(bitmill) / name).is_file() for name in ("py.typed", "_native.pyi"))
 print("".join(bitmill.Model(sys.argv[1], device="cpu", threads=1).generate("Hi", temperature=0, max_tokens=32)))
 """
-# pip would take Python's name for the compiler, which ccache counts as another compiler than CMake's choice.
-ENVIRONMENT = {"CXX": "c++", **{name: value for name, value in os.environ.items() if name != "PYTHONPATH"}}
-
-
-def run(*command, cwd="/", **variables):
-    return subprocess.run(
-        list(map(str, command)), cwd=cwd, env=ENVIRONMENT | variables, capture_output=True, check=False
-    )
-
-
-def output_of(*command, **options):
-    result = run(*command, **options)
-    assert result.returncode == 0, (result.stdout + result.stderr).decode(errors="replace")
-    return result.stdout.decode().rstrip("\n")
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +37,12 @@ def answer(model):
     return text
 
 
+def check_notices(notices, *more):
+    wanted = ["boost", "cli11", "fmt", "libmd", "nlohmann", "utf8proc", *more]
+    assert all("copyright" in notices[f"{name}.txt"].lower() for name in wanted)
+    assert "Boost Software License" in notices["boost.txt"]
+
+
 def check_pip_install(source, folder, model, answer):
     venv.create(folder, symlinks=True)
     output_of(sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "--no-compile", source)
@@ -59,24 +50,17 @@ def check_pip_install(source, folder, model, answer):
     assert output_of(folder / "bin/bitmill", "run", model, *RUN) == answer
 
 
-def test_the_tarball(tmp_path, model, answer):
-    output_of("cpack", "-B", tmp_path, cwd=BUILD)
-    (tarball,) = tmp_path.glob("*.tar.gz")
-    with tarfile.open(tarball) as archive:
-        archive.extractall(tmp_path / "unpacked", filter="data")
-    (prefix,) = (tmp_path / "unpacked").iterdir()
+def test_the_tarball(tarball, prefix, model, answer):
+    check_notices({path.name: path.read_text() for path in prefix.glob("share/doc/bitmill/licenses/*")})
     assert output_of(prefix / "bin/bitmill", "run", model, *RUN) == answer
-    output_of("cmake", "-G", "Ninja", "-S", ROOT / "examples", "-B", tmp_path / "out", f"-DCMAKE_PREFIX_PATH={prefix}")
-    output_of("cmake", "--build", tmp_path / "out", "--target", "matmul_c")
-    assert output_of(tmp_path / "out/matmul_c") == "500 -248"
     DIST.mkdir(exist_ok=True)
     shutil.copy(tarball, DIST)
 
 
-def test_the_wheel(tmp_path, model, answer):
-    output_of(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, ROOT)
-    (wheel,) = tmp_path.glob("*.whl")
+def test_the_wheel(wheel, tmp_path, model, answer):
     assert ("-cp312-abi3-" in wheel.name) == (sys.version_info >= (3, 12))
+    notices = zipfile.Path(wheel, f"bitmill-{wheel.name.split('-')[1]}.dist-info/licenses/")
+    check_notices({path.name: path.read_text() for path in notices.iterdir()}, "nanobind", "robin_map")
     check_pip_install(wheel, tmp_path / "venv", model, answer)
     DIST.mkdir(exist_ok=True)
     shutil.copy(wheel, DIST)

@@ -89,6 +89,11 @@ def test_the_library_exports_what_the_headers_declare_and_no_more(prefix, librar
     } == in_cpp
 
 
+def test_the_notices_of_the_libraries_are_installed(prefix):
+    notices = {path.stem: path.read_text().lower() for path in prefix.glob("share/doc/bitmill/licenses/*")}
+    assert all("copyright" in notices[name] for name in ("boost", "cli11", "fmt", "libmd", "nlohmann", "utf8proc"))
+
+
 def test_the_program_is_small_and_links_only_what_every_system_has(prefix, library):
     assert (prefix / "bin/bitmill").stat().st_size < 10_000_000
     allowed = {"c", "m", "dl", "pthread", "gcc_s", "stdc++", "pcre2-8"}
