@@ -3,13 +3,19 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue? Answer in two sentences.
 export BITMILL_VENV ?= $(HOME)/.cache/bitmill/venv
+export BITMILL_PEERS ?= $(HOME)/.cache/bitmill/peers
+export LLAMA_CPP_SOURCE ?= $(BITMILL_PEERS)/llama.cpp-source
+export PATH := $(PATH):$(BITMILL_PEERS)/bin
 export PROMPT
+# The tests' matrices are tiny, and idle threads of PyTorch and NumPy spin on the cores that other tests need.
+export OMP_NUM_THREADS ?= 1
+export OPENBLAS_NUM_THREADS ?= 1
 # Without cached bytecode, every process that imports PyTorch and transformers compiles them again.
 export PYTHONPYCACHEPREFIX ?= $(HOME)/.cache/bitmill/bytecode
 unexport PYTHONDONTWRITEBYTECODE
 WITH_PYTHON = -DBITMILL_PYTHON=ON -DPython_EXECUTABLE="$(BITMILL_VENV)/bin/python"
 
-.PHONY: all run test packages sanitize races arm metal fuzz lint clean
+.PHONY: all run test packages sanitize races arm metal fuzz lint check release clean
 .NOTPARALLEL:
 
 all:
@@ -23,7 +29,7 @@ run: all
 test:
 	@scripts/setup.sh build bindings test
 	cmake --preset release $(WITH_PYTHON)
-	cmake --build --preset release --target python_packages all
+	cmake --build --preset release --target python_packages all -- -k 0
 	@"$(BITMILL_VENV)/bin/python" scripts/run_tests.py build
 
 # The tarball and the wheel, into dist/. Each is tried outside the checkout, and so is pip on the clone's git URL.
@@ -37,7 +43,7 @@ packages:
 sanitize:
 	@scripts/setup.sh build test
 	cmake --preset sanitize
-	cmake --build --preset sanitize --target python_packages all
+	cmake --build --preset sanitize --target python_packages all -- -k 0
 	@ASAN_OPTIONS=exitcode=70:allocator_may_return_null=1 UBSAN_OPTIONS=exitcode=70:print_stacktrace=1 \
 	  "$(BITMILL_VENV)/bin/python" scripts/run_tests.py build-sanitize -k "bad_ or hub or formats"
 
@@ -77,6 +83,15 @@ lint:
 	@scripts/setup.sh build bindings test python lint
 	cmake --preset release $(WITH_PYTHON)
 	@"$(BITMILL_VENV)/bin/python" scripts/lint.py
+
+# Every stage of CI, also those that have passed with the same inputs.
+check:
+	.ci/run --all
+
+# The packages, in dist/, but only if every kernel has passed on a GPU as it is now, and then every stage.
+release: all
+	python3 scripts/kernel_status.py build/bitmill --require
+	.ci/run --all
 
 clean:
 	rm -rf dist build build-wheel build-sanitize build-races build-arm build-fuzz

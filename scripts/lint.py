@@ -4,8 +4,6 @@ clang-tidy takes seconds a file, most of them in the standard headers. So it rea
 are remembered, keyed by everything that it reads.
 """
 
-import functools
-import hashlib
 import json
 import os
 import shlex
@@ -15,20 +13,10 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from passes import ROOT, digest_of, has_passed, key_of_source, output_of, project_files, record_pass
 from source_groups import group_sources, join_sources
 
-ROOT = Path(__file__).resolve().parents[1]
-PASSES = Path.home() / ".cache" / "bitmill" / "tidy"
 TIDY = ["clang-tidy-19", "--quiet", "--extra-arg=-Wno-unknown-warning-option"]
-
-
-def output_of(command: list[str], folder: Path = ROOT) -> str:
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout
-
-
-@functools.cache
-def digest_of(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def flags_of(entry: dict[str, str]) -> list[str]:
@@ -48,22 +36,15 @@ class Tidy:
         entries = json.loads((ROOT / "build" / "compile_commands.json").read_text())
         self.flags = {Path(entry["file"]).resolve(): flags_of(entry) for entry in entries}
         self.setup = [*TIDY, output_of([TIDY[0], "--version"]), digest_of(ROOT / ".clang-tidy")]
+        self.setup.append(digest_of(ROOT / "python/requirements.txt"))  # for nanobind's headers
 
     def command_of(self, file: str) -> list[str]:
         """What the build does not compile uses the public headers alone."""
         compiler = ["cc", "-std=c11"] if file.endswith(".c") else ["c++", "-std=c++20"]
         return self.flags.get(ROOT / file, [*compiler, "-Wall", "-Wextra", f"-I{ROOT}/include"])
 
-    def record_of(self, file: str) -> Path | None:
-        """The file whose existence says that `file` passed. None if what it includes is unknown."""
-        command = [*self.command_of(file), file]
-        try:
-            rule = output_of([*command, "-M"])
-        except subprocess.CalledProcessError:
-            return None
-        sources = shlex.split(rule.replace("\\\n", " "))[1:]
-        inputs = [*self.setup, *command, *(digest_of(ROOT / source) for source in sources)]
-        return PASSES / hashlib.sha256("\n".join(inputs).replace(str(ROOT), "").encode()).hexdigest()
+    def key_of(self, file: str) -> str:
+        return key_of_source(ROOT / file, *self.setup, *self.command_of(file))
 
     def run(self, path: str, like: str) -> subprocess.CompletedProcess[str]:
         command = [*TIDY, f"--config-file={ROOT}/.clang-tidy", path, "--", *self.command_of(like)[1:]]
@@ -88,22 +69,21 @@ class Tidy:
         return [file for file in files if self.passes_alone(file)]
 
     def all_pass(self, files: list[str]) -> bool:
+        keys = {file: self.key_of(file) for file in files}
+        due = [file for file in files if not has_passed("tidy", keys[file])]
+        groups = group_sources(due, ROOT, lambda file: tuple(self.command_of(file)))
         with ThreadPoolExecutor(int(os.environ.get("JOBS") or os.cpu_count() or 1)) as pool:
-            records = dict(zip(files, pool.map(self.record_of, files), strict=True))
-            due = [file for file, record in records.items() if not (record and record.exists())]
-            groups = group_sources(due, ROOT, lambda file: tuple(self.command_of(file)))
-            passed = [file for group in pool.map(self.passing, groups) for file in group]
-        PASSES.mkdir(parents=True, exist_ok=True)
-        for record in filter(None, map(records.get, passed)):
-            record.touch()
-        return len(passed) == len(due)
+            for group in pool.map(self.passing, groups):
+                for file in group:
+                    record_pass("tidy", keys[file])
+        return all(has_passed("tidy", keys[file]) for file in due)
 
 
 def main(paths: list[str]) -> int:
-    listed = output_of(["git", "ls-files", "--cached", "--others", "--exclude-standard", "--", *paths]).splitlines()
+    listed = project_files(*paths)
 
     def files(*suffixes: str) -> list[str]:
-        return [file for file in listed if file.endswith(suffixes) and (ROOT / file).exists()]
+        return [file for file in listed if file.endswith(suffixes)]
 
     python = [sys.executable, "-m"]
     checks = {

@@ -35,11 +35,14 @@ def run_suite(command: list[str], report: Path, environment: dict[str, str], log
 
 
 def main(build: Path, pytest_args: list[str]) -> int:
-    environment = {**os.environ, "BITMILL_BUILD_DIR": str(build)}
+    # With one order of sets, pytest's workers collect the same tests.
+    environment = {**os.environ, "BITMILL_BUILD_DIR": str(build), "PYTHONHASHSEED": "0"}
+    jobs = str(min(os.cpu_count() or 1, 8))
     ctest_report, pytest_report = build / "ctest.xml", build / "pytest.xml"
-    ctest = ["ctest", "--test-dir", str(build), "--parallel", str(min(os.cpu_count() or 1, 8)), "--timeout", "900"]
+    ctest = ["ctest", "--test-dir", str(build), "--parallel", jobs, "--timeout", "900"]
     ctest += ["--output-on-failure", "--no-tests=error", "--output-junit", str(ctest_report)]
-    pytest = [sys.executable, "-m", "pytest", "-q", f"--junitxml={pytest_report}", *pytest_args]
+    pytest = [sys.executable, "-m", "pytest", "-q", "-n", jobs, "--dist", "loadfile", "--durations", "10"]
+    pytest += [f"--junitxml={pytest_report}", *pytest_args]
     with tempfile.TemporaryFile("w+", errors="replace") as ctest_log, ThreadPoolExecutor(1) as pool:
         beside = pool.submit(run_suite, ctest, ctest_report, environment, ctest_log)
         counts = run_suite(pytest, pytest_report, environment, sys.stdout) + beside.result()

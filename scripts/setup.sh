@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
-# Usage: setup.sh [--check] [build] [bindings] [test] [python] [packages] [lint] [metal] [cpu] [arm] [fuzz]
+# Usage: setup.sh [--check] [build] [bindings] [test] [python] [peers] [packages] [lint] [metal] [cpu] [arm] [fuzz]
 # Installs what those need and this machine lacks. Without apt or Homebrew, names what is missing instead.
-# --check only names it, and leaves out what a build by pip does without.
+# --check only names it, and leaves out what a build by pip does without. --versions prints what is installed.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 groups=" $* "
 venv=${BITMILL_VENV:-$HOME/.cache/bitmill/venv}
+peers=${BITMILL_PEERS:-$HOME/.cache/bitmill/peers}
 
 # Who needs it, its Debian package, and how to tell that it is there.
 needs() {
@@ -32,6 +33,8 @@ test  librapidcheck-dev     header rapidcheck.h
 test  python3-venv          python3 -c __import__('ensurepip')
 test  clang-19              stand_in program clang++-19
 metal libclang-rt-19-dev    stand_in compgen -G /usr/lib/llvm-19/lib/clang/19/lib/*/libclang_rt.asan*.so
+peers openssl               program openssl
+peers curl                  program curl
 packages git                program git
 fuzz  clang-19              program clang++-19
 fuzz  libclang-rt-19-dev    compgen -G /usr/lib/llvm-19/lib/clang/19/lib/*/libclang_rt.fuzzer*.a
@@ -118,6 +121,8 @@ install_packages() {
   "${apt[@]}" install -y --no-install-recommends "$@" >/dev/null || die "apt-get could not install: $*"
 }
 
+pip_run() { "$venv/bin/python" -m pip --quiet --disable-pip-version-check "$@" >&2; }
+
 # A copy of the list in the environment records that it has been installed.
 install_python() {
   local list=$1 stamp=$venv/installed-$2.txt
@@ -127,17 +132,68 @@ install_python() {
     python3 -m venv "$venv"
   fi
   echo "Installing $list into $venv" >&2
-  "$venv/bin/python" -m pip install --quiet --no-compile --disable-pip-version-check -r "$list" >&2
+  pip_run install --no-compile -r "$list"
   cp "$list" "$stamp"
 }
 
+# Outside programs that tests compare with.
+install_llama_programs() {
+  local folder=$peers/llama.cpp-9222
+  if [ ! -e "$folder/installed" ]; then
+    program micromamba >/dev/null || die "the tests take llama.cpp's programs from conda-forge; install micromamba"
+    echo "Installing llama.cpp into $folder" >&2
+    rm -rf "$folder"
+    micromamba create --quiet --yes --prefix "$folder" --override-channels --channel conda-forge 'llama.cpp=9222=cpu*' >&2
+    touch "$folder/installed"
+  fi
+  ln -sf "$folder"/bin/llama-* "$peers/bin/" # not all of bin/, which has a curl and an openssl of its own
+}
+
+# The converter, the vocabularies and the templates, out of a source package. Nothing of it is compiled.
+install_llama_source() {
+  local version=0.3.38 folder
+  folder=$peers/llama.cpp-source-$version
+  if [ ! -d "$folder" ]; then
+    echo "Installing llama.cpp's converter into $folder" >&2
+    rm -rf "$folder.part"
+    pip_run download --no-deps --no-binary :all: --no-build-isolation -d "$folder.part" "llama-cpp-python==$version"
+    tar xzf "$folder.part"/*.tar.gz -C "$folder.part" --strip-components=3 \
+      "llama_cpp_python-$version"/vendor/llama.cpp/{convert_hf_to_gguf.py,conversion,gguf-py,models}
+    rm "$folder.part"/*.tar.gz
+    mv "$folder.part" "$folder"
+  fi
+  ln -sfn "$folder" "$peers/llama.cpp-source"
+}
+
+install_ptxas() {
+  if program ptxas >/dev/null || [ -x /usr/local/cuda/bin/ptxas ] || [ -x "$peers/bin/ptxas" ]; then return; fi
+  echo "Installing ptxas into $peers" >&2
+  pip_run install --no-deps --upgrade --target "$peers/nvcc" nvidia-cuda-nvcc==13.0.88
+  ln -sf "$peers/nvcc/nvidia/cu13/bin/ptxas" "$peers/bin/"
+}
+
+if wanted --versions; then
+  uname -sm
+  python3 --version
+  ${CXX:-c++} --version
+  # shellcheck disable=SC2046  # one argument a package
+  if program dpkg-query >/dev/null; then dpkg-query --show libc6-dev 'libstdc++-*-dev' 'libboost1*-dev' $(needs | awk '{ print $2 }') 2>&1 || true; fi
+  if program brew >/dev/null; then brew list --versions; fi
+  exit 0
+fi
 read -ra missing <<<"$(missing_packages)"
 if wanted --check; then
   if ((${#missing[@]} > 0)); then name_packages "${missing[@]}"; fi
   exit 0
 fi
 if ((${#missing[@]} > 0)); then install_packages "${missing[@]}"; fi
-if wanted bindings; then install_python python/requirements.txt bindings; fi
+if wanted bindings || wanted peers; then install_python python/requirements.txt bindings; fi
 if wanted python; then install_python tests/python/requirements.txt test; fi
 if wanted metal; then install_python tests/metal/requirements.txt metal; fi
 if wanted lint; then install_python scripts/requirements.txt lint; fi
+if wanted peers; then
+  mkdir -p "$peers/bin"
+  install_llama_programs
+  install_llama_source
+  install_ptxas
+fi

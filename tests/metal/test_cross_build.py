@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import ziglang
+from passes import digest_of, has_passed, key_of_source, record_pass
 from program import ROOT
 
 ZIG = Path(ziglang.__file__).parent / "zig"
@@ -44,20 +45,26 @@ def clang(tmp_path_factory):
 
 
 def test_every_source_compiles(clang, tmp_path):
+    rules = [digest_of(ROOT / name) for name in (__file__, "tests/metal/requirements.txt", "cmake/Layers.cmake")]
+
     def errors(source):
         name = str(source.relative_to(ROOT))
+        key = key_of_source(source, *rules)
+        if has_passed("macos", key):
+            return ""
         output = tmp_path / (name.replace("/", "_") + ".o")
         result = clang(source, *(["-c", "-o", output] if name.startswith(CORE) else ["-fsyntax-only"]))
         if result.returncode != 0:
             return result.stderr
         assert not name.startswith(CORE) or output.read_bytes().startswith(MACH_O_FOR_ARM64)
+        record_pass("macos", key)
         return ""
 
     sources = sorted(path for folder in ("src", "apps") for path in (ROOT / folder).rglob("*.cpp"))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         found = "".join(pool.map(errors, sources))
     assert not found, found
-    assert len(list(tmp_path.glob("*.o"))) > len(CORE)
+    assert all(any(source.is_relative_to(ROOT / folder) for source in sources) for folder in CORE)
 
 
 def test_a_call_that_only_linux_has_is_noticed(clang, tmp_path):

@@ -1,12 +1,15 @@
 """Every kernel of the self-test's cases goes through ptxas, which alone knows what the PTX will cost."""
 
+import hashlib
 import os
 import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
+from passes import has_passed, record_pass
 
 PTXAS = shutil.which("ptxas") or shutil.which("ptxas", path="/usr/local/cuda/bin")
 pytestmark = pytest.mark.skipif(PTXAS is None, reason="ptxas is not installed")
@@ -27,7 +30,7 @@ def complaints(path, target):
 def complaints_of_many(paths, target):
     """Starting ptxas takes as long as a small kernel, so they go in as one module, and singly only if that fails."""
     parts = [path.read_text().split(".visible .entry ") for path in paths]
-    module = paths[0].with_suffix(".many.ptx")
+    module = paths[0].with_suffix(".many")
     module.write_text(parts[0][0] + "".join(f".visible .entry k{i}_{body}" for i, (_, body) in enumerate(parts)))
     together = complaints(module, target)
     return together and together + [line for path in paths for line in complaints(path, target)]
@@ -37,9 +40,20 @@ def test_kernels_assemble_cleanly(catalogue):
     target, paths = catalogue
     families = {path.name.split("-")[0] for path in paths}
     assert {"streaming_matmul", "tiled_matmul", "file_matvec", "decode_attention", "flash_attention"} <= families
+    # A kernel's name holds the hash of its text, so one that this ptxas has passed under these rules need not go again.
+    rules = hashlib.sha256(subprocess.check_output([PTXAS, "--version"]) + Path(__file__).read_bytes()).hexdigest()
+    kind = f"ptxas/{target}-{rules[:16]}"
+    due = [path for path in paths if not has_passed(kind, path.stem)]
+
+    def assemble(batch):
+        lines = complaints_of_many(batch, target)
+        for path in [] if lines else batch:
+            record_pass(kind, path.stem)
+        return lines
+
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        batches = [paths[first : first + 20] for first in range(0, len(paths), 20)]
-        found = [line for lines in pool.map(lambda batch: complaints_of_many(batch, target), batches) for line in lines]
+        batches = [due[first : first + 20] for first in range(0, len(due), 20)]
+        found = [line for lines in pool.map(assemble, batches) for line in lines]
     assert not found, "\n".join(found)
 
 

@@ -1,36 +1,44 @@
-"""Lists the kernels whose text has changed since they last passed on a GPU.
-
-Most contributors have no H100, so a change is a warning. With BITMILL_RELEASE set, it is a failure.
-"""
-
-import os
-import warnings
+"""The docs say how many kernels have passed on a GPU in their present form, and a release needs all of them to."""
 
 import pytest
-from program import ROOT
+import record_kernels
+from kernel_status import PAGE, record_of, require_fresh, row_of
 
-ADVICE = "on an H100, run python3 scripts/record_kernels.py build/bitmill tests/hardware"
-
-
-def check(target, paths, strict):
-    passed = set((ROOT / "tests" / "hardware" / f"{target}.txt").read_text().splitlines())
-    changed = [path.stem for path in paths if path.stem not in passed]
-    message = f"{len(changed)} {target} kernels have not run on hardware in this form; {ADVICE}: {' '.join(changed)}"
-    assert not (changed and strict), message
-    if changed:
-        warnings.warn(message, stacklevel=1)
+DEVICE = "cuda:0: NVIDIA {}, sm_90a kernels, CUDA 13.0 driver"
 
 
-def test_kernels_have_passed_on_hardware(catalogue):
+def test_the_docs_have_the_present_count(catalogue):
     target, paths = catalogue
     assert len(paths) > 100
-    check(target, paths, strict="BITMILL_RELEASE" in os.environ)
+    row = row_of(target, [path.stem for path in paths])
+    assert row in PAGE.read_text(), "kernels have changed: run python3 scripts/kernel_status.py build/bitmill"
 
 
-def test_a_changed_kernel_is_named(catalogue):
-    target, paths = catalogue
-    changed = [paths[0].with_stem("rope-0123456789ab")]
-    with pytest.warns(UserWarning, match="^1 .*: rope-0123456789ab$"):
-        check(target, changed, strict=False)
-    with pytest.raises(AssertionError, match="rope-0123456789ab"):
-        check(target, changed, strict=True)
+def test_a_changed_kernel_is_counted_and_stops_a_release():
+    passed = record_of("sm_80")[1:4]
+    require_fresh({"sm_80": passed})
+    assert "| 4 | 3 |" in row_of("sm_80", [*passed, "rope-0123456789ab"])
+    with pytest.raises(SystemExit, match=r"1 kernels .* sm_80/rope-0123456789ab;"):
+        require_fresh({"sm_80": [*passed, "rope-0123456789ab"]})
+
+
+@pytest.mark.parametrize(
+    ("card", "ending", "recorded"),
+    [
+        ("H200", "", True),
+        ("H100 80GB HBM3", "", True),
+        ("H100 PCIe", "", False),
+        ("GeForce RTX 4090", "", False),
+        ("H200", "echo 'skipped a case'", False),
+        ("H200", "exit 1", False),
+    ],
+)
+def test_only_a_whole_pass_on_the_right_card_is_recorded(tmp_path, card, ending, recorded):
+    program = tmp_path / "bitmill"
+    program.write_text(
+        f'#!/bin/sh\n[ $1 = kernels ] && exec touch "$5/rope-1.ptx"\necho {DEVICE.format(card)}\n{ending}\n'
+    )
+    program.chmod(0o755)
+    assert (record_kernels.main(str(program), tmp_path / "record") == 0) == recorded
+    files = {path.name: path.read_text() for path in tmp_path.glob("record/*")}
+    assert files == dict.fromkeys(["sm_80.txt", "sm_90a.txt"] * recorded, f"# {DEVICE.format(card)}\nrope-1\n")
