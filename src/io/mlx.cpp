@@ -109,7 +109,7 @@ bool resolve(const Layer& layer, const Scheme* scheme) {
   bool known = false;
   std::vector<const Format*> choices;
   for (const Format& format : all_formats()) {
-    if (format.gguf_type >= 0 || (scheme != nullptr && !describes(*scheme, format))) continue;
+    if (!format.name.starts_with("mlx-") || (scheme != nullptr && !describes(*scheme, format))) continue;
     known = true;
     if (layer.fits(format)) choices.push_back(&format);
   }

@@ -22,9 +22,12 @@ WeightShape shape_of(const WeightSource& source) {
            part.format->name);
     }
     if (part.cols != shape.cols) fail(kInvalid, "weights: parts with K = {} and K = {}", shape.cols, part.cols);
-    if (part.rows != model.rows || part.format != model.format || part.scale != model.scale) {
-      fail(kInvalid, "weights: {} rows of {} where {} rows of {} with the same tensor scale are needed", part.rows,
-           part.format->name, model.rows, model.format->name);
+    if (part.rows != model.rows || part.format != model.format) {
+      fail(kInvalid, "weights: {} rows of {} where {} rows of {} are needed", part.rows, part.format->name, model.rows,
+           model.format->name);
+    }
+    if (part.scale != model.scale && part.format->is_dense()) {
+      fail(kInvalid, "weights: gate, up and experts in {} must have the same tensor scale", part.format->name);
     }
     if (i < per_expert) shape.rows += part.rows;
   }

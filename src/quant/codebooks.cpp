@@ -2,6 +2,7 @@
 // read out of the gguf package. An entry here is 16 bits, with the first weight's digit lowest.
 #include "quant/codebooks.h"
 
+#include <array>
 #include <vector>
 
 namespace bitmill {
@@ -310,6 +311,14 @@ constexpr uint16_t kIq3S[512] = {
 };
 // clang-format on
 
+constexpr auto kBits = [] {
+  std::array<uint16_t, 256> entries{};
+  for (unsigned index = 0; index < entries.size(); ++index) {
+    for (int i = 0; i < 8; ++i) entries[index] |= (index >> i & 1) << 2 * i;
+  }
+  return entries;
+}();
+
 struct Stored {
   int width;
   int digit_bits;
@@ -317,7 +326,7 @@ struct Stored {
 };
 
 constexpr Stored kStored[] = {  // in the order of `CodebookName`
-    {8, 2, kIq1}, {8, 2, kIq2Xxs}, {8, 2, kIq2Xs}, {8, 2, kIq2S}, {4, 3, kIq3Xxs}, {4, 3, kIq3S}};
+    {8, 2, kIq1}, {8, 2, kIq2Xxs}, {8, 2, kIq2Xs}, {8, 2, kIq2S}, {4, 3, kIq3Xxs}, {4, 3, kIq3S}, {8, 1, kBits}};
 
 }  // namespace
 

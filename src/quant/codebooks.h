@@ -5,7 +5,8 @@
 
 namespace bitmill {
 
-enum class CodebookName { iq1, iq2_xxs, iq2_xs, iq2_s, iq3_xxs, iq3_s };
+/// In `bits`, the digits of an entry are the bits of its index.
+enum class CodebookName { iq1, iq2_xxs, iq2_xs, iq2_s, iq3_xxs, iq3_s, bits };
 
 const Codebook& codebook_named(CodebookName name);
 

@@ -56,6 +56,9 @@ using EncodeBlocks = bool (*)(const BlockPlan& plan, const BlockRun& run);
 bool encode_blocks_plain(const BlockPlan& plan, const BlockRun& run);
 EncodeBlocks fastest_block_encoder();
 
+/// Throws `invalid_argument` for a format that is only read.
+void require_writable(const Format& format);
+
 class Encoder {
  public:
   explicit Encoder(const Format& format, EncodeBlocks blocks = fastest_block_encoder());

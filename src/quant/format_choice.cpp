@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "quant/encode.h"
+#include "quant/encoder.h"
 
 namespace bitmill {
 namespace {
@@ -24,17 +25,26 @@ const Format* with_smaller_blocks(const Format& format) {
 
 }  // namespace
 
+void require_writable(const Format& format) {
+  if (!format.read_only) return;
+  fail(ErrorKind::invalid_argument, "bitmill runs {} weights but cannot make them; quantize to another format",
+       format.name);
+}
+
 const Format& parse_format(std::string_view name) {
   std::string stem = lowercase(name);
   for (const char* mix : {"_k_s", "_k_m", "_k_l"}) {
     if (stem.ends_with(mix)) stem.resize(stem.size() - 2);
   }
   for (const char* defaults : {"", "-f16", "-g64-f16"}) {
-    if (const Format* format = find_format(stem + defaults)) return *format;
+    const Format* format = find_format(stem + defaults);
+    if (format == nullptr) continue;
+    require_writable(*format);
+    return *format;
   }
   std::string names;
   for (const Format& format : all_formats()) {
-    if (format.min.stream == 0) names += format.name + ", ";
+    if (format.min.stream == 0 && !format.read_only) names += format.name + ", ";
   }
   fail(ErrorKind::invalid_argument,
        "unknown format \"{}\"; use {}or mlx-{{2,3,4,5,6,8}}[-g{{32,64,128}}[-{{f16,bf16,f32}}]]", name, names);

@@ -1,8 +1,10 @@
 // The formats. Positions are in bits from the start of a block.
 #include <fmt/core.h>
 
+#include <initializer_list>
 #include <vector>
 
+#include "quant/codebooks.h"
 #include "quant/format.h"
 
 namespace bitmill {
@@ -89,6 +91,81 @@ std::vector<Format> gguf_formats() {
   // clang-format on
 }
 
+/// A set sign bit negates a weight.
+Field signed_vectors(CodebookName name, std::initializer_list<int8_t> magnitudes, float unit, BitRun low,
+                     BitRun high = {}) {
+  Field field{
+      .encoding = Encoding::codebook, .low = low, .high = high, .unit = unit, .codebook = &codebook_named(name)};
+  for (int digit = 0; const int8_t magnitude : magnitudes) {
+    field.table[digit] = magnitude;
+    field.table[8 + digit++] = static_cast<int8_t>(-magnitude);
+  }
+  return field;
+}
+
+/// IQ1's weights are -1, 0 or 1, plus an eighth that a set sign bit makes minus an eighth.
+Field shifted_vectors(BitRun low, BitRun high) {
+  return {.encoding = Encoding::codebook,
+          .low = low,
+          .high = high,
+          .table = {-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7},
+          .unit = 0.125F,
+          .codebook = &codebook_named(CodebookName::iq1)};
+}
+
+constexpr Field odd_scales(BitRun run) { return {.encoding = Encoding::odd, .low = run}; }
+constexpr Field sign_bits(BitRun run) { return {.encoding = Encoding::signs, .low = run}; }
+
+/// `per_word` elements side by side at the start of each word, and words `word_stride` apart.
+constexpr BitRun in_words(int width, int per_word, int word_stride, int offset) {
+  BitRun run{width, offset};
+  for (int digit = 0; digit < 8; ++digit) {
+    run.strides[digit] = 1 << digit < per_word ? width << digit : (word_stride << digit) / per_word;
+  }
+  return run;
+}
+
+/// The formats that bitmill runs but does not write. The IQ ones need an importance matrix to be any good, and the
+/// others are for models that were trained or calibrated for them.
+void add_read_only_formats(std::vector<Format>& formats) {
+  using enum Encoding;
+  using enum CodebookName;
+  const auto iq2 = [](CodebookName name, BitRun low, BitRun high = {}) {
+    return signed_vectors(name, {8, 25, 43}, 0.125F, low, high);
+  };
+  const auto every = [](int stride, int width, int offset) { return in_words(width, 1, stride, offset); };
+  const Field spread_half{.encoding = f16, .low = every(16, 4, at_byte(48) + 12), .pieces = 4};
+  const Field binary{
+      .encoding = codebook, .low = packed(8, at_byte(2)), .table = {-1, 1}, .codebook = &codebook_named(bits)};
+  // clang-format off
+  const Format rows[] = {
+      // name, GGUF type, block, group, bytes; code; scale, min, outer scale, outer min, sign of the min; signs
+      {"IQ3_S", 21, 256, 32, {110},
+       signed_vectors(iq3_s, {1, 3, 5, 7, 9, 11, 13, 15}, 1, packed(8, at_byte(2)), packed(1, at_byte(66))),
+       odd_scales(packed(4, at_byte(106))), {}, half(0), {}, 1, sign_bits(packed(8, at_byte(74)))},
+      {"IQ3_XXS", 18, 256, 32, {98},
+       signed_vectors(iq3_xxs, {4, 12, 20, 28, 36, 44, 52, 62}, 0.25F, packed(8, at_byte(2))),
+       odd_scales(every(32, 4, at_byte(66) + 28)), {}, half(0), {}, 1, sign_bits(in_words(7, 4, 32, at_byte(66)))},
+      {"IQ2_S", 22, 256, 16, {82}, iq2(iq2_s, packed(8, at_byte(2)), packed(2, at_byte(66))),
+       odd_scales(packed(4, at_byte(74))), {}, half(0), {}, 1, sign_bits(packed(8, at_byte(34)))},
+      {"IQ2_XS", 17, 256, 16, {74}, iq2(iq2_xs, every(16, 9, at_byte(2))),
+       odd_scales(packed(4, at_byte(66))), {}, half(0), {}, 1, sign_bits(every(16, 7, at_byte(2) + 9))},
+      {"IQ2_XXS", 16, 256, 32, {66}, iq2(iq2_xxs, in_words(8, 4, 64, at_byte(2))),
+       odd_scales(every(64, 4, at_byte(6) + 28)), {}, half(0), {}, 1, sign_bits(in_words(7, 4, 64, at_byte(6)))},
+      {"IQ1_M", 29, 256, 16, {56}, shifted_vectors(packed(8, 0), every(4, 3, at_byte(32))),
+       odd_scales(in_words(3, 4, 16, at_byte(48))), {}, spread_half, {}, 1, sign_bits(every(4, 1, at_byte(32) + 3))},
+      {"IQ1_S", 19, 256, 32, {50}, shifted_vectors(packed(8, at_byte(2)), in_words(3, 4, 16, at_byte(34))),
+       odd_scales(every(16, 3, at_byte(34) + 12)), {}, half(0), {}, 1, sign_bits(every(16, 1, at_byte(34) + 15)), 32},
+      {"TQ2_0", 35, 256, 256, {66}, whole(striped(2, 32, 0), {}, 1), half(64)},
+      {"Q2_0", 42, 64, 64, {18}, whole(packed(2, at_byte(2)), {}, 1), half(0)},
+      {"Q1_0", 41, 128, 128, {18}, binary, half(0)},
+      {"NVFP4", 40, 64, 16, {36}, e2m1(striped(4, 8, at_byte(4))), number(e4m3, 0)},
+      {"FP8", -1, 64, 64, {64, 4}, number(e4m3, 0), number(f32, 0, 1)},
+  };
+  // clang-format on
+  for (const Format& row : rows) formats.emplace_back(row).read_only = true;
+}
+
 void add_mlx_formats(std::vector<Format>& formats) {
   using enum Encoding;
   for (const int bits : {2, 3, 4, 5, 6, 8}) {
@@ -116,6 +193,7 @@ std::span<const Format> all_formats() {
   static const std::vector<Format> formats = [] {
     std::vector<Format> all = gguf_formats();
     add_mlx_formats(all);
+    add_read_only_formats(all);
     return all;
   }();
   return formats;

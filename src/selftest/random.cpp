@@ -36,6 +36,17 @@ Moments moments_of(const Field& field, uint32_t end) {
   return moments;
 }
 
+/// Of a codebook's weights. Signs, or else the codebook's symmetry, make their mean zero.
+Moments moments_of(const Field& code) {
+  const Codebook& book = *code.codebook;
+  Moments moments;
+  for (const uint32_t entry : book.entries) {
+    for (int i = 0; i < book.width; ++i) moments.square += std::pow(code.value(entry >> 4 * i & 7), 2.0F);
+  }
+  moments.square /= static_cast<float>(book.entries.size() * book.width);
+  return moments;
+}
+
 uint32_t bits_near(Encoding encoding, float value) {
   switch (encoding) {
     case Encoding::f16: return float_to_f16(value);
@@ -45,13 +56,12 @@ uint32_t bits_near(Encoding encoding, float value) {
   }
 }
 
-/// Turns a block of random bytes into a valid one. Any bits make a valid integer, so only the floats need setting, and
-/// those lie in whole bytes.
+/// Turns a block of random bytes into a valid one. Any bits make a valid integer, so only the floats need setting.
 class BlockMaker {
  public:
   BlockMaker(const Format& format, float deviation, Random& random) : f_(format), random_(random), step_(deviation) {
     if (f_.is_dense()) return;
-    code_ = moments_of(f_.code, 1U << f_.code.bits());
+    code_ = f_.code.codebook != nullptr ? moments_of(f_.code) : moments_of(f_.code, 1U << f_.code.bits());
     float variance = code_.variance();
     if (f_.outer_scale || f_.scale.encoding == Encoding::e4m3) {
       const Moments scale = moments_of(f_.scale, f_.outer_scale ? 1U << f_.scale.bits() : kE4m3Scales);
@@ -65,7 +75,15 @@ class BlockMaker {
 
   void make(const std::array<std::byte*, kMaxStreams>& block, float size) {
     const auto set_bits = [&](const Field& field, int index, uint32_t bits) {
-      std::memcpy(block[field.stream] + field.low.position(index) / 8, &bits, field.bits() / 8);
+      if (field.pieces == 1) {
+        std::memcpy(block[field.stream] + field.low.position(index) / 8, &bits, field.bits() / 8);
+        return;
+      }
+      for (int bit = 0; bit < field.bits(); ++bit) {
+        const int at = field.low.position(bit / field.low.width) + bit % field.low.width;
+        std::byte& byte = block[field.stream][at / 8];
+        byte = (byte & ~(std::byte{1} << at % 8)) | static_cast<std::byte>(bits >> bit & 1U) << at % 8;
+      }
     };
     const auto set = [&](const Field& field, int index, float value) {
       if (field) set_bits(field, index, bits_near(field.encoding, value));
@@ -136,7 +154,7 @@ const Format& format_named(std::string_view name) {
 
 float size_factor(const Format& format, Sizes sizes, int64_t row, int64_t column) {
   const bool narrow = (format.outer_scale ? format.outer_scale : format.scale).encoding == Encoding::f16;
-  if (sizes == Sizes::usual) return 1;
+  if (sizes == Sizes::usual || sizes == Sizes::by_matrix) return 1;
   if (sizes == Sizes::by_column) return column / 256 % 2 == 0 ? 1 : narrow ? 0x1p-12F : 0x1p-18F;
   const float small = narrow ? 0x1p-12F : 0x1p-40F;
   const float large = narrow ? 0x1p24F : 0x1p40F;
@@ -186,6 +204,7 @@ RandomWeights::RandomWeights(const WeightSpec& spec, Random& random)
   for (int64_t expert = 0; expert < spec.experts; ++expert) {
     for (size_t i = 0; i < parts.size(); ++i) {
       source_.parts.push_back(matrices_[i].matrix().row_range(first_row(i) + expert * kExpertStep, parts[i].rows));
+      if (spec.sizes == Sizes::by_matrix) source_.parts.back().scale *= random.uniform(0.5F, 2);
     }
   }
 }

@@ -36,6 +36,7 @@ enum class Sizes {
   usual,
   by_row,     // rows far below it, far above it and within it, in a cycle of `kSizeCycle`
   by_column,  // every other 256 columns below it
+  by_matrix,  // within it, but gate, up and each expert have a tensor scale of their own
 };
 constexpr int kSizeCycle = 5;
 /// Each expert starts this many rows after the last: see `RandomWeights`.

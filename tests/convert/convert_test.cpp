@@ -35,6 +35,7 @@ TEST(Encoder, EveryInstructionSetWritesTheSameBytes) {
   std::vector<float> weights(11 * 256);  // which leaves lanes to spare
   for (float& weight : weights) weight = 0.05F * std::student_t_distribution<float>(4)(random);
   for (const Format& format : all_formats()) {
+    if (format.read_only) continue;
     EXPECT_TRUE(encoded(weights, "F32", format, encode_blocks_plain) ==
                 encoded(weights, "F32", format, fastest_block_encoder()))
         << format.name;

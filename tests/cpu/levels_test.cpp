@@ -46,12 +46,12 @@ std::string fault_in_product(Device& device, const Matrix& matrix, std::span<flo
   return selftest::compare({"y", matrix.rows, tolerance, multiply(device, matrix, x)}, expected).failure;
 }
 
-/// Gives every weight of the matrix the code `bits`.
+/// Gives every weight, or vector, of the matrix the code `bits`.
 void set_codes(const Matrix& matrix, uint32_t bits) {
   const Format& f = *matrix.format;
   auto* block = const_cast<std::byte*>(matrix.streams[f.code.stream]);  // NOLINT(*-const-cast): the test owns them
   for (int64_t i = 0; i < matrix.rows * matrix.cols / f.block; ++i, block += f.block_bytes[f.code.stream]) {
-    for (int index = 0; index < f.block; ++index) {
+    for (int index = 0; index < f.block / f.weights_of(f.code); ++index) {
       for (int bit = 0; bit < f.code.bits(); ++bit) {
         const int low = f.code.low.width;
         const int at = bit < low ? f.code.low.position(index) + bit : f.code.high.position(index) + bit - low;

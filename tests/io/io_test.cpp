@@ -75,11 +75,22 @@ TEST(Encode, FlatAndLopsidedRowsSurviveEveryFormat) {
   for (int i = 0; i < kCols; ++i) weights.push_back(1e-40F * static_cast<float>(i % 7));
   std::vector<float> row(kCols);
   for (const Format& format : all_formats()) {
+    if (format.read_only) continue;
     const OwnedMatrix encoded = quantize(floats(weights, kCols), format, 1);
     for (int64_t r = 0; r < encoded.matrix.rows; ++r) {
       decode_row(encoded.matrix, r, row);
       for (int i = 0; i < kCols; ++i) ASSERT_NEAR(row[i], weights[r * kCols + i], 0.05) << format.name << " row " << r;
     }
+  }
+}
+
+TEST(Encode, KeepsAMatrixBelowTheRangeOfItsScales) {
+  std::vector<float> weights(512), row(256);
+  for (size_t i = 0; i < weights.size(); ++i) weights[i] = 0x1p-30F * std::sin(static_cast<float>(i));
+  for (const char* name : {"Q8_0", "Q4_K", "mlx-4", "mlx-nvfp4"}) {
+    const OwnedMatrix encoded = quantize(floats(weights, 256), parse_format(name), 1);
+    decode_row(encoded.matrix, 1, row);
+    for (int i = 0; i < 256; ++i) ASSERT_NEAR(row[i], weights[256 + i], 0x1p-32F) << name;
   }
 }
 

@@ -8,6 +8,7 @@ from stored import assert_same_weights, decoded, mlx_layer, write_gguf, write_ml
 
 GGUF_FORMATS = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "IQ4_XS", "MXFP4"]
 GGUF_FORMATS += ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
+READ_ONLY_FORMATS = ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ2_0", "NVFP4"]
 SCALE_TYPES = {"f16": mx.float16, "bf16": mx.bfloat16, "f32": mx.float32}
 MLX_FORMATS = {
     f"mlx-{bits}-g{group}-{name}": ({"bits": bits, "group_size": group}, dtype)
@@ -28,12 +29,27 @@ def random_blocks(kind, count):
         return blocks[np.isfinite(gguf.dequantize(blocks, kind)).all(axis=1)][:count]
 
 
-@pytest.mark.parametrize("name", GGUF_FORMATS)
+@pytest.mark.parametrize("name", GGUF_FORMATS + READ_ONLY_FORMATS)
 def test_gguf_format_decodes_as_gguf_does(bitmill, tmp_path, name):
     kind = gguf.GGMLQuantizationType[name]
-    data = random_blocks(kind, 2 * 45 * 3).reshape(2, 45, -1)
+    data = random_blocks(kind, 2 * 45 * (12 if "IQ" in name else 3))  # enough to meet each entry of a codebook
+    if name == "NVFP4":
+        data[:, :4] %= 0x7F  # its scales are positive numbers
+    data = data.reshape(2, 45, -1)
     model = write_gguf(tmp_path / "m.gguf", {"pad": np.ones(3, np.float32), "w": (data, kind)})
     np.testing.assert_array_equal(decoded(bitmill, model, "w"), gguf.dequantize(data, kind), strict=True)
+
+
+@pytest.mark.parametrize(("type_id", "values"), [(41, [-1, 1]), (42, [-1, 0, 1, 2])], ids=["Q1_0", "Q2_0"])
+def test_formats_that_gguf_cannot_decode(bitmill, tmp_path, monkeypatch, type_id, values):
+    """As ggml-quants.c defines them: an f16 scale, then 16 bytes of codes, lowest bits first."""
+    bits = len(values) // 2
+    monkeypatch.setitem(gguf.GGML_QUANT_SIZES, type_id, (128 // bits, 18))
+    rng = np.random.default_rng(type_id)
+    scales, codes = rng.standard_normal((10, 1)).astype(np.float16), rng.integers(0, 256, (10, 16), np.uint8)
+    model = write_gguf(tmp_path / "m.gguf", {"w": (np.hstack([scales.view(np.uint8), codes]).reshape(5, -1), type_id)})
+    weights = np.float32(values)[codes[:, :, None] >> np.arange(0, 8, bits) & (2**bits - 1)].reshape(10, -1) * scales
+    np.testing.assert_array_equal(decoded(bitmill, model, "w"), weights.reshape(5, -1), strict=True)
 
 
 @pytest.mark.parametrize("name", MLX_FORMATS)
@@ -94,6 +110,10 @@ def test_encoder_is_as_accurate_as_the_peer(bitmill, float_model, weights, name)
 def test_format_names_and_fallbacks(bitmill, float_model, tensor, asked, used):
     results = [decoded(bitmill, float_model, tensor, "--quantize", name) for name in (asked, used)]
     np.testing.assert_array_equal(*results)
+
+
+def test_a_format_that_is_only_read_is_not_written(bitmill, float_model):
+    assert "runs IQ3_S weights but cannot make them" in bitmill.error("inspect", float_model, "--quantize", "iq3_s")
 
 
 def test_the_tests_cover_every_named_format(bitmill, float_model):

@@ -193,7 +193,7 @@ def test_weights_that_cannot_be_stored(bitmill, model, tmp_path, name, value, ki
 @both_kinds
 def test_quantized_input_is_refused(bitmill, model, tmp_path, kind):
     bitmill("quantize", model, tmp_path / "once", "--format", kind)
-    undecoded = (np.zeros((2, 66), np.uint8), gguf.GGMLQuantizationType.IQ2_XXS)
+    undecoded = (np.zeros((2, 54), np.uint8), gguf.GGMLQuantizationType.TQ1_0)
     for source in (tmp_path / "once", write_gguf(tmp_path / "iq2.gguf", {"w.weight": undecoded})):
         assert "already quantized" in bitmill.error("quantize", source, tmp_path / "twice", "--format", kind)
 

@@ -15,46 +15,57 @@ CpuWeights::CpuWeights(const Device& device, const Kernels& kernels, const Weigh
     const Matrix& matrix = source.parts[i];
     const TileFormat format(*matrix.format, kernels.shape);
     const Part& part = parts_.emplace_back(Part{.format = format,
-                                                .scale = matrix.scale * matrix.format->code.unit,
                                                 .first_output = first_output,
                                                 .outputs = matrix.rows,
                                                 .panel_outputs = panel_outputs,
                                                 .panels = ceil_div(matrix.rows, panel_outputs),
-                                                .panel_bytes = kPanelTiles * format.tile_bytes(padded_cols_),
+                                                .tile_bytes = format.tile_bytes(padded_cols_),
+                                                .stored_tile_bytes = format.stored_tile_bytes(padded_cols_),
                                                 .offset = expert_bytes_,
                                                 .index = i});
     first_output += part.outputs;
-    expert_bytes_ += checked_mul(part.panels, part.panel_bytes);
+    expert_bytes_ += checked_mul(part.panels, kPanelTiles * part.stored_tile_bytes);
   }
+  for (const Matrix& matrix : source.parts) scales_.push_back(matrix.scale * matrix.format->code.unit);
 }
 
 void CpuWeights::own(const WeightSource& source, WeightArena& arena, ThreadPool& pool) {
-  Buffer tiles = arena.allocate(checked_mul(shape().experts, expert_bytes_));
+  Buffer memory = arena.allocate(checked_mul(shape().experts, expert_bytes_));
   for (int64_t expert = 0; expert < shape().experts; ++expert) {
     for (const Part& part : parts_) {
-      std::byte* out = tiles.get() + expert * expert_bytes_ + part.offset;
-      pool.run(part.panels,
-               [&](int64_t panel, int /*thread*/) { panels(part, expert, panel, 1, out + panel * part.panel_bytes); });
+      std::byte* out = memory.get() + expert * expert_bytes_ + part.offset;
+      pool.run(part.panels * kPanelTiles,
+               [&](int64_t tile, int /*thread*/) { repack(part, expert, tile, out + tile * part.stored_tile_bytes); });
       for (int64_t i = 0; source.consumed && i < (source.gated ? 2 : 1); ++i) {
         source.consumed(source.parts[expert * shape().parts + part.index + i]);
       }
     }
   }
-  tiles_ = std::move(tiles);
+  tiles_ = std::move(memory);
   source_ = {};
 }
 
-const std::byte* CpuWeights::panels(const Part& part, int64_t expert, int64_t first, int64_t count,
-                                    std::byte* scratch) const {
-  for (int64_t i = 0; borrowed() && i < count * kPanelTiles; ++i) {
-    repack(part, expert, first * kPanelTiles + i, scratch + i * part.panel_bytes / kPanelTiles);
-  }
-  return borrowed() ? scratch : tile(part, expert, first * kPanelTiles, nullptr);
+int64_t CpuWeights::scratch_bytes(const Part& part, int64_t count) const {
+  if (part.format.has_codebook()) return count * part.tile_bytes + (tiles_ ? 0 : part.stored_tile_bytes);
+  return tiles_ ? 0 : count * part.tile_bytes;
 }
 
-const std::byte* CpuWeights::tile(const Part& part, int64_t expert, int64_t index, std::byte* scratch) const {
-  if (!borrowed()) return tiles_.get() + expert * expert_bytes_ + part.offset + index * part.panel_bytes / kPanelTiles;
-  repack(part, expert, index, scratch);
+const std::byte* CpuWeights::tiles(const Part& part, int64_t expert, int64_t first, int64_t count,
+                                   std::byte* scratch) const {
+  const auto stored = [&](int64_t tile, std::byte* room) -> const std::byte* {
+    if (tiles_) return tiles_.get() + expert * expert_bytes_ + part.offset + tile * part.stored_tile_bytes;
+    repack(part, expert, tile, room);
+    return room;
+  };
+  if (tiles_ && !part.format.has_codebook()) return stored(first, nullptr);
+  for (int64_t i = 0; i < count; ++i) {
+    std::byte* tile = scratch + i * part.tile_bytes;
+    if (part.format.has_codebook()) {
+      kernels_.expand(part.format, stored(first + i, scratch + count * part.tile_bytes), padded_cols_, tile);
+    } else {
+      stored(first + i, tile);
+    }
+  }
   return scratch;
 }
 

@@ -62,6 +62,7 @@ struct Epilogue {
   int64_t panel_stride;
   int64_t count;
   float scale;
+  float up_scale;
   bool gated;
   Row bias;
   Activation activation;
@@ -113,8 +114,10 @@ struct DeltaHead {
 struct Kernels {
   VectorShape shape;
 
-  /// Lays out at most one tile's rows, perhaps none, as a tile.
+  /// Lays out at most one tile's rows, perhaps none, as a tile is stored.
   void (*repack)(const TileFormat&, const Matrix& rows, std::byte* tile);
+  /// From a stored tile with a codebook to one that the other kernels read.
+  void (*expand)(const TileFormat&, const std::byte* stored, int64_t cols, std::byte* tile);
   /// Gives one chunk of a tile as [col][lane], without the code's unit.
   void (*decode)(const TileFormat&, const std::byte* chunk, int cols, float* out);
   void (*quantize)(const InputLayout&, const float* x, int cols, QuantizedChunk& out);

@@ -71,11 +71,11 @@ struct ThreadScratch {
     const CpuWeights& w = weights_of(op.w);
     int64_t repacked = 0;
     for (const Part& part : w.parts()) {
-      repacked = std::max(repacked, part.panel_bytes * kMaxTaskRows / (kPanelTiles * part.format.lanes));
+      repacked = std::max(repacked, w.scratch_bytes(part, kMaxTaskRows / part.format.lanes));
     }
     row = carver.take<float>(w.padded_cols());
     sums = carver.take<float>(kMaxTaskRows * std::min(kMaxTaskTokens, slot_count(op)));
-    panels = carver.take<std::byte>(w.borrowed() ? repacked : 0);
+    panels = carver.take<std::byte>(repacked);
   }
 };
 
@@ -174,7 +174,9 @@ class MatmulRun {
   /// As many as suit the kernel, in a number of tasks that the threads can share evenly.
   [[nodiscard]] int64_t panels_per_task() const {
     const int64_t tokens = slots_ / segments_;
-    if (tokens > 1 && tokens < kStreamingTokens) return 1;
+    // Tiles that are expanded first should still be near when they are read.
+    const bool expands = std::ranges::all_of(w_.parts(), &TileFormat::has_codebook, &Part::format);
+    if ((tokens > 1 || expands) && tokens < kStreamingTokens) return 1;
     const int64_t panels = segments_ * ceil_div(w_.shape().rows, kernels_.panel_rows());
     const int64_t share = ceil_div(panels, context_.pool.threads());
     const int64_t most = tokens == 1 ? kStreams / kPanelTiles : kMaxTaskRows / kernels_.panel_rows();
@@ -197,14 +199,15 @@ class MatmulRun {
   void multiply(const Segment& segment, const Part& part, int64_t first_panel, int64_t panels,
                 const ThreadScratch& scratch) const {
     const Input& input = shared_.inputs[part.index];
-    const Product product{.format = &part.format,
-                          .weights = w_.panels(part, segment.expert, first_panel, panels, scratch.panels),
-                          .panels = panels,
-                          .cols = w_.padded_cols(),
-                          .x = input.chunks + segment.first * input.chunk_bytes(),
-                          .x_stride = slots_,
-                          .tokens = segment.count,
-                          .sums = scratch.sums};
+    const Product product{
+        .format = &part.format,
+        .weights = w_.tiles(part, segment.expert, first_panel * kPanelTiles, panels * kPanelTiles, scratch.panels),
+        .panels = panels,
+        .cols = w_.padded_cols(),
+        .x = input.chunks + segment.first * input.chunk_bytes(),
+        .x_stride = slots_,
+        .tokens = segment.count,
+        .sums = scratch.sums};
     const auto multiply_int8 = segment.count == 1 ? kernels_.stream_int8 : kernels_.multiply_int8;
     (input.layout.integer ? multiply_int8 : kernels_.multiply_float)(product);
 
@@ -212,7 +215,8 @@ class MatmulRun {
     const int64_t column = part.first_output + first;
     Epilogue epilogue{.panel_stride = segment.count * kernels_.panel_rows(),
                       .count = std::min(panels * part.panel_outputs, part.outputs - first),
-                      .scale = part.scale,
+                      .scale = w_.scale(part, segment.expert),
+                      .up_scale = w_.scale(part, segment.expert, w_.shape().gated ? 1 : 0),
                       .gated = w_.shape().gated,
                       .bias = op_.bias ? row_of(op_.bias, 0).from(column) : Row{},
                       .activation = op_.activation,

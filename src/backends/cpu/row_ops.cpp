@@ -27,7 +27,7 @@ struct EmbedScratch {
 
   EmbedScratch(Carver& carver, const CpuWeights& table)
       : decoded(carver.take<float>(kChunkCols * kMaxLanes)),
-        tile(carver.take<std::byte>(table.borrowed() ? table.parts()[0].panel_bytes : 0)) {}
+        tile(carver.take<std::byte>(table.scratch_bytes(table.parts()[0], 1))) {}
 };
 
 /// Writes `count` rows of the table from `id` on, all of one tile, to y from `row` on.
@@ -36,14 +36,15 @@ void embed_rows(const Embed& op, const Context& context, int thread, int64_t id,
   const CpuWeights::Part& part = table.parts()[0];
   const int64_t lanes = part.format.lanes;
   const EmbedScratch scratch = context.carve_for_thread<EmbedScratch>(thread, table);
-  const std::byte* chunk = table.tile(part, op.table.expert, id / lanes, scratch.tile);
+  const std::byte* chunk = table.tiles(part, op.table.expert, id / lanes, 1, scratch.tile);
+  const float scale = table.scale(part, op.table.expert);
   for (int64_t first = 0; first < op.y.cols; first += kChunkCols, chunk += part.format.chunk_bytes) {
     context.kernels.decode(part.format, chunk, chunk_cols(table.padded_cols(), first), scratch.decoded);
     const int cols = chunk_cols(op.y.cols, first);
     for (int64_t i = 0; i < count; ++i) {
       const float* lane = scratch.decoded + id % lanes + i;
       float values[kChunkCols];
-      for (int col = 0; col < cols; ++col) values[col] = lane[col * lanes] * part.scale * op.scale;
+      for (int col = 0; col < cols; ++col) values[col] = lane[col * lanes] * scale * op.scale;
       context.kernels.convert({values}, row_of(op.y, row + i).from(first), cols);
     }
   }

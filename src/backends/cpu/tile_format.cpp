@@ -1,6 +1,8 @@
 #include "backends/cpu/tile_format.h"
 
 #include <bit>
+#include <map>
+#include <vector>
 
 #include "base/error.h"
 #include "base/sizes.h"
@@ -8,14 +10,38 @@
 namespace bitmill::cpu {
 namespace {
 
-bool has_integer_codes(const Format& f) {
-  const Encoding code = f.code.encoding;
-  return f.scale && (code == Encoding::integer || code == Encoding::twos_complement || code == Encoding::table);
+/// Three bits would cross the lanes' words.
+int scale_bits_of(const Format& f) { return f.scale.bits() == 3 ? 4 : f.scale.bits(); }
+
+/// Byte b of an entry gets weight b's table code in its low nibble, and weight 4 + b's in its high one.
+std::vector<uint32_t> unit_entries(const Format& f) {
+  std::vector<uint32_t> entries;
+  for (uint32_t sign = 0; sign < (f.sign.bits() == 1 ? 2U : 1U); ++sign) {
+    for (const uint32_t digits : f.code.codebook->entries) {
+      uint32_t word = sign * 0x88888888U;
+      for (int i = 0; i < 8; ++i) word |= (digits >> 4 * i & 7) << (i % 4 * 8 + i / 4 * 4);
+      entries.push_back(word);
+    }
+  }
+  return entries;
+}
+
+TileFormat::Indices indices_of(const Format& f) {
+  static const auto entries = [] {
+    std::map<const Format*, std::vector<uint32_t>> all;
+    for (const Format& format : all_formats()) {
+      if (format.code.codebook != nullptr) all[&format] = unit_entries(format);
+    }
+    return all;
+  }();
+  const bool whole_sign = f.sign.bits() == 1;
+  return {f.code.codebook->width, f.code.bits() + (whole_sign ? 1 : 0) - 8, f.sign && !whole_sign,
+          entries.at(&f).data()};
 }
 
 /// The limits of the kernels, which every format so far is within.
 bool fits_tiles(const Format& f) {
-  const int bits = f.scale.bits();
+  const int bits = scale_bits_of(f);
   const bool like_scale = !f.min || (f.min.encoding == f.scale.encoding && f.min.bits() == bits);
   const bool packable = bits >= 8 || ((bits == 4 || bits == 6) && f.block == kChunkCols && f.group <= kUnitCols);
   return f.is_dense() || (kChunkCols % f.block == 0 && f.group * kMaxGroups >= kChunkCols && like_scale && packable &&
@@ -57,13 +83,14 @@ TileFormat::Positions<Count> locate(const TileFormat& tile, const Field& field, 
 TileFormat::TileFormat(const Format& described, VectorShape shape)
     : format(&described),
       lanes(shape.lanes),
-      code_bits(described.code.bits()),
+      code_bits(described.code.codebook != nullptr ? 4 : described.code.bits()),
       byte_bits(code_bits),
-      has_table(described.code.encoding == Encoding::table),
+      has_table(described.code.encoding == Encoding::table || described.code.codebook != nullptr),
+      scale_bits(scale_bits_of(described)),
       outer_bytes(lanes * (described.outer_scale.bits() + described.outer_min.bits()) / 8),
       unit_bytes(lanes * kUnitCols * code_bits / 8),
       group_shift_(std::countr_zero(static_cast<unsigned>(described.group))),
-      group_bits_(described.scale.bits() + described.min.bits()),
+      group_bits_(scale_bits + described.min.bits()),
       packed_scales_(described.scale.bits() < 8) {
   const Format& f = described;
   if (!fits_tiles(f)) fail(ErrorKind::unsupported, "cpu: no kernel reads {} weights; use --device ref", f.name);
@@ -73,10 +100,16 @@ TileFormat::TileFormat(const Format& described, VectorShape shape)
   }
   scales = locate<kMaxGroups>(*this, f.scale, f.block / f.group, 1);
   mins = locate<kMaxGroups>(*this, f.min, f.block / f.group, 1);
-  if (has_integer_codes(f)) {
+  if (f.has_integer_codes()) {
     input = {.integer = true, .group = f.group};
     choose_bytes(*this, shape.signed_full_bytes);
-    quads = locate<kChunkCols / 4>(*this, f.code, f.block, 4);
+    if (f.code.codebook == nullptr) {
+      quads = locate<kChunkCols / 4>(*this, f.code, f.block, 4);
+      return;
+    }
+    indices = indices_of(f);
+    quads = locate<kChunkCols / 4>(*this, f.code, f.block / indices.width, 1);
+    signs = locate<kChunkCols / 8>(*this, f.sign, f.block / f.sign_group, 1);
   }
 }
 

@@ -8,6 +8,9 @@
 //   unit    32 columns. Integer codes go four columns to a lane, one in each byte: a quad, which is what a dot-product
 //           instruction takes. Narrow codes are split into a low and a high plane, and each vector of a plane holds
 //           as many quads as fit in its bytes. Float codes are one array over the rows for each column.
+//
+// A codebook's entries become 4-bit table codes, so the same kernels serve them. Its tiles are stored with indices in
+// place of units, and a task expands them just before it multiplies: see kernels/codebook.h.
 #pragma once
 
 #include <algorithm>
@@ -53,6 +56,20 @@ struct TileFormat {
   bool signed_bytes = false;
   bool has_table;
   std::array<uint8_t, 16> table{};
+  int scale_bits;  // in a header
+
+  /// How a codebook's indices are stored. A sign that serves a whole vector counts as the top bit of its index.
+  struct Indices {
+    int width = 0;      // weights for each; 0 without a codebook
+    int high_bits = 0;  // above the low eight: 0, 1, 2 or 4
+    bool has_signs = false;
+    const uint32_t* entries = nullptr;  // as a word of a unit holds them
+
+    [[nodiscard]] int words(int cols) const {
+      return cols / width * (8 + high_bits) / 32 + (has_signs ? cols / 32 : 0);
+    }
+  };
+  Indices indices;
 
   /// Where a field's elements lie in one chunk of a row of the file, in bits, with its streams placed end to end.
   template <int Count>
@@ -61,7 +78,8 @@ struct TileFormat {
     std::array<uint16_t, Count> high{};
   };
   std::array<int, kMaxStreams> stream_words{};  // the first 32-bit word of each stream
-  Positions<kChunkCols / 4> quads;
+  Positions<kChunkCols / 4> quads;              // or a codebook's indices
+  Positions<kChunkCols / 8> signs;
   Positions<kMaxGroups> scales;
   Positions<kMaxGroups> mins;
 
@@ -78,6 +96,13 @@ struct TileFormat {
   [[nodiscard]] int64_t tile_bytes(int64_t cols) const {
     const int rest = static_cast<int>(cols % kChunkCols);
     return cols / kChunkCols * chunk_bytes + (rest == 0 ? 0 : header_bytes(rest) + rest / kUnitCols * unit_bytes);
+  }
+  [[nodiscard]] bool has_codebook() const { return indices.width > 0; }
+  [[nodiscard]] int stored_chunk_bytes(int cols) const { return header_bytes(cols) + 4 * lanes * indices.words(cols); }
+  [[nodiscard]] int64_t stored_tile_bytes(int64_t cols) const {
+    if (!has_codebook()) return tile_bytes(cols);
+    const int rest = static_cast<int>(cols % kChunkCols);
+    return cols / kChunkCols * stored_chunk_bytes(kChunkCols) + (rest == 0 ? 0 : stored_chunk_bytes(rest));
   }
 
  private:

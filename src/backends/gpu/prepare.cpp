@@ -28,20 +28,32 @@ struct Destination {
   int64_t first_row;
 };
 
+/// Whether gate and up, or the experts, differ in `Matrix::scale`.
+bool has_several_scales(const WeightSource& source) {
+  for (int64_t i = 0; i < std::ssize(source.parts); ++i) {
+    if (source.parts[i].scale != source.parts[source.gated ? 0 : i % source.parts_per_expert()].scale) return true;
+  }
+  return false;
+}
+
 /// Joins neighbours that have one format and meet between two rows of tiles.
 std::vector<Destination> form_segments(const WeightSource& source, std::vector<Segment>& segments) {
   std::vector<Destination> destinations;
+  const bool several_scales = has_several_scales(source);
   int64_t outputs = 0;
   for (const Matrix& part : std::span(source.parts).first(source.parts_per_expert())) {
+    const bool scales_in_tiles = several_scales && !part.format->is_dense();
+    const float scale = scales_in_tiles ? 1 : part.scale;
     const Matrix* last = segments.empty() ? nullptr : &segments.back().matrix;
-    const bool joins = last != nullptr && last->format == part.format && last->scale == part.scale &&
+    const bool joins = last != nullptr && last->format == part.format && last->scale == scale &&
                        (source.gated || last->rows % kTileRows == 0);
     if (!joins) {
-      segments.push_back({.matrix = {part.format, 0, part.cols, {}, part.scale},
+      segments.push_back({.matrix = {part.format, 0, part.cols, {}, scale},
                           .gated = source.gated,
                           .experts = source.experts,
                           .first_output = outputs});
-      if (part.format->code.encoding != Encoding::f32) segments.back().tiles = TileLayout(*part.format, part.cols);
+      if (part.format->code.encoding != Encoding::f32)
+        segments.back().tiles = TileLayout(*part.format, part.cols, scales_in_tiles);
     }
     destinations.push_back({segments.size() - 1, segments.back().matrix.rows});
     segments.back().matrix.rows += part.rows;
@@ -126,6 +138,12 @@ std::unique_ptr<Weights> keep_file_layout(const Device& device, Runtime& runtime
       all_copied = all_copied && matrix.streams[s] != source.parts[i].streams[s];
     }
     segments.push_back({.matrix = matrix, .experts = source.experts, .first_output = source.gated ? 0 : outputs});
+    if (source.experts > 1 && has_several_scales(source)) {
+      auto* scales =
+          reinterpret_cast<float*>(memory.emplace_back(runtime.allocate_host_visible(4 * source.experts)).get());
+      for (int64_t e = 0; e < source.experts; ++e) scales[e] = source.parts[e * shape.parts + i].scale;
+      segments.back().expert_scales = scales;
+    }
   }
   if (all_copied && source.consumed) std::ranges::for_each(source.parts, source.consumed);
   return std::make_unique<PreparedWeights>(device, shape, std::move(segments), std::move(memory));
@@ -173,6 +191,7 @@ std::unique_ptr<Weights> prepare_weights(const Device& device, Launcher& launche
 std::unique_ptr<Weights> borrow_weights(const Device& device, const WeightSource& source) {
   const WeightShape shape = shape_of(source);
   const Matrix& first = source.parts[0];
+  if (has_several_scales(source)) fail(ErrorKind::invalid_argument, "weights used in place must have one tensor scale");
   for (int64_t i = 0; i < std::ssize(source.parts); ++i) {
     for (int s = 0; s < kMaxStreams; ++s) {
       const std::byte* expected = first.row_range(i * first.rows, first.rows).streams[s];

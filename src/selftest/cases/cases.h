@@ -51,7 +51,7 @@ inline const Format& draw_format(Chooser& choose) {
 /// the blocks allow one.
 inline std::vector<int64_t> tile_widths(const Format& format) {
   std::vector<int64_t> widths{512};
-  if (format.block <= 128 && format.code.bits() < 8) widths.push_back(384);
+  if (format.block <= 128 && (format.code.bits() < 8 || format.code.codebook != nullptr)) widths.push_back(384);
   if (format.block <= 64) widths.push_back(format.block == 64 ? 320 : 288);
   return widths;
 }

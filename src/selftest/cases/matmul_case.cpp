@@ -32,7 +32,7 @@ int64_t weight_bytes(const MatmulSpec& s) {
 
 std::string name_of(const MatmulSpec& s) {
   constexpr std::array kInputs{"", "large/", "large_sum/", "uneven/"};
-  constexpr std::array kSizes{"", "range_by_row/", "range_by_column/"};
+  constexpr std::array kSizes{"", "range_by_row/", "range_by_column/", "own_scales/"};
   constexpr std::array kRoutings{"", "scattered/", "crowded/", "sparse/", "out_of_range/", "view/"};
   std::string name = fmt::format("{}/{}/m{}/n{}/k{}/", has_ids(s) ? "experts" : "matmul", s.format, s.m, s.n, s.k);
   for (const PartSpec& part : s.more_parts) name += fmt::format("and/{}/n{}/", part.format, part.rows);

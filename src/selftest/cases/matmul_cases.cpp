@@ -32,6 +32,12 @@ void add_formats(Specs& specs) {
       specs.push_back({{name, std::array{1, 11, 70, 2}[turn % 4], 40, widths[turn % widths.size()]}});
       continue;
     }
+    if (format.read_only) {  // these differ from the others in their decoder alone: once through each kernel
+      specs.push_back({{name, 1, 40, widths.front()}});
+      specs.push_back({{name, turn % 2 == 0 ? 5 : 11, 40, widths.back()}});
+      specs.push_back({{name, 2, 21, widths.back()}, {.residence = borrowed, .placement = misaligned}});
+      continue;
+    }
     for (const int64_t k : widths) {
       for (const int64_t m : {1, 11}) specs.push_back({{name, m, 40, k}});
     }
@@ -125,6 +131,18 @@ void add_weight_ranges(Specs& specs) {
   specs.insert(specs.end(), ranges.begin(), ranges.end());
 }
 
+void add_codebooks(Specs& specs) {
+  using enum Routing;
+  for (const int64_t m : {1, 6}) {
+    specs.push_back({{"IQ3_S", m, 32, 512}, {.more_parts = {{"IQ2_XS", 16}, {"Q4_K", 16}}, .norm = true}});
+  }
+  specs.push_back({{"IQ3_S", 1, 16, 20480}});  // x leaves no room for copies of the codebook
+  specs.push_back({{"IQ3_S", 130, 80, 512}, {.norm = true, .gated = true, .activation = silu}});
+  specs.push_back({{"IQ2_XXS", 20, 45, 512}, {.residence = borrowed}});
+  specs.push_back({{"IQ2_XXS", 1, 32, 256}, {.experts = {scattered, 8, 2, true, true}}});
+  specs.push_back({{"IQ1_M", 40, 32, 256}, {.gated = true, .activation = silu, .experts = {scattered, 4, 2}}});
+}
+
 void add_model_sizes(Specs& specs) {
   for (const int64_t m : {1, 8, 512}) {
     specs.push_back({{"Q4_K", m, 4096, 4096}, {.more_parts = {{"Q4_K", 1024}, {"Q6_K", 1024}}, .norm = true}});
@@ -167,6 +185,10 @@ void add_experts(Specs& specs) {
     specs.push_back({{"Q8_0", m, 37, 96}, {.experts = {view, 3}}});
     specs.push_back({{kMlx4, m, 37, 64}, {.experts = {view, 3}, .residence = borrowed}});
   }
+  for (const int64_t m : {1, 40}) {
+    add_expert_pair(specs, {{"NVFP4", m, 32, 128}, {.experts = {scattered, 4, 2}, .sizes = Sizes::by_matrix}});
+  }
+  specs.push_back({{"mlx-nvfp4", 5, 24, 64}, {.gated = true, .experts = {view, 3}, .sizes = Sizes::by_matrix}});
   // A few tokens stream their experts, until they begin to share them.
   for (const int64_t m : {2, 4, 5}) add_expert_pair(specs, {{"Q4_0", m, 16, 64}, {.experts = {scattered, 32, 2}}});
   specs.push_back({{"Q8_0", 300, 16, 64}, {.experts = {crowded, 4, 1}}});
@@ -187,6 +209,7 @@ void add_matmul_cases(std::vector<Case>& cases) {
   add_shapes(specs);
   for (const int64_t m : {1, 13, 67}) add_variants(specs, m);
   add_weight_ranges(specs);
+  add_codebooks(specs);
   add_model_sizes(specs);
   add_experts(specs);
   for (const MatmulSpec& spec : specs) cases.push_back(matmul_case(spec));

@@ -168,7 +168,7 @@ inline void finish(const Epilogue& step) {
     F v = load<F>(sums) * e.scale;
     if (e.bias) v += load(e.bias, i, e.count);
     v = activate(e.activation, v);
-    if (e.gated) v *= load<F>(sums + kLanes) * e.scale;
+    if (e.gated) v *= load<F>(sums + kLanes) * e.up_scale;
     if (e.accumulate) v += load(e.y, i, e.count);
     store(e.y, i, e.count, v);
   }

@@ -17,6 +17,7 @@ Kernels kernels();
 constexpr Kernels all_kernels() {
   return {.shape = {kLanes, kSignedFullBytes},
           .repack = repack,
+          .expand = expand,
           .decode = decode,
           .quantize = quantize,
           .stream_int8 = stream_int8,

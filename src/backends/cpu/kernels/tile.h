@@ -56,7 +56,7 @@ struct GroupNumbers {
 
 /// Sixteen narrow numbers fill whole words. Where a header has only eight, the rest are codes, and go unused.
 template <int Bits>
-BITMILL_INLINE void unpack_numbers(const std::byte* p, int groups, int count, F scale, F min, int bias, F* out) {
+BITMILL_INLINE void unpack_numbers(const std::byte* p, int groups, int count, F scale, F min, F* out) {
   for (int first = 0; first < count; first += 16, p += Bits / 2 * kVectorBytes) {
     const F factors[2] = {first < groups ? scale : min, first + 8 < groups ? scale : min};
     BITMILL_UNROLL for (int i = 0; i < 16; ++i) {
@@ -67,7 +67,6 @@ BITMILL_INLINE void unpack_numbers(const std::byte* p, int groups, int count, F 
       out[first + i] = to_float(I(bits & ((1U << Bits) - 1))) * factors[i / 8];
     }
   }
-  for (int g = 0; bias != 0 && g < groups; ++g) out[g] = fma(scale, splat(static_cast<float>(-bias)), out[g]);
 }
 
 inline void read_header(const TileFormat& tile, const std::byte* p, int groups, GroupNumbers& out) {
@@ -77,10 +76,18 @@ inline void read_header(const TileFormat& tile, const std::byte* p, int groups, 
   if (f.outer_scale) scale = load_f16(p);
   if (f.outer_min) min *= load_f16(p + 2 * kLanes);
   p += tile.outer_bytes;
-  const int bits = f.scale.bits();
+  const int bits = tile.scale_bits;
   const int count = f.min ? 2 * groups : groups;
-  if (bits == 6) return unpack_numbers<6>(p, groups, count, scale, min, f.scale.bias, out.values);
-  if (bits == 4) return unpack_numbers<4>(p, groups, count, scale, min, f.scale.bias, out.values);
+  if (bits < 8) {
+    const bool odd = f.scale.encoding == Encoding::odd;
+    const F step = odd ? scale + scale : scale;
+    if (bits == 6) unpack_numbers<6>(p, groups, count, step, min, out.values);
+    if (bits == 4) unpack_numbers<4>(p, groups, count, step, min, out.values);
+    const int start = odd ? 1 : -f.scale.bias;
+    for (int g = 0; start != 0 && g < groups; ++g)
+      out.values[g] = fma(scale, splat(static_cast<float>(start)), out.values[g]);
+    return;
+  }
   widen(f.scale.encoding, p, groups, scale, out.values);
   if (f.min) widen(f.min.encoding, p + groups * kLanes * bits / 8, groups, min, out.values + groups);
 }

@@ -28,6 +28,10 @@ BITMILL_INLINE void store_f16(void* p, F v) { store_128(p, _mm256_cvtps_ph(v, _M
 BITMILL_INLINE void store_8(void* p, U v) { _mm_storeu_si64(p, _mm_packus_epi16(narrow(v & 0xFFU), __m128i{})); }
 BITMILL_INLINE void store_16(void* p, U v) { store_128(p, narrow(v & 0xFFFFU)); }
 
+BITMILL_INLINE U gather(const uint32_t* words, U indices) {
+  return U(_mm256_i32gather_epi32(reinterpret_cast<const int*>(words), __m256i(indices), 4));
+}
+
 BITMILL_INLINE U lookup(const uint8_t* table, U bytes) {
   return U(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_128(table)), __m256i(bytes)));
 }

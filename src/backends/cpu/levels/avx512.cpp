@@ -33,6 +33,10 @@ BITMILL_INLINE void store_f16(void* p, F v) { _mm256_storeu_epi16(p, _mm512_cvtp
 BITMILL_INLINE void store_8(void* p, U v) { _mm_storeu_epi8(p, _mm512_cvtepi32_epi8(__m512i(v))); }
 BITMILL_INLINE void store_16(void* p, U v) { _mm256_storeu_epi16(p, _mm512_cvtepi32_epi16(__m512i(v))); }
 
+BITMILL_INLINE U gather(const uint32_t* words, U indices) {
+  return U(_mm512_i32gather_epi32(__m512i(indices), words, 4));
+}
+
 BITMILL_INLINE U lookup(const uint8_t* table, U bytes) {
   return U(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_epi8(table)), __m512i(bytes)));
 }

@@ -11,29 +11,34 @@ constexpr int64_t kMostMatvecPairsPerExpert = 4;  // the matvec reads an expert 
 
 /// A thread's unit is the codes of adjacent bytes, enough of them to pay for decoding their scales.
 FileLayout streaming_layout(const Matrix& matrix) {
-  return FileLayout::by_codes(matrix, matrix.format->outer_scale ? 64 : 32);
+  return FileLayout::by_codes(matrix, matrix.format->outer_scale || matrix.format->code.codebook != nullptr ? 64 : 32);
 }
 
 /// A thread's unit is its half of a step of the tiled kernel.
 FileLayout tiling_layout(const Matrix& matrix) { return FileLayout::by_columns(matrix, 16); }
 
-/// The op's y and bias are the part's own, and it has no norm and no mix. `matrices` is the part, or gate and up.
-void lower_part(const Matmul& op, std::span<const Matrix> matrices, int tile_tokens, const ExpertGroups* groups,
+/// The op's y and bias are the part's own, and it has no norm and no mix. `sides` is the part, or gate and up.
+void lower_part(const Matmul& op, std::span<const Segment> sides, int tile_tokens, const ExpertGroups* groups,
                 Plan& plan) {
+  const Matrix& first = sides.front().matrix;
+  const Matrix& last = sides.back().matrix;
   const auto layout_of = tile_tokens > 0 ? tiling_layout : streaming_layout;
-  Product product{.layout = layout_of(matrices.front()),
+  Product product{.layout = layout_of(first),
                   .x = op.x,
-                  .epilogue = {op, matrices.size() == 2},
+                  .epilogue = {op, sides.size() == 2},
                   .slots = op.expert_ids ? static_cast<int>(op.expert_ids.cols) : 0,
-                  .x_per_pair = op.expert_ids && op.x.rows != op.expert_ids.rows};
+                  .x_per_pair = op.expert_ids && op.x.rows != op.expert_ids.rows,
+                  .scales_by_expert = op.expert_ids && sides.front().expert_scales != nullptr};
   Args args;
   for (int s = 0; s < kMaxStreams; ++s) {
-    product.layout.alignment[s] = std::min(product.layout.alignment[s], layout_of(matrices.back()).alignment[s]);
-    args.pointer("w" + std::to_string(s), matrices.front().streams[s]);
-    args.pointer("up" + std::to_string(s), matrices.back().streams[s]);
+    product.layout.alignment[s] = std::min(product.layout.alignment[s], layout_of(last).alignment[s]);
+    args.pointer("w" + std::to_string(s), first.streams[s]);
+    args.pointer("up" + std::to_string(s), last.streams[s]);
   }
   args.tensor("x", op.x).tensor("y", op.y).tensor("bias", op.bias).tensor("ids", op.expert_ids);
-  args.real("scale", matrices.front().scale).integer("experts", op.w.weights->shape().experts);
+  args.real("w_scale", first.scale).pointer("w_scales", sides.front().expert_scales);
+  args.real("up_scale", last.scale).pointer("up_scales", sides.back().expert_scales);
+  args.integer("experts", op.w.weights->shape().experts);
   args.integer("rows", op.y.rows).integer("outputs", op.y.cols);
   if (tile_tokens == 0) return launch_matvec(product, op.y.rows, op.y.cols, std::move(args), plan);
   launch_tiled(product, tile_tokens, groups, op.y.rows, op.y.cols, std::move(args), plan);
@@ -51,9 +56,14 @@ int choose_tile_tokens(const Matmul& op, const Target& target) {
 
 }  // namespace
 
-void Product::finish(KernelBuilder& k, U32 row, U32 output, F32 sum, F32 up, Bool real) const {
-  const F32 scale = k.scalar<float>("scale");
-  const F32 value = select(real, epilogue.apply(sum * scale, up * scale, epilogue.load_bias(k, output)), 0.0F);
+void Product::finish(KernelBuilder& k, U32 row, U32 output, F32 sum, F32 up, U32 expert, Bool real) const {
+  const auto scale = [&](const std::string& name) {
+    return scales_by_expert ? (k.constant<float>(name + "_scales") + select(real, expert, 0)).load()
+                            : k.scalar<float>(name + "_scale");
+  };
+  const F32 scaled = sum * scale("w");
+  const F32 scaled_up = up * scale("up");
+  const F32 value = select(real, epilogue.apply(scaled, scaled_up, epilogue.load_bias(k, output)), 0.0F);
   const TensorRef y = TensorRef(k, "y", epilogue.y).row(row) + output;
   y.store(epilogue.accumulate ? y.load() + value : value);
 }
@@ -76,13 +86,13 @@ void lower_matmul(const Matmul& op, Plan& plan) {
   const std::vector<Segment>& segments = segments_of(op.w);
   const size_t at_once = shape.gated ? 2 : 1;
   for (size_t first = 0; first < segments.size(); first += at_once) {
-    std::vector<Matrix> matrices;
+    std::vector<Segment> sides;
     for (size_t i = first; i < first + at_once; ++i)
-      matrices.push_back(segments[i].expert(op.expert_ids ? 0 : op.w.expert).matrix);
+      sides.push_back(segments[i].expert(op.expert_ids ? 0 : op.w.expert));
     Matmul part = product;
-    part.y = product.y.col_range(segments[first].first_output, matrices[0].rows);
-    if (op.bias) part.bias = op.bias.col_range(segments[first].first_output, matrices[0].rows);
-    lower_part(part, matrices, tile_tokens, groups ? &*groups : nullptr, plan);
+    part.y = product.y.col_range(segments[first].first_output, sides[0].matrix.rows);
+    if (op.bias) part.bias = op.bias.col_range(segments[first].first_output, sides[0].matrix.rows);
+    lower_part(part, sides, tile_tokens, groups ? &*groups : nullptr, plan);
   }
   if (op.expert_mix) lower_combine(product.y, Packed{}, op, plan);
 }

@@ -16,13 +16,14 @@ struct Product {
   Epilogue epilogue;
   int slots = 0;            // of a token; 0 without expert ids
   bool x_per_pair = false;  // or else a token's slots share a row
+  bool scales_by_expert = false;
 
   auto operator<=>(const Product&) const = default;
 
   [[nodiscard]] int matrices() const { return epilogue.gated ? 2 : 1; }
   [[nodiscard]] U32 x_row(U32 y_row) const { return slots == 0 || x_per_pair ? y_row : y_row / slots; }
   /// From sums that lack the tensor's scale to an element of y, or zero unless it is `real`.
-  void finish(KernelBuilder& k, U32 row, U32 output, F32 sum, F32 up, Bool real = true) const;
+  void finish(KernelBuilder& k, U32 row, U32 output, F32 sum, F32 up, U32 expert, Bool real = true) const;
 };
 
 /// The rows of x in one tile of the tiled kernel. Each weight is decoded once for all of them.

@@ -94,7 +94,7 @@ Kernel matvec(const MatvecProblem& p, const Target& target) {
     const F32 sum = own_sum(m * weight_rows);
     const F32 up = product.epilogue.gated ? own_sum(m * weight_rows + p.outputs) : 0.0F;
     k.when((lane < p.outputs) & (output >= own_output) & (first_row + m < rows),
-           [&] { product.finish(k, first_row + m, output, sum, up, known); });
+           [&] { product.finish(k, first_row + m, output, sum, up, expert, known); });
   }
   return k.finish();
 }

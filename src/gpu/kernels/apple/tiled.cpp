@@ -142,17 +142,17 @@ class Tiled {
     for (int i = 0; i < down * kAcross; ++i)
       simd_store(corner + (i / kAcross * kSumsPitch + i % kAcross) * kMatrixSide, kSumsPitch, *sums[i]);
     k_.sync_block();
-    write_tile();
+    write_tile(expert);
   }
 
-  void write_tile() const {
+  void write_tile(U32 expert) const {
     const U32 column = k_.thread_index() % p_.outputs();
     k_.when(first_output_ + column < outputs_, [&] {
       k_.loop(k_.thread_index() / p_.outputs(), count_, kThreads / p_.outputs(), [&](U32 token) {
         const Ptr<float> at = memory_ + (token * kSumsPitch + column);
         const F32 up = p_.product.epilogue.gated ? (at + p_.outputs()).load() : 0.0F;
         const F32 sum = at.load();
-        p_.product.finish(k_, y_row(token), first_output_ + column, sum, up);
+        p_.product.finish(k_, y_row(token), first_output_ + column, sum, up, expert);
       });
     });
   }

@@ -13,7 +13,7 @@ constexpr int kThreads = 128;
 
 struct EmbedProblem {
   const Format* format;
-  bool tiled;
+  std::optional<TileLayout> tiles;
   int64_t cols;
   bool has_ids;
   bool has_earlier;
@@ -21,9 +21,7 @@ struct EmbedProblem {
 
   auto operator<=>(const EmbedProblem&) const = default;
   /// A thread takes a lane's span of a tile, or the fewest weights of a file's row that can be decoded alone.
-  [[nodiscard]] int cols_a_thread() const {
-    return tiled ? TileLayout(*format, cols).span() : format->code.codebook != nullptr ? 8 : 1;
-  }
+  [[nodiscard]] int cols_a_thread() const { return tiles ? tiles->span() : format->code.codebook != nullptr ? 8 : 1; }
 };
 
 /// Out of range unless it names a row.
@@ -38,7 +36,7 @@ U32 read_id(KernelBuilder& k, const EmbedProblem& p, U32 index) {
 }
 
 Vals<float> decode_span(KernelBuilder& k, const EmbedProblem& p, U32 row, U32 span) {
-  const TileLayout layout(*p.format, p.cols);
+  const TileLayout& layout = *p.tiles;
   const U64 tile = mul_wide(row / kTileRows, layout.k_tiles(p.cols)) + convert<uint64_t>(span / 4);
   TileReader reader(layout, k.constant<uint8_t>("table0") + tile * layout.bytes(), row % 8 * 4 + span % 4,
                     DecodeContext(k, *p.format));
@@ -69,7 +67,7 @@ Kernel embed(const EmbedProblem& p, const Target& target) {
     const Bool exists = id < k.scalar<uint32_t>("rows");
     k.when(!exists, [&] { report_fault(k); });
     const U32 row = select(exists, id, U32(0));
-    Vals<float> weights = p.tiled ? decode_span(k, p, row, piece) : decode_file_run(k, p, row, piece);
+    Vals<float> weights = p.tiles ? decode_span(k, p, row, piece) : decode_file_run(k, p, row, piece);
     for (F32& w : weights) w = select(exists, w * k.scalar<float>("table_scale") * k.scalar<float>("scale"), F32(0.0F));
     TensorRef(k, "y", p.y).row(k.block_index()).store_within(piece * run, weights, p.cols);
   });
@@ -81,10 +79,10 @@ Kernel embed(const EmbedProblem& p, const Target& target) {
 void lower(const Embed& op, Plan& plan) {
   const Segment table = segments_of(op.table)[0].expert(op.table.expert);
   const Matrix& matrix = table.matrix;
-  const EmbedProblem problem{matrix.format, table.tiles.has_value(), matrix.cols, bool(op.ids), bool(op.earlier), op.y};
+  const EmbedProblem problem{matrix.format, table.tiles, matrix.cols, bool(op.ids), bool(op.earlier), op.y};
   Args args;
   FileRow::pass(args, "table", matrix);
-  args.integer("rows", matrix.rows).real("table_scale", matrix.scale).real("scale", op.scale).tensor("y", op.y);
+  args.integer("rows", matrix.rows).real("scale", op.scale).tensor("y", op.y);
   args.pointer("ids", op.ids.data).pointer("earlier", op.earlier.data).integer("earlier_count", op.earlier.cols);
   const int64_t blocks_a_row = ceil_div(matrix.cols, kThreads * problem.cols_a_thread());
   plan.launch(embed, problem, {op.y.rows, std::min<int64_t>(blocks_a_row, 65535)}, std::move(args));

@@ -32,14 +32,17 @@ constexpr Field kAbsent{};
 
 }  // namespace
 
-TileLayout::TileLayout(const Format& format, int64_t k) : format_(&format) {
+TileLayout::TileLayout(const Format& format, int64_t k, bool has_matrix_scales)
+    : format_(&format), has_matrix_scales_(has_matrix_scales) {
   const int narrowest = std::max(64, format.block);
   const int bits = plane_bits();
   cols_ = bits >= 16 ? 64 : bits == 8 ? 128 : 256;
   while (cols_ > narrowest && round_up(k, cols_) - k > k / 32) cols_ /= 2;
 }
 
-int TileLayout::cols_of(const Field& field) const { return std::min(span(), format_->weights_of(field)); }
+int TileLayout::cols_of(const Field& field) const {
+  return &field == &kMatrixScale ? span() : std::min(span(), format_->weights_of(field));
+}
 
 int TileLayout::plane_bits() const {
   if (format_->code.codebook == nullptr) return format_->code.bits();
@@ -52,6 +55,7 @@ void TileLayout::for_each_record(const Visit& visit) const {
   if (f.code.codebook != nullptr) visit(f.code, plane_bits() == 0 ? f.sign : kAbsent, 1);
   visit(f.scale, f.min, std::max(1, f.group / span()));
   visit(f.outer_scale, f.outer_min, 4);
+  if (has_matrix_scales_) visit(kMatrixScale, kAbsent, 16);  // twice, since a tile is a multiple of 16 bytes
 }
 
 // The end of `records()`, without making them: planning one step asks for this tens of thousands of times.

@@ -49,14 +49,19 @@ struct Record {
   std::vector<Piece> pieces;
 };
 
+/// Where gate, up and experts differ in `Matrix::scale`, each half of a tile holds its own as this field. No kernel
+/// then needs to know which matrix a tile is from.
+inline constexpr Field kMatrixScale{.encoding = Encoding::f32, .low = {32}};
+
 class TileLayout {
  public:
   TileLayout() = default;
   /// Picks the widest tile of about 2 to 3 KB that pads a row of `k` weights by at most 1/32, or else the narrowest.
-  TileLayout(const Format& format, int64_t k);
+  TileLayout(const Format& format, int64_t k, bool has_matrix_scales = false);
   auto operator<=>(const TileLayout&) const = default;
 
   [[nodiscard]] const Format& format() const { return *format_; }
+  [[nodiscard]] bool has_matrix_scales() const { return has_matrix_scales_; }
   [[nodiscard]] int cols() const { return cols_; }
   [[nodiscard]] int span() const { return cols_ / 4; }
   /// The columns of a span that share an element of the field.
@@ -78,6 +83,7 @@ class TileLayout {
 
   const Format* format_ = nullptr;
   int cols_ = 0;
+  bool has_matrix_scales_ = false;
 };
 
 }  // namespace bitmill::gpu

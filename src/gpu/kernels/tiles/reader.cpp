@@ -65,6 +65,10 @@ class TileSource final : public BitSource {
     return {bytes, column % 4 * 8 + lowest, true};
   }
 
+  F32 matrix_scale() override {
+    return layout_.has_matrix_scales() ? bitcast<float>(in_record(kMatrixScale, 0).word) : 1.0F;
+  }
+
   U32 signs(int column, int bit) override {
     if (words_->planes.empty()) return BitSource::signs(column, bit);
     return moved(in_plane(words_->planes[0], column), bit, kEachNibble);

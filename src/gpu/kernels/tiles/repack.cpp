@@ -81,6 +81,7 @@ class TileWriter {
   }
 
   U32 read(const Field& field, int half, U32 column_in_span) {
+    if (&field == &kMatrixScale) return bitcast<uint32_t>(k_.scalar<float>(half == 0 ? "upper_scale" : "lower_scale"));
     const U32 column = first_column_ + column_in_span;
     const U32 cols = k_.scalar<uint32_t>("cols");
     return select(row_exists_[half] & (column < cols), rows_[half].bits(field, min(column, cols - 1)), U32(0));

@@ -24,6 +24,8 @@ struct Segment {
   int64_t first_output = 0;
   bool transient = false;                 // the tiles are written by an earlier kernel of the same op
   const std::byte* row_scales = nullptr;  // see row_scales.h; null if the tiles need none
+  /// In the file layout, each expert's `Matrix::scale`, if they differ. Both the host and kernels can read them.
+  const float* expert_scales = nullptr;
 
   [[nodiscard]] int64_t outputs() const { return gated ? matrix.rows / 2 : matrix.rows; }
   [[nodiscard]] int64_t row_tiles() const { return ceil_div(matrix.rows, kTileRows); }
@@ -38,6 +40,7 @@ struct Segment {
       if (row_scales != nullptr) one.row_scales += index * row_tiles() * kRowScaleBytes;
     } else {
       one.matrix = matrix.row_range(index * matrix.rows, matrix.rows);
+      if (expert_scales != nullptr) one.matrix.scale = expert_scales[index];
     }
     return one;
   }

@@ -93,9 +93,15 @@ F32 Decoder::factor(const Field& field, int column) {
   return field ? number(field, source_->find(field, column)).value() : 1.0F;
 }
 
-F32 Decoder::outer_scale() { return factor(format_->outer_scale, 0); }
+F32 Decoder::outer_scale() {
+  const F32 matrix = source_->matrix_scale();
+  return factor(format_->outer_scale, 0) * matrix;
+}
 
-F32 Decoder::outer_min() { return factor(format_->outer_min, 0) * format_->min_sign; }
+F32 Decoder::outer_min() {
+  const F32 matrix = source_->matrix_scale();
+  return factor(format_->outer_min, 0) * (matrix * format_->min_sign);
+}
 
 F32 Decoder::scale(int column) {
   const F32 outer = outer_scale();

@@ -25,7 +25,6 @@ struct BiasedNumber {
   [[nodiscard]] F32 value() const { return (offset == 0 ? raw : raw - offset) * unit; }
 };
 
-/// No result includes `Matrix::scale`.
 class Decoder {
  public:
   Decoder(std::unique_ptr<BitSource> source, const DecodeContext& context);

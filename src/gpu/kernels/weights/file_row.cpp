@@ -54,7 +54,7 @@ U32 load_bits(Bytes block, U32 first, int width) {
 
 void FileRow::pass(Args& args, const std::string& name, const Matrix& matrix) {
   for (int s = 0; s < kMaxStreams; ++s) args.pointer(name + std::to_string(s), matrix.streams[s]);
-  args.integer(name + "_blocks", matrix.cols / matrix.format->block);
+  args.integer(name + "_blocks", matrix.cols / matrix.format->block).real(name + "_scale", matrix.scale);
 }
 
 FileRow::FileRow(KernelBuilder& k, const std::string& name, const Format& format, U32 row, ir::Cache cache)

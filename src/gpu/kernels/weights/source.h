@@ -38,6 +38,9 @@ class BitSource {
   /// integer code that is not `masked`, and whose width does not divide 8, starts in the low half of its word.
   virtual BitsAt find(const Field& field, int column) = 0;
 
+  /// `Matrix::scale`, if the layout holds it. Otherwise the kernel applies it to its sums.
+  virtual F32 matrix_scale() { return 1.0F; }
+
   // The rest follow from `find`. A source overrides them where its layout has a shorter way.
   virtual BitsAt code_byte(int column) { return find(format().code, column).own_byte(); }
   /// The signs of the eight weights from `column` on, as bit `bit` of each nibble.
