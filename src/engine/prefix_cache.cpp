@@ -7,7 +7,7 @@
 namespace bitmill {
 namespace {
 
-using Keep = Lender::Keep;
+using Keep = LruPool::Keep;
 
 // A chat template often renders the end of a prompt differently once the answer follows it.
 constexpr int64_t kUnstableTail = 8;

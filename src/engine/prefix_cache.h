@@ -17,7 +17,7 @@
 #include <vector>
 
 #include "engine/kv_pool.h"
-#include "engine/lender.h"
+#include "engine/lru_pool.h"
 
 namespace bitmill {
 
@@ -47,7 +47,7 @@ class PrefixCache {
   /// With `keeps_one`, opening a lease forgets all that it does not use.
   PrefixCache(const PoolSize& size, int64_t window, bool keeps_one);
 
-  [[nodiscard]] const Lender& pages() const { return pages_; }
+  [[nodiscard]] const LruPool& pages() const { return pages_; }
   /// The longest usable prefix. It leaves out the last token, which must be fed for its logits.
   [[nodiscard]] Match find(std::span<const int32_t> tokens) const;
   /// Whether a lease for `tokens` could open and take steps of `rows`, with `spare` pages left over.
@@ -104,9 +104,9 @@ class PrefixCache {
 
   int64_t window_;
   bool keeps_one_;
-  Lender pages_;
-  Lender windows_;
-  Lender states_;
+  LruPool pages_;
+  LruPool windows_;
+  LruPool states_;
   Tree tree_;
   std::vector<Page> about_;             // each page that was ever taken
   std::vector<int32_t> window_owners_;  // pages

@@ -113,7 +113,7 @@ bool Scheduler::queue_step() {
     }
   }
   executor_.queue(segments_, draws_);
-  // Only now, since the segments point into the leases, and nothing that this step reads may be lent within it.
+  // Only now, since the segments point into the leases, and nothing that this step reads may be reused within it.
   for (const auto& [s, rows] : shares_) {
     if (!s->guesses.empty()) continue;
     cache_.advance(s->lease, s->lease.fed + rows);

@@ -59,7 +59,7 @@ class Graph {
   Tensor activation(int64_t rows, int64_t cols, DType type = DType::f32) {
     const Tensor tensor{scratch_ + top_, type, rows, cols};
     top_ += round_up(rows * cols * size_of(type), 256);
-    peak_ = std::max(peak_, top_);
+    most_bytes_ = std::max(most_bytes_, top_);
     return tensor;
   }
 
@@ -71,7 +71,7 @@ class Graph {
     top_ = top;
   }
 
-  [[nodiscard]] int64_t scratch_bytes() const { return peak_; }
+  [[nodiscard]] int64_t scratch_bytes() const { return most_bytes_; }
   std::vector<Op> take_ops() { return std::exchange(ops_, {}); }
 
  private:
@@ -80,7 +80,7 @@ class Graph {
   Tensor layer_inputs_;
   std::byte* scratch_;
   int64_t top_ = 0;
-  int64_t peak_ = 0;
+  int64_t most_bytes_ = 0;
   std::vector<Op> ops_;
 };
 

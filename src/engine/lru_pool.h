@@ -1,4 +1,4 @@
-// Lends numbered things, such as pages, to any number of holders, and keeps those that nobody holds in order of age.
+// Allocates numbered things, such as pages, counts their holders, and caches those that nobody holds in order of use.
 #pragma once
 
 #include <cstdint>
@@ -10,12 +10,12 @@
 namespace bitmill {
 
 /// Each number is free, held, or cached.
-class Lender {
+class LruPool {
  public:
   /// What becomes of a number when its last holder lets go.
   enum class Keep { no, as_oldest, as_newest };
 
-  explicit Lender(int64_t size) : size_(size) {}
+  explicit LruPool(int64_t size) : size_(size) {}
 
   [[nodiscard]] int64_t size() const { return size_; }
   [[nodiscard]] int64_t held() const { return held_; }
