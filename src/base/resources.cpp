@@ -1,6 +1,7 @@
 #include "base/resources.h"
 
 #include <sched.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -8,6 +9,7 @@
 #include <set>
 #include <string>
 #include <thread>
+#include <utility>
 
 #include "base/parallel.h"
 #include "base/sizes.h"
@@ -47,6 +49,17 @@ void read_group(const fs::path& group, ContainerLimits& limits) {
           cores(positive_number(group / "cpu.cfs_quota_us"), positive_number(group / "cpu.cfs_period_us")));
   tighten(limits.memory_bytes, positive_number(group / "memory.max"));
   tighten(limits.memory_bytes, positive_number(group / "memory.limit_in_bytes"));
+}
+
+/// What `ulimit -v` and `ulimit -d` leave. Both count memory that is mapped but never touched.
+int64_t mappable_bytes() {
+  int64_t left = INT64_MAX;
+  for (const auto& [resource, key] : {std::pair{RLIMIT_AS, "VmSize:"}, {RLIMIT_DATA, "VmData:"}}) {
+    rlimit limit{};
+    if (getrlimit(resource, &limit) != 0 || limit.rlim_cur >= rlim_t{INT64_MAX}) continue;
+    left = std::min(left, static_cast<int64_t>(limit.rlim_cur) - listed_bytes("/proc/self/status", key).value_or(0));
+  }
+  return left;
 }
 
 /// The hardware threads of one core share its multipliers and its path to memory, so they count once.
@@ -94,7 +107,7 @@ HostMemory host_memory() {
   const int64_t total = std::min(installed, container_limits().memory_bytes.value_or(installed));
   const int64_t unused = total - listed_bytes("/proc/self/status", "RssAnon:").value_or(0);
   const int64_t available = listed_bytes("/proc/meminfo", "MemAvailable:").value_or(total);
-  return {std::max<int64_t>(0, std::min(available, unused)), total};
+  return {std::max<int64_t>(0, std::min({available, unused, mappable_bytes()})), total};
 }
 
 }  // namespace bitmill

@@ -16,7 +16,7 @@ struct ContainerLimits {
 ContainerLimits container_limits(const std::filesystem::path& root = "/");
 
 struct HostMemory {
-  int64_t available = 0;  // counts cached files, which the system gives back on demand
+  int64_t available = 0;  // counts cached files, which the system gives back on demand; within `ulimit -v` and `-d`
   int64_t total = 0;
 };
 

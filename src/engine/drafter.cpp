@@ -65,7 +65,9 @@ class ModelDrafter final : public Drafter {
       answers[scheduler_.submit(std::move(request))] = guess.tokens;
     }
     while (scheduler_.busy()) {
-      for (const Drawn& drawn : scheduler_.step()) answers.at(drawn.request)->push_back(drawn.token);
+      for (const Drawn& drawn : scheduler_.step()) {
+        if (!drawn.failed()) answers.at(drawn.request)->push_back(drawn.token);
+      }
     }
   }
 

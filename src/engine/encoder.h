@@ -18,7 +18,7 @@ class Encoder {
   Encoder(Device& device, const Network& network, int64_t context, KvType kv_type, bool deterministic);
 
   [[nodiscard]] int64_t context() const { return context_; }
-  /// One pooled vector for each sequence. Checks them all before it runs any.
+  /// One pooled vector for each sequence. Checks them all before it runs any. Throws `bad_file` for NaN or infinity.
   std::vector<std::vector<float>> embed(std::span<const std::vector<int32_t>> sequences,
                                         Output wanted = Output::embedding);
 

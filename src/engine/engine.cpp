@@ -1,6 +1,7 @@
 // Sizes the engine, and checks what callers give it.
 #include "engine/engine.h"
 
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
@@ -12,6 +13,7 @@ namespace {
 
 constexpr auto kInvalid = ErrorKind::invalid_argument;
 constexpr float kLargestBias = 1e30F;
+constexpr int64_t kLongestNgram = 1024;  // each draw compares up to this many tokens for each of the text's
 
 std::unique_ptr<Drafter> make_drafter(Device& device, const EngineOptions& options, const NetworkPlan& plan) {
   if (options.draft_tokens == 0) return nullptr;
@@ -22,17 +24,14 @@ std::unique_ptr<Drafter> make_drafter(Device& device, const EngineOptions& optio
 }  // namespace
 
 void Drawn::throw_if_failed() const {
-  if (finish == Finish::not_finite) {
-    fail(ErrorKind::bad_file,
-         "the model's logits are NaN or infinite: its weights are damaged, or its activations overflow; "
-         "download or convert it again");
-  }
+  if (finish == Finish::not_finite) fail_not_finite();
   if (failed()) fail(kInvalid, "no token can come next: the request's grammar or its banned tokens leave none");
 }
 
 struct Engine::Impl {
   Impl(Device& device, const Network& network, const EngineOptions& options, const MemoryPlan& memory)
       : vocab(network.vocab),
+        hidden(network.hidden),
         plan(memory.model),
         scheduler(device, network, plan, options, make_drafter(device, options, memory.draft)) {}
 
@@ -49,7 +48,44 @@ struct Engine::Impl {
     for (const int32_t id : tokens) check_id(id);
   }
 
+  void check_bias(int32_t token, float bias) const {
+    check_id(token);
+    if (!(std::abs(bias) < kLargestBias)) fail(kInvalid, "the logit bias of token {} is out of range: {}", token, bias);
+  }
+
+  void check_sequence(std::span<const int32_t> tokens, float bias) const {
+    if (tokens.empty()) fail(kInvalid, "a bad word or a biased sequence has no tokens");
+    for (const int32_t id : tokens) check_id(id);
+    check_bias(tokens.back(), std::isinf(bias) && bias < 0 ? 0 : bias);
+  }
+
+  void check_rules(const TokenRules& rules) const {
+    if (rules.min_tokens < 0 || rules.no_repeat_ngram_size < 0 || rules.no_repeat_ngram_size > kLongestNgram) {
+      fail(kInvalid, "min_tokens ({}) must be 0 or more, and no_repeat_ngram_size ({}) from 0 to {}", rules.min_tokens,
+           rules.no_repeat_ngram_size, kLongestNgram);
+    }
+    for (const std::vector<int32_t>& word : rules.bad_words) check_sequence(word, 0);
+    for (const auto& [tokens, bias] : rules.sequence_bias) check_sequence(tokens, bias);
+  }
+
+  void check_embeddings(const Request& request) const {
+    int64_t end = 0;
+    for (const auto& [first, values, positions] : request.embeddings) {
+      const int64_t rows = std::ssize(values) / hidden;
+      if (rows == 0 || std::ssize(values) % hidden != 0 || first < end || first > std::ssize(request.prompt) - rows) {
+        fail(kInvalid, "the embeddings at {} must be whole rows of {} values, in order, within the prompt's {} tokens",
+             first, hidden, request.prompt.size());
+      }
+      const auto is_inside = [rows](int32_t position) { return position >= 0 && position < rows; };
+      if (!positions.empty() && (std::ssize(positions) != rows || !std::ranges::all_of(positions, is_inside))) {
+        fail(kInvalid, "the embeddings at {} need a position from 0 to {} for each row, or none", first, rows - 1);
+      }
+      end = first + rows;
+    }
+  }
+
   int64_t vocab;
+  int64_t hidden;
   NetworkPlan plan;
   Scheduler scheduler;
 };
@@ -73,10 +109,10 @@ void Engine::check(const Request& request) const {
   if (std::ssize(request.logit_bias) > kMaxBiases) {
     fail(kInvalid, "the logit bias has {} tokens; the limit is {}", request.logit_bias.size(), kMaxBiases);
   }
-  for (const auto& [token, bias] : request.logit_bias) {
-    impl_->check_id(token);
-    if (!(std::abs(bias) < kLargestBias)) fail(kInvalid, "the logit bias of token {} is out of range: {}", token, bias);
-  }
+  if (request.prompt_logprobs && !request.logprobs) fail(kInvalid, "the prompt's logprobs need `logprobs` too");
+  for (const auto& [token, bias] : request.logit_bias) impl_->check_bias(token, bias);
+  impl_->check_rules(request.rules);
+  impl_->check_embeddings(request);
 }
 
 void Engine::limit_vocabulary(int64_t size) { impl_->scheduler.limit_vocabulary(size); }
@@ -95,7 +131,10 @@ void Engine::cancel(RequestId request) { impl_->scheduler.cancel(request); }
 bool Engine::busy() const { return impl_->scheduler.busy(); }
 std::span<const Drawn> Engine::step() { return impl_->scheduler.step(); }
 EngineStats Engine::stats() const { return impl_->scheduler.stats(); }
-int64_t Engine::cached_tokens(std::span<const int32_t> prompt) const { return impl_->scheduler.cached_tokens(prompt); }
+
+int64_t Engine::cached_tokens(std::span<const int32_t> prompt, std::string_view scope) const {
+  return impl_->scheduler.cached_tokens(Transcript({prompt.begin(), prompt.end()}, scope));
+}
 
 void Engine::score(std::span<const int32_t> tokens, int64_t chunk, const LogitSink& sink) {
   invariant(!busy(), "scoring has the engine to itself");

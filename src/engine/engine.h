@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <span>
+#include <string_view>
 
 #include "engine/request.h"
 #include "models/network.h"
@@ -15,7 +16,7 @@ constexpr int64_t kMaxDraftTokens = 15;
 
 struct EngineOptions {
   int64_t context = 0;  // of one sequence; 0 is the model's, cut to what memory allows
-  int64_t slots = 1;    // requests that run at once; the others wait
+  int64_t slots = 1;    // requests that run at once, while the others wait; 0 is as many as suit the device's memory
   /// Of all sequences together. 0 is `slots * context`, cut to what memory allows, but never below one context.
   int64_t cache_tokens = 0;
   KvType kv_type = KvType::f16;
@@ -75,8 +76,9 @@ class Engine {
   [[nodiscard]] EngineStats stats() const;
 
   /// How much of this prompt a request would find in the cache now.
-  [[nodiscard]] int64_t cached_tokens(std::span<const int32_t> prompt) const;
+  [[nodiscard]] int64_t cached_tokens(std::span<const int32_t> prompt, std::string_view scope = {}) const;
   /// Gives the logits after each token, a step of at most `chunk` rows at a time. The engine must be idle.
+  /// Throws `bad_file` if any is NaN or infinite.
   void score(std::span<const int32_t> tokens, int64_t chunk, const LogitSink& sink);
 
  private:

@@ -3,6 +3,7 @@
 #include "engine/executor.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "base/error.h"
@@ -11,29 +12,27 @@ namespace bitmill {
 namespace {
 
 constexpr int64_t kMostWarmBatch = 64;
-constexpr int64_t kPrograms = 96;  // and four for each size of batch up to that
+constexpr int64_t kPrograms = 96;  // and four for each size of batch
+constexpr int64_t kMostBatchesWithPrograms = 128;
 constexpr int64_t kShapesSeenOnce = 64;
 constexpr int64_t kFirstScratchBytes = 16 << 20;  // enough for decoding and short prompts
-constexpr int64_t kFirstChangeBytes = 12 << 10;   // for each draw
-constexpr int64_t kWordBytes = sizeof(int32_t);
+constexpr int64_t kFirstOperandBytes = 12 << 10;  // for each sequence
 
 StepShape largest_shape(const StepLimits& limits) {
   return {.rows = limits.rows,
           .sequences = limits.sequences,
           .logit_rows = limits.draws,
           .table_width = limits.pages,
-          .greedy = false,
-          .changes_logits = true,
+          .drawing = Drawing::sampled,
           .window_table = true,
-          .states = true};
+          .states = true,
+          .rotary_positions = true};
 }
 
-int64_t top_logprobs(const StepShape& shape) {
-  return shape.top_logprobs ? std::min(kMaxTopLogprobs, shape.candidates) : 0;
-}
-
-int64_t result_bytes(const StepLimits& limits, int64_t logprob_rows) {
-  return (limits.draws + logprob_rows * StepResult::kLogprobWords) * kWordBytes;
+bool all_finite(std::span<const float> values) {
+  uint32_t largest = 0;  // as bits, where NaN is above infinity; unlike a test of each, this loop is vectorised
+  for (const float value : values) largest = std::max(largest, std::bit_cast<uint32_t>(value) & 0x7FFFFFFFU);
+  return largest < 0x7F800000U;
 }
 
 /// A matmul's kernels change only where its rows pass a multiple of a block of tokens, and long steps use large blocks.
@@ -41,12 +40,10 @@ int64_t next_warm_size(int64_t rows) { return rows < 8 ? rows + 1 : rows + (rows
 
 }  // namespace
 
-void StepResult::read_logprobs(int64_t row, int64_t top, Drawn& drawn) const {
-  const int64_t first = rows_ + row * kLogprobWords;
-  drawn.logprob = word<float>(first);
-  for (int64_t i = 1; i <= std::min(top, top_); ++i) {
-    drawn.top.push_back({word<int32_t>(first + kMaxTopLogprobs + i), word<float>(first + i)});
-  }
+void fail_not_finite() {
+  fail(ErrorKind::bad_file,
+       "the model's outputs are NaN or infinite: its weights are damaged, or its activations overflow; "
+       "download or convert it again");
 }
 
 Executor::Executor(Device& device, const Network& network, const KvPool& pool, const StepLimits& limits,
@@ -57,13 +54,14 @@ Executor::Executor(Device& device, const Network& network, const KvPool& pool, c
       limits_(limits),
       batch_invariant_(batch_invariant),
       scratch_{.most = scratch_bytes(network, limits)},
-      metadata_{.most = StepLayout(largest_shape(limits)).bytes()},
-      changes_{.most = INT64_MAX},
-      results_(device.allocate(result_bytes(limits, limits.draws))) {
+      metadata_{.most = StepLayout(largest_shape(limits), network.hidden).bytes()},
+      operands_{.most = INT64_MAX},
+      result_layout_{limits.draws},
+      results_(device.allocate(result_layout_.bytes(limits.draws))) {
   reserve(scratch_, std::min(kFirstScratchBytes, scratch_.most));
   reserve(metadata_, metadata_.most);
-  if (!network.pooling) reserve(changes_, std::min(limits.draws, kMostWarmBatch) * kFirstChangeBytes);
-  const std::vector<std::byte> zeros(result_bytes(limits, limits.draws));
+  if (!network.pooling) reserve(operands_, std::min(limits.sequences, kMostWarmBatch) * kFirstOperandBytes);
+  const std::vector<std::byte> zeros(result_layout_.bytes(limits.draws));
   device.upload(results_.get(), zeros.data(), std::ssize(zeros));
   for (Queued& queued : readbacks_) queued.readback = device.make_readback(std::ssize(zeros));
 }
@@ -75,12 +73,12 @@ int64_t Executor::scratch_bytes(const Network& network, const StepLimits& limits
   const std::vector<Tensor> states(network.states.size());
   StepShape shape = largest_shape(limits);
   shape.rows = std::max(shape.rows, shape.logit_rows + 1);
-  Step step = StepLayout(shape).step(&anywhere);
+  Step step = StepLayout(shape, network.hidden).step(&anywhere);
   step.caches = caches;
   step.states = states;
   Graph graph(network.weights, step, &anywhere);
   const Tensor logits = network.emit(graph);
-  graph.activation(logits.rows, logits.cols);  // the copy that penalties change
+  graph.activation(logits.rows, logits.cols);  // `Outputs::spare`
   return graph.scratch_bytes();
 }
 
@@ -92,6 +90,7 @@ void Executor::warm_up(int64_t candidates, bool window_table) {
                      .single_rows = single_rows,
                      .logit_rows = logit_rows,
                      .table_width = table_width(1, limits_.pages),
+                     .drawing = logit_rows > 0 ? Drawing::greedy : Drawing::none,
                      .candidates = logit_rows > 0 ? candidates : 0,
                      .window_table = window_table,
                      .states = !network_->states.empty()};
@@ -103,55 +102,90 @@ void Executor::warm_up(int64_t candidates, bool window_table) {
     compile(shape_with(0, rows, std::min(rows, limits_.draws)));
   }
   for (int64_t singles = 0; singles < std::min({int64_t{3}, limits_.sequences, limits_.rows - 1}); ++singles) {
-    StepShape shape = shape_with(singles, 2, singles + 1);
-    shape.changes_logits = shape.logprobs = shape.top_logprobs = true;
-    compile(shape);
+    compile(shape_with(singles, 2, singles + 1));
+  }
+  for (int64_t batch = kMostWarmBatch + 8; batch <= limits_.sequences; batch = next_warm_size(batch)) {
+    compile(shape_with(batch, 0, batch));
   }
   for (int64_t batch = 1; batch <= std::min(limits_.sequences, kMostWarmBatch); ++batch) {
-    StepShape shape = shape_with(batch, 0, batch);
-    for (const bool greedy : {true, false}) {
-      shape.greedy = greedy;
-      std::unique_ptr<Program> program = compile(shape);
-      remember(shape).program = std::move(program);
+    for (const Drawing drawing : {Drawing::greedy, Drawing::sampled, Drawing::later}) {
+      StepShape shape = shape_with(batch, 0, batch);
+      shape.drawing = drawing;
+      if (drawing == Drawing::later) shape.candidates = 0;
+      Emitted emitted = emit(shape);
+      remember(shape) = {device_->compile(std::move(emitted.ops)), emitted.outputs};
+    }
+  }
+  warm_up_draws(shape_with(1, 0, 1), candidates);
+}
+
+void Executor::warm_up_draws(StepShape one_row, int64_t candidates) {
+  reserve(operands_, kFirstOperandBytes + mask_words(candidates) * size_of(DType::i32));
+  one_row.drawing = Drawing::later;
+  const auto [logits, spare] = emit(one_row).outputs;
+  for (const float temperature : {0.0F, 1.0F}) {
+    Draws draws;
+    draws.candidates = candidates;
+    draws.add({.temperature = temperature}, 1);
+    draws.change(std::array{LogitChange{}});
+    for (const bool masked : {false, true}) {
+      if (masked) draws.mask();
+      device_->compile(draws.ops(logits, spare, operands_.memory.get(), result_layout_, results_.get()));
     }
   }
 }
 
-StepShape Executor::shape_for(std::span<const Segment> segments, const Draws& draws) const {
-  StepShape shape = shape_of(segments, draws, limits_.pages);
-  shape.states = !network_->states.empty();
-  return shape;
+void Executor::queue(std::span<const Segment> segments, const Draws& draws) {
+  launch(segments,
+         draws.settings().empty() ? Drawing::none
+         : draws.is_greedy()      ? Drawing::greedy
+                                  : Drawing::sampled,
+         draws);
+  // Also after a step with no draws: waiting for it keeps a long prompt from being queued whole, beyond cancelling.
+  read_back(0, 0);
 }
 
-void Executor::queue(std::span<const Segment> segments, const Draws& draws) {
+void Executor::queue_logits(std::span<const Segment> segments) { undrawn_ = launch(segments, Drawing::later); }
+
+void Executor::queue_draws(const Draws& draws) {
+  draws.pack(host_words_);
+  upload_words(operands_);
+  device_->run(draws.ops(undrawn_.logits, undrawn_.spare, operands_.memory.get(), result_layout_, results_.get()), {});
+  read_back(draws.has_logprobs() ? undrawn_.logits.rows : 0, draws.top_logprobs());
+}
+
+void Executor::upload_words(Arena& arena) {
+  const int64_t bytes = std::ssize(host_words_) * size_of(DType::i32);
+  reserve(arena, bytes);
+  device_->upload(arena.memory.get(), host_words_.data(), bytes);
+}
+
+void Executor::read_back(int64_t logprob_rows, int64_t top_logprobs) {
   invariant(queued_ - collected_ < kMaxQueued, "a readback is free");
-  const StepShape shape = shape_for(segments, draws);
-  if (shape.changes_logits) {
-    const auto bytes = static_cast<int64_t>(std::span(draws.changes).size_bytes());
-    reserve(changes_, bytes);
-    device_->upload(changes_.memory.get(), draws.changes.data(), bytes);
-  }
-  launch(segments, draws, shape);
-  // Also after a step with no draws: waiting for it keeps a long prompt from being queued whole, beyond cancelling.
   Queued& queued = readbacks_[queued_ % kMaxQueued];
-  queued.readback->start(results_.get(), result_bytes(limits_, shape.logprobs ? shape.logit_rows : 0));
-  queued.top_logprobs = top_logprobs(shape);
+  queued.readback->start(results_.get(), result_layout_.bytes(logprob_rows));
+  queued.top_logprobs = top_logprobs;
   ++queued_;
 }
 
 StepResult Executor::collect() {
   invariant(collected_ < queued_, "a step is queued");
   const Queued& queued = readbacks_[collected_++ % kMaxQueued];
-  return {queued.readback->wait(), limits_.draws, queued.top_logprobs};
+  return {queued.readback->wait(), result_layout_, queued.top_logprobs};
 }
 
 void Executor::compute_logits(std::span<const Segment> segments, std::vector<float>& logits) {
-  const Tensor result = launch(segments, {}, shape_for(segments, {}));
+  const Tensor result = launch(segments, Drawing::none).logits;
   logits.resize(result.rows * result.cols);
   device_->download(logits.data(), result.data, std::ssize(logits) * size_of(DType::f32));
+  if (!all_finite(logits)) fail_not_finite();
 }
 
-Tensor Executor::launch(std::span<const Segment> segments, const Draws& draws, const StepShape& shape) {
+Executor::Outputs Executor::launch(std::span<const Segment> segments, Drawing drawing, const Draws& draws) {
+  StepShape shape = shape_of(segments, limits_.pages);
+  shape.states = !network_->states.empty();
+  shape.drawing = drawing;
+  shape.candidates = drawing != Drawing::none ? draws.candidates : 0;
   const auto found = programs_.find(shape);
   const bool seen = found != programs_.end();
   Compiled* compiled = seen ? &found->second : nullptr;
@@ -159,19 +193,18 @@ Tensor Executor::launch(std::span<const Segment> segments, const Draws& draws, c
   if (!seen || !compiled->program) {
     emitted = emit(shape);  // which may forget every program
     compiled = &remember(shape);
-    compiled->logits = emitted.logits;
+    compiled->outputs = emitted.outputs;
     if (seen || shape.single_rows == shape.rows) compiled->program = device_->compile(std::exchange(emitted.ops, {}));
   }
   compiled->last_use = ++launches_;
-  const StepLayout layout(shape);
-  layout.pack(segments, draws, host_metadata_);
-  device_->upload(metadata_.memory.get(), host_metadata_.data(), layout.bytes());
+  StepLayout(shape, network_->hidden).pack(segments, draws.settings(), host_words_);
+  upload_words(metadata_);  // for which `emit` has made room
   if (compiled->program) {
     compiled->program->run();
   } else {
     device_->run(emitted.ops, {});
   }
-  return compiled->logits;
+  return compiled->outputs;
 }
 
 // The two kinds are counted apart, so that shapes which come once do not push out the programs.
@@ -183,14 +216,15 @@ Executor::Compiled& Executor::remember(const StepShape& shape) {
       if (static_cast<bool>(entry->second.program) != has_program) continue;
       if (count++ == 0 || entry->second.last_use < oldest->second.last_use) oldest = entry;
     }
-    const int64_t most = has_program ? kPrograms + 4 * std::min(limits_.sequences, kMostWarmBatch) : kShapesSeenOnce;
+    const int64_t most =
+        has_program ? kPrograms + 4 * std::min(limits_.sequences, kMostBatchesWithPrograms) : kShapesSeenOnce;
     if (count >= most) programs_.erase(oldest);
   }
   return programs_[shape];
 }
 
 Executor::Emitted Executor::emit(const StepShape& shape) {
-  const StepLayout layout(shape);
+  const StepLayout layout(shape, network_->hidden);
   reserve(metadata_, layout.bytes());
   Step step = layout.step(metadata_.memory.get());
   step.earlier = {results_.get(), DType::i32, 1, limits_.draws};
@@ -199,45 +233,23 @@ Executor::Emitted Executor::emit(const StepShape& shape) {
   step.batch_invariant = batch_invariant_;
   while (true) {
     Graph graph(network_->weights, step, scratch_.memory.get());
-    const Tensor logits = network_->emit(graph);
-    if (shape.candidates > 0) emit_draws(graph, shape, logits);
-    if (graph.scratch_bytes() <= scratch_.bytes) return {graph.take_ops(), logits};
+    Outputs outputs{network_->emit(graph)};
+    if (shape.drawing == Drawing::later) {
+      outputs.spare = graph.activation(outputs.logits.rows, outputs.logits.cols);
+    } else if (shape.drawing != Drawing::none) {
+      Sample sample = result_layout_.sample(outputs.logits.col_range(0, shape.candidates), results_.get());
+      sample.settings = layout.sample_settings(metadata_.memory.get());
+      graph.add(sample);
+    }
+    if (graph.scratch_bytes() <= scratch_.bytes) return {graph.take_ops(), outputs};
     reserve(scratch_, graph.scratch_bytes());
   }
-}
-
-void Executor::emit_draws(Graph& graph, const StepShape& shape, const Tensor& logits) const {
-  const StepLayout layout(shape);
-  const Tensor tokens{results_.get(), DType::i32, 1, logits.rows};
-  Tensor changed = logits;
-  if (shape.changes_logits) {
-    if (shape.logprobs) {
-      changed = graph.activation(logits.rows, logits.cols);
-      graph.add(Elementwise{.a = logits, .y = changed});
-    }
-    const int64_t capacity = changes_.bytes / (kLogitChangeWords * kWordBytes);
-    graph.add(ChangeLogits{.logits = changed,
-                           .starts = layout.change_starts(metadata_.memory.get()),
-                           .changes = {changes_.memory.get(), DType::i32, capacity, kLogitChangeWords}});
-  }
-  graph.add(Sample{.logits = changed.col_range(0, shape.candidates),
-                   .tokens = tokens,
-                   .settings = layout.sample_settings(metadata_.memory.get())});
-  if (!shape.logprobs) return;
-  const auto words = [&](DType type) {
-    return Tensor{results_.get() + result_bytes(limits_, 0), type, logits.rows, StepResult::kLogprobWords};
-  };
-  const int64_t top = top_logprobs(shape);
-  graph.add(Logprobs{.logits = logits.col_range(0, shape.candidates),
-                     .tokens = tokens,
-                     .logprobs = words(DType::f32).col_range(0, 1 + top),
-                     .top = top > 0 ? words(DType::i32).col_range(1 + kMaxTopLogprobs, top) : Tensor{}});
 }
 
 void Executor::reserve(Arena& arena, int64_t needed) {
   if (needed <= arena.bytes) return;
   if (arena.memory) device_->synchronize({});
-  programs_.clear();  // they hold the old addresses
+  if (&arena != &operands_) programs_.clear();  // they hold the old addresses
   const int64_t bytes = std::max(needed, std::min(2 * arena.bytes, arena.most));
   arena.memory.reset();  // first, so that the old and the new never add up
   arena.bytes = 0;

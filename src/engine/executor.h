@@ -3,14 +3,13 @@
 
 #include <array>
 #include <cstdint>
-#include <cstring>
 #include <map>
 #include <memory>
 #include <span>
 #include <vector>
 
+#include "engine/draws.h"
 #include "engine/kv_pool.h"
-#include "engine/request.h"
 #include "engine/step_layout.h"
 
 namespace bitmill {
@@ -21,29 +20,6 @@ struct StepLimits {
   int64_t sequences = 0;
   int64_t pages = 0;  // of one sequence
   int64_t draws = 0;
-};
-
-/// The host's copy of what a step drew: every row's token, and then for each row its logprobs and their ids.
-class StepResult {
- public:
-  static constexpr int64_t kLogprobWords = 1 + 2 * kMaxTopLogprobs;
-
-  StepResult(std::span<const std::byte> bytes, int64_t rows, int64_t top) : bytes_(bytes), rows_(rows), top_(top) {}
-
-  [[nodiscard]] int32_t token(int64_t row) const { return word<int32_t>(row); }
-  void read_logprobs(int64_t row, int64_t top, Drawn& drawn) const;
-
- private:
-  template <class T>
-  [[nodiscard]] T word(int64_t index) const {
-    T value;
-    std::memcpy(&value, bytes_.data() + index * sizeof(T), sizeof(T));
-    return value;
-  }
-
-  std::span<const std::byte> bytes_;
-  int64_t rows_;
-  int64_t top_;
 };
 
 class Executor {
@@ -59,43 +35,54 @@ class Executor {
   /// Compiles the kernels of every size of step, and keeps the programs of the steps that only decode.
   void warm_up(int64_t candidates, bool window_table);
 
-  /// Queues a step, with a draw for each row of its logits. At most `kMaxQueued` may await `collect`.
+  /// Queues a step, with a draw for each row of its logits, by its settings alone. At most `kMaxQueued` steps may await
+  /// `collect`.
   void queue(std::span<const Segment> segments, const Draws& draws);
-  /// Waits for the oldest queued step. The result lasts until the next `queue`.
+  /// The same in two halves, for draws of any kind. In between, while the device computes the logits, the host can
+  /// collect the step before and make this one's penalties and masks from its tokens.
+  void queue_logits(std::span<const Segment> segments);
+  void queue_draws(const Draws& draws);
+  /// Waits for the oldest queued step. The result lasts until more draws are queued.
   StepResult collect();
   /// Forgets the queued steps, after an error.
   void abandon() { collected_ = queued_; }
 
-  /// Runs a step with no draws, and returns what `Network::emit` gives: logits, or an encoder's rows.
+  /// Runs a step with no draws, and returns what `Network::emit` gives: logits, or an encoder's rows. Throws `bad_file`
+  /// unless they are all finite.
   void compute_logits(std::span<const Segment> segments, std::vector<float>& logits);
 
  private:
+  struct Outputs {
+    Tensor logits;
+    Tensor spare;  // as large, for draws that come later
+  };
   struct Compiled {
     std::unique_ptr<Program> program;  // null for a shape that has come only once
-    Tensor logits;
+    Outputs outputs;
     uint64_t last_use = 0;
   };
   /// Memory that all programs share. It doubles when a step needs more, so a run pays only for the steps that it takes.
   struct Arena {
     Buffer memory;
     int64_t bytes = 0;
-    int64_t most = 0;  // that a step which draws can need; only `compute_logits` goes beyond
+    int64_t most = 0;  // that a step which draws can need; `compute_logits` and embeddings go beyond
   };
 
   struct Emitted {
     std::vector<Op> ops;
-    Tensor logits;
+    Outputs outputs;
   };
   struct Queued {
     std::unique_ptr<Readback> readback;
     int64_t top_logprobs = 0;
   };
 
-  Tensor launch(std::span<const Segment> segments, const Draws& draws, const StepShape& shape);
+  Outputs launch(std::span<const Segment> segments, Drawing drawing, const Draws& draws = {});
   Compiled& remember(const StepShape& shape);
   Emitted emit(const StepShape& shape);
-  void emit_draws(Graph& graph, const StepShape& shape, const Tensor& logits) const;
-  [[nodiscard]] StepShape shape_for(std::span<const Segment> segments, const Draws& draws) const;
+  void warm_up_draws(StepShape one_row, int64_t candidates);
+  void upload_words(Arena& arena);
+  void read_back(int64_t logprob_rows, int64_t top_logprobs);
   void reserve(Arena& arena, int64_t needed);
 
   Device* device_;
@@ -106,15 +93,20 @@ class Executor {
 
   Arena scratch_;
   Arena metadata_;
-  Arena changes_;
-  Buffer results_;  // as `StepResult` reads them
+  Arena operands_;  // of `queue_draws`; no program reads it
+  ResultLayout result_layout_;
+  Buffer results_;
+  Outputs undrawn_;  // of the last `queue_logits`
   std::map<StepShape, Compiled> programs_;
   uint64_t launches_ = 0;
 
   std::array<Queued, kMaxQueued> readbacks_;
   size_t queued_ = 0;
   size_t collected_ = 0;
-  std::vector<int32_t> host_metadata_;
+  std::vector<int32_t> host_words_;
 };
+
+/// For a model whose outputs are NaN or infinite.
+[[noreturn]] void fail_not_finite();
 
 }  // namespace bitmill

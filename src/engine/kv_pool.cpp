@@ -1,4 +1,3 @@
-// One allocation, cut into layers.
 #include "engine/kv_pool.h"
 
 #include "base/sizes.h"
@@ -6,38 +5,56 @@
 namespace bitmill {
 namespace {
 
+bool has_own_pages(const CacheShape& shape, const PoolSize& size) { return shape.window > 0 && size.window_pages > 0; }
+
 int64_t pages_of(const CacheShape& shape, const PoolSize& size) {
-  return shape.window > 0 && size.window_pages > 0 ? size.window_pages : size.pages;
-}
-
-int64_t cache_bytes(const Device& device, const CacheShape& shape, KvType type, const PoolSize& size) {
-  return round_up(checked_mul(pages_of(shape, size), device.kv_page_bytes({shape.heads, shape.head_dim, type})), 256);
-}
-
-int64_t state_bytes(int64_t floats, const PoolSize& size) {
-  return round_up(checked_mul(size.states, floats * size_of(DType::f32)), 256);
+  return has_own_pages(shape, size) ? size.window_pages : size.pages;
 }
 
 }  // namespace
 
 KvPool::KvPool(Device& device, const Network& network, KvType type, const PoolSize& size)
-    : memory_(device.allocate(bytes(device, network, type, size))) {
-  std::byte* next = memory_.get();
+    : device_(&device), network_(&network), size_(size), host_states_(size.host_states) {
+  for (const int64_t each : bytes(device, network, type, size)) buffers_.push_back(device.allocate(each));
+  auto buffer = buffers_.begin();
   for (const CacheShape& shape : network.caches) {
-    caches_.push_back({next, pages_of(shape, size), {shape.heads, shape.head_dim, type}});
-    next += cache_bytes(device, shape, type, size);
+    caches_.push_back({buffer++->get(), pages_of(shape, size), {shape.heads, shape.head_dim, type}});
   }
-  for (const int64_t floats : network.states) {
-    states_.push_back({next, DType::f32, size.states, floats});
-    next += state_bytes(floats, size);
+  for (const int64_t floats : network.states) states_.push_back({buffer++->get(), DType::f32, size.states, floats});
+}
+
+std::vector<int64_t> KvPool::bytes(const Device& device, const Network& network, KvType type, const PoolSize& size) {
+  std::vector<int64_t> bytes;
+  for (const CacheShape& shape : network.caches) {
+    bytes.push_back(checked_mul(pages_of(shape, size), device.kv_page_bytes({shape.heads, shape.head_dim, type})));
+  }
+  for (const int64_t floats : network.states) bytes.push_back(checked_mul(size.states, floats * size_of(DType::f32)));
+  return bytes;
+}
+
+void KvPool::transfer(const Transfer& transfer) {
+  using enum Transfer::Kind;
+  if (transfer.kind == page || transfer.kind == window_page) return copy_page(transfer);
+  auto& copies = host_states_[transfer.kind == state_to_host ? transfer.to : transfer.from];
+  for (size_t layer = 0; layer < states_.size(); ++layer) {
+    const Tensor row = states_[layer].row_range(transfer.kind == state_to_host ? transfer.from : transfer.to, 1);
+    const int64_t bytes = row.cols * size_of(row.dtype);
+    if (layer == copies.size()) copies.push_back(device_->make_readback(bytes));
+    if (transfer.kind == state_to_host) {
+      copies[layer]->start(row.data, bytes);
+    } else {
+      device_->upload(row.data, copies[layer]->wait().data(), bytes);
+    }
   }
 }
 
-int64_t KvPool::bytes(const Device& device, const Network& network, KvType type, const PoolSize& size) {
-  int64_t total = 0;
-  for (const CacheShape& shape : network.caches) total += cache_bytes(device, shape, type, size);
-  for (const int64_t floats : network.states) total += state_bytes(floats, size);
-  return total;
+void KvPool::copy_page(const Transfer& transfer) {
+  for (size_t layer = 0; layer < caches_.size(); ++layer) {
+    if (has_own_pages(network_->caches[layer], size_) != (transfer.kind == Transfer::Kind::window_page)) continue;
+    auto* const pages = static_cast<std::byte*>(caches_[layer].data);
+    const int64_t bytes = device_->kv_page_bytes(caches_[layer].layout);
+    device_->copy(pages + transfer.to * bytes, pages + transfer.from * bytes, bytes);
+  }
 }
 
 }  // namespace bitmill

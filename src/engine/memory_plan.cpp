@@ -1,10 +1,13 @@
-// One sequence of the whole context comes first. Then come window pages and states for more sequences, within half of
-// the memory, and then more pages.
+// A recurrent network's cached states come first, within a quarter of the memory, and then one sequence of the whole
+// context. Then come window pages and states for more sequences, within half of the memory, and then more pages.
 #include "engine/memory_plan.h"
 
 #include <algorithm>
+#include <iterator>
+#include <numeric>
 
 #include "base/error.h"
+#include "base/resources.h"
 #include "base/sizes.h"
 #include "engine/prefix_cache.h"
 
@@ -19,12 +22,26 @@ constexpr int64_t kMaxSlots = 4096;
 // With a CUDA context and the back end's own scratch, this keeps a dense model within 1 GiB beside weights and cache.
 constexpr int64_t kActivationBytes = 192 << 20;
 constexpr int64_t kFewestFastRows = 512;
+constexpr int64_t kScoredRows = 64;  // of prompts in one step, for their logprobs
+
+// When the slots are not given. A CPU's steps gain little beyond a few rows, and an integrated GPU's beyond a few
+// dozen.
+constexpr int64_t kFewestSlots = 4;
+constexpr int64_t kCpuSlots = 8;
+constexpr int64_t kIntegratedSlots = 32;
+constexpr int64_t kGpuSlots = 256;
+constexpr int64_t kUsualSequence = 1024;  // tokens that the cache must have for each
+
+// A turn of a conversation leaves two states and uses a third. Memory allowing, there are this many, or more if the
+// cache has the pages for more turns. The host's memory makes up for a device that has fewer.
+constexpr int64_t kWantedStates = 256;
+constexpr int64_t kPagesPerState = 8;
 
 void check(const Network& network, const EngineOptions& options) {
   network.require(Output::logits);
   if (options.draft != nullptr && options.draft->pooling) fail(kInvalid, "the draft model is an encoder");
   network.check_context(options.context);
-  if (options.context < 0 || options.context > kMaxContext || options.slots < 1 || options.slots > kMaxSlots) {
+  if (options.context < 0 || options.context > kMaxContext || options.slots < 0 || options.slots > kMaxSlots) {
     fail(kInvalid, "cannot hold {} sequences of {} tokens; the limits are {} and {}", options.slots, options.context,
          kMaxSlots, kMaxContext);
   }
@@ -57,17 +74,20 @@ class Sizer {
  public:
   Sizer(const Device& device, const Network& network, const EngineOptions& options, int64_t context)
       : network_(&network), slots_(options.slots), guesses_(std::min(options.draft_tokens * slots_, kMaxDraftRows)) {
+    // The logits of many slots must not shorten the steps of one prompt.
     for (rows_ = device.preferred_step_rows(); rows_ > kFewestFastRows; rows_ /= 2) {
-      if (scratch(context) <= kActivationBytes) break;
+      const StepLimits one_prompt{std::min(rows_, context * slots_), 1, pages_for(context), 1};
+      if (Executor::scratch_bytes(network, one_prompt) <= kActivationBytes) break;
     }
   }
 
   [[nodiscard]] const Network& network() const { return *network_; }
   [[nodiscard]] int64_t scratch(int64_t context) const { return Executor::scratch_bytes(*network_, limits(context)); }
 
-  /// With window pages and states for `sequences`, and about as many again to be cached.
-  [[nodiscard]] NetworkPlan plan(int64_t context, int64_t pages, int64_t sequences) const {
-    NetworkPlan plan{context, limits(context), {pages, 0, network_->states.empty() ? 0 : 3 * sequences + 1}};
+  /// With window pages and states for `sequences`, about as many again to be cached, and at least `states`.
+  [[nodiscard]] NetworkPlan plan(int64_t context, int64_t pages, int64_t sequences, int64_t states) const {
+    NetworkPlan plan{context, limits(context), {pages}};
+    if (!network_->states.empty()) plan.pool.states = std::max(3 * sequences + 1, states);
     // A step stores all of its rows before any attends, so it needs them and the first one's window, in whole pages.
     const int64_t one_step = pages_for(network_->window() - 1 + plan.limits.rows) + 1;
     if (network_->window() == 0 || one_step >= pages_for(context)) return plan;
@@ -79,7 +99,8 @@ class Sizer {
  private:
   [[nodiscard]] StepLimits limits(int64_t context) const {
     const int64_t draws = slots_ + guesses_;
-    return {std::max(std::min(rows_, context * slots_), draws), slots_, pages_for(context), draws};
+    const int64_t rows = std::max(std::min(rows_, context * slots_), draws);
+    return {rows, slots_, pages_for(context), std::min(std::max(draws, kScoredRows), rows)};
   }
 
   const Network* network_;
@@ -88,58 +109,146 @@ class Sizer {
   int64_t rows_ = 0;
 };
 
+/// The sizes for the model and its draft together, with a given number of slots.
+class Planner {
+ public:
+  Planner(const Device& device, const Network& network, const EngineOptions& options)
+      : device_(&device),
+        options_(options),
+        memory_(device.memory()),
+        asked_pages_(pages_for(options.cache_tokens)),
+        wanted_(std::min(options.context > 0 ? options.context : network.context,
+                         asked_pages_ > 0 ? options.cache_tokens : kMaxContext)) {
+    sizers_.emplace_back(device, network, options, wanted_);
+    if (options.draft != nullptr) {
+      options.draft->check_context(wanted_);
+      sizers_.emplace_back(device, *options.draft, EngineOptions{.slots = options.slots}, wanted_);
+    }
+    for (const Sizer& sizer : sizers_) {
+      const std::vector<int64_t>& floats = sizer.network().states;
+      scratch_ += sizer.scratch(wanted_);
+      state_bytes_ += std::reduce(floats.begin(), floats.end()) * size_of(DType::f32);
+    }
+    // A GPU's own scratch is up to twice the activations. A size that nobody asked for also leaves room for others:
+    // much room, where a GPU commits the very memory that the system runs in.
+    const int64_t free = memory_.free;
+    all_ = free - scratch_ * (device.is_asynchronous() ? 3 : 1);
+    const bool is_integrated = memory_.is_hosts && device.is_asynchronous();
+    polite_ = free - scratch_ - std::max(free / (is_integrated ? 2 : 10), std::min<int64_t>(free / 2, 512 << 20));
+    // A host's cache fills up with old prefixes, and its memory has other uses.
+    room_ = asked_pages_ > 0 ? all_ : memory_.is_hosts ? polite_ / (is_integrated ? 2 : 4) : std::min(polite_, all_);
+    states_ = cached_states();
+  }
+
+  /// Whether the context that was asked for fits, or else any.
+  [[nodiscard]] bool is_possible() const { return least_pages() >= (is_asked() ? most_pages() : 1); }
+
+  [[nodiscard]] MemoryPlan plan() const {
+    const int64_t least = least_pages();
+    if (!is_possible()) {
+      fail(ErrorKind::out_of_memory,
+           "a {} of {} tokens needs {} of KV cache and {} of activations, but {} has {} free beside the weights; "
+           "{} tokens would fit",
+           options_.cache_tokens > wanted_ ? "cache" : "context", std::max(wanted_, options_.cache_tokens),
+           memory_text(bytes(wanted_, most_pages(), 1)), memory_text(scratch_), device_->name(),
+           memory_text(memory_.free), least * kPageTokens);
+    }
+    const int64_t context = std::min(wanted_, least * kPageTokens);
+    const int64_t budget = std::max(room_, polite_);
+    const int64_t full = std::min(asked_pages_ > 0 ? asked_pages_ : least * options_.slots, pages_for(kMaxCacheTokens));
+    const int64_t sequences = largest(1, options_.slots, [&](int64_t count) {
+      const int64_t extra = bytes(context, full, count) - bytes(context, full, 1) + states_ * state_bytes_;
+      return extra <= budget / 2 && fits(context, least, count, budget);
+    });
+    const int64_t pages = largest(least, full, [&](int64_t count) {
+      return fits(context, count, 1, room_ + states_ * state_bytes_) && fits(context, count, sequences, budget);
+    });
+    MemoryPlan plan{sizers_.front().plan(context, pages, sequences, states_),
+                    sizers_.back().plan(context, pages, sequences, states_)};
+    if (plan.model.pool.states > 0 && keeps_many() && !memory_.is_hosts) {
+      const int64_t missing = std::max<int64_t>(kWantedStates - plan.model.pool.states, 0);
+      plan.model.pool.host_states = std::min(missing, host_memory().available / 4 / state_bytes_);
+    }
+    return plan;
+  }
+
+ private:
+  [[nodiscard]] bool is_asked() const { return options_.context > 0 || asked_pages_ > 0; }
+  [[nodiscard]] bool keeps_many() const { return options_.slots > 1 || asked_pages_ > pages_for(wanted_); }
+  [[nodiscard]] int64_t most_pages() const { return std::max(asked_pages_, pages_for(wanted_)); }
+  [[nodiscard]] int64_t least_pages() const {
+    return largest(0, most_pages(), [&](int64_t pages) {
+      return fits(std::min(wanted_, pages * kPageTokens), pages, 1, is_asked() ? all_ : polite_);
+    });
+  }
+
+  [[nodiscard]] int64_t cached_states() const {
+    if (state_bytes_ == 0 || !keeps_many()) return 0;
+    const int64_t left = is_asked() ? std::min(polite_, all_) - bytes(wanted_, most_pages(), 1) : polite_;
+    const int64_t pages = asked_pages_ > 0 ? asked_pages_ : most_pages() * options_.slots;
+    const int64_t room = std::min({polite_ / 4, left, memory_.largest_buffer});
+    return std::clamp<int64_t>(room / state_bytes_, 0, std::max(kWantedStates, pages / kPagesPerState));
+  }
+
+  [[nodiscard]] std::vector<int64_t> buffers(int64_t context, int64_t pages, int64_t sequences) const {
+    std::vector<int64_t> all;
+    for (const Sizer& sizer : sizers_) {
+      const PoolSize size = sizer.plan(context, pages, sequences, states_).pool;
+      std::ranges::copy(KvPool::bytes(*device_, sizer.network(), options_.kv_type, size), std::back_inserter(all));
+    }
+    return all;
+  }
+
+  [[nodiscard]] int64_t bytes(int64_t context, int64_t pages, int64_t sequences) const {
+    const std::vector<int64_t> all = buffers(context, pages, sequences);
+    return std::reduce(all.begin(), all.end());
+  }
+
+  [[nodiscard]] bool fits(int64_t context, int64_t pages, int64_t sequences, int64_t budget) const {
+    const std::vector<int64_t> all = buffers(context, pages, sequences);
+    return std::reduce(all.begin(), all.end()) <= budget &&
+           std::ranges::all_of(all, [&](int64_t each) { return each <= memory_.largest_buffer; });
+  }
+
+  const Device* device_;
+  EngineOptions options_;
+  MemoryInfo memory_;
+  int64_t asked_pages_;
+  int64_t wanted_;  // context
+  std::vector<Sizer> sizers_;
+  int64_t scratch_ = 0;
+  int64_t state_bytes_ = 0;  // of one sequence
+  int64_t all_ = 0;          // the bytes for sizes that were asked for
+  int64_t polite_ = 0;       // for those that were not
+  int64_t room_ = 0;         // for pages beyond one context
+  int64_t states_ = 0;
+};
+
+/// Whether every slot can hold a usual sequence, with a state to spare.
+bool can_fill_slots(const NetworkPlan& plan) {
+  const int64_t slots = plan.limits.sequences;
+  return plan.pool.pages >= slots * pages_for(std::min(plan.context, kUsualSequence)) &&
+         (plan.pool.states == 0 || plan.pool.states >= 2 * slots);
+}
+
 }  // namespace
 
 MemoryPlan plan_memory(const Device& device, const Network& network, const EngineOptions& options) {
   check(network, options);
-  const int64_t asked_pages = pages_for(options.cache_tokens);
-  int64_t wanted = options.context > 0 ? options.context : network.context;
-  if (asked_pages > 0) wanted = std::min(wanted, options.cache_tokens);
-  std::vector<Sizer> sizers{{device, network, options, wanted}};
-  if (options.draft != nullptr) {
-    options.draft->check_context(wanted);
-    sizers.emplace_back(device, *options.draft, EngineOptions{.slots = options.slots}, wanted);
+  if (options.slots > 0) return Planner(device, network, options).plan();
+  EngineOptions trial = options;
+  trial.slots = kFewestSlots;
+  MemoryPlan best = Planner(device, network, trial).plan();
+  const int64_t least_context = best.model.context - best.model.context / 16;  // more slots need room for more logits
+  const int64_t most = !device.is_asynchronous() ? kCpuSlots : device.memory().is_hosts ? kIntegratedSlots : kGpuSlots;
+  for (trial.slots *= 2; trial.slots <= most; trial.slots *= 2) {
+    const Planner planner(device, network, trial);
+    if (!planner.is_possible()) break;
+    const MemoryPlan plan = planner.plan();
+    if (plan.model.context < least_context || !can_fill_slots(plan.model)) break;
+    best = plan;
   }
-  int64_t scratch = 0;
-  for (const Sizer& sizer : sizers) scratch += sizer.scratch(wanted);
-  const auto bytes = [&](int64_t context, int64_t pages, int64_t sequences) {
-    int64_t total = 0;
-    for (const Sizer& sizer : sizers) {
-      total += KvPool::bytes(device, sizer.network(), options.kv_type, sizer.plan(context, pages, sequences).pool);
-    }
-    return total;
-  };
-
-  // A GPU's own scratch is up to twice the activations. A size that nobody asked for also leaves room for others.
-  const int64_t free = device.memory().free;
-  const int64_t all = free - scratch * (device.is_asynchronous() ? 3 : 1);
-  const int64_t polite = free - scratch - std::max(free / 10, std::min<int64_t>(free / 2, 512 << 20));
-  const bool asked = options.context > 0 || asked_pages > 0;
-  const int64_t budget = asked ? all : polite;
-  const int64_t most_pages = std::max(asked_pages, pages_for(wanted));
-  const int64_t least_pages = largest(
-      0, most_pages, [&](int64_t pages) { return bytes(std::min(wanted, pages * kPageTokens), pages, 1) <= budget; });
-  if (least_pages < (asked ? most_pages : 1)) {
-    fail(ErrorKind::out_of_memory,
-         "a {} of {} tokens needs {} of KV cache and {} of activations, but {} has {} free beside the weights; "
-         "{} tokens would fit",
-         options.cache_tokens > wanted ? "cache" : "context", std::max(wanted, options.cache_tokens),
-         memory_text(bytes(wanted, most_pages, 1)), memory_text(scratch), device.name(), memory_text(free),
-         least_pages * kPageTokens);
-  }
-
-  const int64_t context = std::min(wanted, least_pages * kPageTokens);
-  // A host's cache fills up with old prefixes, and its memory has other uses.
-  const int64_t room = asked_pages > 0 ? all : device.is_asynchronous() ? std::min(polite, all) : polite / 4;
-  const int64_t full_pages = asked_pages > 0 ? asked_pages : least_pages * options.slots;
-  const int64_t sequences = largest(1, options.slots, [&](int64_t count) {
-    const int64_t extra = bytes(context, full_pages, count) - bytes(context, full_pages, 1);
-    return extra <= std::max(room, polite) / 2 && bytes(context, least_pages, count) <= std::max(room, polite);
-  });
-  const int64_t pages = largest(least_pages, std::min(full_pages, pages_for(kMaxCacheTokens)), [&](int64_t count) {
-    return bytes(context, count, 1) <= room && bytes(context, count, sequences) <= std::max(room, polite);
-  });
-  return {sizers.front().plan(context, pages, sequences), sizers.back().plan(context, pages, sequences)};
+  return best;
 }
 
 }  // namespace bitmill

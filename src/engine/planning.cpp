@@ -9,23 +9,33 @@ namespace {
 
 // A step with this many prompt rows is about as efficient as any, so a further prompt would only delay its tokens.
 constexpr int64_t kEnoughPromptRows = 480;
+// While answers are running, a step takes a quarter of the prompt rows that it could, so that they keep flowing. On a
+// GPU that is still enough to be efficient. The step's size is rounded to whole blocks of a matmul.
+constexpr int64_t kFewestPromptRows = 128;
+int64_t rows_beside_answers(int64_t preferred_rows, int64_t running) {
+  const int64_t prompt_rows = std::max(preferred_rows / 4, kFewestPromptRows);
+  const int64_t block = prompt_rows / 4;
+  return (running + prompt_rows + block / 2) / block * block;
+}
+
+// A chat template often renders the end of a prompt differently once the answer follows it.
+constexpr int64_t kUnstableTail = 8;
 // A recurrent network feeds again what it accepted of a guess that was partly wrong. Beyond this it catches up first.
 constexpr int64_t kMostRowsBeforeGuesses = 8;
 
 }  // namespace
 
-// Penalties and guesses start from the last token, so the host must have seen it.
+// Guesses start from the last token, so the host must have seen it.
 bool Scheduler::may_run_ahead() const {
   return device_->is_asynchronous() && std::ranges::none_of(running_, [&](const Sequence* s) {
            if (s->unseen == 0) return false;
-           return s->rules.follow_answer() || !s->guesses.empty() ||
-                  (guess_allowance(*s) > 0 && drafter_->is_promising(s->tokens));
+           return !s->guesses.empty() || (guess_allowance(*s) > 0 && drafter_->is_promising(s->text.tokens()));
          });
 }
 
 int64_t Scheduler::guess_allowance(const Sequence& s) const {
   const int64_t size = s.size() + s.unseen;
-  if (!drafter_ || size == s.prompt_size || s.unfed() > kMostRowsBeforeGuesses) return 0;
+  if (!drafter_ || !s.is_answering() || s.unfed() > kMostRowsBeforeGuesses) return 0;
   return std::min({draft_tokens_, kMaxDraftRows / std::ssize(running_), s.backoff.allowance(size), s.end - size - 1});
 }
 
@@ -33,7 +43,7 @@ void Scheduler::make_guesses() {
   std::vector<Guess> guesses;
   for (Sequence* s : running_) {
     const int64_t most = s->unseen == 0 ? guess_allowance(*s) : 0;
-    if (most > 0) guesses.push_back({s->tokens, s->request.sampling, most, &s->guesses});
+    if (most > 0) guesses.push_back({s->text.tokens(), s->request.sampling, most, &s->guesses});
   }
   if (!guesses.empty()) drafter_->guess(guesses, draws_.candidates);
 }
@@ -41,7 +51,12 @@ void Scheduler::make_guesses() {
 void Scheduler::plan_step() {
   shares_.clear();
   if (drafter_) make_guesses();
-  spare_rows_ = plan_.limits.rows - std::ssize(running_);
+  const int64_t running = std::ssize(running_);
+  const bool answering =
+      std::ranges::any_of(running_, [](const Sequence* s) { return s->is_answering() && s->wants_rows(); });
+  const int64_t rows = answering ? rows_beside_answers(device_->preferred_step_rows(), running) : INT64_MAX;
+  spare_rows_ = std::min(rows, plan_.limits.rows) - running;
+  spare_draws_ = plan_.limits.draws - running;
   const int64_t all_spare = spare_rows_;
   const int64_t preemptions = counts_.preemptions;
   for (size_t i = 0; i < running_.size();) {
@@ -57,10 +72,13 @@ void Scheduler::plan_step() {
 
 bool Scheduler::add_share(Sequence& s) {
   const int64_t fed = s.lease.fed;
-  int64_t rows = std::min({s.unfed(), 1 + spare_rows_, cache_.next_stop(s.lease) - fed});
-  s.guesses.resize(rows < s.unfed() ? 0 : std::min<int64_t>(std::ssize(s.guesses), 1 + spare_rows_ - rows));
+  const int64_t most_scored = s.scored < s.prompt_size ? 1 + spare_draws_ : INT64_MAX;
+  int64_t rows = std::min({s.unfed(), 1 + spare_rows_, most_scored, cache_.next_stop(s.lease) - fed});
+  s.guesses.resize(rows < s.unfed() ? 0
+                                    : std::min<int64_t>({std::ssize(s.guesses), 1 + spare_rows_ - rows, spare_draws_}));
   if (!s.guesses.empty() && !cache_.reserve(s.lease, fed + rows + std::ssize(s.guesses), true)) s.guesses.clear();
   if (s.guesses.empty() && !cache_.reserve(s.lease, fed + rows, false)) return false;
+  spare_draws_ -= s.scored < s.prompt_size ? rows - 1 : std::ssize(s.guesses);
   rows += std::ssize(s.guesses);
   spare_rows_ -= rows - 1;
   shares_.push_back({&s, rows});
@@ -68,17 +86,20 @@ bool Scheduler::add_share(Sequence& s) {
 }
 
 bool Scheduler::admit_next() {
-  if (waiting_.empty() || spare_rows_ == 0 || std::ssize(running_) == plan_.limits.sequences) return false;
+  if (waiting_.empty() || std::ssize(running_) == plan_.limits.sequences) return false;
+  if (spare_rows_ == 0 || spare_draws_ == 0) return false;
   Sequence& s = *waiting_.front();
   if (s.unseen > 0) return false;
-  const PrefixCache::Match match = cache_.find(s.tokens);
+  // Rows whose logits are wanted must be fed.
+  const PrefixCache::Match match = cache_.find(s.text, (s.scored < s.prompt_size ? s.scored : s.size()) - 1);
   // Without a page for each answer to grow into, the newcomer would soon be preempted.
   const int64_t growing = std::ranges::count_if(
       running_, [](const Sequence* other) { return std::ssize(other->lease.pages) < pages_for(other->end - 1); });
   if (!cache_.has_room(match, s.size(), plan_.limits.rows, growing) || would_gain_by_waiting(s, match.length)) {
     return false;
   }
-  s.lease = cache_.open(match, s.size(), s.request.stable_tokens != 0);
+  const int64_t stable = s.request.stable_tokens.value_or(s.prompt_size - kUnstableTail);
+  s.lease = cache_.open(match, s.size(), std::clamp<int64_t>(stable, 0, s.prompt_size));
   if (!s.cached_tokens) {
     s.cached_tokens = match.length;
     counts_.prompt_tokens += s.prompt_size;
@@ -87,6 +108,7 @@ bool Scheduler::admit_next() {
   waiting_.pop_front();
   running_.push_back(&s);
   --spare_rows_;
+  --spare_draws_;
   const bool added = add_share(s);
   invariant(added, "a request that is admitted has room for its first step");
   return true;
@@ -94,12 +116,14 @@ bool Scheduler::admit_next() {
 
 // Whether an earlier request is about to compute more of the same prefix than the cache has now.
 bool Scheduler::would_gain_by_waiting(const Sequence& s, int64_t cached) const {
-  const std::span<const int32_t> reusable = std::span(s.tokens).first(s.size() - 1);
-  return std::ranges::any_of(running_, [&](const Sequence* other) {
-    if (other->lease.fed >= other->prompt_size) return false;
-    const int64_t shared = std::ranges::mismatch(reusable, other->tokens).in1 - reusable.begin();
-    return shared / kPageTokens * kPageTokens > std::max(cached, other->lease.fed);
-  });
+  const std::span<const RowKey> reusable = s.text.keys().first(s.size() - 1);
+  return s.scored == s.prompt_size && std::ranges::any_of(running_, [&](const Sequence* other) {
+           if (other->lease.fed >= other->prompt_size || other->text.scope() != s.text.scope()) return false;
+           const int64_t shared = std::ranges::mismatch(reusable, other->text.keys()).in1 - reusable.begin();
+           const int64_t stop = cache_.next_stop(other->lease);
+           const int64_t useful = shared >= kPageTokens && stop <= shared ? stop : whole_pages(shared);
+           return useful > std::max(cached, other->lease.fed);
+         });
 }
 
 // Its pages stay cached for as long as they can, so it may have little to compute again.
@@ -108,7 +132,7 @@ void Scheduler::preempt_newest() {
   Sequence& s = *running_.back();
   running_.pop_back();
   s.guesses.clear();
-  cache_.close(s.lease, s.tokens);
+  cache_.close(s.lease, s.text);
   waiting_.push_front(&s);
   ++counts_.preemptions;
 }

@@ -20,8 +20,8 @@ constexpr int64_t kMaxTopLogprobs = 20;
 struct EmbeddingSpan {
   int64_t first = 0;          // in the prompt
   std::vector<float> values;  // [rows, Network::hidden], as the first block takes them
-  /// Each row's position, counted from where the span starts; empty for 0, 1, 2... What follows the span goes on after
-  /// the largest, so from here on a row's position may differ from its place in the cache.
+  /// Each row's rotary position, counted from where the span starts and less than its rows; empty for 0, 1, 2... What
+  /// follows goes on after the largest, so from here on a row's position may differ from its slot in the cache.
   std::vector<int32_t> positions;
 };
 

@@ -31,37 +31,48 @@ class Scheduler {
   [[nodiscard]] bool busy() const { return !sequences_.empty(); }
   std::span<const Drawn> step();
   [[nodiscard]] EngineStats stats() const;
-  [[nodiscard]] int64_t cached_tokens(std::span<const int32_t> prompt) const { return cache_.find(prompt).length; }
+  [[nodiscard]] int64_t cached_tokens(const Transcript& text) const;
   void score(std::span<const int32_t> tokens, int64_t chunk, const Engine::LogitSink& sink);
 
  private:
   struct Sequence {
     RequestId id = 0;
     LogitRules rules;
-    Request request;              // its prompt has moved to `tokens`
-    std::vector<int32_t> tokens;  // the prompt, then the draws that the host has seen
+    Transcript text;  // the prompt, then the draws that the host has seen
+    Request request;  // its prompt has moved to `text`
     int64_t prompt_size = 0;
-    int64_t end = 0;                       // the size of `tokens` at which the request finishes
+    int64_t end = 0;                       // the size of `text` at which the request finishes
+    int64_t scored = 0;                    // the prompt's tokens from here on still need their logprobs
     std::optional<int64_t> cached_tokens;  // from when it first ran
-    Lease lease;                           // `fed` is at most one beyond `tokens`
+    Lease lease;                           // `fed` is at most one beyond `text`
     int unseen = 0;                        // queued steps that draw for it
     int32_t last_draw = 0;                 // the id that stands for the draw still on the device
     std::vector<int32_t> guesses;          // in the step being planned or awaited
     std::vector<int32_t> checked;          // the rows of that step: unfed tokens, then guesses
     Backoff backoff;
+    int64_t dead_end = -1;     // a place in `text` for which the awaited step's mask allows no token
+    bool is_isolated = false;  // see `retry_alone`
 
-    [[nodiscard]] int64_t size() const { return std::ssize(tokens); }
+    [[nodiscard]] int64_t size() const { return text.size(); }
     /// The last token of a request is drawn but never fed.
     [[nodiscard]] bool wants_rows() const { return lease.fed < end - 1; }
+    [[nodiscard]] bool is_answering() const { return size() + unseen > prompt_size && scored == prompt_size; }
     [[nodiscard]] int64_t unfed() const { return std::max<int64_t>(size() - lease.fed, 1); }
   };
   struct Share {
     Sequence* sequence;
     int64_t rows;
   };
-  struct AwaitedDraw {
+  /// One sequence's draws in a step. The sequences' draws follow one another in the order of their segments.
+  struct Awaited {
     RequestId request;
-    int64_t row;  // its first among the step's draws
+    int64_t place;  // in its text, of the first token drawn
+    int64_t rows;
+  };
+  struct QueuedStep {
+    std::vector<Awaited> awaited;
+    int64_t rows = 0;          // of all those
+    bool draws_later = false;  // they wait until the host has seen every earlier step
   };
 
   // Planning a step, in planning.cpp.
@@ -75,13 +86,21 @@ class Scheduler {
   void preempt_newest();
 
   bool queue_step();
-  void add_segment(Sequence& s, int64_t rows, std::vector<AwaitedDraw>& awaited);
+  void queue_transfers();
+  void add_segment(Sequence& s, int64_t rows, QueuedStep& step);
+  void describe_draws(const QueuedStep& step);
+  void describe_draws(Sequence& s, const Awaited& awaited);
+  void queue_late_draws();
+
+  // What becomes of the draws, in collecting.cpp.
   void collect_step();
-  void collect(Sequence& s, const StepResult& result, int64_t row);
+  void collect(Sequence& s, const Awaited& awaited, const StepResult& result, int64_t row);
+  [[nodiscard]] Drawn read_draw(const Sequence& s, int64_t place, const StepResult& result, int64_t row) const;
+  void retry_alone(Sequence& s, int64_t place);
   void reset();
 
   Device* device_;
-  int64_t vocab_;
+  const Network* network_;
   NetworkPlan plan_;
   int64_t draft_tokens_;
   KvPool pool_;
@@ -91,15 +110,16 @@ class Scheduler {
 
   RequestId last_id_ = 0;
   std::map<RequestId, Sequence> sequences_;
-  // Both in the order of arrival, and all that run arrived before all that wait.
+  // Both in the order of arrival, and all that run arrived before all that wait, but for those that were retried.
   std::vector<Sequence*> running_;
   std::deque<Sequence*> waiting_;
-  std::deque<std::vector<AwaitedDraw>> queued_;  // for each step that the host has not yet collected
+  std::deque<QueuedStep> queued_;  // that the host has not yet collected
   EngineStats counts_;
 
   // Of one step; kept for their memory.
   std::vector<Share> shares_;
-  int64_t spare_rows_ = 0;  // beyond one for each sequence that runs
+  int64_t spare_rows_ = 0;   // beyond one for each sequence that runs
+  int64_t spare_draws_ = 0;  // likewise
   std::vector<Segment> segments_;
   Draws draws_;
   std::vector<Drawn> drawn_;

@@ -18,6 +18,9 @@ namespace bitmill {
 struct Step {
   Tensor ids;      // i32 [1, M]
   Tensor earlier;  // see `Embed`
+  // Only if some rows come as vectors. Those are the first rows of `inputs`; the last M are room for the embedded ids.
+  Tensor inputs;      // f32 [any, hidden]
+  Tensor input_rows;  // i32 [1, M]: the row of `inputs` that each row of the step starts from
   Batch batch;
   Batch window_batch;  // the same, with the pages of the caches that have a window
   Tensor logit_rows;   // i32 [1, L]: the rows that need logits, in order; L may be 0

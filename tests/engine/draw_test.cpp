@@ -27,6 +27,25 @@ TEST_F(EngineTest, LogprobsAreThoseOfTheRawLogits) {
   }
 }
 
+TEST_F(EngineTest, APromptsLogprobsComeFirstEvenIfItIsCached) {
+  const Tokens prompt = prompt_of(40, 1);
+  Engine engine = make_engine();
+  const Answer plain = generate(engine, {.prompt = prompt, .max_tokens = 2, .penalties = {.repetition = 2}});
+  const Answer answer = generate(
+      engine,
+      {.prompt = prompt, .max_tokens = 2, .logprobs = 1, .prompt_logprobs = true, .penalties = {.repetition = 2}});
+  EXPECT_EQ(answer.tokens, plain.tokens);
+  ASSERT_EQ(answer.prompt, Tokens(prompt.begin() + 1, prompt.end()));
+  const Tokens text = joined(prompt, answer.tokens);
+  for (int64_t i = 1; i < std::ssize(text); ++i) {
+    const std::vector<float> logits = last_logits({text.begin(), text.begin() + i});
+    double mass = 0;
+    for (const float logit : logits) mass += std::exp(logit);
+    EXPECT_NEAR(answer.logprobs[2 * i - 2].logprob, logits[text[i]] - std::log(mass), 1e-5) << i;
+    EXPECT_EQ(logits[answer.logprobs[2 * i - 1].token], std::ranges::max(logits)) << i;
+  }
+}
+
 TEST_F(EngineTest, BiasAndPenaltiesFollowTheirFormulas) {
   const Tokens prompt = prompt_of(30, 2);
   const Tokens plain = recomputed(prompt, 16);

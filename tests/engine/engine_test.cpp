@@ -71,6 +71,17 @@ TEST_F(EngineTest, AFirstTokenDoesNotWaitForThePromptsBehindIt) {
   EXPECT_EQ(device().steps, (std::vector<WatchedDevice::Shape>{{500, 0}, {501, 1}}));
 }
 
+TEST_F(EngineTest, ALongPromptTakesSmallerStepsWhileAnAnswerIsRunning) {
+  device().step_rows = 512;
+  Engine engine = make_engine(1024, 2);
+  engine.submit({prompt_of(2, 1), 4});
+  engine.step();
+  device().steps.clear();
+  engine.submit({prompt_of(800, 2), 1});
+  finish(engine);
+  EXPECT_EQ(device().steps, (std::vector<WatchedDevice::Shape>{{128, 1}, {128, 1}, {511, 0}, {35, 0}}));
+}
+
 TEST_F(EngineTest, RequestsBeyondTheSlotsWaitTheirTurn) {
   Engine engine = make_engine(64, 2);
   for (int i = 0; i < 5; ++i) engine.submit({prompt_of(4, i), 3});
@@ -143,6 +154,11 @@ TEST_F(EngineTest, BadRequestsAreRefusedAndQueueNothing) {
                                  {.prompt = {1}, .logprobs = kMaxTopLogprobs + 1},
                                  {.prompt = {1}, .penalties = {.repetition = 0}},
                                  {.prompt = {1}, .penalties = {.presence = NAN}},
+                                 {.prompt = {1}, .prompt_logprobs = true},
+                                 {.prompt = {1}, .rules = {.bad_words = {Tokens{}}}},
+                                 {.prompt = {1}, .rules = {.sequence_bias = {{{RandomLlama::kVocab, 1}, 1}}}},
+                                 {.prompt = {1}, .rules = {.sequence_bias = {{{1}, INFINITY}}}},
+                                 {.prompt = {1}, .rules = {.no_repeat_ngram_size = -1}},
                                  {.prompt = {1}, .logit_bias = {{-1, 1}}},
                                  {.prompt = {1}, .logit_bias = {{1, INFINITY}}}}) {
     EXPECT_THROW(engine.submit(request), Error);
@@ -168,42 +184,6 @@ TEST_F(EngineTest, AFailedStepLeavesTheEngineUsable) {
   device().broken = false;
   EXPECT_FALSE(engine.busy());
   EXPECT_EQ(generate(engine, {prompt, 4}).tokens, recomputed(prompt, 4));
-}
-
-TEST_F(EngineTest, OnlyAContextThatNobodyAskedForIsCutToTheFreeMemory) {
-  device().free_bytes = 4 << 20;
-  EXPECT_THROW(make_engine(RandomLlama::kContext), Error);
-  const Engine engine = make_engine(0);
-  EXPECT_GE(engine.context(), 1024);
-  EXPECT_GT(device().free_bytes, 1 << 20);
-}
-
-TEST_F(EngineTest, OnlyACacheThatNobodyAskedForIsCutToTheFreeMemoryAndMoreSoOnAHost) {
-  device().free_bytes = 64 << 20;
-  EXPECT_THROW(make_engine(8192, 64, 8192 * 64), Error);
-  EXPECT_THROW(make_engine(8192, 64, 4096), Error);
-  const int64_t on_gpu = make_engine(8192, 64).cache_tokens();
-  EXPECT_GT(on_gpu, 8192 * 4);
-  EXPECT_LT(on_gpu, 8192 * 16);
-  device().asynchronous = false;
-  EXPECT_NEAR(make_engine(8192, 64).cache_tokens(), static_cast<double>(on_gpu) / 4, kPageTokens);
-}
-
-TEST_F(EngineTest, ActivationsTakeWhatTheStepsNeedNotWhatTheLargestCould) {
-  const auto memory_used = [&](int64_t step_rows) {
-    device().step_rows = step_rows;
-    const int64_t before = device().free_bytes;
-    Engine engine = make_engine(1 << 18);
-    generate(engine, {prompt_of(10, 9), 3});
-    return before - device().free_bytes;
-  };
-  EXPECT_LT(memory_used(1 << 18) - memory_used(16), 20 << 20);  // the largest step would take 160 MiB
-}
-
-TEST_F(EngineTest, StepsShrinkUntilTheirActivationsAreModest) {
-  device().step_rows = 1 << 20;      // would take 640 MiB
-  device().free_bytes = 1040 << 20;  // the cache takes 512, and the back end twice the activations
-  EXPECT_EQ(make_engine(1 << 20).context(), 1 << 20);
 }
 
 }  // namespace

@@ -64,7 +64,20 @@ TEST_P(EveryKind, TheNextTurnReusesTheAnswerAndAnEditedOneMostOfThePrompt) {
   const Tokens prompt = prompt_of(110, 2);
   const Tokens text = joined(prompt, generate(engine, {prompt, 30}).tokens);
   EXPECT_EQ(reused(engine, branch_of(text, 140, 10)), 139);
-  EXPECT_EQ(reused(engine, branch_of(text, 107, 10)), 96);
+  EXPECT_EQ(reused(engine, branch_of(text, 107, 10)), GetParam().recurrent ? 102 : 96);
+}
+
+TEST_P(EveryKind, ScopesShareNothingWhetherRequestsComeTogetherOrInTurn) {
+  for (const int64_t length : {20, 100}) {
+    Engine engine = make_engine(256, 4);
+    const auto submit = [&](const char* scope) {
+      engine.submit({.prompt = prompt_of(length, 1), .cache_scope = scope});
+    };
+    for (const char* scope : {"a", "ab"}) submit(scope);
+    Answers answers = finish(engine);
+    for (const char* scope : {"", "b", "a"}) submit(scope);
+    for (const auto& [id, answer] : finish(engine, answers)) EXPECT_EQ(answer.cached > 0, id == 5) << id;
+  }
 }
 
 TEST_P(EveryKind, ScoringInChunksEqualsScoringAtOnce) {
@@ -81,6 +94,28 @@ TEST_P(EveryKind, ScoringInChunksEqualsScoringAtOnce) {
 class RecurrentTest : public EngineTest {
  protected:
   RecurrentTest() : EngineTest(kRecurrent) {}
+
+  /// Eight conversations take turns on four slots. As in a real template, the history has neither the end of the last
+  /// prompt nor the answer as it was drawn. All that came before must be reused, and give the right answer.
+  void expect_conversations_to_be_kept(int64_t first_length) {
+    Engine engine = make_engine(512, 4, 4096);
+    std::vector<Tokens> histories(8);
+    uint32_t seed = 0;
+    for (int turn = 0; turn < 4; ++turn) {
+      std::map<RequestId, std::pair<Tokens, int64_t>> expected;  // the prompt, and what is cached of it
+      for (Tokens& history : histories) {
+        const int64_t kept = std::ssize(history);
+        history = joined(history, prompt_of(turn == 0 ? first_length + seed % 8 : 9, seed));
+        const Tokens prompt = joined(history, {1, 2, 3, 4});
+        expected[engine.submit({.prompt = prompt, .max_tokens = 3, .stable_tokens = history.size()})] = {prompt, kept};
+        ++seed;
+      }
+      for (const auto& [id, answer] : finish(engine)) {
+        EXPECT_EQ(answer.cached, expected[id].second) << "request " << id;
+        EXPECT_TRUE(turn != 3 || answer.tokens == recomputed(expected[id].first, 3)) << "request " << id;
+      }
+    }
+  }
 };
 
 TEST_F(RecurrentTest, AStateIsKeptWhereTwoPromptsPartForTheThird) {
@@ -89,6 +124,25 @@ TEST_F(RecurrentTest, AStateIsKeptWhereTwoPromptsPartForTheThird) {
   generate(engine, {first, 1});
   EXPECT_EQ(reused(engine, branch_of(first, 100, 50)), 0);
   EXPECT_EQ(reused(engine, branch_of(first, 101, 50)), 96);
+}
+
+TEST_F(RecurrentTest, MoreConversationsThanSlotsKeepTheirHistories) {
+  device().asynchronous = false;
+  expect_conversations_to_be_kept(26);
+}
+
+TEST_F(RecurrentTest, StatesThatTheDeviceHasNoRoomForAreKeptOnTheHost) {
+  model_.network().states.push_back(1 << 16);
+  device().free_bytes = 14 << 20;  // 13 states of a quarter of a MiB, where the conversations use 24
+  expect_conversations_to_be_kept(150);
+}
+
+TEST_F(RecurrentTest, AStateWithinAPageServesAnyNumberOfLaterPrompts) {
+  Engine engine = make_engine(256, 2);
+  const Tokens first = prompt_of(100, 1);
+  generate(engine, {.prompt = first, .stable_tokens = 60});
+  for (const int64_t shared : {60, 70, 61, 99}) EXPECT_GE(reused(engine, branch_of(first, shared, 5)), 60);
+  EXPECT_EQ(engine.cached_tokens(branch_of(first, 59, 5)), 0);
 }
 
 TEST_F(RecurrentTest, StatesCountAgainstTheFreeMemory) {

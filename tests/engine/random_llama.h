@@ -8,6 +8,7 @@
 #include <filesystem>
 #include <fstream>
 #include <random>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -51,6 +52,9 @@ class RandomLlama {
   RandomLlama& operator=(const RandomLlama&) = delete;
 
   [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
+  [[nodiscard]] std::span<const float> embedding(int token) const {
+    return std::span(values_).subspan(token * size_t{kHidden}, kHidden);
+  }
 
  private:
   void add(const std::string& name, const std::vector<int>& shape) {

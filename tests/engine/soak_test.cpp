@@ -34,6 +34,12 @@ class Traffic {
     if (!one_in(3)) request.logprobs = below(4);
     if (one_in(6)) request.penalties = {1.1F, 0.05F, 0.2F};
     if (one_in(3)) request.logit_bias = {{1, 9}, {2, 8}};  // makes the text repeat itself, for n-grams
+    if (one_in(8))
+      request.rules = {.min_tokens = below(9), .bad_words = {{1, 1, 2}}, .no_repeat_ngram_size = below(2) * 4};
+    if (one_in(8)) request.constraint = std::make_shared<HashedConstraint>();
+    if (one_in(10)) request.prompt_logprobs = request.logprobs.has_value();
+    if (one_in(10)) request.cache_scope = "other";
+    if (one_in(3)) request.stable_tokens = below(std::ssize(request.prompt) + 1);
     return request;
   }
 
@@ -99,7 +105,8 @@ EngineStats soak(const Architecture& architecture, Guesses guesses, int64_t slot
   EXPECT_EQ(engine.stats().pages_in_use, 0);
 
   device.state().step_rows = kContext;
-  for (const auto& [id, request] : requests) {
+  for (auto& [id, request] : requests) {
+    if (request.constraint) request.constraint = std::make_shared<HashedConstraint>();
     Engine alone = model.engine({.context = kContext, .deterministic = true});
     Answer expected = generate(alone, request);
     const Answer& answer = answers[id];

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <numeric>
 #include <random>
 
 #include "engine/engine.h"
@@ -33,6 +34,7 @@ inline Tokens branch_of(const Tokens& tokens, int64_t shared, int64_t added) {
 
 struct Answer {
   Tokens tokens;
+  Tokens prompt;                       // with `prompt_logprobs`
   std::vector<TokenLogprob> logprobs;  // of each token, followed by its top ones
   Finish finish = Finish::not_yet;
   int64_t cached = 0;
@@ -43,11 +45,12 @@ inline void step(Engine& engine, Answers& answers) {
   for (const Drawn& drawn : engine.step()) {
     Answer& answer = answers[drawn.request];
     invariant(answer.finish == Finish::not_yet, "no token follows the last");
-    answer.tokens.push_back(drawn.token);
-    answer.logprobs.push_back({drawn.token, drawn.logprob});
-    answer.logprobs.insert(answer.logprobs.end(), drawn.top.begin(), drawn.top.end());
     answer.finish = drawn.finish;
     answer.cached = drawn.cached_tokens;
+    if (drawn.failed()) continue;
+    (drawn.of_prompt ? answer.prompt : answer.tokens).push_back(drawn.token);
+    answer.logprobs.push_back({drawn.token, drawn.logprob});
+    answer.logprobs.insert(answer.logprobs.end(), drawn.top.begin(), drawn.top.end());
   }
 }
 
@@ -60,6 +63,28 @@ inline Answer generate(Engine& engine, const Request& request) {
   const RequestId id = engine.submit(request);
   return finish(engine)[id];
 }
+
+/// Allows a token if a hash of the whole answer so far says so, and fails on any call that the interface forbids.
+class HashedConstraint final : public TokenConstraint {
+ public:
+  static bool allows(const Tokens& answer, int32_t token) {
+    return (std::accumulate(answer.begin(), answer.end(), int64_t{token}) + std::ssize(answer)) % 3 != 0;
+  }
+
+  void fill_mask(std::span<uint32_t> mask) override {
+    for (int32_t token = 0; token < RandomLlama::kVocab; ++token) {
+      if (!allows(answer_, token)) mask[token / 32] ^= 1U << token % 32;
+    }
+  }
+  void accept(int32_t token) override {
+    invariant(allows(answer_, token), "only allowed tokens are accepted");
+    answer_.push_back(token);
+  }
+  void roll_back(int64_t count) override { answer_.resize(answer_.size() - count); }
+
+ private:
+  Tokens answer_;
+};
 
 struct Architecture {
   const char* name = "dense";
@@ -89,6 +114,13 @@ class TestModel {
   }
 
   [[nodiscard]] const Network& network() const { return network_; }
+  [[nodiscard]] Network& network() { return network_; }
+  /// The tokens' own embeddings, to stand from `first` on.
+  [[nodiscard]] EmbeddingSpan embeddings(int64_t first, const Tokens& tokens) const {
+    EmbeddingSpan span{first};
+    for (const int32_t token : tokens) std::ranges::copy(files_.embedding(token), std::back_inserter(span.values));
+    return span;
+  }
   [[nodiscard]] Engine engine(const EngineOptions& options) const { return {*device_, network_, options}; }
 
  private:

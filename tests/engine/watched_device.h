@@ -22,6 +22,8 @@ class WatchedDevice final : public Device {
     bool asynchronous = true;
     bool broken = false;  // programs throw
     int64_t free_bytes = int64_t{1} << 32;
+    bool integrated = false;  // its memory is the host's, even if it is asynchronous
+    int64_t largest_buffer = INT64_MAX;
     int64_t step_rows = kStepRows;
     /// A letter for each call: Allocate, Compile, Upload, Run, start a copy Back, Wait for one, Synchronize, Download.
     std::string log;
@@ -32,13 +34,16 @@ class WatchedDevice final : public Device {
 
   [[nodiscard]] std::string name() const override { return "watched"; }
   [[nodiscard]] std::string description() const override { return name(); }
-  [[nodiscard]] MemoryInfo memory() const override { return {state_.free_bytes, state_.free_bytes}; }
+  [[nodiscard]] MemoryInfo memory() const override {
+    return {state_.free_bytes, state_.free_bytes, state_.integrated || !state_.asynchronous, state_.largest_buffer};
+  }
   [[nodiscard]] int64_t preferred_step_rows() const override { return state_.step_rows; }
   [[nodiscard]] bool is_asynchronous() const override { return state_.asynchronous; }
   [[nodiscard]] int64_t kv_page_bytes(const KvLayout& layout) const override { return inner_->kv_page_bytes(layout); }
   [[nodiscard]] bool can_access(const void* address) const override { return inner_->can_access(address); }
 
   Buffer allocate(int64_t bytes) override {
+    if (bytes > state_.largest_buffer) fail(ErrorKind::out_of_memory, "the buffer is too long");
     state_.log += 'A';
     state_.free_bytes -= bytes;
     Buffer inner = inner_->allocate(bytes);
@@ -76,7 +81,9 @@ class WatchedDevice final : public Device {
   }
 
  private:
+  /// No rows for a step's draws alone.
   static Shape shape_of(std::span<const Op> ops) {
+    if (!std::holds_alternative<Embed>(ops[0])) return {};
     const auto found = std::ranges::find_if(ops, [](const Op& op) { return std::holds_alternative<Attention>(op); });
     return {std::get<Embed>(ops[0]).y.rows, found == ops.end() ? 0 : std::get<Attention>(*found).batch.single_rows};
   }

@@ -1,14 +1,13 @@
 // Every op runs to its end in the calling thread.
 #include "backends/ref/ref_device.h"
 
-#include <unistd.h>
-
 #include <cstring>
 #include <new>
 
 #include "backends/ref/ref_ops.h"
 #include "backends/ref/ref_weights.h"
 #include "base/error.h"
+#include "base/resources.h"
 #include "ops/host_readback.h"
 
 namespace bitmill {
@@ -35,14 +34,14 @@ class RefDevice final : public Device {
   [[nodiscard]] int64_t kv_page_bytes(const KvLayout& layout) const override { return ref::kv_page_bytes(layout); }
   [[nodiscard]] bool can_access(const void* address) const override { return address != nullptr; }
 
-  /// The system gives back cached files on demand, so all of its memory counts as free.
   [[nodiscard]] MemoryInfo memory() const override {
-    const int64_t total = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-    return {.free = total, .total = total, .is_hosts = true};
+    const HostMemory host = host_memory();
+    return {.free = host.available, .total = host.total, .is_hosts = true};
   }
 
   Buffer allocate(int64_t bytes) override {
-    void* data = bytes <= memory().total ? operator new(bytes, kAlignment, std::nothrow) : nullptr;
+    static const int64_t total = host_memory().total;
+    void* data = bytes <= total ? operator new(bytes, kAlignment, std::nothrow) : nullptr;
     if (data == nullptr) fail(ErrorKind::out_of_memory, "ref: cannot allocate {} bytes", bytes);
     return {static_cast<std::byte*>(data), [](std::byte* p) { operator delete(p, kAlignment); }};
   }

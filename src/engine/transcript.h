@@ -1,0 +1,51 @@
+// A sequence's rows: the prompt's tokens and embeddings, and then the answer.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "engine/request.h"
+
+namespace bitmill {
+
+/// What the prefix cache knows a row by: its token, or for an embedding 62 bits of a SHA-256 of its content and its
+/// position, above every token.
+using RowKey = int64_t;
+
+/// Rows are counted by their place in the cache.
+class Transcript {
+ public:
+  /// The spans have been checked.
+  Transcript(std::vector<int32_t> prompt, std::string_view scope, std::vector<EmbeddingSpan> spans = {},
+             int64_t hidden = 1);
+
+  [[nodiscard]] int64_t size() const { return std::ssize(tokens_); }
+  [[nodiscard]] std::span<const int32_t> tokens() const { return tokens_; }
+  [[nodiscard]] std::span<const RowKey> keys() const { return keys_; }
+  [[nodiscard]] const std::string& scope() const { return scope_; }
+  /// Empty for a token. Here and below, the row may lie beyond the end.
+  [[nodiscard]] std::span<const float> embedding(int64_t row) const;
+  [[nodiscard]] int32_t position(int64_t row) const;
+
+  void push(int32_t token);
+  /// Moves it to a scope that no other request can name.
+  void isolate(RequestId id) { scope_ = "request " + std::to_string(id); }
+
+ private:
+  struct Row {
+    int32_t position = 0;
+    int32_t span = -1;
+  };
+
+  std::vector<int32_t> tokens_;
+  std::vector<RowKey> keys_;
+  std::string scope_;
+  std::vector<EmbeddingSpan> spans_;
+  int64_t hidden_;
+  std::vector<Row> rows_;      // up to the end of the last span
+  int32_t next_position_ = 0;  // after those
+};
+
+}  // namespace bitmill
