@@ -1,5 +1,6 @@
 // Turns the draws of a step into the tokens of requests.
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <utility>
 
@@ -26,25 +27,35 @@ void Scheduler::collect(Sequence& s, const Awaited& awaited, const StepResult& r
   int64_t accepted = 0;
   for (int64_t place = awaited.place; place < awaited.place + awaited.rows; ++place, ++row) {
     if (!result.is_finite(row) && !s.is_isolated) return retry_alone(s, place);
-    const Drawn& drawn = drawn_.emplace_back(read_draw(s, place, result, row));
+    Drawn& drawn = drawn_.emplace_back(read_draw(s, place, result, row));
     if (drawn.failed()) return cancel(s.id);
     if (drawn.of_prompt) continue;
+    const bool is_right = accepted < guesses && policy_.is_right(s.guesses[accepted], drawn.token);
+    if (is_right) drawn.token = s.guesses[accepted];  // it is that already, unless the policy pretends
+    if (guesses == 0 && policy_.measures_idle(std::ssize(running_))) measure_guess(s, drawn.token);
     s.text.push(drawn.token);
     ++counts_.generated_tokens;
     if (drawn.finish != Finish::not_yet) break;
     s.rules.push(drawn.token);
-    if (accepted == guesses || drawn.token != s.guesses[accepted]) break;
+    if (!is_right) break;
     ++accepted;
   }
   if (guesses > 0) {
     counts_.drafted_tokens += guesses;
     counts_.accepted_tokens += accepted;
-    s.backoff.record(s.size(), guesses, accepted);
+    DraftPolicy::update(s.record, s.size(), guesses, accepted);
     s.guesses.clear();
     cache_.advance(s.lease, s.size() - 1, accepted == guesses);
   }
   if (drawn_.back().finish != Finish::not_yet) return cancel(s.id);
   cache_.publish(s.lease, s.text);
+}
+
+void Scheduler::measure_guess(Sequence& s, int32_t drawn) {
+  std::vector<int32_t> guess;
+  drafter_->guess(std::array{Guess{s.text.tokens(), {}, 1, &guess}}, draws_.candidates);
+  if (policy_.pretends()) guess.resize(1);
+  if (!guess.empty()) DraftPolicy::update(s.record, s.size(), 1, policy_.is_right(guess[0], drawn) ? 1 : 0);
 }
 
 Drawn Scheduler::read_draw(const Sequence& s, int64_t place, const StepResult& result, int64_t row) const {

@@ -10,7 +10,6 @@ namespace {
 constexpr int64_t kShortestNgram = 2;
 constexpr int64_t kSureNgram = 4;      // a shorter one earns only as many guesses as it has tokens
 constexpr int64_t kLongestNgram = 12;  // ends the search
-constexpr int kMostMisses = 5;         // the pause doubles up to 2^this tokens
 
 class NgramDrafter final : public Drafter {
  public:
@@ -88,12 +87,6 @@ std::unique_ptr<Drafter> make_ngram_drafter() { return std::make_unique<NgramDra
 std::unique_ptr<Drafter> make_model_drafter(Device& device, const Network& network, const NetworkPlan& plan,
                                             KvType kv_type) {
   return std::make_unique<ModelDrafter>(device, network, plan, kv_type);
-}
-
-void Backoff::record(int64_t length, int64_t guessed, int64_t accepted) {
-  allowance_ = std::min(accepted == guessed ? 2 * allowance_ : std::max(accepted + 1, guessed / 2), kMaxDraftTokens);
-  misses_ = accepted > 0 ? 0 : std::min(misses_ + 1, kMostMisses);
-  resumes_at_ = length + (int64_t{1} << misses_) - 2;
 }
 
 }  // namespace bitmill

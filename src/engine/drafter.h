@@ -32,17 +32,4 @@ std::unique_ptr<Drafter> make_ngram_drafter();
 std::unique_ptr<Drafter> make_model_drafter(Device& device, const Network& network, const NetworkPlan& plan,
                                             KvType kv_type);
 
-/// How far to guess for one request: further while guesses are right, and not at all for a while after wrong ones.
-class Backoff {
- public:
-  /// For a text of this length.
-  [[nodiscard]] int64_t allowance(int64_t length) const { return length >= resumes_at_ ? allowance_ : 0; }
-  void record(int64_t length, int64_t guessed, int64_t accepted);
-
- private:
-  int64_t allowance_ = kMaxDraftTokens;
-  int64_t resumes_at_ = 0;
-  int misses_ = 0;  // in a row
-};
-
 }  // namespace bitmill

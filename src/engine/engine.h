@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string_view>
 
@@ -13,6 +14,8 @@
 namespace bitmill {
 
 constexpr int64_t kMaxDraftTokens = 15;
+/// As many guesses as pay, down to none, by how many have been right and by the batch. A draft model makes up to 4.
+constexpr int64_t kAutoDraftTokens = -1;
 
 struct EngineOptions {
   int64_t context = 0;  // of one sequence; 0 is the model's, cut to what memory allows
@@ -23,6 +26,9 @@ struct EngineOptions {
   bool deterministic = false;      // a request's tokens and logprobs depend on nothing but the request
   int64_t draft_tokens = 0;        // the most tokens that a step guesses for a request; 0 turns speculation off
   const Network* draft = nullptr;  // guesses them, on the same device; without it, n-grams of the context do
+  /// For benchmarks, since the text is then wrong: each guess counts as right with this probability, and a given number
+  /// of them is always made.
+  std::optional<double> assumed_acceptance;
 };
 
 struct EngineStats {

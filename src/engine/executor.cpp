@@ -29,6 +29,27 @@ StepShape largest_shape(const StepLimits& limits) {
           .rotary_positions = true};
 }
 
+struct Trace {
+  std::vector<Op> ops;  // they never run, so any address will do
+  int64_t scratch_bytes = 0;
+};
+
+// A step of one row more also has the gather that the largest may lack.
+Trace trace_largest_step(const Network& network, const StepLimits& limits) {
+  std::byte anywhere{};
+  const std::vector<KvCache> caches(network.caches.size());
+  const std::vector<Tensor> states(network.states.size());
+  StepShape shape = largest_shape(limits);
+  shape.rows = std::max(shape.rows, shape.logit_rows + 1);
+  Step step = StepLayout(shape, network.hidden).step(&anywhere);
+  step.caches = caches;
+  step.states = states;
+  Graph graph(network.weights, step, &anywhere);
+  const Tensor logits = network.emit(graph);
+  graph.activation(logits.rows, logits.cols);  // `Outputs::spare`
+  return {graph.take_ops(), graph.scratch_bytes()};
+}
+
 bool all_finite(std::span<const float> values) {
   uint32_t largest = 0;  // as bits, where NaN is above infinity; unlike a test of each, this loop is vectorised
   for (const float value : values) largest = std::max(largest, std::bit_cast<uint32_t>(value) & 0x7FFFFFFFU);
@@ -67,19 +88,12 @@ Executor::Executor(Device& device, const Network& network, const KvPool& pool, c
 }
 
 int64_t Executor::scratch_bytes(const Network& network, const StepLimits& limits) {
-  // These ops never run, so any address will do. A step of one row more also has the gather that this one may lack.
-  std::byte anywhere{};
-  const std::vector<KvCache> caches(network.caches.size());
-  const std::vector<Tensor> states(network.states.size());
-  StepShape shape = largest_shape(limits);
-  shape.rows = std::max(shape.rows, shape.logit_rows + 1);
-  Step step = StepLayout(shape, network.hidden).step(&anywhere);
-  step.caches = caches;
-  step.states = states;
-  Graph graph(network.weights, step, &anywhere);
-  const Tensor logits = network.emit(graph);
-  graph.activation(logits.rows, logits.cols);  // `Outputs::spare`
-  return graph.scratch_bytes();
+  return trace_largest_step(network, limits).scratch_bytes;
+}
+
+bool Executor::has_experts() const {
+  return std::ranges::any_of(trace_largest_step(*network_, limits_).ops,
+                             [](const Op& op) { return std::holds_alternative<Route>(op); });
 }
 
 void Executor::warm_up(int64_t candidates, bool window_table) {

@@ -32,6 +32,8 @@ class Executor {
   /// The activations of the largest step that draws tokens.
   static int64_t scratch_bytes(const Network& network, const StepLimits& limits);
 
+  [[nodiscard]] bool has_experts() const;
+
   /// Compiles the kernels of every size of step, and keeps the programs of the steps that only decode.
   void warm_up(int64_t candidates, bool window_table);
 

@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "base/resources.h"
 #include "base/sizes.h"
+#include "engine/draft_policy.h"
 #include "engine/prefix_cache.h"
 
 namespace bitmill {
@@ -50,7 +51,7 @@ void check(const Network& network, const EngineOptions& options) {
     fail(kInvalid, "a cache of {} tokens is not possible: it must hold one context ({}), and at most {}",
          options.cache_tokens, least, kMaxCacheTokens);
   }
-  if (options.draft_tokens < 0 || options.draft_tokens > kMaxDraftTokens) {
+  if (options.draft_tokens < kAutoDraftTokens || options.draft_tokens > kMaxDraftTokens) {
     fail(kInvalid, "cannot guess {} tokens ahead; the limit is {}", options.draft_tokens, kMaxDraftTokens);
   }
 }
@@ -73,7 +74,7 @@ int64_t largest(int64_t least, int64_t most, const Fits& fits) {
 class Sizer {
  public:
   Sizer(const Device& device, const Network& network, const EngineOptions& options, int64_t context)
-      : network_(&network), slots_(options.slots), guesses_(std::min(options.draft_tokens * slots_, kMaxDraftRows)) {
+      : network_(&network), slots_(options.slots), guesses_(most_guesses(options)) {
     // The logits of many slots must not shorten the steps of one prompt.
     for (rows_ = device.preferred_step_rows(); rows_ > kFewestFastRows; rows_ /= 2) {
       const StepLimits one_prompt{std::min(rows_, context * slots_), 1, pages_for(context), 1};

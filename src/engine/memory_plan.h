@@ -9,9 +9,6 @@
 
 namespace bitmill {
 
-/// The guesses of all requests in one step. With more rows than this, checking them is no longer nearly free.
-constexpr int64_t kMaxDraftRows = 32;
-
 struct NetworkPlan {
   int64_t context = 0;
   StepLimits limits;

@@ -29,14 +29,15 @@ constexpr int64_t kMostRowsBeforeGuesses = 8;
 bool Scheduler::may_run_ahead() const {
   return device_->is_asynchronous() && std::ranges::none_of(running_, [&](const Sequence* s) {
            if (s->unseen == 0) return false;
-           return !s->guesses.empty() || (guess_allowance(*s) > 0 && drafter_->is_promising(s->text.tokens()));
+           return !s->guesses.empty() ||
+                  (guess_allowance(*s) > 0 && (policy_.pretends() || drafter_->is_promising(s->text.tokens())));
          });
 }
 
 int64_t Scheduler::guess_allowance(const Sequence& s) const {
   const int64_t size = s.size() + s.unseen;
   if (!drafter_ || !s.is_answering() || s.unfed() > kMostRowsBeforeGuesses) return 0;
-  return std::min({draft_tokens_, kMaxDraftRows / std::ssize(running_), s.backoff.allowance(size), s.end - size - 1});
+  return std::min(policy_.depth(s.record, size, std::ssize(running_)), s.end - size - 1);
 }
 
 void Scheduler::make_guesses() {
@@ -46,6 +47,8 @@ void Scheduler::make_guesses() {
     if (most > 0) guesses.push_back({s->text.tokens(), s->request.sampling, most, &s->guesses});
   }
   if (!guesses.empty()) drafter_->guess(guesses, draws_.candidates);
+  if (!policy_.pretends()) return;
+  for (const Guess& guess : guesses) guess.tokens->resize(guess.most, guess.text.back());
 }
 
 void Scheduler::plan_step() {

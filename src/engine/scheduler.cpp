@@ -31,12 +31,12 @@ Scheduler::Scheduler(Device& device, const Network& network, const NetworkPlan& 
     : device_(&device),
       network_(&network),
       plan_(plan),
-      draft_tokens_(options.draft_tokens),
       pool_(device, network, options.kv_type, plan.pool),
       executor_(device, network, pool_, plan.limits, options.deterministic),
       // A lone sequence with no cache to spare keeps only its own past, so a host touches no more memory than that.
       cache_(plan.pool, network.window(), plan.limits.sequences == 1 && plan.pool.pages == plan.limits.pages),
-      drafter_(std::move(drafter)) {
+      drafter_(std::move(drafter)),
+      policy_(device, network, executor_.has_experts(), options) {
   draws_.candidates = network.vocab;
 }
 

@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include "engine/draft_policy.h"
 #include "engine/drafter.h"
 #include "engine/logit_rules.h"
 #include "engine/prefix_cache.h"
@@ -49,7 +50,7 @@ class Scheduler {
     int32_t last_draw = 0;                 // the id that stands for the draw still on the device
     std::vector<int32_t> guesses;          // in the step being planned or awaited
     std::vector<int32_t> checked;          // the rows of that step: unfed tokens, then guesses
-    Backoff backoff;
+    DraftPolicy::Record record;
     int64_t dead_end = -1;     // a place in `text` for which the awaited step's mask allows no token
     bool is_isolated = false;  // see `retry_alone`
 
@@ -96,17 +97,18 @@ class Scheduler {
   void collect_step();
   void collect(Sequence& s, const Awaited& awaited, const StepResult& result, int64_t row);
   [[nodiscard]] Drawn read_draw(const Sequence& s, int64_t place, const StepResult& result, int64_t row) const;
+  void measure_guess(Sequence& s, int32_t drawn);
   void retry_alone(Sequence& s, int64_t place);
   void reset();
 
   Device* device_;
   const Network* network_;
   NetworkPlan plan_;
-  int64_t draft_tokens_;
   KvPool pool_;
   Executor executor_;
   PrefixCache cache_;
   std::unique_ptr<Drafter> drafter_;
+  DraftPolicy policy_;
 
   RequestId last_id_ = 0;
   std::map<RequestId, Sequence> sequences_;

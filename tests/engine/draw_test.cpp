@@ -96,6 +96,36 @@ TEST_F(EngineTest, NgramsContinueARepetitionAndStopAtTheLimitOrAnEndToken) {
   EXPECT_EQ(generate(engine, request).tokens, (Tokens{9, 9, 9, 3}));
 }
 
+TEST_F(EngineTest, AutoGuessesNothingForATextThatCannotBeGuessedAndMostOfOneThatRepeats) {
+  for (const bool asynchronous : {false, true}) {
+    device().asynchronous = asynchronous;
+    Engine engine = model_.engine({.context = 512, .draft_tokens = kAutoDraftTokens});
+    engine.limit_vocabulary(16);  // so that n-grams come again all the time, and go on at random
+    generate(engine, {{1}, 400, {.temperature = 100}});
+    EXPECT_LE(engine.stats().drafted_tokens, 4);
+    const int64_t steps = engine.stats().steps;
+    EXPECT_EQ(generate(engine, {.prompt = {1}, .max_tokens = 100, .logit_bias = {{9, 100}}}).tokens, Tokens(100, 9));
+    EXPECT_LT(engine.stats().steps - steps, 28);
+  }
+}
+
+TEST_F(EngineTest, AutoGuessesNothingInALargeBatch) {
+  Engine engine = model_.engine({.context = 32, .slots = 40, .draft_tokens = kAutoDraftTokens});
+  for (int i = 0; i < 40; ++i) engine.submit({.prompt = {1}, .max_tokens = 12, .logit_bias = {{9, 100}}});
+  finish(engine);
+  EXPECT_EQ(engine.stats().drafted_tokens, 0);
+}
+
+TEST_F(EngineTest, AnAssumedAcceptanceGivesTheTokensAStepOfAGeometricSeries) {
+  for (const auto& [acceptance, expected] : {std::pair{0.0, 1.0}, {0.5, 1.875}, {1.0, 4.0}}) {
+    Engine engine = model_.engine({.context = 512, .draft_tokens = 3, .assumed_acceptance = acceptance});
+    generate(engine, {{1}, 401});
+    const EngineStats stats = engine.stats();
+    EXPECT_NEAR(400 / static_cast<double>(stats.steps - 1), expected, acceptance == 0.5 ? 0.2 : 0);
+    EXPECT_GE(stats.drafted_tokens, 3 * (stats.steps - 1) - 6);  // the last steps have less left to guess
+  }
+}
+
 TEST_F(EngineTest, WrongGuessesSoonBecomeRare) {
   const TestModel other(device_, kOnlyRecurrent);
   const Request request{prompt_of(5, 4), 120};

@@ -48,20 +48,20 @@ class Traffic {
   std::vector<Tokens> texts_{prompt_of(100, 0)};
 };
 
-enum class Guesses { none, ngrams, model };
+enum class Guesses { none, ngrams, model, automatic };
 
 class Soak : public testing::TestWithParam<std::tuple<Architecture, Guesses>> {};
 
 std::string soak_name(const testing::TestParamInfo<Soak::ParamType>& test) {
-  constexpr std::array kNames{"", "_ngrams", "_draft"};
+  constexpr std::array kNames{"", "_ngrams", "_draft", "_auto"};
   return std::string(std::get<0>(test.param).name) + kNames.at(static_cast<size_t>(std::get<1>(test.param)));
 }
 
-INSTANTIATE_TEST_SUITE_P(Engine, Soak,
-                         testing::Combine(testing::Values(kDense, kWindowed, kRecurrent, kWindowedRecurrent,
-                                                          kOnlyRecurrent),
-                                          testing::Values(Guesses::none, Guesses::ngrams, Guesses::model)),
-                         soak_name);
+INSTANTIATE_TEST_SUITE_P(
+    Engine, Soak,
+    testing::Combine(testing::Values(kDense, kWindowed, kRecurrent, kWindowedRecurrent, kOnlyRecurrent),
+                     testing::Values(Guesses::none, Guesses::ngrams, Guesses::model, Guesses::automatic)),
+    soak_name);
 
 /// Returns the engine's counts.
 EngineStats soak(const Architecture& architecture, Guesses guesses, int64_t slots, uint32_t seed) {
@@ -76,7 +76,9 @@ EngineStats soak(const Architecture& architecture, Guesses guesses, int64_t slot
                                 .slots = slots,
                                 .cache_tokens = slots > 1 ? kContext * 3 / 2 : 0,
                                 .deterministic = true,
-                                .draft_tokens = guesses == Guesses::none ? 0 : 4,
+                                .draft_tokens = guesses == Guesses::none        ? 0
+                                                : guesses == Guesses::automatic ? kAutoDraftTokens
+                                                                                : 4,
                                 .draft = guesses == Guesses::model ? &draft.network() : nullptr});
   Traffic traffic(seed);
   std::map<RequestId, Request> requests;
