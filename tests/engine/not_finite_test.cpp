@@ -108,6 +108,7 @@ TEST(NotFinite, InThePagesOfAnotherRequestHarmsNobodyEvenIfThatOneWasCancelled) 
     EXPECT_EQ(finish(engine)[bad].finish, cancelled ? Finish::not_yet : Finish::not_finite);
     EXPECT_EQ(engine.cached_tokens(good.prompt), cancelled ? 42 : 0);
     EXPECT_TRUE(generate(engine, good).logprobs == expected.logprobs);
+    EXPECT_EQ(engine.cached_tokens(good.prompt), cancelled ? 0 : 199);  // a second try keeps its pages to itself
   }
 }
 

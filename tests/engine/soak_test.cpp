@@ -64,17 +64,20 @@ INSTANTIATE_TEST_SUITE_P(
     soak_name);
 
 /// Returns the engine's counts.
-EngineStats soak(const Architecture& architecture, Guesses guesses, int64_t slots, uint32_t seed) {
+EngineStats soak(const Architecture& architecture, Guesses guesses, int64_t slots, uint32_t seed,
+                 bool few_states = false) {
   WatchedDevice device(make_cpu_device({.threads = 1}));
   device.state().asynchronous = seed % 4 != 0;
-  const TestModel model(device, architecture);
+  TestModel model(device, architecture);
+  if (few_states) model.network().states.push_back(1 << 14);
   Architecture similar = architecture;  // so that it is often right, but not always
   similar.window = architecture.window > 0 ? 0 : 24;
   similar.attends = true;
   const TestModel draft(device, similar);
+  if (few_states) device.state().free_bytes = 3 << 20;  // for about 10 of them, and the rest on the host
   Engine engine = model.engine({.context = kContext,
                                 .slots = slots,
-                                .cache_tokens = slots > 1 ? kContext * 3 / 2 : 0,
+                                .cache_tokens = slots > 1 ? kContext * 5 / 4 : 0,
                                 .deterministic = true,
                                 .draft_tokens = guesses == Guesses::none        ? 0
                                                 : guesses == Guesses::automatic ? kAutoDraftTokens
@@ -107,6 +110,7 @@ EngineStats soak(const Architecture& architecture, Guesses guesses, int64_t slot
   EXPECT_EQ(engine.stats().pages_in_use, 0);
 
   device.state().step_rows = kContext;
+  device.state().free_bytes = 1 << 30;
   for (auto& [id, request] : requests) {
     if (request.constraint) request.constraint = std::make_shared<HashedConstraint>();
     Engine alone = model.engine({.context = kContext, .deterministic = true});
@@ -134,6 +138,11 @@ TEST_P(Soak, ManyAtOnceGetWhatEachGetsAlone) {
   EXPECT_GT(stats.cached_tokens, 0);
   EXPECT_EQ(stats.accepted_tokens > 0, guesses != Guesses::none);
   EXPECT_EQ(stats.accepted_tokens < stats.drafted_tokens, guesses != Guesses::none);
+}
+
+TEST(SoakWithFewStates, ManyAtOnceGetWhatEachGetsAlone) {
+  EXPECT_GT(soak(kRecurrent, Guesses::none, 6, seed(), true).cached_tokens, 0);
+  EXPECT_GT(soak(kWindowedRecurrent, Guesses::ngrams, 6, seed() + 1, true).cached_tokens, 0);
 }
 
 TEST_P(Soak, OneAfterAnotherGetWhatEachGetsAlone) {
