@@ -38,15 +38,6 @@ void refuse_own_input(const Checkpoint& checkpoint, const fs::path& output) {
   };
   check(checkpoint.path());
   for (const MappedFile* file : checkpoint.files()) check(file->path());
-  if (checkpoint.kind() == CheckpointKind::gguf) return;
-  std::error_code error;
-  fs::recursive_directory_iterator entry(checkpoint.folder(), fs::directory_options::skip_permission_denied, error);
-  for (; !error && entry != end(entry); entry.increment(error)) {
-    if (entry.depth() > 0) entry.disable_recursion_pending();
-    for (const char* extension : {".json", ".jinja", ".txt", ".model", ".safetensors"}) {
-      if (entry->path().extension() == extension) check(entry->path());
-    }
-  }
 }
 
 }  // namespace

@@ -4,6 +4,8 @@
 
 #include "base/error.h"
 #include "convert/outputs.h"
+#include "io/generation_config.h"
+#include "text/settings.h"
 #include "text/unicode.h"
 
 namespace bitmill::convert {
@@ -41,6 +43,18 @@ std::string name_of(const Checkpoint& checkpoint) {
   const std::string repository = folder.parent_path().parent_path().filename().string();
   const bool cached = repository.starts_with("models--") && folder.parent_path().filename() == "snapshots";
   return unicode::repaired(cached ? repository.substr(repository.rfind("--") + 2) : folder.filename().string());
+}
+
+void add_chat_settings(const Checkpoint& checkpoint, GgufKeys& keys) {
+  std::vector<std::string> others;
+  for (const auto& [name, source] : text::read_chat_templates(checkpoint)) {
+    keys.set("tokenizer.chat_template" + (name == "default" ? "" : "." + others.emplace_back(name)), source);
+  }
+  if (!others.empty()) keys.set("tokenizer.chat_templates", others);
+
+  for (const GenerationKey& key : generation_gguf_keys(checkpoint)) {
+    std::visit([&](const auto& value) { keys.set(key.first, value); }, key.second);
+  }
 }
 
 Contents translate(const Checkpoint& checkpoint, const Job& job) {

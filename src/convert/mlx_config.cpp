@@ -120,7 +120,7 @@ void state_settings(const Source& source, Json& config) {
     if constexpr (std::is_same_v<T, std::monostate>) {
       return nullptr;
     } else if constexpr (std::is_same_v<T, double>) {
-      return tidy(held);
+      return held == static_cast<float>(held) ? tidy(held) : held;
     } else {
       return held;
     }

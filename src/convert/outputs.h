@@ -20,8 +20,6 @@ void add_settings(Source& source, GgufKeys& keys);
 /// Each has the format of its source.
 std::vector<PlannedTensor> gguf_tensors(const Source& source);
 void add_tokenizer(const Source& source, GgufKeys& keys);
-/// Chat templates and the recommended sampling.
-void add_chat_settings(const Checkpoint& checkpoint, GgufKeys& keys);
 
 /// Contents by name.
 using TextFiles = std::map<std::string, std::string>;

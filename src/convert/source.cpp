@@ -48,7 +48,10 @@ void note_unused_tensors(const Source& source) {
 }  // namespace
 
 Source::Source(const Checkpoint& opened, const Job& asked)
-    : checkpoint(opened), job(asked), target(asked.target.mix != nullptr ? kGguf : kMlx), model(opened, {}) {
+    : checkpoint(opened),
+      job(asked),
+      target(asked.target.mix != nullptr ? kGguf : kMlx),
+      model(opened, {.context = INT64_MAX}) {
   require_journey(*this);
   if (inventory.obstacles.contains(target)) refuse(inventory.obstacles[target]);
   if (network.caches.empty()) refuse("it has no attention layer");
@@ -81,7 +84,8 @@ void Source::refuse(const std::string& reason) const {
 }
 
 std::string setting_text(const Setting& row, const SettingValue& value) {
-  return fmt::format("{} '{}'", expand(row.hf)[0], to_text(value));
+  const bool is_list = std::holds_alternative<std::vector<double>>(value);
+  return expand(row.hf)[0] + (is_list ? "" : fmt::format(" '{}'", to_text(value)));
 }
 
 std::vector<float> divisors_of(const Inventory::Rotary& rotary) {

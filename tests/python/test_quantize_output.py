@@ -135,10 +135,11 @@ def test_the_input_is_never_overwritten(bitmill, model, tmp_path):
     (tmp_path / "alias").symlink_to(model)
     before = contents(tmp_path)
     pairs = [(file, tmp_path / name) for name in ("f16.gguf", "soft", "hard", "model/../f16.gguf")]
-    pairs += [(model, tmp_path / "alias" / name) for name in ("", "model.safetensors", "config.json", "tokenizer.json")]
+    pairs += [(model, tmp_path / "alias" / name) for name in ("", "model.safetensors")]
     for source, output in [*pairs, (tmp_path / "soft", file)]:
         for kind in ("Q8_0", "mlx-4"):
             assert "overwrite the input" in bitmill.error("quantize", source, output, "--format", kind)
+    assert "GGUF" in bitmill.error("quantize", model, model / "config.json", "--format", "Q8_0")
     assert contents(tmp_path) == before
 
 

@@ -42,38 +42,24 @@ void describe(Builder& model) {
 }  // namespace
 
 std::vector<Family> bert_families() {
+  // clang-format off
   return {{
-      .gguf = "bert",
-      .model_types = "bert",
-      .describe = describe,
-      .settings =
-          {
-              {"context_length", "max_position_embeddings", 512},
-              {"activation", "hidden_act", "gelu", kFixedInGguf, kActivations},
-              {"attention.layer_norm_epsilon", "layer_norm_eps", 1e-12},
-              {"attention.causal", ""},
-              {"", "is_decoder", {}, 0, "false"},
-              {"", "position_embedding_type", {}, 0, "absolute"},
-              {"pooling_type", "", 1, 0, "{1,2}"},  // the mean, or the first token
-              {"/tokenizer.ggml.token_type_count", ""},
-          },
-      .tensors =
-          {
-              {"blk", "encoder.layer"},
-              {"token_embd", "embeddings.word_embeddings"},
-              {"token_types", "embeddings.token_type_embeddings"},
-              {"position_embd", "embeddings.position_embeddings"},
-              {"token_embd_norm", "embeddings.LayerNorm"},
-              {"attn_q", "attention.self.query"},
-              {"attn_k", "attention.self.key"},
-              {"attn_v", "attention.self.value"},
-              {"attn_output", "attention.output.dense"},
-              {"attn_output_norm", "attention.output.LayerNorm"},
-              {"ffn_up", "intermediate.dense"},
-              {"ffn_down", "output.dense"},
-              {"layer_output_norm", "output.LayerNorm"},
-          },
-  }};
+      .gguf = "bert", .model_types = "bert", .describe = describe,
+      .settings = {
+          {"context_length", "max_position_embeddings", 512},
+          {"activation", "hidden_act", "gelu", kFixedInGguf, kActivations},
+          {"attention.layer_norm_epsilon", "layer_norm_eps", 1e-12}, {"attention.causal", ""},
+          {"", "is_decoder", {}, 0, "false"}, {"", "position_embedding_type", {}, 0, "absolute"},
+          {"pooling_type", "", 1, 0, "{1,2}"},  // the mean, or the first token
+          {"/tokenizer.ggml.token_type_count", ""}},
+      .tensors = {
+          {"token_embd", "embeddings.word_embeddings"}, {"token_types", "embeddings.token_type_embeddings"},
+          {"position_embd", "embeddings.position_embeddings"}, {"token_embd_norm", "embeddings.LayerNorm"},
+          {"blk", "encoder.layer"},
+          {"attn_q", "attention.self.query"}, {"attn_k", "attention.self.key"}, {"attn_v", "attention.self.value"},
+          {"attn_output", "attention.output.dense"}, {"attn_output_norm", "attention.output.LayerNorm"},
+          {"ffn_up", "intermediate.dense"}, {"ffn_down", "output.dense"}, {"layer_output_norm", "output.LayerNorm"}}}};
+  // clang-format on
 }
 
 }  // namespace bitmill

@@ -44,36 +44,23 @@ void describe(Builder& model) {
 }  // namespace
 
 std::vector<Family> gemma3_families() {
+  // clang-format off
   return {{
-      .gguf = "gemma3",
-      .model_types = "gemma3{_text,}",
-      .describe = describe,
-      // The configs of multimodal models rely on these fallbacks.
-      .settings =
-          {
-              {"context_length", "max_position_embeddings", 131072},
-              {"activation", "hidden_activation", "gelu_pytorch_tanh", kFixedInGguf, kActivations},
-              {"attention.head_count", "num_attention_heads", 8},
-              {"attention.head_count_kv", "num_key_value_heads", 4},
-              {"attention.key_length", "head_dim", 256},
-              {"", "query_pre_attn_scalar", 256},
-              {"rope.freq_base", "rope_theta", 1e6, kAmongRope},
-              {"attention.sliding_window", "sliding_window", 4096},
-              {"attention.sliding_window_pattern", "sliding_window_pattern", 6},
-              {"", "use_bidirectional_attention", {}, 0, "false"},
-          },
-      .tensors =
-          {
-              {"post_attention_norm", "post_attention_layernorm"},
-              {"ffn_norm", "pre_feedforward_layernorm"},
-              {"post_ffw_norm", "post_feedforward_layernorm"},
-          },
+      .gguf = "gemma3", .model_types = "gemma3{_text,}", .describe = describe,
+      .settings = {  // the configs of multimodal models rely on these fallbacks
+          {"context_length", "max_position_embeddings", 131072}, {"", "use_bidirectional_attention", {}, 0, "false"},
+          {"activation", "hidden_activation", "gelu_pytorch_tanh", kFixedInGguf, kActivations},
+          {"attention.head_count", "num_attention_heads", 8}, {"attention.head_count_kv", "num_key_value_heads", 4},
+          {"attention.key_length", "head_dim", 256}, {"", "query_pre_attn_scalar", 256},
+          {"rope.freq_base", "rope_theta", 1e6, kAmongRope}, {"attention.sliding_window", "sliding_window", 4096},
+          {"attention.sliding_window_pattern", "sliding_window_pattern", 6}},
+      .tensors = {
+          {"post_attention_norm", "post_attention_layernorm"},
+          {"ffn_norm", "pre_feedforward_layernorm"}, {"post_ffw_norm", "post_feedforward_layernorm"}},
       .rewrites = {{kHf | kMlx, Change::less_one, "{attn,attn_q,attn_k,post_attention,ffn,post_ffw,output}_norm"}},
-      .mlx = {.model_type = "gemma3_text",
-              .python_class = "Gemma3ForCausalLM",
-              .ignores = "{activation,final_logit_softcapping}",
-              .overflows_f16 = true},
-  }};
+      .mlx = {.model_type = "gemma3_text", .python_class = "Gemma3ForCausalLM",
+              .ignores = "{activation,final_logit_softcapping}", .overflows_f16 = true}}};
+  // clang-format on
 }
 
 }  // namespace bitmill

@@ -43,44 +43,25 @@ bool converted_by_mlx(const Checkpoint& checkpoint) {
 }  // namespace
 
 std::vector<Family> gpt2_families() {
+  // clang-format off
   return {{
-      .gguf = "gpt2",
-      .model_types = "gpt2",
-      .describe = describe,
-      .settings =
-          {
-              {"block_count", "n_layer"},
-              {"context_length", "n_positions", 1024},
-              {"", "n_ctx"},
-              {"embedding_length", "n_embd"},
-              {"feed_forward_length", "n_inner"},
-              {"activation", "activation_function", "gelu_new", kFixedInGguf, kActivations},
-              {"attention.head_count", "n_head"},
-              {"attention.head_count_kv", ""},
-              {"attention.key_length", ""},
-              {"attention.layer_norm_epsilon", "layer_norm_epsilon", 1e-5},
-              {"", "scale_attn_weights", true, kFixedInGguf},
-              {"", "scale_attn_by_inverse_layer_idx", false, kFixedInGguf},
-          },
-      .tensors =
-          {
-              {"blk", "h"},
-              {"token_embd", "wte"},
-              {"position_embd", "wpe"},
-              {"attn_norm", "ln_1"},
-              {"attn_qkv", "attn.c_attn"},
-              {"attn_output", "attn.c_proj"},
-              {"mask", "attn.bias"},
-              {"mask_value", "attn.masked_bias"},
-              {"ffn_norm", "ln_2"},
-              {"ffn_up", "mlp.c_fc"},
-              {"ffn_down", "mlp.c_proj"},
-              {"output_norm", "ln_f"},
-          },
+      .gguf = "gpt2", .model_types = "gpt2", .describe = describe,
+      .settings = {
+          {"block_count", "n_layer"}, {"context_length", "n_positions", 1024}, {"", "n_ctx"},
+          {"embedding_length", "n_embd"}, {"feed_forward_length", "n_inner"},
+          {"activation", "activation_function", "gelu_new", kFixedInGguf, kActivations},
+          {"attention.head_count", "n_head"}, {"attention.head_count_kv", ""}, {"attention.key_length", ""},
+          {"attention.layer_norm_epsilon", "layer_norm_epsilon", 1e-5},
+          {"", "scale_attn_weights", true, kFixedInGguf}, {"", "scale_attn_by_inverse_layer_idx", false, kFixedInGguf}},
+      .tensors = {
+          {"token_embd", "wte"}, {"position_embd", "wpe"}, {"blk", "h"}, {"output_norm", "ln_f"},
+          {"attn_norm", "ln_1"}, {"attn_qkv", "attn.c_attn"}, {"attn_output", "attn.c_proj"},
+          {"mask", "attn.bias"}, {"mask_value", "attn.masked_bias"},
+          {"ffn_norm", "ln_2"}, {"ffn_up", "mlp.c_fc"}, {"ffn_down", "mlp.c_proj"}},
       .rewrites = {{kHf, Change::transposed, "{attn_qkv,attn_output,ffn_up,ffn_down}"}},
       .mlx = {"gpt2", "GPT2LMHeadModel", "{activation,scale_attn_weights,scale_attn_by_inverse_layer_idx}"},
-      .converted_by_mlx = converted_by_mlx,
-  }};
+      .converted_by_mlx = converted_by_mlx}};
+  // clang-format on
 }
 
 }  // namespace bitmill

@@ -48,10 +48,8 @@ std::vector<Family> llama_families() {
   Family mixtral = llama;
   mixtral.model_types = "mixtral";
   mixtral.gguf_marker = "expert_count";
-  mixtral.settings.insert(mixtral.settings.end(), {
-                                                      {"expert_count", "num_local_experts"},
-                                                      {"rope.freq_base", "rope_theta", 1e6, kAmongRope},
-                                                  });
+  mixtral.settings.push_back({"expert_count", "num_local_experts"});
+  mixtral.settings.push_back({"rope.freq_base", "rope_theta", 1e6, kAmongRope});
   mixtral.tensors = {
       {"ffn_gate_inp", "{block_sparse_moe,mlp}.gate"},  // transformers 5 calls every block of experts "mlp"
       {"ffn_gate_exps", "{block_sparse_moe,mlp}.switch_mlp.gate_proj"},

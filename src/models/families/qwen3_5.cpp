@@ -54,69 +54,42 @@ bool converted_by_mlx(const Checkpoint& checkpoint) {
 }  // namespace
 
 std::vector<Family> qwen3_5_families() {
+  // clang-format off
   const Family next{
-      .gguf = "qwen3next",
-      .model_types = "qwen3_next",
-      .describe = describe,
-      .settings =
-          {
-              {"context_length", "max_position_embeddings", 32768},
-              {"activation", "hidden_act", "silu", kFixedInGguf, "{silu,swish}"},
-              {"", "layer_types", {}, 0, "{full_attention,linear_attention}"},
-              {"attention.key_length", "head_dim", 256},
-              {"", "partial_rotary_factor", 0.25, kAmongRope},
-              {"ssm.conv_kernel", "linear_conv_kernel_dim", 4},
-              {"ssm.state_size", "linear_key_head_dim", 128},
-              {"ssm.group_count", "linear_num_key_heads", 16},
-              {"ssm.time_step_rank", "linear_num_value_heads", 32},
-              {"ssm.inner_size", ""},
-              {"", "linear_value_head_dim", 128},
-              {"full_attention_interval", "full_attention_interval", 4},
-              {"attention.recurrent_layers", ""},
-              {"rope.dimension_sections", ""},
-              {"", "rope_scaling.mrope_section"},
-          },
-      .tensors =
-          {
-              {"attn_qkv", "linear_attn.in_proj_qkv"},
-              {"attn_gate", "linear_attn.in_proj_z"},
-              {"ssm_in", "linear_attn.in_proj_qkvz"},
-              {"ssm_beta", "linear_attn.in_proj_b"},
-              {"ssm_alpha", "linear_attn.in_proj_a"},
-              {"ssm_ba", "linear_attn.in_proj_ba"},
-              {"ssm_conv1d", "linear_attn.conv1d"},
-              {"ssm_a", "linear_attn.A_log"},
-              {"ssm_dt.bias", "linear_attn.dt_bias"},
-              {"ssm_norm", "linear_attn.norm"},
-              {"ssm_out", "linear_attn.out_proj"},
-              {"post_attention_norm", "post_attention_layernorm"},
-              {"ffn_gate_inp_shexp", "mlp.shared_expert_gate"},
-              {"ffn_gate_shexp", "mlp.shared_expert.gate_proj"},
-              {"ffn_up_shexp", "mlp.shared_expert.up_proj"},
-              {"ffn_down_shexp", "mlp.shared_expert.down_proj"},
-              {"output", "/{language_model.,}lm_head"},
-          },
-      .rewrites =
-          {
-              {kHf, Change::less_one, "{attn,attn_q,attn_k,post_attention,output}_norm"},
-              {kHf | kMlx, Change::log_of_negated, "ssm_a"},
-              {kMlx, Change::trailing_axis, "ssm_conv1d"},
-          },
-      .converted_by_mlx = converted_by_mlx,
-      .to_gguf = false,
-  };
+      .gguf = "qwen3next", .model_types = "qwen3_next", .describe = describe,
+      .settings = {
+          {"context_length", "max_position_embeddings", 32768},
+          {"activation", "hidden_act", "silu", kFixedInGguf, "{silu,swish}"},
+          {"", "layer_types", {}, 0, "{full_attention,linear_attention}"},
+          {"attention.key_length", "head_dim", 256}, {"", "partial_rotary_factor", 0.25, kAmongRope},
+          {"ssm.conv_kernel", "linear_conv_kernel_dim", 4}, {"ssm.state_size", "linear_key_head_dim", 128},
+          {"ssm.group_count", "linear_num_key_heads", 16}, {"ssm.time_step_rank", "linear_num_value_heads", 32},
+          {"ssm.inner_size", ""}, {"", "linear_value_head_dim", 128},
+          {"full_attention_interval", "full_attention_interval", 4}, {"attention.recurrent_layers", ""},
+          {"rope.dimension_sections", ""}, {"", "rope_scaling.mrope_section"}},
+      .tensors = {
+          {"attn_qkv", "linear_attn.in_proj_qkv"}, {"attn_gate", "linear_attn.in_proj_z"},
+          {"ssm_beta", "linear_attn.in_proj_b"}, {"ssm_alpha", "linear_attn.in_proj_a"},
+          {"ssm_in", "linear_attn.in_proj_qkvz"}, {"ssm_ba", "linear_attn.in_proj_ba"},
+          {"ssm_conv1d", "linear_attn.conv1d"}, {"ssm_a", "linear_attn.A_log"}, {"ssm_dt.bias", "linear_attn.dt_bias"},
+          {"ssm_norm", "linear_attn.norm"}, {"ssm_out", "linear_attn.out_proj"},
+          {"post_attention_norm", "post_attention_layernorm"}, {"output", "/{language_model.,}lm_head"},
+          {"ffn_gate_inp_shexp", "mlp.shared_expert_gate"}, {"ffn_gate_shexp", "mlp.shared_expert.gate_proj"},
+          {"ffn_up_shexp", "mlp.shared_expert.up_proj"}, {"ffn_down_shexp", "mlp.shared_expert.down_proj"}},
+      .rewrites = {
+          {kHf, Change::less_one, "{attn,attn_q,attn_k,post_attention,output}_norm"},
+          {kHf | kMlx, Change::log_of_negated, "ssm_a"}, {kMlx, Change::trailing_axis, "ssm_conv1d"}},
+      .converted_by_mlx = converted_by_mlx, .to_gguf = false};
 
   Family dense = next;
   dense.gguf = "qwen35";
   dense.model_types = "qwen3_5{,_text}";
-  dense.rewrites.push_back(
-      {kGguf, Change::dealt_rows, "{attn_qkv,attn_gate,ssm_conv1d,ssm_alpha,ssm_beta,ssm_a,ssm_dt}"});
+  dense.rewrites.push_back({kGguf, Change::dealt_rows,
+                            "{attn_qkv,attn_gate,ssm_conv1d,ssm_alpha,ssm_beta,ssm_a,ssm_dt}"});
   dense.rewrites.push_back({kGguf, Change::dealt_columns, "ssm_out"});
-  dense.mlx = {.model_type = "qwen3_5",
-               .python_class = "Qwen3_5ForCausalLM",
-               .from_gguf = false,
-               .reads_rope_parameters = true,
-               .root = "language_model.model."};
+  dense.mlx = {.model_type = "qwen3_5", .python_class = "Qwen3_5ForCausalLM", .from_gguf = false,
+               .reads_rope_parameters = true, .root = "language_model.model."};
+  // clang-format on
   dense.to_gguf = true;
 
   Family moe = dense;
