@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <iterator>
 #include <numeric>
 
@@ -38,6 +39,23 @@ std::vector<Rows> row_order(const Projection& part) {
 std::vector<int64_t> without_ones(std::vector<int64_t> shape) {
   std::erase(shape, 1);
   return shape;
+}
+
+/// Gives back the pages as it goes, since only one of two equal matrices is loaded.
+bool are_equal(const Checkpoint& checkpoint, const Matrix& a, const Matrix& b) {
+  if (a.format != b.format || a.rows != b.rows || a.cols != b.cols || a.scale != b.scale) return false;
+  constexpr int64_t kStep = 1024;
+  for (int64_t first = 0; first < a.rows && a.streams != b.streams; first += kStep) {
+    const Matrix left = a.row_range(first, std::min(kStep, a.rows - first));
+    const Matrix right = b.row_range(first, left.rows);
+    for (int s = 0; s < kMaxStreams; ++s) {
+      const int64_t bytes = left.rows * left.row_bytes(s);
+      if (bytes > 0 && std::memcmp(left.streams[s], right.streams[s], bytes) != 0) return false;
+    }
+    checkpoint.release(left);
+    checkpoint.release(right);
+  }
+  return true;
 }
 
 }  // namespace
@@ -242,8 +260,12 @@ WeightId Builder::weights(const std::string& name, WeightRecipe recipe) {
 
 void Builder::read_output() {
   const Projection head{"output", network_.vocab};
-  const bool tied =
-      settings_.has("tie_word_embeddings") ? settings_.flag("tie_word_embeddings") : !has("output.weight");
+  // As in transformers, a head that differs from the embedding is used whatever the config says.
+  const bool says_tied = settings_.flag("tie_word_embeddings");
+  const auto stored = [&](const char* name) { return checkpoint_->tensor(stored_name(name)).matrix; };
+  const bool tied = has("output.weight")
+                        ? says_tied && are_equal(*checkpoint_, stored("output.weight"), stored("token_embd.weight"))
+                        : says_tied || !settings_.has("tie_word_embeddings");
   const Linear output = tied ? Linear{network_.embedding, bias({head})} : linear({head}, hidden());
   network_.head = output.weight;
   network_.head_bias = output.bias;

@@ -173,6 +173,20 @@ def test_mlx_experts_one_by_one_or_fused(bitmill, zoo, tmp_path, place):
     assert np.array_equal(*(logits(bitmill, path, range(9), "--device", "ref") for path in (folder, example.path)))
 
 
+def test_a_head_of_its_own_although_the_config_ties_it(bitmill, zoo, tmp_path):
+    config, weights = config_of("llama", tie_word_embeddings=True), read_weights(zoo("llama", "hf").path)
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].copy()
+    copied = write_weights(tmp_path / "copied", config, weights)
+    weights["lm_head.weight"][-1] += 1  # as after training one new token
+    own = write_weights(tmp_path / "own", config, weights)
+    oracle = Oracle(own)
+    Example(own, oracle).check(bitmill, "ref")
+    bitmill("quantize", own, tmp_path / "own.gguf", "--format", "F32")
+    Example(tmp_path / "own.gguf", oracle).check(bitmill, "ref")
+    sizes = [json.loads(bitmill("inspect", model, "--json"))["memory"]["weight_bytes"] for model in (own, copied)]
+    assert sizes[0] - sizes[1] == weights["lm_head.weight"].nbytes
+
+
 def test_quantizing_at_load(bitmill, zoo):
     example = zoo("llama", "hf")
     exact, fine, coarse = (
