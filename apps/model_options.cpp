@@ -14,7 +14,8 @@ void ModelArguments::declare(Options& parser) {
   device.declare(parser);
   parser.add("-c,--context", options.context, "Tokens in one sequence (default: the model's, if memory allows)", {0});
   parser.choice("--kv-type", options.kv_type, "How the KV cache is stored", {"f16", "int8"});
-  parser.add("--quantize", options.quantize, "Quantize float weights to this format at load: Q4_K, Q8_0, mlx-4, ...");
+  parser.add("--quantize", options.quantize,
+             "Quantize float weights at load, to a mix or format: Q4_K_M, Q8_0, mlx-4, ...");
   parser.flag("--deterministic", options.deterministic, "Give the same bits whatever is batched, cached or guessed");
 }
 

@@ -13,7 +13,7 @@
 #include "apps/output.h"
 #include "base/error.h"
 #include "base/printable.h"
-#include "models/network.h"
+#include "models/builder.h"
 #include "quant/encode.h"
 
 namespace bitmill::cli {
@@ -128,13 +128,27 @@ void print_json(const Checkpoint& checkpoint, const Summary& summary) {
   print(json.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n");
 }
 
+/// What a tensor becomes at load. In a file that is no model, a mix stands for its main format.
+const Format* loaded_format(const Checkpoint& checkpoint, const Matrix& matrix, const Quantization& quantization) {
+  if (quantization.format == nullptr || !matrix.format->is_dense()) return matrix.format;
+  const Format* format = fitting_format(*quantization.format, matrix.cols);
+  try {
+    Builder model(checkpoint, {quantization});
+    const auto holds_it = [&](const Matrix& part) { return part.streams[0] == matrix.streams[0]; };
+    for (const Inventory::Tensor& tensor : model.inventory().tensors) {
+      if (std::ranges::any_of(tensor.parts, holds_it)) format = tensor.quantized;
+    }
+  } catch (const Error&) {
+    checkpoint.require_intact();
+  }
+  return format != nullptr ? format : matrix.format;
+}
+
 /// A few rows at a time, so that memory does not grow with the tensor.
-void export_tensor(const Checkpoint& checkpoint, const StoredTensor& tensor, const Format* quantize_to, int threads,
-                   const std::string& path) {
+void export_tensor(const Checkpoint& checkpoint, const StoredTensor& tensor, const Quantization& quantization,
+                   int threads, const std::string& path) {
   const Matrix& whole = tensor.matrix;
-  const Format* fitting =
-      quantize_to != nullptr && whole.format->is_dense() ? fitting_format(*quantize_to, whole.cols) : nullptr;
-  const Format* format = fitting != nullptr ? fitting : whole.format;
+  const Format* format = loaded_format(checkpoint, whole, quantization);
   NpyWriter out(path, tensor.shape);
   std::vector<float> row(whole.rows > 0 ? whole.cols : 0);
   const int64_t step = 1 + (1 << 22) / std::max<int64_t>(whole.cols, 1);
@@ -159,7 +173,7 @@ class Inspect final : public Command {
     options.flag("-v,--verbose", verbose_, "List every tensor");
     options.add("--tensor", tensor_, "Decode this tensor to float32");
     options.add("-o,--output", output_, "The .npy file for --tensor");
-    options.add("--quantize", quantize_, "As if float weights were quantized to this format at load");
+    options.add("--quantize", quantize_, "As if float weights were quantized to this mix or format at load");
     options.add("-c,--context", context_, "Tokens to size the KV cache for (default: the model's)", {0, 1 << 30});
     device_.declare(options);
   }
@@ -168,8 +182,7 @@ class Inspect final : public Command {
     if (tensor_.has_value() != output_.has_value()) throw UsageError("--tensor NAME and -o OUT.npy go together");
     const Quantization quantization = parse_quantization(quantize_.value_or(""));
     const Checkpoint checkpoint = open_checkpoint(model_, /*weights=*/true);
-    if (tensor_)
-      return export_tensor(checkpoint, checkpoint.tensor(*tensor_), quantization.format, device_.threads, *output_);
+    if (tensor_) return export_tensor(checkpoint, checkpoint.tensor(*tensor_), quantization, device_.threads, *output_);
     const Summary summary = summarize(checkpoint, quantization, context_);
     if (json_) return print_json(checkpoint, summary);
     print_summary(checkpoint, summary);

@@ -8,7 +8,6 @@
 #include <numeric>
 
 #include "base/error.h"
-#include "models/mixes.h"
 #include "quant/encode.h"
 
 namespace bitmill {
@@ -63,6 +62,7 @@ bool are_equal(const Checkpoint& checkpoint, const Matrix& a, const Matrix& b) {
 Builder::Builder(const Checkpoint& checkpoint, const NetworkOptions& options)
     : checkpoint_(&checkpoint), options_(options), settings_(checkpoint) {
   require_supported(checkpoint);
+  if (options.quantization.mix != nullptr) mix_ = plan_mix(*options.quantization.mix, checkpoint);
   const Family& family = settings_.family();
   if (!settings_.is_gguf()) {
     kind_ = family.converted_by_mlx != nullptr && family.converted_by_mlx(checkpoint) ? kMlx : kHf;
@@ -215,12 +215,21 @@ RmsWeight Builder::norm(const std::string& name, int64_t width, float gain) {
   return {vector(name + ".weight", width, gain), static_cast<float>(real("attention.layer_norm_rms_epsilon"))};
 }
 
+const Format* Builder::quantized_format(const Found& found) const {
+  const Inventory::Tensor& tensor = inventory_.tensors.back();
+  const auto& [format, mix] = options_.quantization;
+  if (mix != nullptr) {
+    const auto planned = mix_.find(settings_.is_gguf() ? found.stored_name : tensor.gguf_name());
+    return planned != mix_.end() ? planned->second : nullptr;
+  }
+  if (format == nullptr || stays_float(tensor.name, found.parts[0].rows)) return nullptr;
+  return fitting_format(*format, tensor.shape.back());
+}
+
 std::vector<WeightPart> Builder::matrices(const std::string& name, const std::vector<int64_t>& shape) {
   const Found found = take(name + ".weight", shape);
   const bool transposed = is_rewritten(Change::transposed, name);
-  const bool is_small = stays_float(name + ".weight", shape[0] * (shape.size() == 3 ? shape[1] : 1));
-  const Format* wanted = options_.quantization.format;
-  const Format* format = wanted == nullptr || is_small ? nullptr : fitting_format(*wanted, shape.back());
+  const Format* format = inventory_.tensors.back().quantized = quantized_format(found);
   std::vector<WeightPart> parts;
   for (const Matrix& matrix : found.parts) {
     parts.push_back({matrix, format != nullptr && matrix.format->is_dense() ? format : matrix.format, transposed});

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "models/inventory.h"
+#include "models/mixes.h"
 #include "models/network.h"
 #include "models/settings.h"
 
@@ -93,12 +94,15 @@ class Builder {
   Found find_stored(const std::string& name, std::vector<int64_t> shape, int64_t expert = 0);
   /// Finds it, as a piece or as stored, and adds it to the inventory.
   Found take(const std::string& name, const std::vector<int64_t>& shape);
+  /// What the last tensor of the inventory becomes at load, if it is of floats. Null if it stays as it is.
+  [[nodiscard]] const Format* quantized_format(const Found& found) const;
   void refuse_unread_tensors() const;
 
   const Checkpoint* checkpoint_;
   NetworkOptions options_;
   Settings settings_;
   Flavor kind_ = kGguf;
+  MixPlan mix_;
   Network network_;
   Inventory inventory_;
   int64_t layers_ = 0;

@@ -6,7 +6,15 @@
 
 namespace bitmill {
 
-Quantization parse_quantization(std::string_view name) { return {name.empty() ? nullptr : &parse_format(name)}; }
+Quantization parse_quantization(std::string_view name) {
+  if (name.empty()) return {};
+  if (const Mix* mix = find_mix(name)) return {find_format(mix->main), mix};
+  const Format& format = parse_format(name);
+  if (find_mix(format.name) != nullptr) {  // such as Q4_K_L, which is not Q4_K throughout
+    fail(ErrorKind::invalid_argument, "unknown mix \"{}\"; use {}", name, mix_names());
+  }
+  return {&format};
+}
 
 void require_supported(const Checkpoint& checkpoint) {
   const Settings settings(checkpoint);

@@ -19,8 +19,9 @@ struct Inventory {
   struct Tensor {
     std::string name;  // in GGUF, within its layer
     int64_t layer = kNoLayer;
-    std::vector<int64_t> shape;  // with no rewrite
-    std::vector<Matrix> parts;   // as stored: one, or one for each expert
+    std::vector<int64_t> shape;         // with no rewrite
+    std::vector<Matrix> parts;          // as stored: one, or one for each expert
+    const Format* quantized = nullptr;  // what floats become at load, if anything
 
     [[nodiscard]] std::string gguf_name() const {
       return layer < 0 ? name : "blk." + std::to_string(layer) + "." + name;

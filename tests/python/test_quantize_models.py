@@ -103,6 +103,20 @@ def test_gguf(bitmill, source, tmp_path, family):
     assert errors(our_logits(bitmill, file), our_logits(bitmill, source(family))).max() < 1e-4
 
 
+@pytest.mark.parametrize(
+    ("family", "mix"),
+    [("llama", "Q4_K_M"), ("qwen2", "Q4_0"), ("mixtral", "Q3_K_L"), ("gpt2", "q5_k"), ("gemma4", "Q2_K")],
+)
+def test_a_mix_at_load_is_the_file_of_that_name(bitmill, source, tmp_path, family, mix):
+    file = quantized(bitmill, source(family), tmp_path / "mix.gguf", mix)
+    for model in (source(family), quantized(bitmill, source(family), tmp_path / "f32.gguf", "F32")):
+        at_load = logits(bitmill, model, IDS, "--device", "ref", "--quantize", mix)
+        assert errors(at_load, our_logits(bitmill, file)).max() < 1e-4
+    bitmill("inspect", model, "--quantize", mix, "--tensor", "token_embd.weight", "-o", tmp_path / "table.npy")
+    np.testing.assert_allclose(np.load(tmp_path / "table.npy"), read_gguf(file)["token_embd.weight"], atol=1e-6)
+    assert "unknown mix" in bitmill.error("inspect", model, "--quantize", "Q4_K_L")
+
+
 @pytest.mark.parametrize("family", ["biased", "mixtral", "qwen3_moe"])
 def test_tensors_are_where_the_gguf_package_puts_them(bitmill, source, tmp_path, family):
     actual = read_gguf(quantized(bitmill, source(family), tmp_path / "f32.gguf", "F32"))
