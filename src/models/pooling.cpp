@@ -13,13 +13,12 @@
 namespace bitmill {
 namespace {
 
-/// The file does not say whether to normalise. llama.cpp always does.
-Pooling read_gguf_pooling(const Settings& settings) {
-  return {settings.count("pooling_type") == 1 ? Pooling::Kind::mean : Pooling::Kind::first_token, true};
-}
-
-Pooling::Kind read_kind(const std::filesystem::path& file) {
+Pooling::Kind read_kind(const std::filesystem::path& file, bool has_prompt) {
   const Json config = read_json_file(file);
+  if (has_prompt && config.contains("include_prompt") && config["include_prompt"] == false) {
+    fail(ErrorKind::unsupported, "{}: include_prompt is false, which is not supported with a default prompt",
+         file.string());
+  }
   std::string mode;
   reading_json(file.string(), [&] {
     mode = config.value("pooling_mode", "");
@@ -34,27 +33,32 @@ Pooling::Kind read_kind(const std::filesystem::path& file) {
   fail(ErrorKind::unsupported, "{} asks for the pooling '{}'; only mean and CLS are supported", file.string(), mode);
 }
 
-}  // namespace
-
-std::vector<float> Pooling::apply(std::span<const float> rows, int64_t width) const {
-  if (kind == Kind::first_token) rows = rows.first(width);
-  std::vector<double> sum(width);
-  for (int64_t i = 0; i < std::ssize(rows); ++i) sum[i % width] += rows[i];
-  const double length = std::sqrt(std::inner_product(sum.begin(), sum.end(), sum.begin(), 0.0));
-  const int64_t tokens = std::ssize(rows) / width;
-  const double divisor = normalize ? std::max(length, 1e-12) : static_cast<double>(tokens);
-  std::vector<float> pooled(width);
-  std::ranges::transform(sum, pooled.begin(), [&](double value) { return static_cast<float>(value / divisor); });
-  return pooled;
+/// What sentence-transformers does before and after its modules.
+Pooling read_text_settings(const std::filesystem::path& folder) {
+  Pooling pooling;
+  const auto with_key = [&](const char* name, const char* key, const auto& use) {
+    const std::filesystem::path file = folder / name;
+    if (std::error_code ignored; !exists(file, ignored)) return;
+    const Json config = read_json_file(file);
+    if (config.contains(key) && !config[key].is_null())
+      reading_json(fmt::format("{} of {}", key, file.string()), [&] { use(config[key], config); });
+  };
+  with_key("sentence_bert_config.json", "do_lower_case",
+           [&](const Json& value, const Json&) { value.get_to(pooling.lower_case); });
+  with_key("config_sentence_transformers.json", "default_prompt_name", [&](const Json& name, const Json& config) {
+    config.at("prompts").at(name.get<std::string>()).get_to(pooling.prompt);
+  });
+  with_key("config_sentence_transformers.json", "truncate_dim", [&](const Json& value, const Json&) {
+    pooling.dimensions = static_cast<int64_t>(std::clamp(value.get<double>(), 0.0, 0x1p30));
+  });
+  return pooling;
 }
 
-Pooling read_pooling(Builder& model) {
-  if (model.settings().is_gguf()) return read_gguf_pooling(model.settings());
-  const Checkpoint& checkpoint = model.checkpoint();
+Pooling read_folder(const Checkpoint& checkpoint) {
   const auto list = checkpoint.folder() / "modules.json";
   auto config = checkpoint.folder() / "1_Pooling" / "config.json";
   std::error_code ignored;
-  Pooling pooling;
+  Pooling pooling = read_text_settings(checkpoint.folder());
   bool listed = false;
   if (exists(list, ignored)) {
     reading_json(list.string(), [&] {
@@ -76,8 +80,42 @@ Pooling read_pooling(Builder& model) {
       }
     });
   }
-  if (listed || exists(config, ignored)) pooling.kind = read_kind(config);
+  if (listed || exists(config, ignored)) pooling.kind = read_kind(config, !pooling.prompt.empty());
+  return pooling;
+}
+
+}  // namespace
+
+std::vector<float> Pooling::apply(std::span<const float> rows, int64_t width) const {
+  if (kind == Kind::first_token) rows = rows.first(width);
+  std::vector<double> sum(width);
+  for (int64_t i = 0; i < std::ssize(rows); ++i) sum[i % width] += rows[i];
+  const double length = std::sqrt(std::inner_product(sum.begin(), sum.end(), sum.begin(), 0.0));
+  const int64_t tokens = std::ssize(rows) / width;
+  const double divisor = normalize ? std::max(length, 1e-12) : static_cast<double>(tokens);
+  std::vector<float> pooled(width);
+  std::ranges::transform(sum, pooled.begin(), [&](double value) { return static_cast<float>(value / divisor); });
+  if (dimensions > 0 && dimensions < width) pooled.resize(dimensions);
+  return pooled;
+}
+
+// llama.cpp has a key only for the kind, and always normalises. The others are ours.
+Pooling read_pooling(Builder& model) {
+  const Settings& settings = model.settings();
+  if (settings.is_gguf()) {
+    return {.kind = settings.count("pooling_type") == 1 ? Pooling::Kind::mean : Pooling::Kind::first_token,
+            .normalize = settings.flag("embedding.normalize"),
+            .dimensions = std::min(settings.count_or_zero("embedding.dimensions"), model.hidden()),
+            .prompt = settings.text("embedding.prompt"),
+            .lower_case = settings.flag("embedding.lower_case")};
+  }
+  Pooling pooling = read_folder(model.checkpoint());
+  pooling.dimensions = std::min(pooling.dimensions, model.hidden());
   model.state("pooling_type", pooling.kind == Pooling::Kind::mean ? 1 : 2);
+  if (!pooling.normalize) model.state("embedding.normalize", false);
+  if (pooling.dimensions > 0) model.state("embedding.dimensions", pooling.dimensions);
+  if (!pooling.prompt.empty()) model.state("embedding.prompt", pooling.prompt);
+  if (pooling.lower_case) model.state("embedding.lower_case", true);
   return pooling;
 }
 

@@ -109,6 +109,22 @@ def test_cls_pooling_and_normalizing(embed, copy, pooling):
     assert largest_error(embed(copy, LINES, "--device", "ref"), expected) < TOLERANCE["ref"]
 
 
+def test_what_sentence_transformers_does_around_its_modules(bitmill, embed, copy, tmp_path):
+    write_modules(copy, {"pooling_mode": "mean"})
+    (copy / "sentence_bert_config.json").write_text('{"do_lower_case": true}')
+    settings = {"prompts": {"query": "Q: ", "other": "x"}, "default_prompt_name": "query", "truncate_dim": 48}
+    (copy / "config_sentence_transformers.json").write_text(json.dumps(settings))
+    bitmill("quantize", copy, tmp_path / "model.gguf", "--format", "F32")
+    expected = expected_vectors(copy, ["q: the école"])[:, :48]
+    for model in (copy, tmp_path / "model.gguf"):
+        assert largest_error(embed(model, ["The ÉCOLE"], "--device", "ref"), expected) < TOLERANCE["ref"]
+
+    (copy / "1_Pooling/config.json").write_text('{"pooling_mode": "mean", "include_prompt": false}')
+    assert "include_prompt" in bitmill("inspect", copy)
+    (copy / "config_sentence_transformers.json").write_text(json.dumps(settings | {"default_prompt_name": "gone"}))
+    assert "default_prompt_name" in bitmill("inspect", copy)
+
+
 def test_names_of_the_original_checkpoints(embed, tiny, copy):
     def rename(name):
         return "bert." + name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")

@@ -51,6 +51,8 @@ std::vector<Family> bert_families() {
           {"attention.layer_norm_epsilon", "layer_norm_eps", 1e-12}, {"attention.causal", ""},
           {"", "is_decoder", {}, 0, "false"}, {"", "position_embedding_type", {}, 0, "absolute"},
           {"pooling_type", "", 1, 0, "{1,2}"},  // the mean, or the first token
+          {"embedding.normalize", "", true}, {"embedding.dimensions", ""},
+          {"embedding.prompt", ""}, {"embedding.lower_case", ""},
           {"/tokenizer.ggml.token_type_count", ""}},
       .tensors = {
           {"token_embd", "embeddings.word_embeddings"}, {"token_types", "embeddings.token_type_embeddings"},
