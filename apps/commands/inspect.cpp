@@ -13,8 +13,10 @@
 #include "apps/output.h"
 #include "base/error.h"
 #include "base/printable.h"
+#include "io/generation_config.h"
 #include "models/builder.h"
 #include "quant/encode.h"
+#include "text/tokenizer.h"
 
 namespace bitmill::cli {
 namespace {
@@ -43,7 +45,7 @@ struct Summary {
   std::map<std::string, Totals> formats;
   Totals all;
   std::optional<Memory> memory;
-  std::string problem;  // if there is no `memory`: why the model cannot run
+  std::string problem;  // why the model cannot run; empty if it can
 };
 
 std::string architecture_of(const Checkpoint& checkpoint) {
@@ -60,6 +62,7 @@ Summary summarize(const Checkpoint& checkpoint, const Quantization& quantization
   }
   try {
     const Network network = describe_network(checkpoint, {quantization, context});
+    network.check_context(context);
     Memory memory{.weights = network.weights.bytes(), .context = context > 0 ? context : network.context};
     for (const CacheShape& cache : network.caches) {
       const int64_t per_token = 2 * cache.heads * cache.head_dim * size_of(DType::f16);
@@ -67,6 +70,10 @@ Summary summarize(const Checkpoint& checkpoint, const Quantization& quantization
       memory.kv_bytes += per_token * (cache.window > 0 ? std::min(cache.window, memory.context) : memory.context);
     }
     summary.memory = memory;
+    network.require(network.pooling ? Output::embedding : Output::logits);
+    // What every command that takes text goes on to read.
+    static_cast<void>(Tokenizer(checkpoint));
+    if (!network.pooling) read_generation_config(checkpoint);
   } catch (const Error& error) {
     summary.problem = error.what();
   }
@@ -82,9 +89,8 @@ void print_summary(const Checkpoint& checkpoint, const Summary& summary) {
   if (const auto& memory = summary.memory) {
     line("memory", fmt::format("{} of weights + {} of f16 KV cache for {} tokens", memory_text(memory->weights),
                                memory_text(memory->kv_bytes), memory->context));
-  } else {
-    line("cannot run", summary.problem);
   }
+  if (!summary.problem.empty()) line("cannot run", summary.problem);
   const auto row = [](std::string_view name, const Totals& totals) {
     print(fmt::format("{:<18}{:>8}{:>16}{:>12}{:>13.2f}\n", printable(name, 40), totals.tensors, totals.parameters,
                       memory_text(totals.bytes), 8.0 * totals.bytes / std::max<int64_t>(totals.parameters, 1)));
@@ -113,7 +119,7 @@ void print_json(const Checkpoint& checkpoint, const Summary& summary) {
                {"formats", Json::object()},
                {"tensors", Json::array()},
                {"memory", nullptr},
-               {"problem", summary.memory ? Json() : Json(summary.problem)}};
+               {"problem", summary.problem.empty() ? Json() : Json(summary.problem)}};
   for (const auto& [name, totals] : summary.formats) json["formats"][name] = totals_json(totals);
   for (const StoredTensor& tensor : checkpoint.tensors()) {
     json["tensors"].push_back(

@@ -82,6 +82,7 @@ Builder::Builder(const Checkpoint& checkpoint, const NetworkOptions& options)
   state("vocab_size", network_.vocab);
   network_.embedding = linear({{"token_embd", network_.vocab}}, hidden()).weight;
   family.describe(*this);
+  refuse_other_heads();
 }
 
 void Builder::for_each_layer(const std::function<void(int64_t)>& describe) {
@@ -107,6 +108,15 @@ void Builder::refuse_unread_tensors() const {
     if (stored.name.ends_with("rotary_emb.inv_freq")) continue;  // follows from the config
     fail(ErrorKind::unsupported, "{}: the tensor {} has no place in the {} architecture as bitmill knows it",
          checkpoint_->path().string(), stored.name, settings_.architecture());
+  }
+}
+
+// Without the head that it was trained for, a model would still embed or write, and badly.
+void Builder::refuse_other_heads() const {
+  for (const std::string& name : expand("{score,score.0,classifier,classifier.out_proj,qa_outputs}.weight")) {
+    if (!checkpoint_->contains(name) || read_.contains(name)) continue;
+    fail(ErrorKind::unsupported, "{}: {} makes it a reranker or classifier, of a kind that is not supported",
+         checkpoint_->path().string(), name);
   }
 }
 

@@ -97,6 +97,7 @@ class Builder {
   /// What the last tensor of the inventory becomes at load, if it is of floats. Null if it stays as it is.
   [[nodiscard]] const Format* quantized_format(const Found& found) const;
   void refuse_unread_tensors() const;
+  void refuse_other_heads() const;
 
   const Checkpoint* checkpoint_;
   NetworkOptions options_;

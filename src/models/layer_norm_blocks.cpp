@@ -1,6 +1,8 @@
 // LayerNorm is an op of its own: a matmul can fuse only RMSNorm.
 #include "models/layer_norm_blocks.h"
 
+#include <nlohmann/json.hpp>
+
 namespace bitmill {
 
 LayerNorm::LayerNorm(Builder& model, const std::string& name)
@@ -34,6 +36,18 @@ Block learned_positions(Builder& model, VectorId offset) {
     g.add(Elementwise{.a = x, .c = positions, .y = x});
     if (offset) g.add(Elementwise{.a = x, .c = g[offset], .y = x});
   }};
+}
+
+std::vector<std::string> read_labels(const Checkpoint& checkpoint, int64_t count) {
+  std::vector<std::string> labels;
+  reading_json("id2label of config.json", [&] {
+    const Json named = checkpoint.config().value("id2label", Json());
+    for (int64_t i = 0; i < count; ++i) {
+      const std::string id = std::to_string(i);
+      labels.push_back(named.contains(id) ? named[id].get<std::string>() : "LABEL_" + id);
+    }
+  });
+  return labels;
 }
 
 Branch plain_mlp(const Linear& up, Activation activation, const Linear& down) {

@@ -25,6 +25,9 @@ class LayerNorm {
 /// x += position_embd[position] + offset, which is optional. The table's rows limit the context.
 Block learned_positions(Builder& model, VectorId offset = {});
 
+/// The names of a classifier's outputs, from the config's `id2label`.
+std::vector<std::string> read_labels(const Checkpoint& checkpoint, int64_t count);
+
 /// down(activation(up(x)))
 Branch plain_mlp(const Linear& up, Activation activation, const Linear& down);
 

@@ -69,10 +69,11 @@ def test_config(good, refusal, tmp_path, changes, cause):
         (UP, np.zeros((128, 192), np.float32)),
         (UP, np.zeros((192, 128), np.int64)),
         ("lm_head.weight", None),
+        ("score.weight", np.zeros((1, 128), np.float32)),
         ("model.layers.1.mlp.experts.5.down_proj.weight", None),
         ("model.layers.1.mlp.shared_expert.up_proj.weight", np.zeros((8, 128), np.float32)),
     ],
-    ids=["missing", "transposed", "integers", "no-head", "no-expert", "unknown"],
+    ids=["missing", "transposed", "integers", "no-head", "classifier", "no-expert", "unknown"],
 )
 def test_tensor(good, refusal, tmp_path, name, array):
     weights = {key: value for key, value in (read_weights(good) | {name: array}).items() if value is not None}

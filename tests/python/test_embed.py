@@ -188,6 +188,26 @@ def test_unsupported_modules(bitmill, copy, text_file, pooling, module, cause):
     assert cause in bitmill.error("embed", copy, "--file", text_file("a"))
 
 
+@pytest.mark.parametrize("task", ["Sequence", "Token"])
+def test_a_classifier_does_not_embed_nor_lose_its_head(bitmill, copy, tmp_path, text_file, task):
+    config = transformers.AutoConfig.for_model(**CONFIG, id2label={0: "no", 1: "maybe", 2: "yes"})
+    getattr(transformers, f"BertFor{task}Classification")(config).save_pretrained(copy)
+    assert "classifier" in bitmill.error("embed", copy, "--file", text_file("a"))
+    assert "classifier" in json.loads(bitmill("inspect", copy, "--json"))["problem"]
+    file = tmp_path / "model.gguf"
+    if task == "Token":
+        assert "classifier" in bitmill.error("quantize", copy, file, "--format", "F32")
+        return
+    bitmill("quantize", copy, file, "--format", "F32")
+    stored, weights, fields = read_gguf(file), read_weights(copy), gguf.GGUFReader(file).fields
+    for ours, theirs in (("cls", "bert.pooler.dense"), ("cls.output", "classifier")):
+        for part in (".weight", ".bias"):
+            np.testing.assert_array_equal(stored[ours + part], weights[theirs + part])
+    assert fields["bert.pooling_type"].contents() == gguf.PoolingType.RANK
+    assert fields["bert.classifier.output_labels"].contents() == ["no", "maybe", "yes"]
+    assert "classifier" in bitmill.error("embed", file, "--file", text_file("a"))
+
+
 def test_the_wrong_kind_of_model(bitmill, tiny, tmp_path, text_file):
     for command in (("run", tiny, "-p", "hi"), ("logits", tiny, "--ids", 1, "-o", tmp_path / "x")):
         assert "can only embed" in bitmill.error(*command)

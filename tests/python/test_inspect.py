@@ -52,5 +52,21 @@ def test_a_model_that_cannot_run(bitmill, tmp_path, change, cause):
     assert cause in bitmill.error("logits", tmp_path, "--ids", 1, "-o", tmp_path / "o.npy", "--device", "ref")
 
 
+@pytest.mark.parametrize(
+    ("file", "text", "cause"),
+    [
+        ("tokenizer.json", '{"model": {"type": "Windmill", "vocab": {"a": 0}}}', "Windmill"),
+        ("tokenizer.json", None, "tokenizer"),
+        ("generation_config.json", "{", "generation_config.json"),
+    ],
+)
+def test_a_model_that_cannot_take_text(bitmill, tmp_path, file, text, cause):
+    write_chat_folder(tmp_path)
+    (tmp_path / file).write_text(text) if text else (tmp_path / file).unlink()
+    assert cause in report(bitmill, tmp_path)["problem"]
+    assert cause in bitmill("inspect", tmp_path)
+    assert cause in bitmill.error("run", tmp_path, "-p", "hi", "--device", "ref")
+
+
 def test_a_tensor_needs_an_output(bitmill, tmp_path):
     assert "go together" in bitmill.error("inspect", tmp_path, "--tensor", "w", code=2)

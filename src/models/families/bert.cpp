@@ -6,12 +6,35 @@
 namespace bitmill {
 namespace {
 
+constexpr int64_t kRank = 4;  // among GGUF's kinds of pooling, where 1 is the mean and 2 the first token
+
 /// Every token is of type 0.
 VectorId read_token_type(Builder& model) {
   const int64_t types = std::max<int64_t>(model.rows_of("token_types.weight"), 1);
   model.state("/tokenizer.ggml.token_type_count", types);
   const std::vector<float> table = model.floats("token_types.weight", {types, model.hidden()});
   return model.network().weights.add(std::span(table).first(model.hidden()));
+}
+
+/// A reranker or another classifier of whole texts: scores = classifier(tanh(pooler(the first token's row))).
+void read_classifier(Builder& model) {
+  Network& network = model.network();
+  if (model.has("cls.weight")) {  // llama.cpp's converter drops it
+    const Linear pooler = model.linear({{"cls", model.hidden()}}, model.hidden());
+    model.add({[=](Graph& g, const Tensor& x) {
+      const Tensor y = g.activation(x.rows, x.cols);
+      g.add(Matmul{.x = x, .w = g[pooler.weight], .y = y, .bias = g[pooler.bias]});
+      g.add(Elementwise{.a = y, .y = x, .activation = Activation::tanh});
+    }});
+  }
+  network.labels = std::max<int64_t>(model.rows_of("cls.output.weight"), 1);
+  const Linear head = model.linear({{"cls.output", network.labels}}, model.hidden());
+  network.head = head.weight;
+  network.head_bias = head.bias;
+  network.output = Output::score;
+  network.pooling = Pooling{.kind = Pooling::Kind::first_token};
+  model.state("pooling_type", kRank);
+  model.state("classifier.output_labels", read_labels(model.checkpoint(), network.labels));
 }
 
 void describe(Builder& model) {
@@ -35,6 +58,8 @@ void describe(Builder& model) {
     model.add(residual(plain_mlp(up, activation, down)));
     model.add(LayerNorm(model, "layer_output_norm").in_place());
   });
+  const bool has_classifier = model.has("cls.output.weight") && (model.settings().is_gguf() || model.has("cls.weight"));
+  if (has_classifier || model.settings().count("pooling_type") == kRank) return read_classifier(model);
   model.network().output = Output::embedding;
   model.network().pooling = read_pooling(model);
 }
@@ -50,14 +75,14 @@ std::vector<Family> bert_families() {
           {"activation", "hidden_act", "gelu", kFixedInGguf, kActivations},
           {"attention.layer_norm_epsilon", "layer_norm_eps", 1e-12}, {"attention.causal", ""},
           {"", "is_decoder", {}, 0, "false"}, {"", "position_embedding_type", {}, 0, "absolute"},
-          {"pooling_type", "", 1, 0, "{1,2}"},  // the mean, or the first token
+          {"pooling_type", "", 1, 0, "{1,2,4}"}, {"classifier.output_labels", ""},
           {"embedding.normalize", "", true}, {"embedding.dimensions", ""},
           {"embedding.prompt", ""}, {"embedding.lower_case", ""},
           {"/tokenizer.ggml.token_type_count", ""}},
       .tensors = {
           {"token_embd", "embeddings.word_embeddings"}, {"token_types", "embeddings.token_type_embeddings"},
           {"position_embd", "embeddings.position_embeddings"}, {"token_embd_norm", "embeddings.LayerNorm"},
-          {"blk", "encoder.layer"},
+          {"blk", "encoder.layer"}, {"cls", "pooler.dense"}, {"cls.output", "/classifier"},
           {"attn_q", "attention.self.query"}, {"attn_k", "attention.self.key"}, {"attn_v", "attention.self.value"},
           {"attn_output", "attention.output.dense"}, {"attn_output_norm", "attention.output.LayerNorm"},
           {"ffn_up", "intermediate.dense"}, {"ffn_down", "output.dense"}, {"layer_output_norm", "output.LayerNorm"}}}};
