@@ -70,6 +70,26 @@ Contents translate(const Checkpoint& checkpoint, const Job& job) {
   return contents;
 }
 
+/// An earlier result has the same tensors in other types. A file that cannot be read holds no model to lose.
+void refuse_other_model(const std::filesystem::path& output, const std::vector<PlannedTensor>& tensors) {
+  std::optional<Checkpoint> earlier;
+  try {
+    if (std::error_code ignored; file_size(output, ignored) > 0 && !ignored) earlier.emplace(output);
+  } catch (const Error&) {
+    return;
+  }
+  if (!earlier) return;
+  std::map<std::string_view, int64_t> weights;
+  for (const PlannedTensor& tensor : tensors) weights[tensor.name] = tensor.rows() * tensor.cols();
+  const auto is_ours = [&](const StoredTensor& tensor) {
+    return weights.contains(tensor.name) && weights[tensor.name] == tensor.matrix.rows * tensor.matrix.cols;
+  };
+  const auto stored = earlier->tensors();
+  if (earlier->files().size() == 1 && stored.size() == tensors.size() && std::ranges::all_of(stored, is_ours)) return;
+  fail(ErrorKind::bad_file, "{} holds another model, or a shard of one; remove it or name another file",
+       output.string());
+}
+
 }  // namespace
 
 const Format* copied_format(std::string_view type) {
@@ -85,6 +105,7 @@ const Format* copied_format(std::string_view type) {
 Summary write_gguf(const Checkpoint& checkpoint, const Job& job) {
   StagedFile file(job.output, {"a GGUF file", "GGUF"});
   Contents contents = checkpoint.kind() == CheckpointKind::gguf ? copy_gguf(checkpoint) : translate(checkpoint, job);
+  refuse_other_model(job.output, contents.tensors);
   std::ranges::sort(contents.tensors, {},
                     [](const PlannedTensor& t) { return std::pair(layer_of(t.name), std::string_view(t.name)); });
   const MixPlan mix = plan_mix(*job.target.mix, checkpoint);

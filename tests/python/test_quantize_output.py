@@ -143,6 +143,16 @@ def test_the_input_is_never_overwritten(bitmill, model, tmp_path):
     assert contents(tmp_path) == before
 
 
+def test_only_an_earlier_result_of_the_same_model_is_replaced(bitmill, model, tmp_path):
+    other = write_gguf(tmp_path / "other.gguf", {"w.weight": np.ones((2, 32), np.float32)})
+    before = other.read_bytes()
+    assert "another model" in bitmill.error("quantize", model, other, "--format", "Q8_0")
+    assert other.read_bytes() == before
+    for kind in ("F16", "Q8_0"):
+        bitmill("quantize", model, tmp_path / "out", "--format", kind)
+        assert kind in json.loads(bitmill("inspect", tmp_path / "out", "--json"))["formats"]
+
+
 def test_what_lies_at_the_output(bitmill, model, tmp_path):
     folder, file, link = tmp_path / "folder", tmp_path / "folder" / "notes", tmp_path / "link"
     folder.mkdir()
