@@ -9,11 +9,13 @@
 
 namespace bitmill::cli {
 
-/// Downloads a hub name first, with a progress bar; its safetensors only if `weights` is set.
-inline Checkpoint open_checkpoint(std::string_view model, bool weights, void (*screen)(const Checkpoint&) = nullptr) {
+/// Downloads a hub name first, with a progress bar; its safetensors only if `weights` is set. `screen` is
+/// as in `HubOptions`.
+inline Checkpoint open_checkpoint(std::string_view model, bool weights,
+                                  std::function<void(const Checkpoint&)> screen = {}) {
   ProgressBar bar("downloading");
   const auto progress = [&](const DownloadProgress& now) { bar.update(now.done, now.total, now.file); };
-  return Checkpoint(resolve_model(model, {.progress = progress, .weights = weights, .screen = screen}));
+  return Checkpoint(resolve_model(model, {.progress = progress, .weights = weights, .screen = std::move(screen)}));
 }
 
 }  // namespace bitmill::cli

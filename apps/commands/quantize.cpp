@@ -5,17 +5,10 @@
 #include "base/error.h"
 #include "base/printable.h"
 #include "convert/convert.h"
-#include "io/known_formats.h"
-#include "models/network.h"
 #include "models/weight_store.h"
 
 namespace bitmill::cli {
 namespace {
-
-/// A GGUF file is copied key by key, whatever its family.
-void screen(const Checkpoint& outline) {
-  outline.kind() == CheckpointKind::gguf ? require_known_formats(outline) : require_supported(outline);
-}
 
 class Quantize final : public Command {
  public:
@@ -30,6 +23,7 @@ class Quantize final : public Command {
 
   void run() override {
     convert::Job job{.output = output_, .target = convert::parse_target(format_, group_), .threads = threads_};
+    const auto screen = [&](const Checkpoint& outline) { convert::require_convertible(outline, job.target); };
     const Checkpoint checkpoint = open_checkpoint(model_, /*weights=*/true, screen);
     const CtrlC ctrl_c;  // unwinding removes a temporary file that has a name
     ProgressBar bar("quantizing");

@@ -1,5 +1,9 @@
 #include "convert/convert.h"
 
+#include <fmt/ranges.h>
+
+#include <set>
+
 #include "base/error.h"
 #include "base/strings.h"
 #include "convert/outputs.h"
@@ -12,7 +16,7 @@ namespace fs = std::filesystem;
 constexpr int kDefaultGroup = 64;
 
 void refuse_quantized(const Checkpoint& checkpoint) {
-  if (checkpoint.tensors().empty()) {
+  if (checkpoint.tensors().empty() && !checkpoint.is_outline()) {
     fail(ErrorKind::bad_file, "{} holds no weights in GGUF or safetensors form", checkpoint.path().string());
   }
   for (const StoredTensor& tensor : checkpoint.tensors()) {
@@ -57,10 +61,28 @@ Target parse_target(std::string_view format, std::optional<int> group) {
   fail(ErrorKind::invalid_argument, "unknown format \"{}\"; use {}, or mlx-{{2,3,4,5,6,8}}", format, mix_names());
 }
 
+void require_convertible(const Checkpoint& checkpoint, const Target& target) {
+  refuse_quantized(checkpoint);
+  const bool from_gguf = checkpoint.kind() == CheckpointKind::gguf;
+  if (from_gguf && target.mix != nullptr) return;  // any architecture can be copied
+  require_supported(checkpoint);
+  const Settings settings(checkpoint);
+  std::set<std::string> able;
+  for (const Family& family : all_families()) {
+    const bool to_mlx = !family.mlx.model_type.empty() && (!from_gguf || family.mlx.from_gguf);
+    if (target.mix != nullptr ? !family.to_gguf : !to_mlx) continue;
+    if (&family == &settings.family()) return;
+    able.insert(expand(from_gguf ? family.gguf : family.model_types)[0]);
+  }
+  fail(ErrorKind::unsupported, "{}: the architecture '{}' cannot be converted from {} to {}; these can: {}",
+       checkpoint.path().string(), settings.architecture(), from_gguf ? "GGUF" : "safetensors",
+       target.mix != nullptr ? "GGUF" : "MLX", fmt::format("{}", fmt::join(able, ", ")));
+}
+
 Summary write_quantized(const Checkpoint& checkpoint, const Job& job) {
   if (job.output.empty()) fail(ErrorKind::invalid_argument, "the output has no name");
   refuse_own_input(checkpoint, job.output);
-  refuse_quantized(checkpoint);
+  require_convertible(checkpoint, job.target);
   return job.target.mix != nullptr ? write_gguf(checkpoint, job) : write_mlx(checkpoint, job);
 }
 

@@ -39,6 +39,9 @@ struct Summary {
   std::map<std::string, int> tensors;  // by format
 };
 
+/// Refuses weights that are already quantized, and a family that cannot become the target. An outline will do.
+void require_convertible(const Checkpoint& checkpoint, const Target& target);
+
 /// The output appears whole or not at all, and its bytes do not depend on the threads.
 Summary write_quantized(const Checkpoint& checkpoint, const Job& job);
 

@@ -1,7 +1,5 @@
 #include "convert/source.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <cmath>
 #include <set>
@@ -10,24 +8,6 @@
 
 namespace bitmill::convert {
 namespace {
-
-const char* name_of(Flavor kind) { return kind == kGguf ? "GGUF" : "MLX"; }
-
-void require_journey(const Source& source) {
-  const bool from_gguf = source.settings.is_gguf();
-  const auto can_go = [&](const Family& family) {
-    return source.target == kGguf ? family.to_gguf
-                                  : !family.mlx.model_type.empty() && (!from_gguf || family.mlx.from_gguf);
-  };
-  if (can_go(source.family)) return;
-  std::set<std::string> able;
-  for (const Family& family : all_families()) {
-    if (can_go(family)) able.insert(expand(from_gguf ? family.gguf : family.model_types)[0]);
-  }
-  fail(ErrorKind::unsupported, "{}: the architecture '{}' cannot be converted from {} to {}; these can: {}",
-       source.checkpoint.path().string(), source.settings.architecture(), from_gguf ? "GGUF" : "safetensors",
-       name_of(source.target), fmt::format("{}", fmt::join(able, ", ")));
-}
 
 /// A layer's unknown tensor is an error. Outside the layers lie vision towers and heads for other tasks.
 void note_unused_tensors(const Source& source) {
@@ -52,7 +32,6 @@ Source::Source(const Checkpoint& opened, const Job& asked)
       job(asked),
       target(asked.target.mix != nullptr ? kGguf : kMlx),
       model(opened, {.context = INT64_MAX}) {
-  require_journey(*this);
   if (inventory.obstacles.contains(target)) refuse(inventory.obstacles[target]);
   if (network.caches.empty()) refuse("it has no attention layer");
   note_unused_tensors(*this);
@@ -80,7 +59,8 @@ bool Source::has_tokenizer_files() const {
 }
 
 void Source::refuse(const std::string& reason) const {
-  fail(ErrorKind::unsupported, "{} cannot be written as {}: {}", checkpoint.path().string(), name_of(target), reason);
+  fail(ErrorKind::unsupported, "{} cannot be written as {}: {}", checkpoint.path().string(),
+       target == kGguf ? "GGUF" : "MLX", reason);
 }
 
 std::string setting_text(const Setting& row, const SettingValue& value) {
