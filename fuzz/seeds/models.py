@@ -27,10 +27,11 @@ def headers(model: Path) -> dict[str, object]:
 def makers() -> Iterator[Callable[[Path], Any]]:
     import test_gpt2
     import test_models
+    import test_phi3
     import tiny_gemma
     import tiny_qwen3_5
-    from model_zoo import make_example
-    from tiny_models import FAMILIES
+    from model_zoo import Example, make_example
+    from tiny_models import FAMILIES, write_published
 
     small = {"num_hidden_layers": 1}
     scalings = {"llama": test_models.LLAMA3, "qwen2": test_models.YARN, "qwen3": test_models.LINEAR}
@@ -45,6 +46,7 @@ def makers() -> Iterator[Callable[[Path], Any]]:
         )
     yield partial(make_example, family="qwen3_moe", kind="mlx", **small)
     yield from (partial(test_gpt2.make_gpt2, kind=kind) for kind in ("hf", "gguf"))
+    yield lambda folder: Example(write_published(folder, test_phi3.LONG | small), None)
 
 
 def encoder_seeds(folder: Path) -> Iterator[bytes]:

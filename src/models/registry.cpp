@@ -7,6 +7,7 @@
   ROW(qwen3_5)                    \
   ROW(gemma3)                     \
   ROW(gemma4)                     \
+  ROW(phi3)                       \
   ROW(gpt2)                       \
   ROW(bert)
 

@@ -27,11 +27,13 @@ def run_converter(source, arguments):
         del sys.modules[name]
     import conversion.base
     import conversion.gemma
+    import conversion.phi
 
-    # It knows tokenizers by a checksum of their output, and has never met the tiny one, which is not of Gemma 4's kind
-    # either.
+    # It knows tokenizers by a checksum of their output, and has never met the tiny one, which is not of Gemma 4's or
+    # Phi-3's kind either.
     conversion.base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
     conversion.gemma.Gemma4Model.set_vocab = conversion.base.TextModel._set_vocab_gpt2
+    conversion.phi.Phi3MiniModel.set_vocab = conversion.base.TextModel._set_vocab_gpt2
     sys.argv[1:] = arguments
     runpy.run_path("convert_hf_to_gguf.py", run_name="__main__")
 
