@@ -1,0 +1,1 @@
+bitmill_test(models USES engine ref)
