@@ -1,0 +1,70 @@
+"""Families that depart from Llama in one point, against transformers in float32, from each kind of file."""
+
+from functools import cache
+
+import pytest
+import torch
+from llama_cpp_tools import convert, needs_llama_cpp
+from model_zoo import Example, on_every_device
+from test_quantize_models import (
+    IDS,
+    errors,
+    last_logits_in_llama_cpp,
+    mlx_logits,
+    needs_llama_tools,
+    our_logits,
+    quantized,
+)
+from tiny_mlx import decode_mlx, write_mlx
+from tiny_models import COMMON, Oracle, read_weights, write_published, write_weights
+
+BASE = COMMON | {"pad_token_id": None}
+CONFIGS = {
+    "smollm3": BASE | {"model_type": "smollm3", "architectures": ["SmolLM3ForCausalLM"], "num_hidden_layers": 4},
+}
+every_family = pytest.mark.parametrize("family", CONFIGS)
+
+
+@pytest.fixture(scope="module")
+def zoo(tmp_path_factory):
+    @cache
+    def make(family):
+        folder = write_published(tmp_path_factory.mktemp(family) / "hf", CONFIGS[family], torch.float32)
+        return Example(folder, Oracle(folder))
+
+    return make
+
+
+@every_family
+@on_every_device
+def test_folder(bitmill, zoo, family, device):
+    zoo(family).check(bitmill, device, length=20 if device == "sim" else None)
+    zoo(family).check(bitmill, device, "--chunk", 1, length=2 if device == "sim" else None)
+
+
+@every_family
+def test_mlx_both_ways(bitmill, zoo, tmp_path, family):
+    source = zoo(family).path
+    theirs = write_mlx(tmp_path / "theirs", source)
+    decoded = write_weights(tmp_path / "decoded", CONFIGS[family], decode_mlx(theirs, read_weights(source)))
+    Example(theirs, Oracle(decoded)).check(bitmill, "ref")
+    ours = quantized(bitmill, source, tmp_path / "ours", "mlx-8")
+    assert errors(mlx_logits(ours), our_logits(bitmill, ours)).max() < 1e-3
+
+
+@needs_llama_cpp
+@needs_llama_tools
+@every_family
+def test_gguf_both_ways(bitmill, zoo, tmp_path, family):
+    example = zoo(family)
+    ours = quantized(bitmill, example.path, tmp_path / "ours.gguf", "F32")
+    for file in (ours, convert(example.path, tmp_path / "theirs.gguf")):
+        Example(file, example.oracle).check(bitmill, "ref")
+    assert errors(last_logits_in_llama_cpp(ours), example.oracle.logits(IDS)[-1]) < 5e-3
+
+
+def test_smollm3_with_its_own_layers_and_a_window(bitmill, zoo, tmp_path):
+    changes = {"no_rope_layers": [1, 0, 1, 1], "use_sliding_window": True, "sliding_window": 9}
+    folder = write_weights(tmp_path / "hf", CONFIGS["smollm3"] | changes, read_weights(zoo("smollm3").path))
+    Example(folder, Oracle(folder)).check(bitmill, "ref")
+    assert "no_rope_layers" in bitmill.error("quantize", folder, tmp_path / "out", "--format", "Q8_0")
