@@ -31,7 +31,7 @@ Source::Source(const Checkpoint& opened, const Job& asked)
     : checkpoint(opened),
       job(asked),
       target(asked.target.mix != nullptr ? kGguf : kMlx),
-      model(opened, {.context = INT64_MAX}) {
+      model(opened, {.context = kLongestContext}) {
   if (inventory.obstacles.contains(target)) refuse(inventory.obstacles[target]);
   if (network.caches.empty()) refuse("it has no attention layer");
   note_unused_tensors(*this);

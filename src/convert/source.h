@@ -24,7 +24,7 @@ class Source {
   const Checkpoint& checkpoint;
   const Job& job;
   const Flavor target;
-  Builder model;  // for the longest context that it can have
+  Builder model;
   const Settings& settings = model.settings();
   const Family& family = settings.family();
   const Network& network = model.network();

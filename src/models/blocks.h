@@ -78,6 +78,7 @@ struct AttentionConfig {
   bool v_norm = false;          // an RMSNorm with no weight on each head
   bool v_is_k = false;          // V has no projection: it is K before its norm and rotation
   bool gated = false;           // each head of Q's matrix is followed by a gate, whose sigmoid multiplies the result
+  bool query_gain = false;      // Q is multiplied by `Graph::layer_inputs`
   bool has_kv = true;           // if not, the layer only reads what an earlier one left in `cache`
   std::optional<size_t> cache;  // an earlier layer's, instead of a new one
 };

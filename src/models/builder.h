@@ -32,6 +32,9 @@ struct Projection {
   std::vector<int64_t> sizes;
 };
 
+/// The context for which a model is described when it is only to be written.
+constexpr int64_t kLongestContext = INT64_MAX;
+
 /// Tensors and settings go by their names in the family's table. A wrong shape or a missing tensor is an error.
 class Builder {
  public:

@@ -38,7 +38,7 @@ std::vector<Setting> common_settings() {
       {"rope.scaling.yarn_beta_fast", "rope_scaling.beta_fast", 32.0, kFixedInGguf},
       {"rope.scaling.yarn_beta_slow", "rope_scaling.beta_slow", 1.0, kFixedInGguf},
       {"rope.scaling.yarn_truncate", "rope_scaling.truncate", true, kFixedInGguf},
-      {"", "rope_scaling.mscale"}, {"", "rope_scaling.mscale_all_dim"},
+      {"", "rope_scaling.mscale"}, {"rope.scaling.yarn_log_multiplier", "rope_scaling.mscale_all_dim"},
       {"", "rope_scaling.low_freq_factor", 1.0}, {"", "rope_scaling.high_freq_factor", 4.0},
       {"final_logit_softcapping", "final_logit_softcapping"},
       {"attention.sliding_window", "sliding_window", {}, kFixedInGguf},

@@ -4,6 +4,7 @@
 #define BITMILL_FAMILY_FILES(ROW) \
   ROW(llama)                      \
   ROW(smollm3)                    \
+  ROW(ministral3)                 \
   ROW(qwen)                       \
   ROW(qwen3_5)                    \
   ROW(gemma3)                     \

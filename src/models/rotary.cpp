@@ -51,11 +51,9 @@ void scale_yarn(const Settings& settings, Inventory::Rotary& rotary, int64_t& co
   }
 
   const auto magnitude = [&](double weight) { return 1 + 0.1 * weight * std::log(std::max(factor, 1.0)); };
-  rotary.magnitude = magnitude(1);
-  if (settings.has("rope_scaling.mscale") && settings.has("rope_scaling.mscale_all_dim")) {
-    rotary.magnitude =
-        magnitude(settings.real("rope_scaling.mscale")) / magnitude(settings.real("rope_scaling.mscale_all_dim"));
-  }
+  const double weight = settings.is_gguf() ? 1 : settings.number_or_zero("rope_scaling.mscale");
+  const double all_dims_weight = settings.number_or_zero("rope.scaling.yarn_log_multiplier");
+  rotary.magnitude = weight > 0 && all_dims_weight > 0 ? magnitude(weight) / magnitude(all_dims_weight) : magnitude(1);
   rotary.magnitude = settings.real("rope.scaling.yarn_attn_factor", rotary.magnitude);
 }
 

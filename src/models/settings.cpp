@@ -69,14 +69,19 @@ const Family& Settings::find_family() const {
   for (const Family& family : all_families()) {
     const Names names = is_gguf() ? family.gguf : family.model_types;
     const std::string marker = fmt::format("{}.{}", family.gguf, family.gguf_marker);
+    const Json* inner = family.wrapper == architecture_ ? find_json("text_config.model_type") : nullptr;
+    if (inner != nullptr && inner->is_string() && is_among(inner->get<std::string>(), names)) return family;
     if (is_among(architecture_, names) &&
         (!is_gguf() || family.gguf_marker.empty() || checkpoint_->metadata().integer(marker).value_or(0) > 0)) {
       return family;
     }
     for (std::string& name : expand(names)) known.insert(std::move(name));
   }
-  fail(ErrorKind::unsupported, "{}: the architecture '{}' is not supported; these are: {}",
-       checkpoint_->path().string(), architecture_, fmt::format("{}", fmt::join(known, ", ")));
+  const Json* inner = find_json("text_config.model_type");
+  fail(ErrorKind::unsupported, "{}: the architecture '{}'{} is not supported; these are: {}",
+       checkpoint_->path().string(), architecture_,
+       inner != nullptr ? ", with the text model " + inner->dump() + "," : "",
+       fmt::format("{}", fmt::join(known, ", ")));
 }
 
 Settings Settings::of_layer(int64_t layer) const {
@@ -168,6 +173,11 @@ double Settings::real(std::string_view name, std::optional<double> fallback) con
 int64_t Settings::count_or_zero(std::string_view name) const {
   const SettingValue found = value(name, layer_);
   return is_absent(found) || number_of(found) == 0 ? 0 : count(name);
+}
+
+double Settings::number_or_zero(std::string_view name) const {
+  const SettingValue found = value(name, layer_);
+  return is_absent(found) || number_of(found) == 0 ? 0 : real(name);
 }
 
 bool Settings::flag(std::string_view name) const {

@@ -38,6 +38,7 @@ class Settings {
   [[nodiscard]] double real(std::string_view name, std::optional<double> fallback = {}) const;
   /// These read as 0, false or empty if absent.
   [[nodiscard]] int64_t count_or_zero(std::string_view name) const;
+  [[nodiscard]] double number_or_zero(std::string_view name) const;
   [[nodiscard]] bool flag(std::string_view name) const;
   [[nodiscard]] std::string text(std::string_view name) const;
   [[nodiscard]] std::vector<double> numbers(std::string_view name) const;

@@ -19,8 +19,12 @@ from tiny_mlx import decode_mlx, write_mlx
 from tiny_models import COMMON, Oracle, read_weights, write_published, write_weights
 
 BASE = COMMON | {"pad_token_id": None}
+ROPE = {"rope_type": "yarn", "rope_theta": 3000.0, "factor": 64.0, "original_max_position_embeddings": 8}
+ROPE |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
 CONFIGS = {
     "smollm3": BASE | {"model_type": "smollm3", "architectures": ["SmolLM3ForCausalLM"], "num_hidden_layers": 4},
+    "ministral3": {key: value for key, value in BASE.items() if key != "rope_theta"}
+    | {"model_type": "ministral3", "architectures": ["Ministral3ForCausalLM"], "head_dim": 48, "rope_parameters": ROPE},
 }
 every_family = pytest.mark.parametrize("family", CONFIGS)
 
@@ -68,3 +72,33 @@ def test_smollm3_with_its_own_layers_and_a_window(bitmill, zoo, tmp_path):
     folder = write_weights(tmp_path / "hf", CONFIGS["smollm3"] | changes, read_weights(zoo("smollm3").path))
     Example(folder, Oracle(folder)).check(bitmill, "ref")
     assert "no_rope_layers" in bitmill.error("quantize", folder, tmp_path / "out", "--format", "Q8_0")
+
+
+def test_ministral3_on_apple_kernels_and_within_its_original_context(bitmill, zoo):
+    zoo("ministral3").check(bitmill, "sim:apple", length=10)
+    zoo("ministral3").check(bitmill, "ref", "-c", 8, length=8)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CONFIGS["ministral3"],
+        CONFIGS["ministral3"] | {"rope_parameters": ROPE | {"mscale_all_dim": 0.0, "llama_4_scaling_beta": 0.0}},
+        CONFIGS["ministral3"] | {"sliding_window": 9},
+        BASE | {"model_type": "mistral", "head_dim": 48, "sliding_window": None},
+    ],
+    ids=["ministral3", "devstral", "window", "mistral"],
+)
+def test_text_model_within_mistral3(bitmill, zoo, tmp_path, text):
+    weights = read_weights(zoo("ministral3").path)
+    wrapped = {f"language_model.{name}": array for name, array in weights.items()}
+    folder = write_weights(tmp_path / "wrapped", {"model_type": "mistral3", "text_config": text}, wrapped)
+    Example(folder, Oracle(write_weights(tmp_path / "plain", text, weights))).check(bitmill, "ref")
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"), [({"model_type": "mistral4"}, "mistral4"), ({"is_causal": False}, "is_causal")]
+)
+def test_other_text_models_within_mistral3(bitmill, tmp_path, changes, cause):
+    config = {"model_type": "mistral3", "text_config": CONFIGS["ministral3"] | changes}
+    assert cause in bitmill("inspect", write_weights(tmp_path / "model", config, {"w": [1.0]}))

@@ -43,6 +43,7 @@ std::vector<Family> llama_families() {
 
   Family mistral = llama;
   mistral.model_types = "mistral";
+  mistral.wrapper = "mistral3";
   mistral.mlx = {"mistral", "MistralForCausalLM", "{activation,attention.sliding_window}"};
 
   Family mixtral = llama;
