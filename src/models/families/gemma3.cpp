@@ -14,7 +14,8 @@ constexpr LayerKinds kLayerKinds{"sliding_attention", "attention.sliding_window_
 float read_scale(Builder& model, const Heads& heads) {
   const auto in_gguf = static_cast<double>(model.layers() == 62 ? model.hidden() / heads.queries : heads.dim);
   const double scalar = model.settings().is_gguf() ? in_gguf : model.settings().real("query_pre_attn_scalar");
-  model.state("query_pre_attn_scalar", scalar);
+  const bool is_whole = scalar == std::floor(scalar) && scalar < 1e9;  // transformers refuses 256.0
+  model.state("query_pre_attn_scalar", is_whole ? SettingValue(static_cast<int64_t>(scalar)) : scalar);
   if (scalar != in_gguf)
     model.cannot_write(kGguf, fmt::format("there is no key for an attention scale other than 1/sqrt({})", in_gguf));
   return static_cast<float>(1 / std::sqrt(scalar));
