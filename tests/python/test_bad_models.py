@@ -50,6 +50,7 @@ def refusal(bitmill, tmp_path):
         ({"num_experts": 2**40}, "num_experts"),
         ({"num_experts_per_tok": 7}, "num_experts_per_tok"),
         ({"hidden_act": "relu2"}, "relu2"),
+        ({"is_causal": False}, "is_causal"),
         ({"rms_norm_eps": -1}, "rms_norm_eps"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "factor"),

@@ -73,7 +73,7 @@ std::vector<Family> bert_families() {
       .settings = {
           {"context_length", "max_position_embeddings", 512},
           {"activation", "hidden_act", "gelu", kFixedInGguf, kActivations},
-          {"attention.layer_norm_epsilon", "layer_norm_eps", 1e-12}, {"attention.causal", ""},
+          {"attention.layer_norm_epsilon", "layer_norm_eps", 1e-12}, {"attention.causal", "", {}, 0, "0"},
           {"", "is_decoder", {}, 0, "false"}, {"", "position_embedding_type", {}, 0, "absolute"},
           {"pooling_type", "", 1, 0, "{1,2,4}"}, {"classifier.output_labels", ""},
           {"embedding.normalize", "", true}, {"embedding.dimensions", ""},

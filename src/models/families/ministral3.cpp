@@ -68,7 +68,7 @@ std::vector<Family> ministral3_families() {
   return {{
       .gguf = "mistral3", .model_types = "ministral3", .describe = describe,
       .settings = {
-          {"context_length", "max_position_embeddings", 262144}, {"attention.causal", "is_causal", {}, 0, "{true,1}"},
+          {"context_length", "max_position_embeddings", 262144},
           {"attention.head_count_kv", "num_key_value_heads", 8}, {"attention.key_length", "head_dim", 128},
           {"attention.layer_norm_rms_epsilon", "rms_norm_eps", 1e-5}, {"", "rope_parameters"},
           {"attention.temperature_scale", ""}, {"", "rope_scaling.llama_4_scaling_beta"}},
