@@ -12,14 +12,16 @@ namespace {
 void add_option(CLI::App& app, const Option& option) {
   const auto set = [option](const CLI::results_t& texts) {
     try {
-      option.set(texts.back());
+      for (const std::string& text : texts) option.set(text);
     } catch (const UsageError& error) {
       throw UsageError(option.names + ": " + error.what());
     }
     return true;
   };
   CLI::Option* added = app.add_option(option.names, set, option.help);
-  added->multi_option_policy(CLI::MultiOptionPolicy::TakeLast)->required(option.required);
+  added->required(option.required);
+  added->multi_option_policy(option.repeats ? CLI::MultiOptionPolicy::TakeAll : CLI::MultiOptionPolicy::TakeLast);
+  if (option.repeats && added->get_positional()) added->expected(1, -1)->allow_extra_args();
   if (option.type.empty()) {
     added->expected(0)->disable_flag_override();
   } else {

@@ -3,9 +3,9 @@
 
 #include <memory>
 
+#include "apps/input.h"
 #include "apps/output.h"
 #include "engine/engine.h"
-#include "io/json.h"
 
 namespace bitmill::cli {
 
@@ -33,7 +33,7 @@ ModelOptions ModelArguments::complete() const {
   ModelOptions result = options;
   result.device = device.device;
   result.threads = device.threads;
-  if (!template_file.empty()) result.chat_template = read_text_file(template_file);
+  result.chat_template = read_template(template_file);
   result.on_note = [](std::string_view text) { note("note: " + std::string(text)); };
   result.on_progress = [bar = std::shared_ptr<ProgressBar>()](std::string_view task, int64_t done,
                                                               int64_t total) mutable {

@@ -1,6 +1,7 @@
 // The options that every command which runs a model shares.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "apps/options.h"
@@ -13,7 +14,7 @@ struct ModelArguments {
   std::string model;
   DeviceOptions device;
   ModelOptions options;
-  std::string template_file;
+  std::optional<std::string> template_file;
 
   void declare(Options& parser);
   void declare_template(Options& parser);

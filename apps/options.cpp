@@ -44,6 +44,11 @@ Option& Options::add(std::string names, std::optional<std::string>& value, std::
   return push({std::move(names), std::move(help), "TEXT", "", [&value](const std::string& text) { value = text; }});
 }
 
+Option& Options::repeated(std::string names, std::vector<std::string>& values, std::string help) {
+  const auto set = [&values](const std::string& text) { values.push_back(text); };
+  return push({std::move(names), std::move(help) + "; may be repeated", "TEXT", "", set, false, /*repeats=*/true});
+}
+
 Option& Options::choice(std::string names, std::string& value, std::string help, std::vector<std::string> choices) {
   std::string list;
   for (const std::string& item : choices) list += (list.empty() ? "" : "|") + item;

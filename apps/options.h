@@ -31,6 +31,7 @@ struct Option {
   std::string fallback;
   std::function<void(const std::string&)> set;  // throws UsageError
   bool required = false;
+  bool repeats = false;  // `set` gets each value, and not just the last
 };
 
 /// Each `add` binds a variable that outlives the parse. Its present value is the default. Lists are comma-separated.
@@ -39,6 +40,7 @@ class Options {
   void flag(std::string names, bool& value, std::string help);
   Option& add(std::string names, std::string& value, std::string help);
   Option& add(std::string names, std::optional<std::string>& value, std::string help);
+  Option& repeated(std::string names, std::vector<std::string>& values, std::string help);
   Option& choice(std::string names, std::string& value, std::string help, std::vector<std::string> choices);
 
   /// T is int, int64_t, uint64_t or float.

@@ -50,6 +50,11 @@ void flush_output() {
 
 void note(std::string_view line) { write_to_stderr(printable_lines(line) + "\n"); }
 
+void aside(std::string_view text) {
+  static const bool is_terminal = isatty(STDERR_FILENO) != 0;
+  write_to_stderr(is_terminal ? "\033[2m" + printable_lines(text) + "\033[0m" : printable_lines(text));
+}
+
 ProgressBar::ProgressBar(std::string label)
     : label_(std::move(label)), next_draw_(std::chrono::steady_clock::now() + kRedraw) {}
 

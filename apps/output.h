@@ -15,6 +15,8 @@ void flush_output();
 
 /// Writes a line to standard error.
 void note(std::string_view line);
+/// The same for a part of a line, which a terminal shows faint.
+void aside(std::string_view text);
 
 /// Draws on standard error if that is a terminal, once the work has lasted long enough to notice, and erases itself.
 class ProgressBar {

@@ -11,8 +11,6 @@
 #include <memory>
 #include <string_view>
 
-#include "io/json.h"
-
 #include "apps/output.h"
 
 namespace bitmill::cli {
@@ -64,16 +62,6 @@ std::optional<std::string> read_edited_line(const Editor& editor, const char* pr
 }
 
 }  // namespace
-
-std::optional<std::string> read_piped_input() {
-  if (isatty(STDIN_FILENO) != 0) return {};
-  const std::string text = read_standard_input();
-  std::string prompt;
-  for (size_t i = 0; i < text.size(); ++i) {
-    if (text.compare(i, 2, "\r\n") != 0) prompt += text[i];  // the same prompt, whichever system saved the file
-  }
-  return prompt;
-}
 
 std::optional<std::string> read_line(const char* prompt) {
   static const Editor editor = open_editor();

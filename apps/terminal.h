@@ -7,9 +7,6 @@
 
 namespace bitmill::cli {
 
-/// All of standard input, or nothing if that is a terminal.
-std::optional<std::string> read_piped_input();
-
 /// The next line without its newline, or nothing at the end of input. Editing and history come from libedit, if this
 /// machine has it. Ctrl-C gives an empty line while a `CtrlC` lives.
 std::optional<std::string> read_line(const char* prompt);

@@ -4,11 +4,11 @@
 #include <numeric>
 #include <random>
 
-#include "api/loaded_model.h"
 #include "apps/command.h"
 #include "apps/model_options.h"
 #include "apps/output.h"
 #include "base/error.h"
+#include "session/loaded_model.h"
 
 namespace bitmill::cli {
 namespace {

@@ -3,21 +3,20 @@
 #include <cmath>
 
 #include "apps/command.h"
+#include "apps/input.h"
 #include "apps/model_options.h"
 #include "apps/output.h"
 #include "base/error.h"
-#include "io/json.h"
 
 namespace bitmill::cli {
 namespace {
 
-/// Without their LF or CRLF. An empty line counts, so that input and output stay aligned.
+/// Without their ends. An empty line counts, so that input and output stay aligned.
 std::vector<std::string> lines_of(std::string_view text) {
   std::vector<std::string> lines;
   while (!text.empty()) {
-    std::string_view line = text.substr(0, text.find('\n'));
+    const std::string_view line = text.substr(0, text.find('\n'));
     text.remove_prefix(std::min(line.size() + 1, text.size()));
-    if (line.ends_with('\r')) line.remove_suffix(1);
     lines.emplace_back(line);
   }
   return lines;
@@ -40,7 +39,7 @@ class Embed final : public Command {
   }
 
   void run() override {
-    const std::vector<std::string> lines = lines_of(read_text_file(file_));
+    const std::vector<std::string> lines = lines_of(unix_lines(read_text(file_)));
     for (const std::vector<float>& vector : model_.load().embed(lines)) print(json_line(vector));
   }
 

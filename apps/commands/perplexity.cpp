@@ -4,11 +4,11 @@
 #include <numeric>
 
 #include "apps/command.h"
+#include "apps/input.h"
 #include "apps/model_options.h"
 #include "apps/output.h"
 #include "base/error.h"
 #include "base/parallel.h"
-#include "io/json.h"
 
 namespace bitmill::cli {
 namespace {
@@ -32,7 +32,7 @@ class Perplexity final : public Command {
   }
 
   void run() override {
-    const std::string text = read_text_file(file_);
+    const std::string text = read_text(file_);
     Model model = model_.load();
     const std::vector<int32_t> tokens = model.tokenize(text);
     if (tokens.size() < 2) {

@@ -2,10 +2,10 @@
 #include <fmt/format.h>
 
 #include "apps/command.h"
+#include "apps/input.h"
 #include "apps/open_checkpoint.h"
 #include "apps/output.h"
-#include "text/chat.h"
-#include "text/tokenizer.h"
+#include "session/model_text.h"
 
 namespace bitmill::cli {
 namespace {
@@ -20,11 +20,11 @@ class Template final : public Command {
   }
 
   void run() override {
-    const std::string request = read_text_file(request_);
+    const Conversation conversation = conversation_from_json(read_text(request_));
     const Checkpoint checkpoint = open_checkpoint(model_, /*weights=*/false);
-    const ChatTemplate chat = source_ ? ChatTemplate(checkpoint, read_text_file(*source_)) : ChatTemplate(checkpoint);
-    const MarkedText prompt = chat.render_request(request);
-    print(ids_ ? fmt::format("[{}]\n", fmt::join(Tokenizer(checkpoint).encode_prompt(prompt), ", ")) : prompt.str());
+    const ModelText text(checkpoint, read_template(source_));
+    print(ids_ ? fmt::format("[{}]\n", fmt::join(text.prompt(conversation).tokens, ", "))
+               : text.chat().render(conversation).text.str());
   }
 
  private:

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include "apps/command.h"
+#include "apps/input.h"
 #include "apps/open_checkpoint.h"
 #include "apps/output.h"
 #include "text/tokenizer.h"
@@ -18,7 +19,7 @@ class Tokenize final : public Command {
   }
 
   void run() override {
-    const std::string text = read_text_file(file_);
+    const std::string text = read_text(file_);
     const Tokenizer tokenizer(open_checkpoint(model_, /*weights=*/false));
     const auto ids = tokenizer.encode(text, {.add_special = !no_special_, .parse_special = !no_special_});
     print(fmt::format("[{}]\n", fmt::join(ids, ", ")));

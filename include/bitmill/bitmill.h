@@ -231,8 +231,10 @@ typedef struct bitmill_model_options {
   size_t size;
   const char *device, *kv_type, *quantize, *chat_template;
   int64_t threads, context;
+  const char* draft;
+  int32_t deterministic, speculate;
 } bitmill_model_options;
-#define BITMILL_MODEL_OPTIONS_INIT {sizeof(bitmill_model_options), NULL, NULL, NULL, NULL, 0, 0}
+#define BITMILL_MODEL_OPTIONS_INIT {sizeof(bitmill_model_options), NULL, NULL, NULL, NULL, 0, 0, NULL, 0, 0}
 
 BITMILL_API bitmill_status bitmill_model_open(const char* name, const bitmill_model_options* options,
                                               bitmill_model** model);
@@ -256,7 +258,7 @@ BITMILL_API bitmill_status bitmill_detokenize(const bitmill_model* model, const 
 /* Gets whole UTF-8 characters, often none, with no zero byte after them. Returns 0 to cancel. */
 typedef int32_t (*bitmill_text_callback)(void* user, const char* text, size_t bytes);
 
-/* -1 leaves a setting to the checkpoint, or to chance for the seed. */
+/* -1 leaves a setting to the checkpoint, or to chance for the seed. For a penalty, NaN does. */
 typedef struct bitmill_generate_options {
   size_t size;
   bitmill_text_callback on_text;
@@ -264,10 +266,43 @@ typedef struct bitmill_generate_options {
   int64_t max_tokens, seed;
   double temperature, top_p, min_p;
   int32_t top_k, ignore_end_tokens;
+  double repetition_penalty, frequency_penalty, presence_penalty;
+  int64_t min_tokens;
+  const char* const* stop;            /* ends with NULL */
+  bitmill_text_callback on_reasoning; /* for `bitmill_chat` */
 } bitmill_generate_options;
-#define BITMILL_GENERATE_OPTIONS_INIT {sizeof(bitmill_generate_options), NULL, NULL, -1, -1, -1, -1, -1, -1, 0}
+#define BITMILL_NAN __builtin_nan("")
+#define BITMILL_GENERATE_OPTIONS_INIT \
+  {sizeof(bitmill_generate_options),  \
+   NULL,                              \
+   NULL,                              \
+   -1,                                \
+   -1,                                \
+   -1,                                \
+   -1,                                \
+   -1,                                \
+   -1,                                \
+   0,                                 \
+   BITMILL_NAN,                       \
+   BITMILL_NAN,                       \
+   BITMILL_NAN,                       \
+   -1,                                \
+   NULL,                              \
+   NULL}
 
-enum { BITMILL_END_TOKEN = 0, BITMILL_MAX_TOKENS = 1, BITMILL_CONTEXT_FULL = 2, BITMILL_CANCELLED = 3 };
+enum {
+  BITMILL_END_TOKEN = 0,
+  BITMILL_MAX_TOKENS = 1,
+  BITMILL_CONTEXT_FULL = 2,
+  BITMILL_CANCELLED = 3,
+  BITMILL_STOP_STRING = 4,
+  BITMILL_TOOL_CALLS = 5
+};
+
+/* `conversation` is the JSON of an OpenAI chat request: its `messages`, `tools` and whatever else shapes the prompt.
+ * Gives the assistant's message in the same form, for `bitmill_free`. `message` and `stop` may be NULL. */
+BITMILL_API bitmill_status bitmill_chat(bitmill_model* model, const char* conversation,
+                                        const bitmill_generate_options* options, char** message, int32_t* stop);
 
 /* Gives the new tokens, for `bitmill_free`, and why they stopped. `stop` may be NULL, and so may `tokens` with `count`.
  */
@@ -276,6 +311,9 @@ BITMILL_API bitmill_status bitmill_generate(bitmill_model* model, const int32_t*
                                             int32_t* stop);
 /* Writes `count` x `bitmill_model_vocab_size` floats to host memory. */
 BITMILL_API bitmill_status bitmill_logits(bitmill_model* model, const int32_t* tokens, size_t count, float* logits);
+/* `Model::embed`. Gives `count` x `*width` floats, for `bitmill_free`. */
+BITMILL_API bitmill_status bitmill_embed_texts(bitmill_model* model, const char* const* texts, size_t count,
+                                               float** vectors, size_t* width);
 
 #ifdef __cplusplus
 }

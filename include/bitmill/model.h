@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "bitmill/conversation.h"
 #include "bitmill/error.h"
 
 namespace bitmill {
@@ -29,12 +30,7 @@ struct ModelOptions {
   std::string draft;           // a small model that makes the guesses, 4 by default; empty: they come from the context
 };
 
-struct Message {
-  std::string role;  // "system", "user" or "assistant"
-  std::string content;
-};
-
-/// Sampling settings that are left empty come from the checkpoint.
+/// Settings that are left empty come from the checkpoint.
 struct GenerateOptions {
   std::optional<int64_t> max_tokens;  // empty: until an end token or the end of the context
   std::optional<float> temperature;   // 0 is greedy
@@ -43,9 +39,14 @@ struct GenerateOptions {
   std::optional<float> min_p;
   std::optional<uint64_t> seed;  // empty: a random one
   bool ignore_end_tokens = false;
+  std::optional<float> repetition_penalty{};  // on the tokens of the prompt and the answer; 1 is none
+  std::optional<float> frequency_penalty{};   // on those of the answer; 0 is none
+  std::optional<float> presence_penalty{};
+  std::optional<int64_t> min_tokens{};  // no end token comes before this many
+  std::vector<std::string> stop{};      // the answer ends before the first of these; reasoning and calls do not
 };
 
-enum class StopReason { end_token, max_tokens, context_full, cancelled };
+enum class StopReason { end_token, max_tokens, context_full, cancelled, stop_string, tool_calls };
 
 struct Generation {
   std::string text;
@@ -56,6 +57,12 @@ struct Generation {
   double decode_seconds = 0;  // from then on
   int64_t drafted_tokens = 0;
   int64_t accepted_tokens = 0;  // of those
+  int64_t prompt_tokens = 0;
+  std::string reasoning{};  // only `Model::chat` takes these two out of the text
+  std::vector<ToolCall> tool_calls{};
+
+  /// To go on with the conversation.
+  [[nodiscard]] Message message() const { return {"assistant", text, reasoning, tool_calls}; }
 };
 
 /// Safe to use from several threads; calls that run the model take turns. Their callbacks must not run it again.
@@ -63,6 +70,8 @@ class BITMILL_API Model {
  public:
   /// Gets the text of each step: whole UTF-8 characters, often none. Returning false cancels.
   using TextCallback = std::function<bool(std::string_view text)>;
+  /// The same for a chat. A call comes whole.
+  using ReplyCallback = std::function<bool(const Reply& part)>;
   /// Gets `[rows, vocab_size()]` floats for the tokens from `position` on.
   using LogitsCallback = std::function<void(int64_t position, std::span<const float> logits)>;
 
@@ -86,8 +95,13 @@ class BITMILL_API Model {
   [[nodiscard]] bool has_chat_template() const;
   /// The prompt that asks for the assistant's next message. Text in the messages never becomes a control token.
   [[nodiscard]] std::vector<int32_t> chat_prompt(std::span<const Message> messages) const;
+  [[nodiscard]] std::vector<int32_t> chat_prompt(const Conversation& conversation) const;
 
-  /// Whatever the prompt shares with the start of the last call's prompt and answer is not computed again.
+  /// The assistant's next message. Whatever the prompt shares with the start of the last call's prompt and answer is
+  /// not computed again.
+  Generation chat(const Conversation& conversation, const GenerateOptions& options = {},
+                  const ReplyCallback& on_reply = {});
+  /// The same for any prompt. All that the model writes counts as text.
   Generation generate(std::span<const int32_t> prompt, const GenerateOptions& options = {},
                       const TextCallback& on_text = {});
 

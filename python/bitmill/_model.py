@@ -1,19 +1,52 @@
 """The model runner."""
 
+import json
 import os
 import queue
 import threading
 import warnings
 from collections.abc import Callable, Generator, Mapping, Sequence
-from typing import TypeAlias, cast
+from typing import Any, TypeAlias, TypedDict, Unpack, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _native
 
-Messages: TypeAlias = Sequence[Mapping[str, str]]
+Messages: TypeAlias = Sequence[Mapping[str, Any]]
 UNREAD_AT_EXIT = 16  # pieces: after the main thread's end, this many unread ones show that nobody will come for them
+
+
+class Prompting(TypedDict, total=False):
+    """What shapes a conversation's prompt, as in an OpenAI chat request."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    reasoning_effort: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool | None
+
+
+class Generating(TypedDict, total=False):
+    """Settings that are left out, or None, come from the checkpoint. Temperature 0 is greedy."""
+
+    max_tokens: int | None
+    min_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    seed: int | None
+    repetition_penalty: float | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    stop: str | Sequence[str] | None
+    ignore_end_tokens: bool
+
+
+class Chatting(Prompting, Generating, total=False):
+    pass
 
 
 class Model:
@@ -33,10 +66,14 @@ class Model:
         quantize: str | None = None,
         chat_template: str | None = None,
         progress: Callable[[str, int, int], object] | None = None,
+        deterministic: bool = False,
+        speculate: int = 0,
+        draft: str | os.PathLike[str] | None = None,
     ) -> None:
         notes: list[str] = []
         options = (str(device), threads, context, kv_type, quantize or "", chat_template or "")
-        self._model = _native.Model(os.fsencode(model), *options, progress or (lambda *_: None), notes.append)
+        steps = (deterministic, speculate, os.fsencode(draft or ""))
+        self._model = _native.Model(os.fsencode(model), *options, *steps, progress or (lambda *_: None), notes.append)
         for note in notes:
             warnings.warn(note, stacklevel=2)
 
@@ -62,40 +99,54 @@ class Model:
         """Leaves out control tokens."""
         return self._model.detokenize(tokens)
 
-    def chat_prompt(self, messages: Messages) -> list[int]:
-        """The tokens that ask for the next answer to messages with a "role" and a "content"."""
-        for message in messages:
-            if set(message) != {"role", "content"}:
-                raise ValueError(f"a message has a role and a content and nothing else, not {list(message)}")
-        return self._model.chat_prompt([(message["role"], message["content"]) for message in messages])
+    def chat_prompt(self, messages: Messages, **settings: Unpack[Prompting]) -> list[int]:
+        """The tokens that ask for the next answer. Messages are as OpenAI has them, with a "role" and a "content"."""
+        return self._model.chat_prompt(request_of(messages, settings))
+
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        on_part: Callable[[dict[str, Any]], object] | None = None,
+        **settings: Unpack[Chatting],
+    ) -> dict[str, Any]:
+        """The assistant's next message: its "content", and any "reasoning_content" and "tool_calls".
+
+        `on_part` gets the same as it comes, a piece at a time. It must not run the model.
+        """
+
+        def take(part: str) -> bool:
+            if part and on_part:
+                on_part(json.loads(part))
+            return True
+
+        message: dict[str, Any] = json.loads(
+            self._model.chat(request_of(messages, settings), options_of(settings), take)
+        )
+        return message
 
     def generate(
-        self,
-        prompt: str | Messages | Sequence[int],
-        *,
-        raw: bool = False,
-        max_tokens: int | None = None,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        min_p: float | None = None,
-        seed: int | None = None,
-        ignore_end_tokens: bool = False,
+        self, prompt: str | Messages | Sequence[int], *, raw: bool = False, **settings: Unpack[Generating]
     ) -> Generator[str, None, None]:
         """Yields the answer's text as it comes. Closing or dropping the iterator cancels the rest.
 
         A string is the user's message, or is continued as it is if `raw` or if the model has no chat template.
-        Sampling settings that are None come from the checkpoint. Temperature 0 is greedy.
+        The answer to a message comes without its reasoning, which `chat` gives.
         """
-        if not isinstance(prompt, str):
-            is_chat = len(prompt) > 0 and isinstance(prompt[0], Mapping)
-            tokens = self.chat_prompt(cast(Messages, prompt)) if is_chat else list(cast(Sequence[int], prompt))
-        elif raw or not self._model.has_chat_template():
-            tokens = self.tokenize(prompt)
-        else:
-            tokens = self.chat_prompt([{"role": "user", "content": prompt}])
-        options = _native.generate_options(max_tokens, temperature, top_k, top_p, min_p, seed, ignore_end_tokens)
-        return stream(lambda on_text: self._model.generate(tokens, options, on_text))
+        options = options_of(settings, Generating)
+        if isinstance(prompt, str):
+            is_chat = not raw and self._model.has_chat_template()
+            prompt = [{"role": "user", "content": prompt}] if is_chat else self.tokenize(prompt)
+        if len(prompt) == 0 or not isinstance(prompt[0], Mapping):
+            tokens = list(cast(Sequence[int], prompt))
+            return stream(lambda on_text: self._model.generate(tokens, options, on_text))
+        request = request_of(cast(Messages, prompt), {})
+        self._model.chat_prompt(request)  # so that a bad conversation raises here, and not at the first `next`
+        return stream(
+            lambda on_text: self._model.chat(
+                request, options, lambda part: on_text(part and json.loads(part)["content"])
+            )
+        )
 
     def logits(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         """`[len(tokens), vocab_size]`: the logits after each token."""
@@ -110,7 +161,24 @@ class Model:
         return np.array(self._model.embed(texts), np.float32)
 
 
-def stream(run: Callable[[Callable[[str], bool]], None]) -> Generator[str, None, None]:
+def request_of(messages: Messages, settings: Mapping[str, object]) -> str:
+    if unknown := settings.keys() - Chatting.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    prompting = {name: value for name, value in settings.items() if name in Prompting.__annotations__}
+    return json.dumps({"messages": [dict(message) for message in messages], **prompting})
+
+
+def options_of(settings: Mapping[str, object], known: type = Chatting) -> _native.GenerateOptions:
+    options = _native.GenerateOptions()
+    for name, value in settings.items():
+        if name not in known.__annotations__:
+            raise TypeError(f"unexpected keyword argument {name!r}")
+        if name in Generating.__annotations__ and value is not None:
+            setattr(options, name, [value] if name == "stop" and isinstance(value, str) else value)
+    return options
+
+
+def stream(run: Callable[[Callable[[str], bool]], object]) -> Generator[str, None, None]:
     """Turns a callback into an iterator. `run` has a thread that never waits for the reader, so it holds up no one."""
     pieces: queue.SimpleQueue[str | BaseException | None] = queue.SimpleQueue()
     closed = False

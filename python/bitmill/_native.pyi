@@ -102,18 +102,19 @@ def paged_attention(
 ) -> None: ...
 def synchronize(array: _Array, /) -> None: ...
 
-class GenerateOptions: ...
-
-def generate_options(
-    max_tokens: int | None,
-    temperature: float | None,
-    top_k: int | None,
-    top_p: float | None,
-    min_p: float | None,
-    seed: int | None,
-    ignore_end_tokens: bool,
-    /,
-) -> GenerateOptions: ...
+class GenerateOptions:
+    max_tokens: int | None
+    min_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    seed: int | None
+    repetition_penalty: float | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    ignore_end_tokens: bool
+    stop: Sequence[str]
 
 class Model:
     def __init__(
@@ -125,6 +126,9 @@ class Model:
         kv_type: str,
         quantize: str,
         chat_template: str,
+        deterministic: bool,
+        speculate: int,
+        draft: bytes,
         on_progress: Callable[[str, int, int], object],
         on_note: Callable[[str], object],
         /,
@@ -135,7 +139,8 @@ class Model:
     def has_chat_template(self) -> bool: ...
     def tokenize(self, text: str, special: bool, /) -> list[int]: ...
     def detokenize(self, tokens: Sequence[int], /) -> str: ...
-    def chat_prompt(self, turns: Sequence[tuple[str, str]], /) -> list[int]: ...
+    def chat_prompt(self, request: str, /) -> list[int]: ...
+    def chat(self, request: str, options: GenerateOptions, on_part: Callable[[str], bool], /) -> str: ...
     def generate(self, prompt: Sequence[int], options: GenerateOptions, on_text: Callable[[str], bool], /) -> None: ...
     def logits(self, tokens: Sequence[int], out: NDArray[np.float32], /) -> None: ...
     def embed(self, texts: Sequence[str], /) -> list[list[float]]: ...

@@ -3,7 +3,6 @@
 
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -26,14 +25,18 @@ void check_signals() {
 
 void open_model(Model* self, const nb::bytes& path, const std::string& device, int threads, int64_t context,
                 const std::string& kv_type, const std::string& quantize, const std::string& chat_template,
-                const nb::callable& on_progress, const nb::callable& on_note) {
+                bool deterministic, int speculate, const nb::bytes& draft, const nb::callable& on_progress,
+                const nb::callable& on_note) {
   const std::string name(path.c_str(), path.size());
   ModelOptions options{.device = device,
                        .threads = threads,
                        .context = context,
                        .kv_type = kv_type,
                        .quantize = quantize,
-                       .chat_template = chat_template};
+                       .chat_template = chat_template,
+                       .deterministic = deterministic,
+                       .speculate = speculate,
+                       .draft = {draft.c_str(), draft.size()}};
   options.on_progress = [&](std::string_view task, int64_t done, int64_t total) {
     const nb::gil_scoped_acquire locked;
     check_signals();
@@ -47,16 +50,21 @@ void open_model(Model* self, const nb::bytes& path, const std::string& device, i
   new (self) Model(name, options);
 }
 
-Tokens chat_prompt(const Model& model, const std::vector<std::pair<std::string, std::string>>& turns) {
-  std::vector<Message> messages;
-  for (const auto& [role, content] : turns) messages.push_back({role, content});
-  return model.chat_prompt(messages);
+Tokens chat_prompt(const Model& model, const std::string& request) {
+  return model.chat_prompt(conversation_from_json(request));
 }
 
-GenerateOptions generate_options(std::optional<int64_t> max_tokens, std::optional<float> temperature,
-                                 std::optional<int> top_k, std::optional<float> top_p, std::optional<float> min_p,
-                                 std::optional<uint64_t> seed, bool ignore_end_tokens) {
-  return {max_tokens, temperature, top_k, top_p, min_p, seed, ignore_end_tokens};
+/// Messages are JSON: each part that has something, and then the whole.
+std::string chat(Model& model, const std::string& request, const GenerateOptions& options,
+                 const nb::callable& on_part) {
+  const nb::gil_scoped_release unlocked;
+  const auto on_reply = [&](const Reply& part) {
+    const std::string json = part == Reply() ? "" : to_json({"assistant", part.content, part.reasoning, part.calls});
+    const nb::gil_scoped_acquire locked;
+    check_signals();
+    return nb::cast<bool>(on_part(json));
+  };
+  return to_json(model.chat(conversation_from_json(request), options, on_reply).message());
 }
 
 void generate(Model& model, const Tokens& prompt, const GenerateOptions& options, const nb::callable& on_text) {
@@ -81,9 +89,22 @@ void logits(Model& model, const Tokens& tokens, const nb::ndarray<float, nb::c_c
 }  // namespace
 
 void bind_model(nb::module_& m) {
-  const nb::class_<GenerateOptions> options(m, "GenerateOptions");
-  const auto optional = nb::arg().none();
-  m.def("generate_options", generate_options, optional, optional, optional, optional, optional, optional, nb::arg());
+  using O = GenerateOptions;
+  const auto optional = nb::arg("value").none();
+  nb::class_<O>(m, "GenerateOptions")
+      .def(nb::init())
+      .def_rw("max_tokens", &O::max_tokens, nb::for_setter(optional))
+      .def_rw("min_tokens", &O::min_tokens, nb::for_setter(optional))
+      .def_rw("temperature", &O::temperature, nb::for_setter(optional))
+      .def_rw("top_k", &O::top_k, nb::for_setter(optional))
+      .def_rw("top_p", &O::top_p, nb::for_setter(optional))
+      .def_rw("min_p", &O::min_p, nb::for_setter(optional))
+      .def_rw("seed", &O::seed, nb::for_setter(optional))
+      .def_rw("repetition_penalty", &O::repetition_penalty, nb::for_setter(optional))
+      .def_rw("frequency_penalty", &O::frequency_penalty, nb::for_setter(optional))
+      .def_rw("presence_penalty", &O::presence_penalty, nb::for_setter(optional))
+      .def_rw("ignore_end_tokens", &O::ignore_end_tokens)
+      .def_rw("stop", &O::stop);
 
   nb::class_<Model>(m, "Model")
       .def("__init__", open_model)
@@ -97,6 +118,7 @@ void bind_model(nb::module_& m) {
           Unlocked())
       .def("detokenize", [](const Model& model, const Tokens& tokens) { return text_of(model.detokenize(tokens)); })
       .def("chat_prompt", chat_prompt, Unlocked())
+      .def("chat", chat)
       .def("generate", generate)
       .def("logits", logits)
       .def("embed", [](Model& model, const std::vector<std::string>& texts) { return model.embed(texts); }, Unlocked());

@@ -5,7 +5,6 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "io/generation_config.h"
 
 namespace bitmill {
 
@@ -35,14 +34,6 @@ SampleSettings Sampling::at(int64_t position) const {
   bits = (bits ^ bits >> 27U) * 0x94D049BB133111EBU;
   bits ^= bits >> 31U;
   return {temperature, top_k, top_p, min_p, static_cast<uint32_t>(bits), static_cast<uint32_t>(bits >> 32U)};
-}
-
-std::optional<Sampling> recommended_sampling(const Checkpoint& checkpoint) {
-  const GenerationConfig config = read_generation_config(checkpoint);
-  if (config.do_sample == false) return Sampling{};
-  if (!config.temperature && !config.top_k && !config.top_p && !config.min_p) return std::nullopt;
-  return Sampling{config.temperature.value_or(1), config.top_k.value_or(0), config.top_p.value_or(1),
-                  config.min_p.value_or(0)};
 }
 
 }  // namespace bitmill

@@ -41,7 +41,4 @@ struct TokenBias {
   float bias = 0;
 };
 
-/// What the checkpoint's publisher recommends, in generation_config.json or GGUF's `general.sampling`.
-std::optional<Sampling> recommended_sampling(const Checkpoint& checkpoint);
-
 }  // namespace bitmill

@@ -2,8 +2,7 @@
 
 #include <new>
 
-#include "base/error.h"
-#include "server/json_text.h"
+#include "session/field.h"
 
 namespace bitmill::server {
 
@@ -12,6 +11,8 @@ ApiError ApiError::current() {
     throw;
   } catch (const ApiError& error) {
     return error;
+  } catch (const FieldError& error) {
+    return {400, error.what(), error.field, error.code};
   } catch (const Error& error) {
     const bool is_ours = error.kind() != ErrorKind::invalid_argument && error.kind() != ErrorKind::unsupported;
     return {is_ours ? 500 : 400, error.what()};
@@ -20,13 +21,6 @@ ApiError ApiError::current() {
   } catch (const std::exception& error) {
     return {500, error.what()};
   }
-}
-
-std::string ApiError::json() const {
-  const auto or_null = [](const std::string& text) { return text.empty() ? "null" : json_string(text); };
-  const char* type = status_ >= 500 ? "server_error" : status_ == 429 ? "rate_limit_error" : "invalid_request_error";
-  return fmt::format(R"({{"error":{{"message":{},"type":"{}","param":{},"code":{}}}}})", json_string(what()), type,
-                     or_null(param_), or_null(code_));
 }
 
 }  // namespace bitmill::server

@@ -9,25 +9,19 @@ namespace bitmill::server {
 
 /// Copies go to other threads, so each owns its message. Those of a `std::runtime_error` share it, under a count that
 /// ThreadSanitizer cannot see.
-class ApiError : public std::exception {
- public:
-  /// `param` is the field at fault, and `code` one of OpenAI's. Either may be empty.
-  ApiError(int status, std::string message, std::string param = {}, std::string code = {})
-      : status_(status), message_(std::move(message)), param_(std::move(param)), code_(std::move(code)) {}
+struct ApiError : std::exception {
+  ApiError(int http_status, std::string text, std::string field = {}, std::string error_code = {})
+      : status(http_status), message(std::move(text)), param(std::move(field)), code(std::move(error_code)) {}
 
   /// What the exception that is being handled means for the client.
   static ApiError current();
 
-  [[nodiscard]] const char* what() const noexcept override { return message_.c_str(); }
-  [[nodiscard]] int status() const { return status_; }
-  /// In OpenAI's shape.
-  [[nodiscard]] std::string json() const;
+  [[nodiscard]] const char* what() const noexcept override { return message.c_str(); }
 
- private:
-  int status_;
-  std::string message_;
-  std::string param_;
-  std::string code_;
+  int status;
+  std::string message;
+  std::string param;  // the field at fault, or empty
+  std::string code;   // one of OpenAI's, or empty
 };
 
 }  // namespace bitmill::server

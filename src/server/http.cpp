@@ -36,6 +36,7 @@ using Head = http::response<http::empty_body>;
 
 constexpr size_t kMaxHeaderBytes = 32 << 10;
 constexpr size_t kMaxUnsentEvents = 16 << 20;  // bytes that a stream's client may fall behind
+constexpr size_t kBytesAtOnce = 64 << 10;      // of a body in pieces
 constexpr auto kSweep = std::chrono::milliseconds(250);
 constexpr auto kGrace = std::chrono::seconds(5);
 constexpr auto kNever = Clock::time_point::max();
@@ -86,28 +87,31 @@ class Connection : public std::enable_shared_from_this<Connection> {
     read();
   }
 
-  void respond(int status, std::string_view content_type, std::string_view body) {
+  void respond(int status, std::string_view content_type, Pieces body) {
+    const std::string first = body.take(kBytesAtOnce);
+    state_ = State::flushing;
+    if (!body.empty()) {
+      rest_ = std::move(body);
+      return send(printed(open_ended_head(content_type)) + chunk(first, /*last=*/false));
+    }
     Head head = make_head(status, content_type);
-    head.content_length(body.size());
+    head.content_length(first.size());
     if (status == 401) head.set(http::field::www_authenticate, "Bearer");
     if (status == 429 || status == 503) head.set(http::field::retry_after, "1");
-    state_ = State::flushing;
-    send(printed(head).append(request_.method == "HEAD" ? "" : body));
+    send(printed(head).append(request_.method == "HEAD" ? "" : first));
   }
 
-  void begin_events() {
-    keep_alive_ &= chunked_;  // HTTP/1.0 ends a stream by closing
-    Head head = make_head(200, "text/event-stream");
-    head.chunked(chunked_);
+  void begin_stream(std::string_view content_type) {
+    Head head = open_ended_head(content_type);
     head.set(http::field::cache_control, "no-cache");
     head.set("X-Accel-Buffering", "no");  // or nginx holds the events back
     send(printed(head));
   }
 
-  void send_events(std::string_view events, bool last) {
+  void send_stream(std::string_view events, bool last) {
     if (unsent_.size() > kMaxUnsentEvents) return close();
     if (last) state_ = State::flushing;
-    send(chunked_ ? fmt::format("{:x}\r\n{}\r\n{}", events.size(), events, last ? "0\r\n\r\n" : "") : events);
+    send(chunk(events, last));
   }
 
   void drain(bool hurry) {
@@ -200,6 +204,18 @@ class Connection : public std::enable_shared_from_this<Connection> {
     return head;
   }
 
+  Head open_ended_head(std::string_view content_type) {
+    keep_alive_ &= chunked_;  // HTTP/1.0 ends such a body by closing
+    Head head = make_head(200, content_type);
+    head.chunked(chunked_);
+    return head;
+  }
+
+  [[nodiscard]] std::string chunk(std::string_view bytes, bool last) const {
+    if (!chunked_) return std::string(bytes);
+    return (bytes.empty() ? "" : fmt::format("{:x}\r\n{}\r\n", bytes.size(), bytes)) + (last ? "0\r\n\r\n" : "");
+  }
+
   static std::string printed(const Head& head) {
     return boost::beast::buffers_to_string(http::fields::writer(head, head.version(), head.result_int()).get());
   }
@@ -211,6 +227,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   void write() {
     if (sent_ == sending_.size()) {
+      if (unsent_.empty() && !rest_.empty()) {
+        const std::string next = rest_.take(kBytesAtOnce);
+        unsent_ = chunk(next, rest_.empty());
+      }
       sending_.swap(unsent_);
       std::string().swap(unsent_);  // an idle connection should not keep a large response's memory
       sent_ = 0;
@@ -257,6 +277,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   std::string sending_;  // stays in place while a write is pending
   size_t sent_ = 0;
   std::string unsent_;
+  Pieces rest_;  // of the body, after those two
 };
 
 }  // namespace
@@ -369,16 +390,16 @@ void HttpServer::drain() {
   if (impl_->hub.connections.empty()) impl_->hub.io.stop();
 }
 
-void HttpServer::respond(ExchangeId id, int status, std::string_view content_type, std::string_view body) {
-  if (const auto connection = impl_->awaiting(id)) connection->respond(status, content_type, body);
+void HttpServer::respond(ExchangeId id, int status, std::string_view content_type, Pieces body) {
+  if (const auto connection = impl_->awaiting(id)) connection->respond(status, content_type, std::move(body));
 }
 
-void HttpServer::begin_events(ExchangeId id) {
-  if (const auto connection = impl_->awaiting(id)) connection->begin_events();
+void HttpServer::begin_stream(ExchangeId id, std::string_view content_type) {
+  if (const auto connection = impl_->awaiting(id)) connection->begin_stream(content_type);
 }
 
-void HttpServer::send_events(ExchangeId id, std::string_view events, bool last) {
-  if (const auto connection = impl_->awaiting(id)) connection->send_events(events, last);
+void HttpServer::send_stream(ExchangeId id, std::string_view events, bool last) {
+  if (const auto connection = impl_->awaiting(id)) connection->send_stream(events, last);
 }
 
 }  // namespace bitmill::server

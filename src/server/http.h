@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "server/api_error.h"
+#include "server/pieces.h"
 
 namespace bitmill::server {
 
@@ -20,6 +21,7 @@ struct HttpRequest {
   std::string path;  // without the query
   std::string authorization;
   std::string body;
+  std::string client;  // as the handler's `screen` names it
 };
 
 struct HttpOptions {
@@ -36,7 +38,7 @@ class HttpHandler {
  public:
   virtual ~HttpHandler() = default;
   /// Sees a request before its body is read, and may throw an ApiError.
-  virtual void screen(const HttpRequest& request) = 0;
+  virtual void screen(HttpRequest& request) = 0;
   /// Both must lead to a response, at once or later. What is refused may have no path.
   virtual void handle(ExchangeId id, HttpRequest request) = 0;
   virtual void refuse(ExchangeId id, std::string_view path, const ApiError& error) = 0;
@@ -66,9 +68,9 @@ class HttpServer {
   void drain();
 
   // These do nothing if the client has gone.
-  void respond(ExchangeId id, int status, std::string_view content_type, std::string_view body);
-  void begin_events(ExchangeId id);
-  void send_events(ExchangeId id, std::string_view events, bool last = false);
+  void respond(ExchangeId id, int status, std::string_view content_type, Pieces body);
+  void begin_stream(ExchangeId id, std::string_view content_type);
+  void send_stream(ExchangeId id, std::string_view events, bool last = false);
 
  private:
   struct Impl;

@@ -3,12 +3,13 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "server/prompts.h"
+#include "base/printable.h"
 
 namespace bitmill::server {
 namespace {
 
 constexpr int kClientLeft = 499;  // nginx's status for it
+constexpr int64_t kTokensEmbeddedAtOnce = 4096;
 
 Ticket ticket_of(ExchangeId id, size_t choice) { return id * kMaxInputs + choice; }
 
@@ -18,90 +19,132 @@ double seconds_since(std::chrono::steady_clock::time_point start) {
 
 }  // namespace
 
-void Jobs::start(ExchangeId id, JobKind kind, std::string_view route, std::string body, const ServedModel& model) {
-  require_room(1);
-  Job& job = jobs_[id];
-  job.route = route;
+void Jobs::start(ExchangeId id, const Route& route, HttpRequest request) {
+  Job job{std::make_shared<Order>()};
   hold(job, 1);
-  parts_.workers->push(stage(id, job.abandoned, [this, id, kind, &model, left = job.abandoned, text = std::move(body)] {
-    if (kind != JobKind::embeddings) return prepare_completion(id, kind == JobKind::chat, text, model);
-    continue_embeddings(id, left, std::make_shared<Embeddings>(text, model));
-  }));
+  job.order->id = id;
+  job.order->route = &route;
+  job.order->request = std::move(request);
+  parts_.workers->push(stage(job.order, &Jobs::read));
+  jobs_.emplace(id, std::move(job));
 }
 
 /// Work for another thread, which is skipped if the client has left, and whose errors become the response.
-TaskQueue::Task Jobs::stage(ExchangeId id, Flag abandoned, TaskQueue::Task work, bool on_device) {
-  return [this, id, on_device, abandoned = std::move(abandoned), work = std::move(work)] {
+TaskQueue::Task Jobs::stage(const OrderPtr& order, void (Jobs::*work)(const OrderPtr&)) {
+  return [this, order, work] {
     try {
-      *abandoned ? then(id, {}) : work();
+      order->abandoned ? then(order, {}) : (this->*work)(order);
     } catch (const std::exception& cause) {
       const auto* ours = dynamic_cast<const Error*>(&cause);
-      if (on_device && ours != nullptr && ours->kind() == ErrorKind::device) throw;
-      then(id, [this, id, error = ApiError::current()](Job&) { fail(id, error); });
+      if (work == &Jobs::embed_some && ours != nullptr && ours->kind() == ErrorKind::device) throw;
+      fail_later(order, ApiError::current());
     }
   };
 }
 
 /// Back to the HTTP thread. An abandoned job has kept its place until now, since its data was still in a queue.
-void Jobs::then(ExchangeId id, std::function<void(Job&)> next) {
-  parts_.http->post([this, id, next = std::move(next)] {
+void Jobs::then(const OrderPtr& order, std::function<void(Job&)> next) {
+  parts_.http->post([this, id = order->id, next = std::move(next)] {
     const auto found = jobs_.find(id);
     if (found == jobs_.end()) return;
     try {
-      *found->second.abandoned ? end(id, kClientLeft) : next(found->second);
+      found->second.order->abandoned ? end(id, kClientLeft) : next(found->second);
     } catch (const std::exception&) {
       fail(id, ApiError::current());
     }
   });
 }
 
-void Jobs::prepare_completion(ExchangeId id, bool chat, const std::string& body, const ServedModel& model) {
-  const int64_t most = std::min(parts_.options->capacity(), kMaxInputs);
-  then(id, [this, id, &model, request = read_completion_request(body, chat, model, most)](Job& job) mutable {
-    require_room(std::ssize(request.sequences) - job.places);
-    hold(job, std::ssize(request.sequences) - job.places);
-    job.prompt_tokens = request.output.prompt_tokens;
-    job.completion.emplace(model, std::move(request.output), request.sequences.size());
-    parts_.model_thread->submit(ticket_of(id, 0), std::move(request.sequences));
-    if (job.completion->streams()) parts_.http->begin_events(id);
+void Jobs::fail_later(const OrderPtr& order, const ApiError& error) {
+  then(order, [this, error](Job& job) { fail(job.order->id, error); });
+}
+
+/// Many clients have a name built in, so a lone model answers to any.
+size_t Jobs::choose_model(const JsonField& name, const std::vector<ModelCard>& models) {
+  if (name.is_empty()) return 0;
+  if (models.size() > 1) return find_model(models, name.text());
+  if (name.is_text() && !models[0].answers_to(name.text()) && !mismatch_logged_.exchange(true)) {
+    parts_.options->log(fmt::format("note: a request asks for the model '{}'; {} answers it, and any other name",
+                                    printable(name.text(), 80), models[0].name));
+  }
+  return 0;
+}
+
+void Jobs::read(const OrderPtr& order) {
+  RequestBody body(order->request.body);
+  const std::vector<ModelCard> models = parts_.registry->cards();
+  const size_t model = choose_model(body["model"], models);
+  if (!order->model) order->model = parts_.registry->try_lease(model);
+  if (!order->model) {  // the body is parsed again afterwards: as text it takes far less memory
+    return parts_.registry->lease(model, [this, order](Registry::Lease lease, const std::string& error) {
+      order->model = std::move(lease);
+      order->model ? parts_.workers->push(stage(order, &Jobs::read)) : fail_later(order, {500, error});
+    });
+  }
+  const Session& session = order->model->session();
+  const int64_t most = std::min(session.slots() + parts_.options->max_queue, kMaxInputs);
+  order->work = order->route->read(body, {session, models[model].name, order->request.client, most});
+  order->request = {};
+  if (std::holds_alternative<Embedding>(order->work)) return order->model->post(stage(order, &Jobs::embed_some));
+  then(order, [this](Job& job) {
+    auto* json = std::get_if<std::string>(&job.order->work);
+    json != nullptr ? respond(job, std::move(*json)) : generate(job);
   });
 }
 
-void Jobs::continue_embeddings(ExchangeId id, const Flag& abandoned, const std::shared_ptr<Embeddings>& embeddings) {
-  const auto compute = [this, id, abandoned, embeddings] {
-    embeddings->compute_some();
-    continue_embeddings(id, abandoned, embeddings);
-  };
-  if (!embeddings->computed()) return parts_.model_thread->post(stage(id, abandoned, compute, /*on_device=*/true));
-  parts_.workers->push(stage(id, abandoned, [this, id, embeddings] {
-    then(id, [this, id, tokens = embeddings->tokens(), response = embeddings->response()](Job& job) {
-      job.prompt_tokens = tokens;
-      parts_.http->respond(id, 200, kJsonType, response);
-      end(id, 200);
-    });
-  }));
+/// On the model's thread. Only a few inputs, so that a large request takes turns with the others.
+void Jobs::embed_some(const OrderPtr& order) {
+  const auto rest = std::span(std::get<Embedding>(order->work).inputs).subspan(order->vectors.size());
+  size_t count = 0;
+  for (int64_t tokens = 0; count < rest.size() && tokens < kTokensEmbeddedAtOnce; ++count) {
+    tokens += std::ssize(rest[count]);
+  }
+  std::ranges::move(order->model->session().encoder().embed(rest.first(count)), std::back_inserter(order->vectors));
+  count < rest.size() ? order->model->post(stage(order, &Jobs::embed_some))
+                      : parts_.workers->push(stage(order, &Jobs::write_vectors));
 }
 
-void Jobs::require_room(int64_t places) const {
-  if (held_ + places <= parts_.options->capacity()) return;
-  throw ApiError(429,
-                 fmt::format("the queue is full: the server holds {} of at most {} sequences; try again shortly", held_,
-                             parts_.options->capacity()),
-                 "", "queue_full");
+void Jobs::write_vectors(const OrderPtr& order) {
+  const auto& work = std::get<Embedding>(order->work);
+  then(order, [this, tokens = work.tokens, json = work.respond(order->vectors)](Job& job) mutable {
+    job.prompt_tokens = tokens;
+    respond(job, std::move(json));
+  });
+}
+
+void Jobs::generate(Job& job) {
+  auto& work = std::get<Generating>(job.order->work);
+  count_slots(job.order->model->session().slots());
+  hold(job, std::ssize(work.choices.requests) - job.places);
+  job.prompt_tokens = work.prompt_tokens;
+  job.generating = &work;
+  job.order->model->submit(ticket_of(job.order->id, 0), std::move(work.choices.requests));
+  if (work.stream) parts_.http->begin_stream(job.order->id, work.writer->stream_type());
+}
+
+void Jobs::respond(Job& job, std::string json) {
+  parts_.http->respond(job.order->id, 200, kJsonType, std::move(json));
+  end(job.order->id, 200);
 }
 
 void Jobs::hold(Job& job, int64_t places) {
+  if (const int64_t capacity = slots_ + parts_.options->max_queue; held_ + places > capacity) {
+    throw ApiError(429,
+                   fmt::format("the queue is full: the server holds {} of at most {} sequences; try again shortly",
+                               held_, capacity),
+                   "", "queue_full");
+  }
   job.places += places;
   held_ += places;
 }
 
 void Jobs::deliver(const StepReport& report) {
-  parts_.metrics->engine = report.stats;
+  parts_.metrics->update(report.before, report.stats);
   for (const Drawn& drawn : report.drawn) {
     const ExchangeId id = drawn.request / kMaxInputs;
     try {
       if (const auto job = jobs_.find(id); job != jobs_.end())
-        take_token(id, job->second, drawn.request % kMaxInputs, drawn);
+        take_token(job->second, drawn.request % kMaxInputs, drawn);
     } catch (const std::exception&) {
       fail(id, ApiError::current());
     }
@@ -110,26 +153,26 @@ void Jobs::deliver(const StepReport& report) {
   for (const Ticket ticket : report.failed) fail(ticket / kMaxInputs, ApiError(500, report.error));
 }
 
-void Jobs::take_token(ExchangeId id, Job& job, size_t choice, const Drawn& drawn) {
-  Completion& completion = *job.completion;
-  if (completion.finished(choice)) return;  // at a stop string, which the engine has yet to hear of
-  if (completion.completion_tokens() == 0) {
-    job.first_token = Clock::now();
-    parts_.metrics->first_token.add(seconds_since(job.arrival));
-  }
-  std::string text = completion.push(choice, drawn);
-  if (completion.finished(choice)) {
-    if (drawn.finish == Finish::not_yet) parts_.model_thread->cancel(ticket_of(id, choice));
+void Jobs::take_token(Job& job, size_t choice, const Drawn& drawn) {
+  const ExchangeId id = job.order->id;
+  auto& [choices, stream, writer, prompt_tokens] = *job.generating;
+  Answer& answer = choices.answers[choice];
+  if (answer.stop()) return;  // at a stop string, which the engine has yet to hear of
+  if (!std::exchange(job.has_token, true)) parts_.metrics->first_token.add(seconds_since(job.arrival));
+  answer.push(drawn);
+  if (answer.stop()) {
+    if (drawn.finish == Finish::not_yet) job.order->model->cancel(ticket_of(id, choice));
     hold(job, -1);
-    const auto later_tokens = static_cast<double>(completion.tokens(choice) - 1);
-    if (later_tokens > 0) parts_.metrics->per_token.add(seconds_since(job.first_token) / later_tokens);
+    const auto later_tokens = static_cast<double>(answer.usage().generated_tokens - 1);
+    if (later_tokens > 0) parts_.metrics->per_token.add(answer.usage().decode_seconds / later_tokens);
   }
   const bool last = job.places == 0;
-  if (last) text += completion.finish();
-  if (completion.streams()) {
-    parts_.http->send_events(id, text, last);
+  if (stream) {
+    std::string events = writer->update(choices.answers, choice);
+    if (last) events += writer->end(choices.answers);
+    parts_.http->send_stream(id, events, last);
   } else if (last) {
-    parts_.http->respond(id, 200, kJsonType, text);
+    parts_.http->respond(id, 200, kJsonType, writer->whole(choices.answers));
   }
   if (last) end(id, 200);
 }
@@ -137,8 +180,8 @@ void Jobs::take_token(ExchangeId id, Job& job, size_t choice, const Drawn& drawn
 void Jobs::abandon(ExchangeId id) {
   const auto found = jobs_.find(id);
   if (found == jobs_.end()) return;
-  *found->second.abandoned = true;
-  if (found->second.completion) end(id, kClientLeft);
+  found->second.order->abandoned = true;
+  if (found->second.generating != nullptr) end(id, kClientLeft);
 }
 
 void Jobs::fail_all(const ApiError& error) {
@@ -148,28 +191,31 @@ void Jobs::fail_all(const ApiError& error) {
 void Jobs::fail(ExchangeId id, const ApiError& error) {
   const auto found = jobs_.find(id);
   if (found == jobs_.end()) return;
-  if (const std::optional<Completion>& completion = found->second.completion; completion && completion->streams()) {
-    parts_.http->send_events(id, event(error.json()), /*last=*/true);
+  if (const Generating* work = found->second.generating; work != nullptr && work->stream) {
+    parts_.http->send_stream(id, work->writer->failure(error), /*last=*/true);
   } else {
-    parts_.http->respond(id, error.status(), kJsonType, error.json());
+    parts_.http->respond(id, error.status, kJsonType, found->second.order->route->write_error(error));
   }
-  end(id, error.status());
+  end(id, error.status);
 }
 
 void Jobs::end(ExchangeId id, int status) {
   const auto entry = jobs_.extract(id);
   const Job& job = entry.mapped();
-  *job.abandoned = true;
+  job.order->abandoned = true;
   held_ -= job.places;
-  for (size_t i = 0; job.completion && i < job.completion->choices(); ++i) {
-    if (!job.completion->finished(i)) parts_.model_thread->cancel(ticket_of(id, i));
+  int64_t generated = 0;
+  for (size_t i = 0; job.generating != nullptr && i < job.generating->choices.answers.size(); ++i) {
+    const Answer& answer = job.generating->choices.answers[i];
+    generated += answer.usage().generated_tokens;
+    if (!answer.stop()) job.order->model->cancel(ticket_of(id, i));
   }
-  ++parts_.metrics->responses[{job.route, status}];
+  const std::string_view route = job.order->route->path;
+  ++parts_.metrics->responses[{route, status}];
   if (status == 200) parts_.metrics->duration.add(seconds_since(job.arrival));
   if (!parts_.options->log_requests) return;
-  parts_.options->log(fmt::format("{} {}: {} prompt tokens, {} new, {:.3f} s", status, job.route, job.prompt_tokens,
-                                  job.completion ? job.completion->completion_tokens() : 0,
-                                  seconds_since(job.arrival)));
+  parts_.options->log(fmt::format("{} {}: {} prompt tokens, {} new, {:.3f} s", status, route, job.prompt_tokens,
+                                  generated, seconds_since(job.arrival)));
 }
 
 }  // namespace bitmill::server

@@ -1,27 +1,20 @@
-// Takes the requests that need the model from arrival to response.
+// Takes the requests that need a model from arrival to response.
 //
 // A worker parses and tokenizes, the model's thread computes, and the HTTP thread, which owns all state here, turns
-// tokens into text. Other threads get only a job's id and its data, and post their results back.
+// tokens into text. Other threads get only a job's `Order`, and post their results back.
 #pragma once
 
 #include <atomic>
 #include <chrono>
 #include <memory>
-#include <optional>
-#include <string>
-#include <string_view>
 #include <unordered_map>
 
-#include "server/completion.h"
-#include "server/embeddings.h"
 #include "server/http.h"
 #include "server/metrics.h"
-#include "server/model_thread.h"
+#include "server/routes.h"
 #include "server/server.h"
 
 namespace bitmill::server {
-
-enum class JobKind { chat, completion, embeddings };
 
 /// For the HTTP thread.
 class Jobs {
@@ -31,49 +24,65 @@ class Jobs {
     const ServerOptions* options;
     HttpServer* http;
     TaskQueue* workers;
-    ModelThread* model_thread;
+    Registry* registry;
     Metrics* metrics;
   };
   explicit Jobs(const Parts& parts) : parts_(parts) {}
 
-  /// `route` is a literal. Throws a 429 if the queue is full.
-  void start(ExchangeId id, JobKind kind, std::string_view route, std::string body, const ServedModel& model);
+  /// Throws a 429 if the queue is full.
+  void start(ExchangeId id, const Route& route, HttpRequest request);
   void deliver(const StepReport& report);
   void abandon(ExchangeId id);
   void fail_all(const ApiError& error);
+  /// The queue holds `--max-queue` sequences more than a model has slots.
+  void count_slots(int64_t slots) { slots_ = std::max(slots_, slots); }
   [[nodiscard]] int64_t held() const { return held_; }
 
  private:
   using Clock = std::chrono::steady_clock;
-  using Flag = std::shared_ptr<std::atomic<bool>>;
+
+  /// With one thread at a time, but for the flag.
+  struct Order {
+    ExchangeId id = 0;
+    const Route* route = nullptr;
+    HttpRequest request;
+    Registry::Lease model;
+    Work work;
+    Vectors vectors;
+    std::atomic<bool> abandoned = false;
+  };
+  using OrderPtr = std::shared_ptr<Order>;
 
   struct Job {
-    std::string_view route;
+    OrderPtr order;
     Clock::time_point arrival = Clock::now();
-    Clock::time_point first_token;
+    bool has_token = false;
     int64_t places = 0;  // in the queue
     int64_t prompt_tokens = 0;
-    Flag abandoned = std::make_shared<std::atomic<bool>>(false);
-    std::optional<Completion> completion;  // once the engine has it
+    Generating* generating = nullptr;  // once the engine has it
   };
 
-  // For any thread. They use nothing but `parts_`.
-  [[nodiscard]] TaskQueue::Task stage(ExchangeId id, Flag abandoned, TaskQueue::Task work, bool on_device = false);
-  void then(ExchangeId id, std::function<void(Job&)> next);
-  void prepare_completion(ExchangeId id, bool chat, const std::string& body, const ServedModel& model);
-  void continue_embeddings(ExchangeId id, const Flag& abandoned, const std::shared_ptr<Embeddings>& embeddings);
+  // For any thread. They use nothing but `parts_` and `mismatch_logged_`.
+  [[nodiscard]] TaskQueue::Task stage(const OrderPtr& order, void (Jobs::*work)(const OrderPtr&));
+  void then(const OrderPtr& order, std::function<void(Job&)> next);
+  void fail_later(const OrderPtr& order, const ApiError& error);
+  size_t choose_model(const JsonField& name, const std::vector<ModelCard>& models);
+  void read(const OrderPtr& order);
+  void embed_some(const OrderPtr& order);
+  void write_vectors(const OrderPtr& order);
 
-  void require_room(int64_t places) const;
+  void generate(Job& job);
+  void respond(Job& job, std::string json);
   void hold(Job& job, int64_t places);
-  void take_token(ExchangeId id, Job& job, size_t choice, const Drawn& drawn);
+  void take_token(Job& job, size_t choice, const Drawn& drawn);
   void fail(ExchangeId id, const ApiError& error);
   void end(ExchangeId id, int status);
 
   const Parts parts_;
+  std::atomic<bool> mismatch_logged_ = false;
   std::unordered_map<ExchangeId, Job> jobs_;
   int64_t held_ = 0;
+  int64_t slots_ = 1;
 };
-
-constexpr std::string_view kJsonType = "application/json";
 
 }  // namespace bitmill::server

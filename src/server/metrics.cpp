@@ -31,6 +31,15 @@ std::string Histogram::text(std::string_view name, std::string_view help) const 
                              name, count_, sum_);
 }
 
+void Metrics::update(const EngineStats& before, const EngineStats& now) {
+  using S = EngineStats;
+  for (const auto field :
+       {&S::waiting, &S::running, &S::pages_free, &S::pages_in_use, &S::pages_cached, &S::steps, &S::preemptions,
+        &S::prompt_tokens, &S::cached_tokens, &S::generated_tokens, &S::drafted_tokens, &S::accepted_tokens}) {
+    engine.*field += now.*field - before.*field;
+  }
+}
+
 std::string Metrics::text() const {
   std::string lines = heading("responses_total", "counter", "Requests by how they ended; 499 is a client that left.");
   for (const auto& [key, count] : responses) {

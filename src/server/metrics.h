@@ -29,11 +29,13 @@ struct Metrics {
   std::map<std::pair<std::string_view, int>, int64_t> responses;  // by route, which is a literal, and status
   int64_t connections = 0;
   int64_t held = 0;
-  EngineStats engine;
+  EngineStats engine;  // of all models together
   Histogram first_token;
   Histogram per_token;
   Histogram duration;
 
+  /// For a change in one engine.
+  void update(const EngineStats& before, const EngineStats& now);
   [[nodiscard]] std::string text() const;
 };
 

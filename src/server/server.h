@@ -23,8 +23,6 @@ struct ServerOptions {
   int64_t idle_seconds = 75;  // longer than load balancers keep an idle connection, so that they close it first
   bool log_requests = false;
   std::function<void(std::string_view line)> log;  // called by several threads
-
-  [[nodiscard]] int64_t capacity() const { return parallel + max_queue; }
 };
 
 /// Returns after SIGTERM or SIGINT, once the requests under way have their answers. Throws if the model cannot be

@@ -3,39 +3,17 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <array>
 #include <charconv>
 #include <cstdlib>
 
 #include "base/digest.h"
 #include "base/printable.h"
 #include "base/strings.h"
-#include "server/json_text.h"
 
 namespace bitmill::server {
 namespace {
 
 constexpr int64_t kSpareConnections = 4096;  // beside one for each place in the queue
-constexpr std::string_view kModelPrefix = "/v1/models/";
-
-struct Route {
-  std::string_view path;
-  std::optional<JobKind> job;  // with one it takes POST, and without GET
-};
-
-constexpr std::array kRoutes{
-    Route{"/v1/chat/completions", JobKind::chat},
-    Route{"/v1/completions", JobKind::completion},
-    Route{"/v1/embeddings", JobKind::embeddings},
-    Route{"/v1/models"},
-    Route{"/health"},
-    Route{"/metrics"},
-};
-
-const Route* find_route(std::string_view path) {
-  const auto found = std::ranges::find(kRoutes, path.starts_with(kModelPrefix) ? "/v1/models" : path, &Route::path);
-  return found != kRoutes.end() ? &*found : nullptr;
-}
 
 std::string digest_of(std::string_view key) {
   Digest digest(Digest::Kind::sha256);
@@ -63,22 +41,18 @@ std::string percent_decoded(std::string_view text) {
   return decoded;
 }
 
-std::string model_json(const ServedModel& model) {
-  return fmt::format(R"({{"id":{},"object":"model","created":{},"owned_by":"bitmill","max_model_len":{}}})",
-                     json_string(model.name), model.created, model.context);
-}
-
 }  // namespace
 
-Service::Service(const ServerOptions& options, TaskQueue& workers, ModelThread& model_thread)
+Service::Service(const ServerOptions& options, TaskQueue& workers, Registry& registry)
     : options_(&options),
+      registry_(&registry),
       key_digest_(options.api_key ? digest_of(*options.api_key) : ""),
-      http_({options.host, options.port, options.max_body_mib << 20, options.capacity() + kSpareConnections,
-             std::chrono::seconds(options.idle_seconds)},
+      http_({options.host, options.port, options.max_body_mib << 20,
+             options.parallel + options.max_queue + kSpareConnections, std::chrono::seconds(options.idle_seconds)},
             *this),
-      jobs_({&options, &http_, &workers, &model_thread, &metrics_}) {}
+      jobs_({&options, &http_, &workers, &registry, &metrics_}) {}
 
-void Service::screen(const HttpRequest& request) {
+void Service::screen(HttpRequest& request) {
   if (key_digest_.empty() || request.path == "/health") return;
   constexpr std::string_view kScheme = "bearer ";
   const std::string_view header = request.authorization;
@@ -88,48 +62,42 @@ void Service::screen(const HttpRequest& request) {
   }
 }
 
-void Service::handle(ExchangeId id, HttpRequest request) {
-  try {
-    const Route* route = find_route(request.path);
-    if (route == nullptr) throw ApiError(404, fmt::format("there is no route {}", printable(request.path)));
-    if (route->job ? request.method != "POST" : request.method != "GET" && request.method != "HEAD") {
-      throw ApiError(405, fmt::format("{} takes {}", route->path, route->job ? "POST" : "GET"));
-    }
-    if (route->job) return jobs_.start(id, *route->job, route->path, std::move(request.body), model());
-    const bool is_metrics = route->path == "/metrics";
-    http_.respond(id, 200, is_metrics ? "text/plain; version=0.0.4; charset=utf-8" : kJsonType, get(request.path));
-    ++metrics_.responses[{route->path, 200}];
-  } catch (const ApiError& error) {
-    refuse(id, request.path, error);
-  }
+void Service::open(int64_t slots) {
+  jobs_.count_slots(slots);
+  open_ = true;
 }
 
-std::string Service::get(const std::string& path) {
-  if (path == "/metrics") {
-    metrics_.connections = http_.connections();
-    metrics_.held = jobs_.held();
-    return metrics_.text();
+void Service::handle(ExchangeId id, HttpRequest request) {
+  const Route& route = find_route(request.path);
+  try {
+    if (&route == &kNoRoute) throw ApiError(404, fmt::format("there is no route {}", printable(request.path)));
+    if (route.read != nullptr ? request.method != "POST" : request.method != "GET" && request.method != "HEAD") {
+      throw ApiError(405, fmt::format("{} takes {}", route.path, route.read != nullptr ? "POST" : "GET"));
+    }
+    if (route.path == "/metrics") {
+      metrics_.connections = http_.connections();
+      metrics_.held = jobs_.held();
+      http_.respond(id, 200, "text/plain; version=0.0.4; charset=utf-8", metrics_.text());
+    } else {
+      if (failure_) throw ApiError(*failure_);
+      if (!open_) throw ApiError(503, "the model is loading");
+      if (route.read != nullptr) return jobs_.start(id, route, std::move(request));
+      const std::string name = percent_decoded(request.path.substr(route.path.size() - 1));
+      http_.respond(id, 200, kJsonType,
+                    route.list != nullptr ? route.list(registry_->cards(), name) : R"({"status":"ok"})");
+    }
+    ++metrics_.responses[{route.path, 200}];
+  } catch (const ApiError& error) {
+    refuse(id, route.path, error);
   }
-  const ServedModel& served = model();
-  if (path == "/health") return R"({"status":"ok"})";
-  if (path == "/v1/models") return fmt::format(R"({{"object":"list","data":[{}]}})", model_json(served));
-  if (percent_decoded(path.substr(kModelPrefix.size())) == served.name) return model_json(served);
-  throw ApiError(404, fmt::format("the only model here is {}", served.name), "model", "model_not_found");
 }
 
 void Service::refuse(ExchangeId id, std::string_view path, const ApiError& error) {
   // Neither the path nor the message is logged: both may hold the client's text.
-  const Route* route = find_route(path);
-  const std::string_view name = route != nullptr ? route->path : "other";
-  http_.respond(id, error.status(), kJsonType, error.json());
-  ++metrics_.responses[{name, error.status()}];
-  if (options_->log_requests) options_->log(fmt::format("{} {}", error.status(), name));
-}
-
-const ServedModel& Service::model() const {
-  if (failure_) throw ApiError(*failure_);
-  if (model_ == nullptr) throw ApiError(503, "the model is loading");
-  return *model_;
+  const Route& route = find_route(path);
+  http_.respond(id, error.status, kJsonType, route.write_error(error));
+  ++metrics_.responses[{route.path, error.status}];
+  if (options_->log_requests) options_->log(fmt::format("{} {}", error.status, route.path));
 }
 
 void Service::shut_down(const ApiError& error) {
@@ -140,7 +108,7 @@ void Service::shut_down(const ApiError& error) {
 
 void Service::signalled() {
   // Loading cannot be interrupted, and leaves nothing to finish: a download resumes.
-  if (model_ == nullptr && !failure_) std::_Exit(0);
+  if (!open_ && !failure_) std::_Exit(0);
   if (std::exchange(signalled_, true)) return shut_down(ApiError(503, "the server was told to stop at once"));
   http_.drain();
   options_->log("stopping once the requests under way have their answers; a second signal ends them");

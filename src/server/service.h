@@ -1,4 +1,4 @@
-// The routes, the API key, and what a signal does.
+// Screens requests and hands them to their routes. Also what a signal does.
 #pragma once
 
 #include <string>
@@ -11,30 +11,29 @@ namespace bitmill::server {
 class Service final : public HttpHandler {
  public:
   /// The arguments outlive it.
-  Service(const ServerOptions& options, TaskQueue& workers, ModelThread& model_thread);
+  Service(const ServerOptions& options, TaskQueue& workers, Registry& registry);
 
   HttpServer& http() { return http_; }
-  void open(const ServedModel& model) { model_ = &model; }
+  /// The first model is ready, with this many slots.
+  void open(int64_t slots);
   void deliver(const StepReport& report) { jobs_.deliver(report); }
   /// Ends the requests under way with this error, gives it to those that still come, and drains.
   void shut_down(const ApiError& error);
 
-  void screen(const HttpRequest& request) override;
+  void screen(HttpRequest& request) override;
   void handle(ExchangeId id, HttpRequest request) override;
   void refuse(ExchangeId id, std::string_view path, const ApiError& error) override;
   void abandoned(ExchangeId id) override { jobs_.abandon(id); }
   void signalled() override;
 
  private:
-  [[nodiscard]] const ServedModel& model() const;
-  std::string get(const std::string& path);
-
   const ServerOptions* options_;
+  Registry* registry_;
   std::string key_digest_;
   Metrics metrics_;
   HttpServer http_;
   Jobs jobs_;
-  const ServedModel* model_ = nullptr;
+  bool open_ = false;
   std::optional<ApiError> failure_;
   bool signalled_ = false;
 };

@@ -1,12 +1,16 @@
-// Gives a template the variables that `apply_chat_template` in transformers gives it. Every string of the request is
-// marked on its way in.
+// Gives a template the variables that `transformers` does. Every text of the conversation is marked on its way in.
 #include "text/chat.h"
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "base/strings.h"
 #include "io/checkpoint.h"
+#include "text/chat_fit.h"
+#include "text/exact_json.h"
+#include "text/jinja/from_json.h"
 #include "text/jinja/render.h"
+#include "text/reply/format.h"
 #include "text/settings.h"
 #include "text/unicode.h"
 
@@ -21,100 +25,120 @@ using jinja::Value;
 /// Templates build control tokens from these, as in `'<|' + message.role + '|>'`, so they go unmarked.
 constexpr std::array<std::string_view, 8> kRoles = {"system", "developer", "user",     "assistant",
                                                     "model",  "tool",      "function", "ipython"};
+constexpr std::array<std::string_view, 7> kEfforts = {"none", "minimal", "low", "medium", "high", "xhigh", "max"};
+/// Follows the text that is to be continued. Whether its space survives shows whether the template trims that text.
+constexpr std::string_view kContinueHere = "zq7continue ";
 
-Value marked(std::string_view text) { return MarkedText(unicode::repaired(text), /*marked=*/true); }
-
-Value role_value(std::string_view role) {
-  return std::ranges::count(kRoles, role) > 0 ? MarkedText(std::string(role)) : marked(role);
+const std::string& checked(const std::string& text) {
+  require_utf8(text, "a message");
+  return text;
 }
 
-Value to_value(const OrderedJson& json) {
-  if (json.is_null()) return Value::none();
-  if (json.is_boolean()) return json.get<bool>();
-  if (json.is_number_unsigned()) return jinja::Integer{json.get<uint64_t>()};
-  if (json.is_number_integer()) return jinja::Integer{json.get<int64_t>()};
-  if (json.is_number()) return json.get<double>();
-  if (json.is_string()) return marked(json.get_ref<const std::string&>());
-  if (json.is_array()) {
-    Items items;
-    for (const OrderedJson& item : json) items.push_back(to_value(item));
-    return Value::list(std::move(items));
-  }
-  Entries entries;
-  for (const auto& [key, value] : json.get_ref<const OrderedJson::object_t&>())
-    entries.emplace_back(marked(key), to_value(value));
-  return Value::dict(std::move(entries));
-}
+Value marked(const std::string& text) { return MarkedText(checked(text), /*marked=*/true); }
 
-/// A request is an argument, not a file.
-Value parse(std::string_view text, std::string_view what) {
+Value object_value(std::string_view json, std::string_view what) {
   try {
-    return to_value(parse_ordered_json(text, what));
+    Value value = jinja::from_json(parse_exact_json(json, what));
+    if (value.is(Type::dict)) return value;
   } catch (const Error& error) {
-    throw Error(ErrorKind::invalid_argument, error.what());
+    throw Error(ErrorKind::invalid_argument, error.what());  // it is an argument, not a file
   }
+  fail(ErrorKind::invalid_argument, "{} must be a JSON object", what);
 }
 
-/// None if absent.
-Value member(const Value& object, const char* key) {
-  const Value* value = object.is(Type::dict) ? object.find(key) : nullptr;
-  return value != nullptr ? *value : Value::none();
-}
-
-Value with(const Value& dict, const char* key, Value value) {
-  Entries entries = dict.entries();
-  entries.emplace_back(key, std::move(value));
-  return Value::dict(std::move(entries));
-}
-
-void require(bool holds, std::string_view what) {
-  if (!holds) fail(ErrorKind::invalid_argument, "in the chat request, {}", what);
-}
-
-bool is_list_of_dicts(const Value& value) {
-  return value.is(Type::list) &&
-         std::ranges::all_of(value.items(), [](const Value& item) { return item.is(Type::dict); });
-}
-
-/// The OpenAI API sends a call's arguments as JSON text, and templates expect the object.
-Value with_parsed_arguments(const Value& call) {
-  if (const Value function = member(call, "function"); function.is(Type::dict)) {
-    return with(call, "function", with_parsed_arguments(function));
-  }
-  const Value arguments = member(call, "arguments");
-  if (!arguments.is(Type::string)) return call;
-  return with(call, "arguments", parse(arguments.truthy() ? arguments.str() : "{}", "a tool call's `arguments`"));
-}
-
-Value prepare_message(const Value& given) {
-  require(member(given, "role").is(Type::string), "every message needs a `role`");
-  Entries entries;
-  // Templates know a model's reasoning under different names.
-  Value reasoning;
-  for (const char* name : {"reasoning_content", "thinking", "reasoning"}) {
-    if (!reasoning.present()) reasoning = member(given, name);
-  }
-  if (reasoning.present()) entries.emplace_back("thinking", reasoning);
-  for (const auto& [key, value] : given.entries()) {
-    if (value.present()) entries.emplace_back(key, value);  // templates expect a missing key, not a null
-  }
-  if (reasoning.present()) entries.emplace_back("reasoning_content", reasoning);
-  entries.emplace_back("role", role_value(member(given, "role").str()));
-  if (const Value calls = member(given, "tool_calls"); calls.present()) {
-    require(is_list_of_dicts(calls), "`tool_calls` must be a list of objects");
-    Items parsed;
-    for (const Value& call : calls.items()) parsed.push_back(with_parsed_arguments(call));
-    entries.emplace_back("tool_calls", Value::list(std::move(parsed)));
-  }
+/// Templates expect the arguments as an object. Those of a call that was cut off or garbled are none, and go in as
+/// text.
+Value call_value(const ToolCall& call) {
+  const std::optional<OrderedJson> parsed = parse_arguments(checked(call.arguments));
+  const Value arguments = parsed ? jinja::from_json(*parsed) : Value::dict({{"arguments", marked(call.arguments)}});
+  Entries entries{{"type", "function"},
+                  {"function", Value::dict({{"name", marked(call.name)}, {"arguments", arguments}})}};
+  if (!call.id.empty()) entries.emplace(entries.begin(), "id", marked(call.id));
   return Value::dict(std::move(entries));
 }
 
 struct ParsedTemplate {
   explicit ParsedTemplate(std::string_view text) : source(text), root(jinja::parse(text)) {}
 
+  [[nodiscard]] bool mentions(std::string_view word) const { return source.find(word) != std::string::npos; }
+  [[nodiscard]] bool quotes(std::string_view word) const {
+    return mentions(fmt::format("'{}'", word)) || mentions(fmt::format("\"{}\"", word));
+  }
+
+  [[nodiscard]] Value message_value(const Message& message) const {
+    const std::string role = message.role == "developer" && !mentions(message.role) ? "system" : message.role;
+    Entries entries{
+        {"role", std::ranges::count(kRoles, role) > 0 ? MarkedText(role) : marked(role)},
+        {"content", role == "assistant" ? mark_assistant_text(checked(message.content)) : marked(message.content)}};
+    const auto add = [&](const char* key, const std::string& text) {
+      if (!text.empty()) entries.emplace_back(key, marked(text));
+    };
+    for (const char* key : {"reasoning_content", "reasoning", "thinking"}) add(key, message.reasoning);
+    Items calls;
+    for (const ToolCall& call : message.tool_calls) calls.push_back(call_value(call));
+    if (!calls.empty()) entries.emplace_back("tool_calls", Value::list(std::move(calls)));
+    add("tool_call_id", message.tool_call_id);
+    add("name", message.name);
+    if (message.fields.empty()) return Value::dict(std::move(entries));
+    for (const Value fields = object_value(message.fields, "a message's fields");
+         const auto& field : fields.entries()) {
+      if (!mentions(field.first.str())) {
+        fail(ErrorKind::invalid_argument, "the chat template does not read a message's `{}`", field.first.str());
+      }
+      entries.push_back(field);
+    }
+    return Value::dict(std::move(entries));
+  }
+
+  [[nodiscard]] MarkedText render(std::span<const Message> messages, Entries variables) const {
+    Items items;
+    for (const Message& message : messages) items.push_back(message_value(message));
+    variables.emplace_back("messages", Value::list(std::move(items)));
+    return jinja::render(root, Value::dict(std::move(variables)));
+  }
+
+  /// The usual three levels count unless the template rejects them, and the others only if it names them.
+  [[nodiscard]] bool has_effort(std::string_view level, Entries variables) const {
+    if (level != "low" && level != "medium" && level != "high" && !quotes(level)) return false;
+    variables.emplace_back("reasoning_effort", MarkedText(std::string(level)));
+    try {
+      static_cast<void>(render(std::array{Message{"user", "?"}}, std::move(variables)));
+      return true;
+    } catch (const Error&) {
+      return false;
+    }
+  }
+
+  void add_effort(const std::string& effort, Entries& variables) const {
+    const int64_t asked = std::ranges::find(kEfforts, effort) - kEfforts.begin();
+    if (asked == std::ssize(kEfforts) && !quotes(effort)) {
+      fail(ErrorKind::invalid_argument,
+           "the reasoning effort '{}' is not none, minimal, low, medium, high, xhigh or max", effort);
+    }
+    if (mentions("enable_thinking")) variables.emplace_back("enable_thinking", effort != "none");
+    if (!mentions("reasoning_effort")) return;
+    std::vector<std::string_view> nearest{effort};
+    for (int64_t step = 1; step < std::ssize(kEfforts) && (asked > 0 || !mentions("enable_thinking")); ++step) {
+      for (const int64_t level : {asked + step, asked - step}) {
+        if (level > 0 && level < std::ssize(kEfforts)) nearest.push_back(kEfforts[level]);
+      }
+    }
+    const auto found = std::ranges::find_if(nearest, [&](auto level) { return has_effort(level, variables); });
+    if (found != nearest.end()) variables.emplace_back("reasoning_effort", marked(std::string(*found)));
+  }
+
   std::string source;
   jinja::Node root;
 };
+
+MarkedText cut_for_continuing(const MarkedText& prompt) {
+  const std::string& text = prompt.str();
+  size_t end = text.rfind(trimmed(kContinueHere));
+  if (end == std::string::npos) fail(ErrorKind::invalid_argument, "the chat template cannot continue the last message");
+  if (text.compare(end, kContinueHere.size(), kContinueHere) != 0)
+    end = unicode::skip_back(text, end, unicode::is_space);
+  return prompt.slice(0, end);
+}
 
 }  // namespace
 
@@ -123,17 +147,13 @@ struct ChatTemplate::Impl {
     return with_tools && for_tools ? *for_tools : standard;
   }
 
-  [[nodiscard]] MarkedText render(Items messages, const Value& tools, const Entries& options) const {
-    require(!messages.empty(), "`messages` must not be empty");
-    Entries variables;
-    for (const auto& [name, text] : tokens)
-      variables.emplace_back(MarkedText(name), MarkedText(unicode::repaired(text)));
-    variables.emplace_back("documents", Value::none());
-    variables.emplace_back("add_generation_prompt", true);
-    variables.insert(variables.end(), options.begin(), options.end());
-    variables.emplace_back("messages", Value::list(std::move(messages)));
-    variables.emplace_back("tools", tools);
-    return jinja::render(chosen(tools.present()).root, Value::dict(std::move(variables)));
+  [[nodiscard]] Entries variables(std::span<const std::string> tools) const {
+    Entries entries{{"documents", Value::none()}, {"add_generation_prompt", true}};
+    for (const auto& [name, text] : tokens) entries.emplace_back(MarkedText(name), MarkedText(unicode::repaired(text)));
+    Items items;
+    for (const std::string& tool : tools) items.push_back(object_value(tool, "a tool"));
+    entries.emplace_back("tools", tools.empty() ? Value::none() : Value::list(std::move(items)));
+    return entries;
   }
 
   text::NamedTexts tokens;
@@ -159,26 +179,35 @@ ChatTemplate::ChatTemplate(const Checkpoint& checkpoint) {
 ChatTemplate::ChatTemplate(const Checkpoint& checkpoint, std::string_view source)
     : impl_(std::make_shared<const Impl>(Impl{text::read_named_tokens(checkpoint), ParsedTemplate(source)})) {}
 
-MarkedText ChatTemplate::render(std::span<const ChatMessage> messages) const {
-  Items items;
-  for (const ChatMessage& message : messages) {
-    items.push_back(Value::dict({{"role", role_value(message.role)}, {"content", marked(message.content)}}));
+ChatPrompt ChatTemplate::render(const Conversation& conversation) const {
+  std::vector<Message> messages = conversation.messages;
+  if (messages.empty()) fail(ErrorKind::invalid_argument, "the conversation has no messages");
+  const ParsedTemplate& chosen = impl_->chosen(!conversation.tools.empty());
+  Entries variables = impl_->variables(conversation.tools);
+  if (!conversation.reasoning_effort.empty()) chosen.add_effort(conversation.reasoning_effort, variables);
+
+  Message& last = messages.back();
+  bool continues = conversation.continue_last && last.role == "assistant" && last.tool_calls.empty();
+  if (!conversation.template_options.empty()) {
+    const Value options = object_value(conversation.template_options, "the template's options");
+    variables.insert(variables.end(), options.entries().begin(), options.entries().end());
+    continues &= options.find("add_generation_prompt") == nullptr;  // whoever sets it wants the turn closed
   }
-  return impl_->render(std::move(items), Value::none(), {});
+  if (continues && last.content.empty() && last.reasoning.empty()) {
+    messages.pop_back();
+    continues = false;
+  } else if (continues) {
+    (last.content.empty() ? last.reasoning : last.content) += kContinueHere;
+    variables.emplace_back("add_generation_prompt", false);
+  }
+  const MarkedText prompt =
+      text::render_whole(std::move(messages), [&](auto fitted) { return chosen.render(fitted, variables); });
+  return {continues ? cut_for_continuing(prompt) : prompt, continues};
 }
 
-MarkedText ChatTemplate::render_request(std::string_view request) const {
-  if (request.empty()) fail(ErrorKind::invalid_argument, "the chat request is empty; it must be a JSON object");
-  const Value body = parse(request, "the chat request");
-  const Value messages = member(body, "messages");
-  const Value tools = member(body, "tools");
-  const Value options = member(body, "chat_template_kwargs");
-  require(is_list_of_dicts(messages), "`messages` must be a list of objects");
-  require(!tools.present() || is_list_of_dicts(tools), "`tools` must be a list of objects");
-  require(!options.present() || options.is(Type::dict), "`chat_template_kwargs` must be an object");
-  Items prepared;
-  for (const Value& message : messages.items()) prepared.push_back(prepare_message(message));
-  return impl_->render(std::move(prepared), tools, options.present() ? options.entries() : Entries());
+void ChatTemplate::require_useful() const {
+  text::require_question_in_prompt(
+      [&](auto messages) { return impl_->standard.render(messages, impl_->variables({})); });
 }
 
 const std::string& ChatTemplate::source(bool with_tools) const { return impl_->chosen(with_tools).source; }

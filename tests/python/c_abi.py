@@ -63,11 +63,15 @@ rope_options = growing({"magnitude": 1}, adjacent=c_int32, magnitude=c_float)
 attention_options = growing({"causal": 1}, scale=c_double, window=c_int64, causal=c_int32, soft_cap=c_float)
 cache_options = growing(int8=c_int64)
 model_options = growing(
-    device=c_char_p, kv_type=c_char_p, quantize=c_char_p, chat_template=c_char_p, threads=c_int64, context=c_int64)
+    device=c_char_p, kv_type=c_char_p, quantize=c_char_p, chat_template=c_char_p, threads=c_int64, context=c_int64,
+    draft=c_char_p, deterministic=c_int32, speculate=c_int32)
 generate_options = growing(
-    dict.fromkeys(["max_tokens", "seed", "temperature", "top_p", "min_p", "top_k"], -1), on_text=TextCallback,
+    dict.fromkeys(["max_tokens", "seed", "temperature", "top_p", "min_p", "top_k", "min_tokens"], -1)
+    | dict.fromkeys(["repetition_penalty", "frequency_penalty", "presence_penalty"], float("nan")),
+    on_text=TextCallback,
     user=c_void_p, max_tokens=c_int64, seed=c_int64, temperature=c_double, top_p=c_double, min_p=c_double,
-    top_k=c_int32, ignore_end_tokens=c_int32)
+    top_k=c_int32, ignore_end_tokens=c_int32, repetition_penalty=c_double, frequency_penalty=c_double,
+    presence_penalty=c_double, min_tokens=c_int64, stop=ctypes.POINTER(c_char_p), on_reasoning=TextCallback)
 # fmt: on
 
 

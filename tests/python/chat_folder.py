@@ -1,6 +1,8 @@
 """A random Llama of one layer with a tokenizer and a chat template, for tests of what surrounds a model."""
 
+import itertools
 import json
+import re
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -8,6 +10,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 VOCAB, WIDTH, CONTEXT = 257, 64, 128
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}assistant:"
+CALLING = (
+    "{{ tools | tojson if tools }}{% for m in messages %}{{ m.role }}: "
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<end>{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {{ '<think></think>' if enable_thinking is false }}{% endif %}"
+)
 
 
 def write_chat_folder(folder):
@@ -31,3 +39,29 @@ def write_chat_folder(folder):
     weights = {f"{name}.weight": random.standard_normal(shape, np.float32) / 2 for name, shape in shapes.items()}
     save_file(weights, folder / "model.safetensors")
     return weights
+
+
+def write_reciter(folder, script):
+    """The layers do nothing, and each token predicts the next. Tokens that look like markers are control tokens.
+
+    Where a token has two successors, the first is likelier by less than the presence penalty of the requests.
+    """
+    weights = {name: np.zeros_like(value) for name, value in write_chat_folder(folder).items()}
+    tokens = script.split(" / ")
+    ids = {token: VOCAB + i for i, token in enumerate(dict.fromkeys(tokens))}
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    for token, number in ids.items():
+        special = bool(re.fullmatch(r"<\S+>", token))
+        tokenizer["added_tokens"].append(
+            tokenizer["added_tokens"][0] | {"id": number, "content": token, "special": special}
+        )
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"vocab_size": VOCAB + len(ids)}))
+
+    axis = np.maximum(np.arange(VOCAB + len(ids)) - VOCAB + 1, 0)  # all that a prompt ends with share the first
+    head = np.zeros((len(axis), WIDTH), np.float32)
+    for step, (token, successor) in enumerate(itertools.pairwise([0, *map(ids.get, tokens), VOCAB - 1])):
+        head[successor, axis[token]] = (30 - step / 2) / WIDTH**0.5
+    weights |= {"model.embed_tokens.weight": np.eye(WIDTH, dtype=np.float32)[axis], "lm_head.weight": head}
+    save_file(weights | {"model.norm.weight": np.ones(WIDTH, np.float32)}, folder / "model.safetensors")

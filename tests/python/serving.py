@@ -28,7 +28,7 @@ def eventually(condition):
 def message(path, request, headers=""):
     """A whole POST, for a bare socket."""
     body = request if isinstance(request, bytes) else json.dumps(request).encode()
-    return f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body)}\r\n{headers}\r\n".encode() + body
+    return f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n{headers}\r\n".encode() + body
 
 
 def response_on(connection):

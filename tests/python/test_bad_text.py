@@ -211,17 +211,17 @@ def calling(calls):
 @pytest.mark.parametrize(
     ("cause", "body"),
     [
-        ("empty; it must be a JSON object", b""),
+        ("must be a JSON object", b""),
         ("not valid JSON", b'{"messages": '),
-        ("levels of JSON nesting", b"[" * 200),
+        ("levels of JSON nesting", b'{"a":' * 200),
         ("too many keys", HELLO | {"chat_template_kwargs": dict.fromkeys(range(20_002), 0)}),
         ("`messages` must be a list", {"messages": "hello"}),
-        ("`messages` must not be empty", {"messages": []}),
-        ("needs a `role`", {"messages": [{"content": "hello"}]}),
+        ("one message or more", {"messages": []}),
+        ("`messages[0].role` is missing", {"messages": [{"content": "hello"}]}),
         ("`tools` must be a list", HELLO | {"tools": {}}),
         ("`chat_template_kwargs` must be an object", HELLO | {"chat_template_kwargs": []}),
-        ("`tool_calls` must be a list", calling("f")),
-        ("`arguments` is not valid JSON", calling([{"function": {"name": "f", "arguments": "{"}}])),
+        ("tool_calls` must be a list", calling("f")),
+        ("not UTF-8", json.dumps(HELLO).encode("utf-16")),
     ],
 )
 def test_bad_request(template_error, cause, body):

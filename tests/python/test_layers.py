@@ -28,9 +28,10 @@ MAY_USE = {
     "models": ["ops", "io", "quant"],
     "convert": ["models", "text", "io", "quant"],
     "engine": ["models", "text", "ops", "io"],
+    "session": ["engine", "models", "text", "io", "backends"],
     "selftest": ["ops", "quant", "backends/ref"],
-    "api": ["quant", "io", "ops", "text", "gpu", "backends", "models", "engine"],
-    "server": ["api", "engine", "text", "io"],
+    "api": ["quant", "io", "ops", "text", "gpu", "backends", "session"],
+    "server": ["session", "engine", "text"],
 }
 
 

@@ -115,7 +115,7 @@ def test_errors_and_callbacks(model, folder):
         (ValueError, "context", lambda: list(model.generate("x" * 2 * CONTEXT))),
         (ValueError, "temperature", lambda: list(model.generate("Hi", temperature=-1))),
         (ValueError, str(VOCAB), lambda: model.logits([VOCAB])),
-        (ValueError, "nothing else", lambda: model.generate([{"role": "user", "content": "Hi", "tool_calls": ""}])),
+        (ValueError, "`mood`", lambda: model.generate([{"role": "user", "content": "Hi", "mood": "sad"}])),
         (NotImplementedError, "encoder", lambda: model.embed(["Hi"])),
     ]:
         with pytest.raises(error, match=message):

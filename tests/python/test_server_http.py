@@ -58,6 +58,7 @@ def test_bad_json_gets_a_400(server):
     deep = b'{"prompt": ' + b"[" * 100_000
     for body in (b"", b"{", b"[1]", b"<html>", b'{"prompt": "\xff"}', b'{"prompt": "a", "top_p": NaN}', deep):
         assert "JSON" in refusal(server, COMPLETIONS, body)[0]
+    assert server.request(COMPLETIONS, b"\xef\xbb\xbf" + json.dumps(SHORT).encode())[0] == 200
     assert "128 levels" in refusal(server, CHAT, deep)[0]
 
 
@@ -67,7 +68,7 @@ def test_bad_parameters_are_named(server):
     either |= {"response_format": {"type": "json_schema", "json_schema": {}}, "grammar": "root ::= x", "store": True}
     completions = {"prompt": [257], "logprobs": 21, "suffix": "end", "messages": [], "n": 4}
     chat = {"messages": [], "top_logprobs": 2, "tools": [TOOL], "tool_choice": "required", "echo": True}
-    chat |= {"reasoning_effort": "high", "functions": [], "chat_template_kwargs": 1}
+    chat |= {"reasoning_effort": 3, "functions": [], "chat_template_kwargs": 1}
     for path, request, faults in (COMPLETIONS, SHORT, completions), (CHAT, HELLO, chat):
         for name, value in [*either.items(), *faults.items()]:
             text, param = refusal(server, path, request | {name: value})
@@ -80,7 +81,7 @@ def test_bad_parameters_are_named(server):
         ({"messages": [image]}, "messages[0].content[0].type"),
         ({"messages": [{"role": "robot", "content": "Hi"}]}, "messages[0].role"),
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
-        ({"tools": [{"function": {"name": "now", "strict": True}}]}, "tools[0].function.strict"),
+        ({"messages": [{"role": "user", "content": "Hi", "images": ["aGk="]}]}, "messages[0].images"),
         ({"stream_options": {"usage": True}}, "stream_options.usage"),
     ]:
         assert refusal(server, CHAT, HELLO | change)[1] == name
@@ -95,6 +96,7 @@ def test_bad_lengths_come_with_the_counts(model):
             text, param = refusal(server, COMPLETIONS, {"prompt": [1] * length, "stream": True})
             assert (param, f"{length} tokens" in text, "64 tokens" in text) == ("prompt", True, True)
         assert refusal(server, CHAT, {"messages": [{"role": "user", "content": "x" * 64}]})[1] == "messages"
+        assert all(words in text for words in ("prompt is too long", "exceeds the context window"))  # for LangChain
         answer = server.answer(COMPLETIONS, SHORT | {"prompt": [1] * 63})
         assert (answer["choices"][0]["finish_reason"], answer["usage"]["total_tokens"]) == ("length", 64)
 

@@ -199,7 +199,6 @@ def test_embeddings_equal_those_of_embed(bitmill, tmp_path):
             expected[1]
         )
         ids = ids_of(bitmill, model, texts[0])
-        assert embed(ids) == embed([ids]) == embed(texts[0])
         many = client.embeddings.create(model="", input=[texts[0]] * 690 + [texts[1]])  # more than one turn
         assert np.allclose([item.embedding for item in many.data[-2:]], expected[:2], atol=1e-3)
         assert (many.data[-1].index, many.usage.prompt_tokens) == (690, 690 * len(ids) + 8)
@@ -207,6 +206,8 @@ def test_embeddings_equal_those_of_embed(bitmill, tmp_path):
         for inputs, options, word in [
             (["a", "a " * 600], {}, r"input\[1\].* 602 "),
             ("a", {"dimensions": 8}, "dimensions"),
+            (ids, {}, "check_embedding_ctx_length=False"),
+            ([ids], {}, "check_embedding_ctx_length=False"),
         ]:
             with pytest.raises(openai.BadRequestError, match=word):
                 embed(inputs, **options)

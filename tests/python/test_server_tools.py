@@ -1,18 +1,13 @@
 """Reasoning and tool calls through the official client, from models that are wired to recite one reply."""
 
-import itertools
 import json
-import re
 
-import numpy as np
 import pytest
-from chat_folder import VOCAB, WIDTH, write_chat_folder
+from chat_folder import CALLING, write_reciter
 from program import ROOT
-from safetensors.numpy import save_file
 from serving import Server
 
 TEMPLATES = ROOT.parent / "shared/data/templates"
-OWN = "{% for m in messages %}{{ m.role }}: {{ m.content }}{% if m.tool_calls %}<tool_call>{% endif %}{% endfor %}"
 PROPERTIES = {"zip": {"type": "string", "description": "Where"}, "days": {"type": "integer", "description": "How long"}}
 FUNCTION = {"name": "weather", "description": "A forecast", "parameters": {"type": "object", "properties": PROPERTIES}}
 TOOLS = [{"type": "function", "function": FUNCTION}]
@@ -38,35 +33,9 @@ CASES = [
 ]
 
 
-def write_reciter(folder, script):
-    """The layers do nothing, and each token predicts the next. Tokens that look like markers are control tokens.
-
-    Where a token has two successors, the first is likelier by less than the presence penalty of the requests.
-    """
-    weights = {name: np.zeros_like(value) for name, value in write_chat_folder(folder).items()}
-    tokens = script.split(" / ")
-    ids = {token: VOCAB + i for i, token in enumerate(dict.fromkeys(tokens))}
-    tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    for token, number in ids.items():
-        special = bool(re.fullmatch(r"<\S+>", token))
-        tokenizer["added_tokens"].append(
-            tokenizer["added_tokens"][0] | {"id": number, "content": token, "special": special}
-        )
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"vocab_size": VOCAB + len(ids)}))
-
-    axis = np.maximum(np.arange(VOCAB + len(ids)) - VOCAB + 1, 0)  # all that a prompt ends with share the first
-    head = np.zeros((len(axis), WIDTH), np.float32)
-    for step, (token, successor) in enumerate(itertools.pairwise([0, *map(ids.get, tokens), VOCAB - 1])):
-        head[successor, axis[token]] = (30 - step / 2) / WIDTH**0.5
-    weights |= {"model.embed_tokens.weight": np.eye(WIDTH, dtype=np.float32)[axis], "lm_head.weight": head}
-    save_file(weights | {"model.norm.weight": np.ones(WIDTH, np.float32)}, folder / "model.safetensors")
-
-
 def serve_reciter(folder, template, script):
     write_reciter(folder, script)
-    (folder / "own.jinja").write_text(OWN)
+    (folder / "own.jinja").write_text(CALLING)
     path = TEMPLATES / f"{template}.jinja" if template else folder / "own.jinja"
     if not path.exists():
         pytest.skip(f"needs {path}")

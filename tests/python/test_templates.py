@@ -1,8 +1,10 @@
-"""Chat templates render byte for byte as `transformers` renders them, or fail where it fails."""
+"""Chat templates render byte for byte as `transformers` renders them, unless that fails or loses a message."""
 
 import copy
 import json
 import os
+import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -39,6 +41,7 @@ TOOLS = [
 SYSTEM, USER = say("system", " Be brief.\n"), say("user", "  Grind 小麦 {{ now }}\n\nplease ")
 GRIND = call("call00001", "grind", sacks=[1.5, 2, 1e-7], grain='r"ye\né', extras={"fine": True, "bran": None})
 RESULT = say("tool", '{"flour": 3}', tool_call_id="call00001", name="grind")
+KEY_WORDS = "brief|please|Done|More|one |two|flour|Wait|bran"
 CONVERSATIONS = {
     "question": [USER],
     "turns": [USER, say("assistant", "<think>\nhm\n</think>\n\nDone. "), say("user", "/no_think More")],
@@ -68,12 +71,28 @@ def model(tmp_path_factory):
     return v.write_folder(tmp_path_factory.mktemp("model"), v.byte_level("qwen2"))
 
 
+def text_of(message):
+    content = message["content"] or ""
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+
+
+def lost_words(request, prompt):
+    """One word stands for each message and each call, since templates trim, escape and drop old reasoning."""
+    messages = request["messages"]
+    words = Counter(word for message in messages for word in re.findall(KEY_WORDS, json.dumps(message)))
+    return {word for word, count in words.items() if prompt.count(word) < count}
+
+
 def expected_prompt(oracle, source, request):
     """None if the template fails."""
     messages = copy.deepcopy(request["messages"])
+    for message in messages:
+        message["content"] = text_of(message)
+        if reasoning := message.get("reasoning_content") or message.get("reasoning"):
+            message |= dict.fromkeys(["reasoning_content", "reasoning", "thinking"], reasoning)
     for function in (call["function"] for message in messages for call in message.get("tool_calls", [])):
         function["arguments"] = json.loads(function["arguments"])
-    options = {"tools": request.get("tools"), **request.get("chat_template_kwargs", {})}
+    options = {"tools": request.get("tools") or None, **request.get("chat_template_kwargs", {})}
     try:
         return oracle.apply_chat_template(
             messages, chat_template=source, tokenize=False, add_generation_prompt=True, **options
@@ -92,6 +111,10 @@ def assert_same_prompt(bitmill, model, oracle, path, request):
     """Returns the prompt."""
     expected = expected_prompt(oracle, path.read_text(), request)
     actual = render(bitmill, model, request, "--template", path)
+    if actual is not None:
+        assert lost_words(request, actual) <= {"Wait"}, (path.name, request)  # Mistral has no place for that
+    if expected is None or lost_words(request, expected):
+        return actual
     if actual != expected:  # a template may print the date, and midnight may have passed
         assert actual == expected_prompt(oracle, path.read_text(), request), (path.name, request)
     return actual
@@ -115,7 +138,8 @@ def assert_same_prompts(bitmill, model, oracle, path):
 
 @pytest.mark.parametrize("path", outside_files("templates/*.jinja"))
 def test_published_template(bitmill, model, oracle, path):
-    assert any(assert_same_prompts(bitmill, model, oracle, path))
+    prompts = assert_same_prompts(bitmill, model, oracle, path)
+    assert any(prompts) if "tool_use" in path.name else all(prompts)  # that one cannot do without tools
 
 
 @needs_llama_cpp
@@ -124,6 +148,9 @@ def test_every_template_in_llama_cpps_source(bitmill, model, oracle):
     prompts = [prompt for path in paths for prompt in assert_same_prompts(bitmill, model, oracle, path)]
     assert prompts.count(None) < len(prompts) / 2
 
+
+ASKS = "{{ messages[0].content }}"  # a template must
+SILENCE = say("user", "")  # which no template can lose
 
 # The variables of the cases below.
 VARIABLES = {
@@ -193,21 +220,23 @@ FAILING += ["n | select | length", "none | length", "absent | tojson", "1 | unkn
 
 @pytest.mark.parametrize("source", [*(f"{{{{ {line} }}}}" for line in EXPRESSIONS), *STATEMENTS])
 def test_jinja(bitmill, model, oracle, tmp_path, source):
-    (tmp_path / "t.jinja").write_text(source)
+    (tmp_path / "t.jinja").write_text(ASKS + source)
     request = {"messages": [USER], "chat_template_kwargs": VARIABLES}
-    assert assert_same_prompt(bitmill, model, oracle, tmp_path / "t.jinja", request)
+    expected = expected_prompt(oracle, ASKS + source, request)
+    assert assert_same_prompt(bitmill, model, oracle, tmp_path / "t.jinja", request) == expected is not None
 
 
 @pytest.mark.parametrize("expression", FAILING)
 def test_jinja_fails(bitmill, model, oracle, tmp_path, expression):
-    (tmp_path / "t.jinja").write_text(f"{{{{ {expression} }}}}")
+    (tmp_path / "t.jinja").write_text(source := f"{ASKS}{{{{ {expression} }}}}")
     request = {"messages": [USER], "chat_template_kwargs": VARIABLES}
-    assert assert_same_prompt(bitmill, model, oracle, tmp_path / "t.jinja", request) is None
+    assert expected_prompt(oracle, source, request) is None
+    assert render(bitmill, model, request, "--template", tmp_path / "t.jinja") is None
 
 
 def test_where_the_template_and_its_tokens_come_from(bitmill, tmp_path):
     def prompts(model):
-        return [render(bitmill, model, {"messages": [USER], "tools": tools}) for tools in (None, TOOLS)]
+        return [render(bitmill, model, {"messages": [SILENCE], "tools": tools}) for tools in (None, TOOLS)]
 
     tokenizer = v.byte_level("qwen2")
     named = [
@@ -237,7 +266,7 @@ def test_a_request_and_a_template_with_byte_order_marks_crlf_and_odd_paths(bitmi
 def test_one_bos(bitmill, tmp_path, style, source):
     tokenizer = v.byte_level(style)
     ids = json.loads(
-        render(bitmill, v.write_folder(tmp_path, tokenizer, chat_template=source), {"messages": [USER]}, "--ids")
+        render(bitmill, v.write_folder(tmp_path, tokenizer, chat_template=source), {"messages": [SILENCE]}, "--ids")
     )
     wanted = style == "llama-bpe" or "bos_token" in source
     assert ids == tokenizer.encode(BOS * wanted + "hello", add_special_tokens=False).ids
@@ -269,7 +298,7 @@ def test_text_from_a_request_never_becomes_a_control_token(bitmill, tmp_path, ex
     tokenizer.add_tokens(UNFLAGGED)
     controls = [*v.SPECIAL, "<late>", *UNFLAGGED]
     text = " ".join(controls)
-    source = f"{{% set text = messages[0].content %}}{text}{{{{ {expression} }}}}{{{{ eos_token }}}}"
+    source = f"{{% set text = messages[0].content %}}{text}{{{{ {expression} }}}}{{{{ messages }}}}{{{{ eos_token }}}}"
     request = {
         "messages": [say(text, text, tool_calls=[call("id", "f", **{text: text})])],
         "tools": [tool(text)],

@@ -1,6 +1,6 @@
 # For `make races`: the program with no other command and no GPU layer, which halves the build.
 find_package(CLI11 REQUIRED)
-set(borrowed src/api/loaded_model.cpp apps/command_line.cpp apps/commands/serve.cpp apps/main.cpp apps/model_options.cpp
+set(borrowed apps/command_line.cpp apps/commands/serve.cpp apps/input.cpp apps/main.cpp apps/model_options.cpp
   apps/options.cpp apps/output.cpp)
 list(TRANSFORM borrowed PREPEND ${PROJECT_SOURCE_DIR}/)
 add_executable(serve_only EXCLUDE_FROM_ALL serve_only/parts.cpp ${borrowed})

@@ -2,6 +2,7 @@
 #include "bitmill/model.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <new>
 #include <utility>
@@ -23,7 +24,9 @@ namespace {
 static_assert(BITMILL_END_TOKEN == static_cast<int>(StopReason::end_token) &&
               BITMILL_MAX_TOKENS == static_cast<int>(StopReason::max_tokens) &&
               BITMILL_CONTEXT_FULL == static_cast<int>(StopReason::context_full) &&
-              BITMILL_CANCELLED == static_cast<int>(StopReason::cancelled));
+              BITMILL_CANCELLED == static_cast<int>(StopReason::cancelled) &&
+              BITMILL_STOP_STRING == static_cast<int>(StopReason::stop_string) &&
+              BITMILL_TOOL_CALLS == static_cast<int>(StopReason::tool_calls));
 
 const Model& cpp(const bitmill_model* model) { return required(model, "the model")->value; }
 Model& cpp(bitmill_model* model) { return required(model, "the model")->value; }
@@ -65,7 +68,11 @@ Result<int32_t> token_result(int32_t** tokens, size_t* count) {
 ModelOptions cpp(const bitmill_model_options* given) {
   const auto o = read_options(given, BITMILL_MODEL_OPTIONS_INIT);
   if (!std::in_range<int>(o.threads)) fail(ErrorKind::invalid_argument, "{} threads cannot be used", o.threads);
-  ModelOptions options{.threads = static_cast<int>(o.threads), .context = o.context};
+  ModelOptions options{.threads = static_cast<int>(o.threads),
+                       .context = o.context,
+                       .deterministic = o.deterministic != 0,
+                       .speculate = o.speculate};
+  if (o.draft != nullptr) options.draft = o.draft;
   if (o.device != nullptr) options.device = o.device;
   if (o.kv_type != nullptr) options.kv_type = o.kv_type;
   if (o.quantize != nullptr) options.quantize = o.quantize;
@@ -76,6 +83,30 @@ ModelOptions cpp(const bitmill_model_options* given) {
 template <class To, class From>
 std::optional<To> setting(From value) {
   return value == -1 ? std::nullopt : std::optional(static_cast<To>(value));
+}
+
+std::optional<float> penalty(double value) {
+  return std::isnan(value) ? std::nullopt : std::optional(static_cast<float>(value));
+}
+
+GenerateOptions cpp(const bitmill_generate_options& o) {
+  GenerateOptions options{.max_tokens = setting<int64_t>(o.max_tokens),
+                          .temperature = setting<float>(o.temperature),
+                          .top_k = setting<int>(o.top_k),
+                          .top_p = setting<float>(o.top_p),
+                          .min_p = setting<float>(o.min_p),
+                          .seed = setting<uint64_t>(o.seed),
+                          .ignore_end_tokens = o.ignore_end_tokens != 0,
+                          .repetition_penalty = penalty(o.repetition_penalty),
+                          .frequency_penalty = penalty(o.frequency_penalty),
+                          .presence_penalty = penalty(o.presence_penalty),
+                          .min_tokens = setting<int64_t>(o.min_tokens)};
+  for (const char* const* stop = o.stop; stop != nullptr && *stop != nullptr; ++stop) options.stop.emplace_back(*stop);
+  return options;
+}
+
+bool goes_on(bitmill_text_callback callback, void* user, std::string_view text) {
+  return callback == nullptr || callback(user, text.data(), text.size()) != 0;
 }
 
 }  // namespace
@@ -127,19 +158,38 @@ bitmill_status bitmill_generate(bitmill_model* model, const int32_t* prompt, siz
     const bool wants_tokens = tokens != nullptr || count != nullptr;
     if (wants_tokens) token_result(tokens, count);  // clears them
     const auto o = read_options(options, BITMILL_GENERATE_OPTIONS_INIT);
-    const auto on_text = [&](std::string_view text) {
-      return o.on_text == nullptr || o.on_text(o.user, text.data(), text.size()) != 0;
-    };
-    const GenerateOptions settings{.max_tokens = setting<int64_t>(o.max_tokens),
-                                   .temperature = setting<float>(o.temperature),
-                                   .top_k = setting<int>(o.top_k),
-                                   .top_p = setting<float>(o.top_p),
-                                   .min_p = setting<float>(o.min_p),
-                                   .seed = setting<uint64_t>(o.seed),
-                                   .ignore_end_tokens = o.ignore_end_tokens != 0};
-    const Generation generation = cpp(model).generate(array_of(prompt, prompt_count, "the prompt"), settings, on_text);
+    const Generation generation = cpp(model).generate(array_of(prompt, prompt_count, "the prompt"), cpp(o),
+                                                      [&](auto text) { return goes_on(o.on_text, o.user, text); });
     if (wants_tokens) token_result(tokens, count).give(generation.tokens);
     if (stop != nullptr) *stop = static_cast<int32_t>(generation.stop);
+  });
+}
+
+bitmill_status bitmill_chat(bitmill_model* model, const char* conversation, const bitmill_generate_options* options,
+                            char** message, int32_t* stop) {
+  return guarded([&] {
+    if (message != nullptr) *message = nullptr;
+    const auto o = read_options(options, BITMILL_GENERATE_OPTIONS_INIT);
+    const Generation generation =
+        cpp(model).chat(conversation_from_json(required(conversation, "the conversation")), cpp(o), [&](auto& part) {
+          return goes_on(o.on_reasoning, o.user, part.reasoning) && goes_on(o.on_text, o.user, part.content);
+        });
+    if (message != nullptr) Result(message, nullptr).give(to_json(generation.message()));
+    if (stop != nullptr) *stop = static_cast<int32_t>(generation.stop);
+  });
+}
+
+bitmill_status bitmill_embed_texts(bitmill_model* model, const char* const* texts, size_t count, float** vectors,
+                                   size_t* width) {
+  return guarded([&] {
+    const Result result(vectors, nullptr);
+    *required(width, "the place for the width") = 0;
+    std::vector<std::string> all;
+    for (const char* text : array_of(texts, count, "the array of texts")) all.emplace_back(required(text, "a text"));
+    std::vector<float> values;
+    for (const std::vector<float>& row : cpp(model).embed(all)) values.insert(values.end(), row.begin(), row.end());
+    result.give(values);
+    if (count > 0) *width = values.size() / count;
   });
 }
 

@@ -12,14 +12,6 @@
 
 namespace bitmill {
 
-struct Reply {
-  std::string reasoning;
-  std::string content;
-  std::vector<ToolCall> calls;
-
-  bool operator==(const Reply&) const = default;
-};
-
 /// How the text is split changes nothing, and the time is linear in its length. White space around reasoning and before
 /// a call is dropped. A call is given when it is whole; one that cannot be read stays in the text, markers and all.
 class ReplyParser {

@@ -1,9 +1,10 @@
-// A tool that a request offers, and a model's call to one.
+// A tool that a request offers.
 #pragma once
 
 #include <memory>
 #include <string>
 
+#include "bitmill/conversation.h"
 #include "io/json.h"
 
 namespace bitmill {
@@ -15,12 +16,5 @@ struct Tool {
 
 /// Takes any schema, or null: what cannot be understood of it says nothing about the arguments.
 Tool make_tool(std::string name, const OrderedJson& parameters);
-
-struct ToolCall {
-  std::string name;
-  std::string arguments;  // a JSON object
-
-  bool operator==(const ToolCall&) const = default;
-};
 
 }  // namespace bitmill

@@ -1,0 +1,55 @@
+#include "apps/input.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <unistd.h>
+
+#include <nlohmann/json.hpp>
+
+#include "apps/output.h"
+#include "base/error.h"
+#include "base/strings.h"
+#include "session/conversation_json.h"
+#include "text/exact_json.h"
+#include "text/unicode.h"
+
+namespace bitmill::cli {
+
+std::string read_text(const std::string& path) {
+  std::string text = read_text_file(path);
+  require_utf8(text, path);
+  return text;
+}
+
+std::string read_template(const std::optional<std::string>& path) {
+  if (!path) return {};
+  std::string source = read_text(*path);
+  if (trimmed(source).empty()) fail(ErrorKind::invalid_argument, "the template {} is empty", *path);
+  return source;
+}
+
+std::vector<std::string> read_tool_list(const std::string& path) {
+  const OrderedJson list = parse_exact_json(read_text(path), path);
+  return read_tools(JsonField(&list, path));
+}
+
+std::optional<std::string> read_piped_input() {
+  if (isatty(STDIN_FILENO) != 0 || fcntl(STDIN_FILENO, F_GETFD) < 0) return {};
+  constexpr int kPatienceMs = 3000;
+  if (pollfd input{STDIN_FILENO, POLLIN, 0}; poll(&input, 1, kPatienceMs) == 0) {
+    note("note: waiting for standard input; if none is meant to come, add </dev/null");
+  }
+  const std::string text = read_standard_input();
+  require_utf8(text, "standard input");
+  return unix_lines(text);
+}
+
+std::string unix_lines(std::string_view text) {
+  std::string lines;
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (text.substr(i, 2) != "\r\n") lines += text[i] == '\r' ? '\n' : text[i];
+  }
+  return lines;
+}
+
+}  // namespace bitmill::cli

@@ -1,0 +1,21 @@
+// Text from a file or a pipe. It must be UTF-8, and a byte order mark is dropped.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace bitmill::cli {
+
+std::string read_text(const std::string& path);
+/// The source for `--template`, or nothing if that was not given.
+std::string read_template(const std::optional<std::string>& path);
+/// The items of a JSON list of tools.
+std::vector<std::string> read_tool_list(const std::string& path);
+/// All of standard input, with `unix_lines`; nothing if it is a terminal, or closed.
+std::optional<std::string> read_piped_input();
+/// CRLF and CR become LF, so that a text is the same whichever system saved it.
+std::string unix_lines(std::string_view text);
+
+}  // namespace bitmill::cli

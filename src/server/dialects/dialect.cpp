@@ -1,0 +1,90 @@
+#include "server/dialects/dialect.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+namespace bitmill::server {
+
+size_t find_model(const std::vector<ModelCard>& models, std::string_view name) {
+  std::string names;
+  for (size_t i = 0; i < models.size(); ++i) {
+    if (models[i].answers_to(name)) return i;
+    names += (i > 0 ? ", " : "") + models[i].name;
+  }
+  throw ApiError(404, fmt::format("there is no such model; this server has {}", names), "model", "model_not_found");
+}
+
+Query query_for(const Target& target) { return {.fallback = {.temperature = 1}, .cache_scope = target.client}; }
+
+std::vector<std::string> read_stops(const JsonField& field) {
+  std::vector<std::string> stops;
+  for (const JsonField& stop : field.is_text() ? std::vector{field} : field.items(kMaxStops)) {
+    if (stop.text().size() > kMaxStopBytes) stop.refuse(fmt::format("may have at most {} bytes", kMaxStopBytes));
+    stops.push_back(stop.text());
+  }
+  return stops;
+}
+
+void read_sampling(JsonFields& fields, GenerateOptions& options) {
+  options.temperature = fields["temperature"].number(0, 100);
+  if (const auto top_k = fields["top_k"].integer(-1, INT32_MAX)) options.top_k = std::max<int>(*top_k, 0);
+  options.top_p = fields["top_p"].number(0, 1);
+  options.min_p = fields["min_p"].number(0, 1);
+  options.seed = fields["seed"].bits();
+  if (options.seed == UINT64_MAX) options.seed.reset();  // -1 is random, as for llama-server and vLLM
+  for (const char* name : {"repeat_penalty", "repetition_penalty"}) {
+    if (const auto penalty = fields[name].number(0.01, 100)) options.repetition_penalty = penalty;
+  }
+  options.frequency_penalty = fields["frequency_penalty"].number(-2, 2);
+  options.presence_penalty = fields["presence_penalty"].number(-2, 2);
+}
+
+std::optional<int64_t> read_max_tokens(const JsonField& field) {
+  const std::optional<int64_t> most = field.integer(-1, int64_t{1} << 53);
+  if (most == 0) field.refuse("must be at least 1, or -1 for no limit");
+  return most == -1 ? INT64_MAX : most;
+}
+
+void add_choices(Generating& work, const Query& query, const JsonField& source, const Target& target) {
+  Choices more;
+  try {
+    more = target.session.prepare(query);
+  } catch (const FieldError&) {
+    throw;
+  } catch (const ContextOverflow& error) {
+    source.refuse(fmt::format("is refused: {}", error.what()), "context_length_exceeded");
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::invalid_argument) throw;
+    source.refuse(fmt::format("is refused: {}", error.what()));
+  }
+  work.prompt_tokens += more.answers[0].usage().prompt_tokens;
+  std::ranges::move(more.requests, std::back_inserter(work.choices.requests));
+  std::ranges::move(more.answers, std::back_inserter(work.choices.answers));
+}
+
+Embedding read_embedding_inputs(const JsonField& field, const Target& target) {
+  const int64_t context = target.session.encoder().context();
+  if (!field.is_text() && field.is_empty()) field.refuse("must be a string, or a list of them that is not empty");
+  Embedding work;
+  for (const JsonField& input :
+       field.is_list() && !field.starts_with_number() ? field.items(kMaxInputs) : std::vector{field}) {
+    if (input.is_list()) {
+      input.refuse(
+          "must be text: token ids would be those of another model's tokenizer. For LangChain's "
+          "OpenAIEmbeddings, set check_embedding_ctx_length=False");
+    }
+    const int64_t count = std::ssize(work.inputs.emplace_back(target.session.embedding_input(input.text())));
+    if (count == 0) input.refuse("has no tokens");
+    if (count > context) {
+      input.refuse(fmt::format("takes {} tokens, but the maximum context length is {} tokens", count, context),
+                   "context_length_exceeded");
+    }
+    work.tokens += count;
+  }
+  return work;
+}
+
+std::string event(std::string_view data) { return fmt::format("data: {}\n\n", data); }
+
+}  // namespace bitmill::server

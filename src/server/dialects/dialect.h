@@ -1,0 +1,84 @@
+// A dialect only translates: from its requests to the session's queries, and from answers to its responses.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "server/api_error.h"
+#include "server/pieces.h"
+#include "session/field.h"
+#include "session/registry.h"
+
+namespace bitmill::server {
+
+constexpr int64_t kMaxInputs = 2048;  // sequences of one request
+
+/// Writes one request's answers, either as a stream or whole.
+class Writer {
+ public:
+  virtual ~Writer() = default;
+  [[nodiscard]] virtual std::string_view stream_type() const { return "text/event-stream"; }
+  /// A stream's events after a token of this choice; once all have stopped; or in place of that.
+  virtual std::string update(std::span<Answer> answers, size_t choice) = 0;
+  virtual std::string end(std::span<Answer> answers) = 0;
+  virtual std::string failure(const ApiError& error) = 0;
+  virtual Pieces whole(std::span<Answer> answers) = 0;
+};
+
+struct Generating {
+  Choices choices;
+  bool stream = false;
+  std::unique_ptr<Writer> writer;
+  int64_t prompt_tokens = 0;
+};
+
+using Vectors = std::vector<std::vector<float>>;
+
+struct Embedding {
+  std::vector<std::vector<int32_t>> inputs;
+  std::function<std::string(const Vectors&)> respond;
+  int64_t tokens = 0;
+};
+
+/// A string is the response itself, in JSON.
+using Work = std::variant<std::string, Generating, Embedding>;
+
+/// What a request meets.
+struct Target {
+  const Session& session;
+  std::string model;   // its name
+  std::string client;  // tells the API keys apart
+  int64_t most_sequences = 0;
+};
+
+/// Runs on a worker. It reads every field before it tokenizes any text, so that a mistake costs little.
+using Reader = Work(RequestBody& body, const Target& target);
+/// For a request with no body. `name` is what follows the route in its path.
+using Lister = std::string(const std::vector<ModelCard>& models, std::string_view name);
+using ErrorWriter = std::string(const ApiError& error);
+
+/// Its index, or a 404.
+size_t find_model(const std::vector<ModelCard>& models, std::string_view name);
+/// With no settings of its own, and the defaults that a server's clients expect.
+Query query_for(const Target& target);
+/// A string, or a list of them.
+std::vector<std::string> read_stops(const JsonField& field);
+/// `temperature`, `top_k`, `top_p`, `min_p`, `seed` and the penalties.
+void read_sampling(JsonFields& fields, GenerateOptions& options);
+/// -1 is no limit.
+std::optional<int64_t> read_max_tokens(const JsonField& field);
+/// Adds the query's choices. An error in its input names `source`.
+void add_choices(Generating& work, const Query& query, const JsonField& source, const Target& target);
+/// One text, or a list of them.
+Embedding read_embedding_inputs(const JsonField& field, const Target& target);
+
+/// One server-sent event.
+std::string event(std::string_view data);
+
+}  // namespace bitmill::server

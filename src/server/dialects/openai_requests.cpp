@@ -1,0 +1,129 @@
+// Reads the requests for a chat completion and for a completion.
+#include <algorithm>
+#include <array>
+#include <charconv>
+
+#include "base/error.h"
+#include "server/dialects/openai.h"
+#include "session/conversation_json.h"
+
+namespace bitmill::server::openai {
+namespace {
+
+constexpr int64_t kMaxChoices = 128;       // of one prompt
+constexpr int64_t kCompletionTokens = 16;  // OpenAI's default for /v1/completions
+
+std::vector<TokenBias> read_biases(const JsonField& field, int32_t vocab) {
+  std::vector<TokenBias> biases;
+  for (const auto& [key, value] : field.members()) {
+    int32_t id = -1;
+    std::from_chars(key.data(), key.data() + key.size(), id);
+    if (id < 0 || id >= vocab || key != std::to_string(id)) {
+      field.refuse(fmt::format("must have token ids from 0 to {} as its keys", vocab - 1));
+    }
+    biases.push_back({id, value.number(-100, 100).value_or(0)});
+  }
+  if (std::ssize(biases) > kMaxBiases) field.refuse(fmt::format("may have at most {} tokens", kMaxBiases));
+  return biases;
+}
+
+/// What the two routes share.
+Query read_query(RequestBody& body, const Target& target) {
+  Query query = query_for(target);
+  read_sampling(body, query.options);
+  for (const char* name : {"max_tokens", "max_completion_tokens"}) {
+    if (const auto most = read_max_tokens(body[name])) query.options.max_tokens = most;
+  }
+  query.options.stop = read_stops(body["stop"]);
+  query.options.ignore_end_tokens = body["ignore_eos"].boolean(false);
+  query.choices = body["n"].integer(1, kMaxChoices).value_or(1);
+  query.logit_bias = read_biases(body["logit_bias"], target.session.vocab());
+  if (const JsonField ids = body["stop_token_ids"]; !ids.items(kMaxStops).empty()) {
+    query.stop_tokens = ids.token_ids(target.session.vocab());
+  }
+
+  body.ignore({"model", "user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"});
+  body["response_format"].allow_only({R"({"type":"text"})"}, "the model's output is not constrained");
+  body["modalities"].allow_only({R"(["text"])"}, "the model writes only text");
+  body["store"].allow_only({"false"}, "nothing is stored");
+  body["best_of"].allow_only({"1", std::to_string(query.choices)}, "choices are not ranked");
+  body["cache_prompt"].allow_only({"true"}, "a cached prefix is always reused");
+  return query;
+}
+
+/// Also refuses what has not been read by now.
+Generating read_shape(RequestBody& body, const Query& query, int64_t prompts, const Target& target,
+                      CompletionShape& shape) {
+  Generating work{.stream = body["stream"].boolean(false)};
+  JsonFields streaming(body["stream_options"]);
+  shape.final_usage = streaming["include_usage"].boolean(false);
+  shape.continuous_usage = streaming["continuous_usage_stats"].boolean(false);
+  streaming["include_obfuscation"].allow_only({"false"}, "events are not padded");
+  streaming.refuse_unread();
+  body.refuse_unread();
+  shape.logprobs = query.logprobs.has_value();
+  shape.choices_per_prompt = query.choices;
+  if (const int64_t count = prompts * query.choices; count > target.most_sequences) {
+    body[prompts > 1 ? "prompt" : "n"].refuse(
+        fmt::format("asks for {} choices, but one request may have {}", count, target.most_sequences));
+  }
+  return work;
+}
+
+}  // namespace
+
+Work read_chat(RequestBody& body, const Target& target) {
+  static_cast<void>(target.session.engine());
+  if (!target.session.text().has_chat()) {
+    throw ApiError(400, "the model has no chat template; use /v1/completions, or serve it with --template", "model");
+  }
+  Query query = read_query(body, target);
+  query.input = read_conversation(body);
+  for (const JsonField& message : body["messages"].items()) {
+    message["role"].allow_only({R"("system")", R"("developer")", R"("user")", R"("assistant")", R"("tool")"},
+                               "there is no other");
+  }
+  const int64_t top = body["top_logprobs"].integer(0, kMaxTopLogprobs).value_or(0);
+  if (body["logprobs"].boolean(false)) query.logprobs = top;
+  if (top > 0 && !query.logprobs) body["top_logprobs"].refuse("needs `logprobs` to be true");
+  body["echo"].allow_only({"false"}, "only a completion can repeat its prompt");
+
+  CompletionShape shape{.chat = true};
+  Generating work = read_shape(body, query, 1, target, shape);
+  add_choices(work, query, body["messages"], target);
+  work.writer = make_completion_writer(std::move(shape), work.stream, target);
+  return work;
+}
+
+Work read_completion(RequestBody& body, const Target& target) {
+  Query query = read_query(body, target);
+  query.options.max_tokens = query.options.max_tokens.value_or(kCompletionTokens);
+  query.logprobs = body["logprobs"].integer(0, kMaxTopLogprobs);
+  const bool echo = body["echo"].boolean(false);
+  if (echo && query.logprobs) body["echo"].refuse("works only without `logprobs`", "unsupported_value");
+  body["suffix"].allow_only({R"("")"}, "the model only continues a text");
+  const JsonField prompt = body["prompt"];
+  if (!prompt.is_text() && (!prompt.is_list() || prompt.is_empty())) {
+    prompt.refuse("must be a string, a list of token ids, or a list of those that is not empty");
+  }
+  const std::vector<JsonField> inputs =
+      prompt.is_text() || prompt.starts_with_number() ? std::vector{prompt} : prompt.items(kMaxInputs);
+
+  CompletionShape shape;
+  Generating work = read_shape(body, query, std::ssize(inputs), target, shape);
+  for (const JsonField& input : inputs) {
+    if (input.is_list()) {
+      query.input = input.token_ids(target.session.vocab());
+    } else {
+      query.input = input.text();
+    }
+    add_choices(work, query, input, target);
+    if (!echo) continue;
+    const Tokenizer& tokenizer = target.session.text().tokenizer();
+    shape.echoes.push_back(input.is_text() ? input.text() : tokenizer.decode(work.choices.requests.back().prompt));
+  }
+  work.writer = make_completion_writer(std::move(shape), work.stream, target);
+  return work;
+}
+
+}  // namespace bitmill::server::openai

@@ -1,0 +1,23 @@
+// Every route, and the dialect that it belongs to.
+#pragma once
+
+#include <string_view>
+
+#include "server/dialects/dialect.h"
+
+namespace bitmill::server {
+
+struct Route {
+  std::string_view path;  // one that ends in `*` takes a name there
+  ErrorWriter* write_error;
+  Reader* read = nullptr;  // with it the route takes POST, and otherwise GET
+  Lister* list = nullptr;  // with neither, the service answers by itself
+};
+
+/// An unknown path gives `kNoRoute`.
+const Route& find_route(std::string_view path);
+extern const Route kNoRoute;
+
+constexpr std::string_view kJsonType = "application/json";
+
+}  // namespace bitmill::server

@@ -1,0 +1,85 @@
+// Ties the hub, the checkpoint, the model's family and the back end together.
+#include "session/loaded_model.h"
+
+#include <algorithm>
+
+#include "backends/devices.h"
+#include "base/error.h"
+#include "io/hub.h"
+#include "text/tokenizer.h"
+
+namespace bitmill {
+namespace {
+
+constexpr int64_t kUsualDraftTokens = 4;
+
+// Models of one family may differ in a few control tokens, which costs only some wrong guesses.
+void check_same_vocabulary(const Tokenizer& model, const Tokenizer& draft) {
+  int32_t same = 0;
+  for (int32_t id = 0; id < std::min(model.vocab_size(), draft.vocab_size()); ++id) {
+    same += model.piece(id) == draft.piece(id) ? 1 : 0;
+  }
+  if (same >= 0.99 * std::max(model.vocab_size(), draft.vocab_size())) return;
+  fail(ErrorKind::invalid_argument,
+       "the draft model has another vocabulary: it has {} tokens, the model has {}, and {} are the same; "
+       "use a smaller model of the same family",
+       draft.vocab_size(), model.vocab_size(), same);
+}
+
+KvType parse_kv_type(const std::string& name) {
+  if (name == "f16") return KvType::f16;
+  if (name == "int8") return KvType::int8;
+  fail(ErrorKind::invalid_argument, "the KV type '{}' is not f16 or int8", name);
+}
+
+Checkpoint open_checkpoint(std::string_view model, const ModelOptions& options) {
+  const auto report = [&](const DownloadProgress& progress) {
+    if (options.on_progress) options.on_progress(progress.file, progress.done, progress.total);
+  };
+  return Checkpoint(resolve_model(model, {.progress = report, .screen = require_supported}));
+}
+
+}  // namespace
+
+LoadedModel::LoadedModel(std::string_view model, const ModelOptions& options)
+    : LoadedModel(model, options, open_device(options.device, options.threads)) {}
+
+LoadedModel::LoadedModel(std::string_view model, const ModelOptions& options, std::unique_ptr<Device> device)
+    : kv_type_(parse_kv_type(options.kv_type)),
+      deterministic_(options.deterministic),
+      draft_tokens_(options.speculate == 0 && !options.draft.empty() ? kUsualDraftTokens : options.speculate),
+      network_options_{parse_quantization(options.quantize), options.context},
+      checkpoint_(open_checkpoint(model, options)),
+      device_(std::move(device)),
+      network_(describe_network(checkpoint_, network_options_)) {
+  if (options.draft.empty()) return;
+  draft_ = std::make_unique<Draft>(Draft{open_checkpoint(options.draft, options), {}});
+  draft_->network = describe_network(draft_->checkpoint, network_options_);
+  check_same_vocabulary(Tokenizer(checkpoint_), Tokenizer(draft_->checkpoint));
+}
+
+void LoadedModel::load(const ModelOptions& options) {
+  const auto report = [&](int64_t done, int64_t total) {
+    if (options.on_progress) options.on_progress("loading", done, total);
+  };
+  network_.weights.load(checkpoint_, *device_, {.threads = options.threads, .progress = report});
+  if (draft_) {
+    draft_->network.weights.load(draft_->checkpoint, *device_, {.threads = options.threads, .progress = report});
+  }
+}
+
+void LoadedModel::require_intact() const {
+  if (device_->name().starts_with("metal")) checkpoint_.require_intact();  // every other device has made a copy
+}
+
+std::unique_ptr<Engine> LoadedModel::make_engine(int64_t context, int64_t slots, int64_t cache_tokens) const {
+  return std::make_unique<Engine>(*device_, network_,
+                                  EngineOptions{context, slots, cache_tokens, kv_type_, deterministic_, draft_tokens_,
+                                                draft_ ? &draft_->network : nullptr});
+}
+
+std::unique_ptr<Encoder> LoadedModel::make_encoder(int64_t context) const {
+  return std::make_unique<Encoder>(*device_, network_, context, kv_type_, deterministic_);
+}
+
+}  // namespace bitmill

@@ -1,0 +1,75 @@
+#include "session/model_text.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "session/field.h"
+#include "text/exact_json.h"
+#include "text/unicode.h"
+
+namespace bitmill {
+namespace {
+
+Tool tool_of(const std::string& json) {
+  const OrderedJson tool = parse_exact_json(json, "a tool");
+  const OrderedJson& function = tool.contains("function") ? tool["function"] : tool;
+  const std::string& name = JsonField(&function, "tools[].function")["name"].text();
+  return make_tool(name, function.value("parameters", OrderedJson()));
+}
+
+template <class Read>
+auto read_later(const Checkpoint& checkpoint, Read read, std::launch when = std::launch::deferred) {
+  return std::async(when, [&checkpoint, read] {
+    std::optional<decltype(read(checkpoint))> part;
+    checkpoint.reading([&] { part = read(checkpoint); });
+    return *std::move(part);
+  });
+}
+
+}  // namespace
+
+ModelText::ModelText(const Checkpoint& checkpoint, const std::string& template_source) {
+  // A large tokenizer takes a good part of the time that the weights do, so the two load side by side.
+  tokenizer_ = read_later(checkpoint, [](auto& files) { return Tokenizer(files); }, std::launch::async);
+  has_chat_ =
+      read_later(checkpoint, [=](auto& files) { return !template_source.empty() || ChatTemplate::present_in(files); });
+  chat_ = read_later(checkpoint, [=](auto& files) {
+    return template_source.empty() ? ChatTemplate(files) : ChatTemplate(files, template_source);
+  });
+  generation_ = read_later(checkpoint, [](auto& files) { return read_generation_config(files); });
+}
+
+void ModelText::require_sound() const {
+  tokenizer_.get();
+  generation_.get();
+  if (has_chat()) chat().require_useful();
+}
+
+std::vector<int32_t> ModelText::encode(std::string_view text, EncodeOptions options) const {
+  require_utf8(text, "the text");
+  return tokenizer().encode(text, options);
+}
+
+std::optional<int32_t> ModelText::token_of(std::string_view text) const {
+  const std::vector<int32_t> ids = tokenizer().encode(text, {.add_special = false});
+  return !ids.empty() && tokenizer().piece(ids.back()) == text ? std::optional(ids.back()) : std::nullopt;
+}
+
+Prompt ModelText::prompt(const Conversation& conversation) const {
+  const ChatPrompt rendered = chat().render(conversation);
+  Prompt prompt{tokenizer().encode_prompt(rendered.text), {}};
+  ReplyFormat& format = prompt.format;
+  format.reasoning_end = reasoning_end_after(rendered.text);
+  format.calls = call_form_of(chat().source(!conversation.tools.empty()));
+  format.single_call = !conversation.parallel_calls;
+  format.continues = rendered.continues;
+  for (const std::string& tool : conversation.tools) format.tools.push_back(tool_of(tool));
+
+  // The next turn's prompt may spell this turn's start in another way, but it has every turn that has ended.
+  const auto ends = tokenizer().end_tokens();
+  const auto last_end = std::find_first_of(prompt.tokens.rbegin(), prompt.tokens.rend(), ends.begin(), ends.end());
+  if (last_end != prompt.tokens.rend()) prompt.stable_tokens = prompt.tokens.rend() - last_end;
+  return prompt;
+}
+
+}  // namespace bitmill

@@ -1,0 +1,39 @@
+// What any front end can ask of a model, and how the checkpoint's own settings fill in the rest.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "bitmill/model.h"
+#include "engine/request.h"
+#include "session/model_text.h"
+
+namespace bitmill {
+
+constexpr size_t kMaxStops = 64;
+constexpr size_t kMaxStopBytes = 1024;
+
+struct Query {
+  /// A text or tokens are continued as they are, and only stop strings are looked for in the answer.
+  std::variant<std::vector<int32_t>, std::string, Conversation> input;
+  GenerateOptions options;
+  /// For when neither the caller nor the checkpoint says how to sample.
+  Sampling fallback{.temperature = 0.7F, .min_p = 0.05F};
+  int64_t choices = 1;  // choice i draws with the seed + i
+  std::vector<int32_t> stop_tokens;
+  std::vector<TokenBias> logit_bias;
+  std::optional<int64_t> logprobs;  // as in `Request`
+  std::string cache_scope;
+};
+
+/// Settings that are left empty come from `rest`; the seed is then random.
+Sampling choose_sampling(const GenerateOptions& asked, const Sampling& rest);
+/// Those of the query, or else of the checkpoint.
+std::vector<std::string> choose_stops(const Query& query, const ModelText& text);
+/// All but the prompt. `vocab` is the number of ids that may be drawn.
+Request make_request(const Query& query, const ModelText& text, int32_t vocab, int64_t prompt_tokens);
+
+}  // namespace bitmill

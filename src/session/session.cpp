@@ -1,0 +1,131 @@
+#include "session/session.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "session/field.h"
+#include "text/unicode.h"
+
+namespace bitmill {
+namespace {
+
+Prompt prompt_of(const Query& query, const ModelText& text) {
+  if (const auto* tokens = std::get_if<std::vector<int32_t>>(&query.input)) return {*tokens};
+  if (const auto* plain = std::get_if<std::string>(&query.input)) return {text.encode(*plain)};
+  const auto& conversation = std::get<Conversation>(query.input);
+  Prompt prompt = text.prompt(conversation);
+  if (!conversation.tools.empty() && prompt.format.calls == CallForm::none) {
+    throw FieldError("`tools` needs a chat template that writes calls, and this one does not", "tools",
+                     "unsupported_parameter");
+  }
+  return prompt;
+}
+
+/// As Python does it, since sentence-transformers does: a sigma that ends a word has a form of its own.
+std::string lowered(std::string_view text) {
+  const auto is_letter = [](char32_t code) { return unicode::category(code).starts_with('L'); };
+  std::string lower;
+  char32_t previous = ' ';
+  for (size_t at = 0; at < text.size();) {
+    const char32_t code = unicode::next(text, at);
+    const bool ends_word = code == U'Σ' && is_letter(previous) && unicode::skip(text, at, is_letter) == at;
+    unicode::append_lower(lower, ends_word ? U'ς' : code);
+    previous = code;
+  }
+  return lower;
+}
+
+}  // namespace
+
+void Session::load(const ModelOptions& options, const Capacity& capacity) {
+  if (!options.chat_template.empty()) text_.chat().require_useful();
+  model_.load(options);
+  if (model_.network().pooling) {
+    encoder_ = model_.make_encoder(options.context);
+    return;
+  }
+  engine_ = model_.make_engine(options.context, capacity.slots, capacity.cache_tokens);
+  if (!options.on_note) return;
+  const int64_t trained = model_.network().context;
+  if (context() > trained) {
+    options.on_note(fmt::format("the model was trained for {} tokens, and may write badly beyond them", trained));
+  } else if (options.context == 0 && context() < trained) {
+    options.on_note(fmt::format("memory allows a context of {} of the model's {} tokens", context(), trained));
+  }
+  for (const std::string& setting : text_.generation().unapplied) {
+    options.on_note(fmt::format("the checkpoint asks for `{}`, which is not implemented", setting));
+  }
+}
+
+void Session::warm_up() {
+  if (embeds()) {
+    encoder_->embed(std::vector<std::vector<int32_t>>{{0}});
+  } else {
+    engine_->limit_vocabulary(vocab());
+    engine_->warm_up();
+  }
+}
+
+int32_t Session::vocab() const { return std::min<int64_t>(text_.tokenizer().vocab_size(), model_.network().vocab); }
+
+int64_t Session::embedding_width() const {
+  model_.network().require(Output::embedding);
+  const int64_t cut = model_.network().pooling->dimensions;
+  return cut > 0 ? std::min(cut, model_.network().hidden) : model_.network().hidden;
+}
+
+std::string Session::summary() const {
+  const std::string batch =
+      embeds() ? "" : fmt::format(", {} at once, {} tokens of cache", slots(), engine_->cache_tokens());
+  return fmt::format("on {}, sequences of {} tokens{}", model_.device().name(), context(), batch);
+}
+
+Engine& Session::engine() const {
+  model_.network().require(Output::logits);
+  return *engine_;
+}
+
+Encoder& Session::encoder() const {
+  model_.network().require(Output::embedding);
+  return *encoder_;
+}
+
+Choices Session::prepare(const Query& query) const {
+  model_.require_intact();
+  const Engine& checker = engine();
+  Prompt prompt = prompt_of(query, text_);
+  const int64_t length = std::ssize(prompt.tokens);
+  if (length >= context()) {
+    // Clients look for several of these phrases, to know that they must shorten the conversation.
+    throw ContextOverflow(
+        fmt::format("the prompt has {} tokens, but the maximum context length is {} tokens: the prompt is too long, "
+                    "and with an answer it exceeds the context window",
+                    length, context()));
+  }
+  Request request = make_request(query, text_, vocab(), length);
+  request.prompt = std::move(prompt.tokens);
+  request.stable_tokens = prompt.stable_tokens;
+  checker.check(request);
+
+  prompt.format.stops = choose_stops(query, text_);
+  const DecodeOptions decoding{.starts_text = !prompt.format.raw && !prompt.format.continues};
+  const auto setup = std::make_shared<const AnswerSetup>(
+      AnswerSetup{text_.tokenizer(), std::move(prompt.format), decoding, length, query.logprobs.has_value()});
+  Choices choices;
+  for (int64_t i = 0; i < query.choices; ++i, ++request.sampling.seed) {
+    choices.requests.push_back(request);
+    choices.answers.emplace_back(setup);
+  }
+  return choices;
+}
+
+std::vector<int32_t> Session::embedding_input(std::string_view text) const {
+  model_.network().require(Output::embedding);
+  model_.require_intact();
+  const Pooling& pooling = *model_.network().pooling;
+  require_utf8(text, "a text to embed");
+  const std::string whole = pooling.prompt + std::string(text);
+  return text_.encode(pooling.lower_case ? lowered(whole) : whole, {.parse_special = false});
+}
+
+}  // namespace bitmill

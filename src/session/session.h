@@ -1,0 +1,72 @@
+// A model that is ready to answer. The commands, the library and the server all ask it in the same way: a query
+// becomes requests for the engine, and `Answer`s that read what the engine draws.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "session/answer.h"
+#include "session/loaded_model.h"
+#include "session/query.h"
+
+namespace bitmill {
+
+/// As in `EngineOptions`.
+struct Capacity {
+  int64_t slots = 1;
+  int64_t cache_tokens = 0;
+};
+
+/// For each choice, a request that the engine has checked, and its answer.
+struct Choices {
+  std::vector<Request> requests;
+  std::vector<Answer> answers;
+};
+
+class ContextOverflow : public Error {
+ public:
+  explicit ContextOverflow(const std::string& message) : Error(ErrorKind::invalid_argument, message) {}
+};
+
+/// Once loaded it is for any thread, but for the engine and the encoder, which are for one at a time.
+class Session {
+ public:
+  /// Finds and checks the model, and reads no weights yet.
+  Session(std::string_view model, const ModelOptions& options)
+      : model_(model, options), text_(model_.checkpoint(), options.chat_template) {}
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+
+  void load(const ModelOptions& options, const Capacity& capacity);
+  /// Compiles the kernels that a server's traffic will meet.
+  void warm_up();
+
+  [[nodiscard]] const LoadedModel& model() const { return model_; }
+  [[nodiscard]] const ModelText& text() const { return text_; }
+  [[nodiscard]] bool embeds() const { return encoder_ != nullptr; }
+  [[nodiscard]] int64_t context() const { return embeds() ? encoder_->context() : engine_->context(); }
+  [[nodiscard]] int64_t slots() const { return embeds() ? 1 : engine_->slots(); }
+  /// The ids that both the tokenizer and the weights have.
+  [[nodiscard]] int32_t vocab() const;
+  /// The device and the sizes, in words.
+  [[nodiscard]] std::string summary() const;
+
+  // These throw `unsupported` for a model of the other kind.
+  [[nodiscard]] Engine& engine() const;
+  [[nodiscard]] Encoder& encoder() const;
+  [[nodiscard]] Choices prepare(const Query& query) const;
+  [[nodiscard]] int64_t embedding_width() const;
+  /// The tokens to embed a text with. Control-token text in it stays text.
+  [[nodiscard]] std::vector<int32_t> embedding_input(std::string_view text) const;
+
+ private:
+  LoadedModel model_;
+  ModelText text_;
+  std::unique_ptr<Engine> engine_;
+  std::unique_ptr<Encoder> encoder_;
+};
+
+}  // namespace bitmill
