@@ -10,12 +10,12 @@ namespace bitmill::gpu {
 namespace {
 
 // Each binary digit of `2 * column + half` moves an element by its stride.
-BitRun plane_run(int width, Encoding encoding) {
+BitRun plane_run(int width, const Field& code) {
   // A 16-bit pair is an mma register as it stands, and a table lookup takes four adjacent nibbles.
   if (width == 16) return {width, 0, {32, 16, 64, 128, 256, 512, 1024}};
-  if (encoding == Encoding::table) return {width, 0, {16, 4, 8, 32, 64, 128, 256}};
-  // The signs of eight columns take the same bit of each nibble, as they do in the selector of a permute.
-  if (encoding == Encoding::codebook) return {width, 0, {1, 4, 8, 16, 2, 32, 64}};
+  if (code.encoding == Encoding::table) return {width, 0, {16, 4, 8, 32, 64, 128, 256}};
+  // Signs that join their digits in the selector of a permute take the same bit of eight nibbles.
+  if (code.codebook != nullptr && code.codebook->digit_bits <= 2) return {width, 0, {1, 4, 8, 16, 2, 32, 64}};
   // Otherwise four adjacent columns take the four bytes of a word, so that one mask leaves four byte codes. The other
   // half and further columns fill up those bytes, and then go on to further words.
   BitRun run{width, 0, {0, 8, 16}};
@@ -73,7 +73,7 @@ std::vector<Plane> TileLayout::planes() const {
   for (int first = 0, bits = plane_bits(); first < bits;) {
     const int width = static_cast<int>(std::bit_floor(static_cast<unsigned>(bits - first)));
     planes.push_back(
-        {first, plane_run(width, format_->code.encoding), 2 * span() * width / 32, kTileRows * cols_ * first / 8});
+        {first, plane_run(width, format_->code), 2 * span() * width / 32, kTileRows * cols_ * first / 8});
     first += width;
   }
   return planes;

@@ -69,10 +69,12 @@ class TileSource final : public BitSource {
     return layout_.has_matrix_scales() ? bitcast<float>(in_record(kMatrixScale, 0).word) : 1.0F;
   }
 
-  U32 signs(int column, int bit) override {
-    if (words_->planes.empty()) return BitSource::signs(column, bit);
+  U32 sign_nibbles(int column, int bit) override {
+    if (words_->planes.empty()) return BitSource::sign_nibbles(column, bit);
     return moved(in_plane(words_->planes[0], column), bit, kEachNibble);
   }
+
+  BitsAt sign_bytes(int column) override { return in_plane(words_->planes[0], column); }
 
  private:
   /// The bits that `mask` covers from `from.first` on, moved to start at bit `to`.

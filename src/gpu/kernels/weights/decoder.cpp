@@ -10,8 +10,6 @@
 namespace bitmill::gpu {
 namespace {
 
-/// The selector of a permute that takes each byte from its own place: in the first word, or with 4 added the second.
-constexpr uint32_t kSamePlaces = 0x32103210;
 /// With one more bit of exponent, an E4M3 number is an f16 that is this many times too small.
 constexpr float kE4m3Unit = 256;
 
@@ -131,7 +129,7 @@ BitsAt Decoder::table_bytes(int column) {
   const std::array<uint32_t, 4> table = byte_table(format_->code);
   const BitsAt at = source_->find(format_->code, column);
   const U32 index = (at.word & 7 * kEachNibble) >> (at.first & 16);
-  const U32 choice = ((at.word >> 1 & 4 * kEachNibble) | kSamePlaces) >> (at.first & 16);
+  const U32 choice = ((at.word >> 1 & 4 * kEachNibble) | 0x32103210) >> (at.first & 16);
   return {permute(permute(table[0], table[1], index), permute(table[2], table[3], index), choice), at.first % 16 * 2,
           true};
 }
@@ -145,16 +143,19 @@ U32 Decoder::entry(int column) {
 BitsAt Decoder::codebook_bytes(int column) {
   const Field& code = format_->code;
   const std::array<uint32_t, 4> table = byte_table(code);
-  const U32 signs = source_->signs(column & ~7, 2);
-  const int down = column % 8 / 4 * 16;
   // Two bits of digit and the sign pick one of eight values, which is one permute.
   if (code.codebook->digit_bits <= 2) {
-    return {permute(table[0], table[2], (entry(column) | signs) >> down), column % 4 * 8, true};
+    const U32 nibbles = entry(column) | source_->sign_nibbles(column & ~7, 2);
+    return {permute(table[0], table[2], nibbles >> column % 8 / 4 * 16), column % 4 * 8, true};
   }
-  // Else the sign negates. No byte borrows from the next, since each is at most twice the bias.
+  // Else the sign negates, which takes a byte from twice the bias. A permute spreads each sign over its byte.
   const U32 positive = context_.entries_are_bytes() ? entry(column) : permute(table[0], table[1], entry(column));
-  const U32 negative = 2 * byte_bias(code) * kEachByte - positive;
-  return {permute(positive, negative, (signs | kSamePlaces) >> down), column % 4 * 8, true};
+  const BitsAt signs = source_->sign_bytes(column & ~3);
+  const U32 negated = permute(signs.word << (7 - signs.first), 0, 0xBA98);
+  const uint32_t sum = 2 * byte_bias(code) * kEachByte;
+  const bool never_borrows = ((table[0] | table[1]) & ~sum) == 0;
+  const U32 change = never_borrows ? U32(sum) : positive ^ (sum - positive);
+  return {positive ^ (negated & change), column % 4 * 8, true};
 }
 
 // Codes and weights as f32.
@@ -164,7 +165,7 @@ F32 Decoder::look_up_pair(int column) {
   if (const Codebook* book = format_->code.codebook) {
     const int first = column & ~7;
     const U32 digits = book->width == 8 ? entry(first) : entry(first) | entry(first + 4) << 16;
-    byte = BitsAt{digits | source_->signs(first, 3), column % 8 * 4}.own_byte();
+    byte = BitsAt{digits | source_->sign_nibbles(first, 3), column % 8 * 4}.own_byte();
   } else {
     byte = source_->code_byte(column);
   }

@@ -76,9 +76,8 @@ class UnitSource final : public BitSource {
     const int byte = at % 32 / 8;
     const int from = runs.high.position(element);
     const U32 low = runs.low.word(at / 32, at % 8) & low_bits(width) * kEachByte;
-    // Where four high bits are adjacent, a multiplication sends them to four bytes.
     const bool adjacent = field.high.width == 1 && field.high.strides[0] == 1 && from % 4 == byte;
-    const U32 high = adjacent ? (runs.high.word(from / 32, from % 32 - byte) & 0xF) * (0x00204081U << width)
+    const U32 high = adjacent ? (runs.high.word(from / 32, from % 32 - byte) & 0xF) * (kToBytes << width)
                               : runs.high.word(from / 32, from % 32 - 8 * byte - width);
     return {low | (high & (low_bits(field.high.width) << width) * kEachByte), 8 * byte, true};
   }

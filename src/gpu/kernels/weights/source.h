@@ -9,6 +9,8 @@ namespace bitmill::gpu {
 
 constexpr uint32_t kEachByte = 0x01010101;
 constexpr uint32_t kEachNibble = 0x11111111;
+/// A product with it sends four adjacent bits to the lowest bits of four bytes.
+constexpr uint32_t kToBytes = 0x00204081;
 
 constexpr uint32_t low_bits(int count) { return count >= 32 ? ~0U : (1U << count) - 1; }
 
@@ -44,7 +46,9 @@ class BitSource {
   // The rest follow from `find`. A source overrides them where its layout has a shorter way.
   virtual BitsAt code_byte(int column) { return find(format().code, column).own_byte(); }
   /// The signs of the eight weights from `column` on, as bit `bit` of each nibble.
-  virtual U32 signs(int column, int bit);
+  virtual U32 sign_nibbles(int column, int bit);
+  /// The signs of the four weights from `column` on, as bit `first` of each byte, among other bits.
+  virtual BitsAt sign_bytes(int column);
 
  private:
   const Format* format_;
