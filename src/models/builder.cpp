@@ -171,6 +171,16 @@ Builder::Found Builder::find_stored(const std::string& name, std::vector<int64_t
   const int64_t rows = shape.size() > 1 ? shape[shape.size() - 2] : 1;
   Found found{stored.name};
   for (int64_t e = 0; e < (shape.size() == 3 ? shape[0] : 1); ++e) found.parts.push_back(all.row_range(e * rows, rows));
+  if (!settings_.is_gguf() || all.format->scale.encoding != Encoding::e4m3 || !name.ends_with(".weight")) return found;
+
+  // NVFP4's tensor scales lie beside it. Those that the family has taken, it applies itself.
+  const std::string stem = name.substr(0, name.rfind('.'));
+  skip(stem + ".input_scale");  // for engines that round activations to four bits
+  const auto is_taken = [&](const auto& tensor) { return tensor.name == stem + ".scale" && tensor.layer == layer_; };
+  if (!has(stem + ".scale") || std::ranges::any_of(inventory_.tensors, is_taken)) return found;
+  const Matrix stored_scales = find_stored(stem + ".scale", {std::ssize(found.parts)}).parts[0];
+  const std::vector<float> scales = StoredTensor{.matrix = stored_scales}.to_floats();
+  for (size_t e = 0; e < scales.size(); ++e) found.parts[e].scale = scales[e];
   return found;
 }
 

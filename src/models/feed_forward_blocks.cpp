@@ -24,7 +24,7 @@ class GatedUnit {
         gate_bias_(model.bias({{"ffn_gate", width_}})),
         up_bias_(model.bias({{"ffn_up", width_}})) {
     const int64_t experts = std::ssize(gates);
-    if (gate_bias_ || up_bias_ || !gates[0].is_like(ups[0])) {
+    if (gate_bias_ || up_bias_ || gates[0].format != ups[0].format) {
       gate_ = model.weights("ffn_gate", {.parts = gates, .experts = experts});
       up_ = model.weights("ffn_up", {.parts = ups, .experts = experts});
       return;

@@ -51,6 +51,11 @@ def test_decoding_k_formats(bitmill, zoo, family, device):
     zoo(family, "Q4_K_M").check(bitmill, device, "--chunk", 1, length=4 if device == "sim" else None)
 
 
+@on_every_device
+def test_nvfp4_takes_its_tensor_scales(bitmill, zoo, device):
+    zoo("qwen3_moe", "NVFP4").check(bitmill, device)
+
+
 @pytest.mark.parametrize("chunk", [0, 1])
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_sm_80_kernels(bitmill, zoo, family, chunk):

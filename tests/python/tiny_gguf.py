@@ -54,6 +54,16 @@ def random_k_blocks(kind, shape, random):
     return blocks.reshape(*shape[:-1], -1)
 
 
+def add_nvfp4(writer, name, shape, random):
+    """Random blocks with unit gain, and a tensor scale for the matrix or each expert, as llama.cpp has them."""
+    blocks = random.integers(256, size=(*shape[:-1], shape[-1] // 64, 36), dtype=np.uint8)
+    blocks[..., :4] = random.integers(0x60, 0x70, size=blocks[..., :4].shape)  # 32 to 120
+    scales = (random.uniform(0.5, 1.5, shape[:-2] or 1) * shape[-1] ** -0.5 / 210).astype(np.float32)
+    writer.add_tensor(name, blocks.reshape(*shape[:-1], -1), raw_dtype=Type.NVFP4)
+    writer.add_tensor(name.replace(".weight", ".scale"), scales)
+    writer.add_tensor(name.replace(".weight", ".input_scale"), np.full_like(scales, 3))
+
+
 def type_of(mix, name, array):
     if array.ndim == 1 or "ffn_gate_inp" in name or "ssm_conv1d" in name:
         return Type.F32
@@ -122,6 +132,9 @@ def finish_gguf(writer, tensors, mix):
     random = np.random.default_rng(0)
     for name, array in tensors.items():
         kind = type_of(mix, name, array)
+        if kind == Type.NVFP4:
+            add_nvfp4(writer, name, array.shape, random)
+            continue
         is_k = kind in (Type.Q4_K, Type.Q6_K)
         data = random_k_blocks(kind, array.shape, random) if is_k else gguf.quantize(array, kind)
         writer.add_tensor(name, data, raw_dtype=kind)
@@ -132,7 +145,12 @@ def finish_gguf(writer, tensors, mix):
 
 
 def read_gguf(path):
-    return {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(path).tensors}
+    tensors = gguf.GGUFReader(path).tensors
+    arrays = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in tensors}
+    for name in (t.name for t in tensors if t.tensor_type == Type.NVFP4):
+        scales = arrays[name.replace(".weight", ".scale")]
+        arrays[name] = arrays[name] * scales.reshape(*arrays[name].shape[:-2], 1, 1)
+    return arrays
 
 
 def gguf_names(family, layers, names):
