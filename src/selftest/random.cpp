@@ -155,7 +155,8 @@ const Format& format_named(std::string_view name) {
 float size_factor(const Format& format, Sizes sizes, int64_t row, int64_t column) {
   const bool narrow = (format.outer_scale ? format.outer_scale : format.scale).encoding == Encoding::f16;
   if (sizes == Sizes::usual || sizes == Sizes::by_matrix) return 1;
-  if (sizes == Sizes::by_column) return column / 256 % 2 == 0 ? 1 : narrow ? 0x1p-12F : 0x1p-18F;
+  if (sizes == Sizes::by_column)
+    return column / (format.is_dense() ? 1 : 256) % 2 == 0 ? 1 : narrow ? 0x1p-12F : 0x1p-18F;
   const float small = narrow ? 0x1p-12F : 0x1p-40F;
   const float large = narrow ? 0x1p24F : 0x1p40F;
   return std::array<float, kSizeCycle>{small, large, 1, small, large}[row % kSizeCycle];

@@ -35,7 +35,7 @@ const Format& format_named(std::string_view name);
 enum class Sizes {
   usual,
   by_row,     // rows far below it, far above it and within it, in a cycle of `kSizeCycle`
-  by_column,  // every other 256 columns below it
+  by_column,  // every other column below it, or every other 256 if they share scales
   by_matrix,  // within it, but gate, up and each expert have a tensor scale of their own
 };
 constexpr int kSizeCycle = 5;

@@ -95,12 +95,16 @@ TEST(Budget, MatmulOfOneRow) {
   expect_matmul("Q4_K", 1, {"streaming_matmul", 1.73, 0.07});
   expect_matmul("Q6_K", 1, {"streaming_matmul", 2.56, 0.07});
   expect_matmul("Q8_0", 1, {"streaming_matmul", 1.6, 0.2});
+  expect_matmul("NVFP4", 1, {"streaming_matmul", 2.67, 0.07});
+  expect_matmul("IQ3_S", 1, {"streaming_matmul", 3.89, 8.3});
+  expect_matmul("IQ2_XXS", 1, {"streaming_matmul", 2.79, 0.07});
   expect_matmul("mlx-4-g64-bf16", 1, {"streaming_matmul", 1.36, 0.07});
 }
 
 TEST(Budget, MatmulOfABatch) {
   expect_matmul("Q4_K", 8, {"batch_matmul", 3.13, 0});
   expect_matmul("Q6_K", 8, {"batch_matmul", 3.87, 0});
+  expect_matmul("BF16", 8, {"batch_matmul", 3.77, 0});  // which row scales would exceed
   expect_matmul("Q4_K", 32, {"tiled_matmul", 3.5, 0});
 }
 

@@ -104,8 +104,7 @@ Buffer measure_rows(Launcher& launcher, const Segment& segment) {
     runtime.download(&needed, scales.get() + bytes, sizeof needed);
     return needed != 0;
   };
-  // A bound on several floats says nothing of the small ones among them, so they are always scaled.
-  if (!segment.matrix.format->is_dense() && !measure(runtime.allocate_queued(bytes + 4, {}))) return {};
+  if (!measure(runtime.allocate_queued(bytes + 4, {}))) return {};
   Buffer scales = runtime.allocate(bytes + 4);
   measure(scales);
   return scales;

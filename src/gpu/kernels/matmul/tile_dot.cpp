@@ -21,9 +21,11 @@ int activation_bytes(const TileLayout& layout, int k_tiles) {
 
 /// Lookups set this kernel's pace, so a codebook gets its copies if they leave room for the rings.
 int codebook_copies(const TileLayout& layout, int k_tiles) {
-  constexpr int kCopies = 16;
-  const int bytes = activation_bytes(layout, k_tiles) + DecodeContext::staged_bytes(layout.format(), kCopies);
-  return bytes <= 68 << 10 && DecodeContext::staged_bytes(layout.format(), kCopies) <= 32 << 10 ? kCopies : 1;
+  const int room = std::min(32 << 10, (68 << 10) - activation_bytes(layout, k_tiles));
+  for (const int copies : {32, 16}) {
+    if (DecodeContext::staged_bytes(layout.format(), copies) <= room) return copies;
+  }
+  return 1;
 }
 
 }  // namespace
@@ -125,13 +127,13 @@ std::array<F32, 2> TileDot::multiply(Bytes tile, U32 k_tile) const {
       F32 dot = convert<float>(fma(c[{8 * half, 0}], 256, c[{8 * half, 1}]));
       const int bias = byte_bias(f.code) * byte_factor(half);
       if (bias != 0) dot = fma(sums[group], static_cast<float>(-bias), dot);
-      scaled[half] = fma(reader[half].factor(f.scale, first), dot, scaled[half]);
-      if (f.min) offsets[half] = fma(reader[half].factor(f.min, first), sums[group], offsets[half]);
+      scaled[half] = fma(reader[half].factor(f.scale, first).raw, dot, scaled[half]);
+      if (f.min) offsets[half] = fma(reader[half].factor(f.min, first).value(), sums[group], offsets[half]);
     }
   }
   const F32 x_scale = (scales_ + (k_tile * 4 + t)).load();
   for (int half = 0; half < 2; ++half) {
-    const float unit = f.code.unit / static_cast<float>(byte_factor(half));
+    const float unit = f.code.unit * reader[half].factor(f.scale, 0).unit / static_cast<float>(byte_factor(half));
     F32 total = scaled[half] * (reader[half].outer_scale() * unit);
     if (f.min) total = fma(offsets[half], reader[half].outer_min(), total);
     scaled[half] = total * x_scale;

@@ -72,8 +72,7 @@ std::vector<Plane> TileLayout::planes() const {
   std::vector<Plane> planes;
   for (int first = 0, bits = plane_bits(); first < bits;) {
     const int width = static_cast<int>(std::bit_floor(static_cast<unsigned>(bits - first)));
-    planes.push_back(
-        {first, plane_run(width, format_->code), 2 * span() * width / 32, kTileRows * cols_ * first / 8});
+    planes.push_back({first, plane_run(width, format_->code), 2 * span() * width / 32, kTileRows * cols_ * first / 8});
     first += width;
   }
   return planes;

@@ -12,6 +12,7 @@ constexpr int kWarps = 8;
 // Bounds on a span's weights between which f16 serves. Below the first, its subnormals would add to the rounding error.
 // Magnitudes are compared as integers, so that a NaN counts as large.
 constexpr auto kLeastOrdinary = std::bit_cast<uint32_t>(0x1p-12F);
+constexpr auto kLeastOrdinaryColumn = std::bit_cast<uint32_t>(0x1p-13F);
 constexpr auto kMostOrdinary = std::bit_cast<uint32_t>(0x1p15F);
 
 /// No weight of the span is larger, and neither is any term that the decoder makes of one.
@@ -25,6 +26,21 @@ U32 bound_of(Decoder& span, const TileLayout& layout) {
     largest = max(largest, bitcast<uint32_t>(bound));
   }
   return largest;
+}
+
+/// Floats have no scale in common, so a column can be small beside the rest of its span, with x large to make up for
+/// it. One weight may be small by chance, but not the same column in eight rows.
+Bool has_small_column(Decoder& span, const TileLayout& layout) {
+  constexpr int kCols = 16;
+  invariant(layout.span() == kCols, "two masks of a span's columns fill a word");
+  U32 masks = 0;  // the columns that are not zero, and above them those that are not small
+  for (int column = 0; column < kCols; ++column) {
+    const U32 size = bitcast<uint32_t>(abs(span.weight(column)));
+    masks = masks | select(size != 0, U32(1U << column), 0) |
+            select(size >= kLeastOrdinaryColumn, U32(1U << (kCols + column)), 0);
+  }
+  for (int lanes = kLanesOfColumn.stride; lanes < kWarpSize; lanes *= 2) masks = masks | shuffle_xor(masks, lanes);
+  return (masks & low_bits(kCols)) != masks >> kCols;
 }
 
 /// Takes a magnitude to between 2^14 and 2^15. The floor leaves room for the decoder's own factors of up to 256.
@@ -48,6 +64,7 @@ Kernel measure_rows(const TileLayout& layout, const Target& target) {
       const U32 bound = bound_of(reader[half], layout);
       largest[half].set(max(*largest[half], bound));
       beyond = beyond | (bound > kMostOrdinary) | ((bound < kLeastOrdinary) & (bound != 0));
+      if (layout.format().is_dense()) beyond = beyond | has_small_column(reader[half], layout);
     }
     k.when(beyond, [&] { k.global<uint32_t>("needed").store(1); });
   });

@@ -22,7 +22,8 @@ class DecodeContext {
   DecodeContext(KernelBuilder& k, const Format& format);
 
   /// For NVIDIA's hot loops. The whole block copies the format's codebook, if it has one, to `shared`, and must then
-  /// pass a barrier. A warp's 32 random reads of one copy take 3.5 passes over the banks; with 16 copies they take 2.
+  /// pass a barrier. A warp's 32 random reads of one copy take 3.5 passes over the banks; 16 copies make it 2, and 32
+  /// one.
   static DecodeContext with_staged_codebook(KernelBuilder& k, const Format& format, Bytes shared, int copies = 1);
   /// The same, in shared memory that it allocates.
   static DecodeContext with_staged_codebook(KernelBuilder& k, const Format& format);

@@ -87,29 +87,29 @@ BiasedNumber Decoder::number(const Field& field, const BitsAt& at) const {
   }
 }
 
-F32 Decoder::factor(const Field& field, int column) {
-  return field ? number(field, source_->find(field, column)).value() : 1.0F;
+BiasedNumber Decoder::factor(const Field& field, int column) {
+  return field ? number(field, source_->find(field, column)) : BiasedNumber{1.0F};
 }
 
 F32 Decoder::outer_scale() {
   const F32 matrix = source_->matrix_scale();
-  return factor(format_->outer_scale, 0) * matrix;
+  return factor(format_->outer_scale, 0).value() * matrix;
 }
 
 F32 Decoder::outer_min() {
   const F32 matrix = source_->matrix_scale();
-  return factor(format_->outer_min, 0) * (matrix * format_->min_sign);
+  return factor(format_->outer_min, 0).value() * (matrix * format_->min_sign);
 }
 
 F32 Decoder::scale(int column) {
   const F32 outer = outer_scale();
-  return outer * factor(format_->scale, column);
+  return outer * factor(format_->scale, column).value();
 }
 
 F32 Decoder::min(int column) {
   if (!format_->min) return 0.0F;
   const F32 outer = outer_min();
-  return outer * factor(format_->min, column);
+  return outer * factor(format_->min, column).value();
 }
 
 // Integer codes as bytes.
@@ -123,15 +123,21 @@ BitsAt Decoder::bytes(int column) {
   return {at.word >> at.first % 8 & low_bits(code.bits()) * kEachByte, at.first & ~7, true};
 }
 
-// Four nibbles are the selector of a permute, which looks up eight entries. Two of those, and a third that chooses by
-// each code's top bit, make sixteen.
+// Four nibbles are the selector of a permute, which looks up eight entries. It takes two of those to make sixteen.
 BitsAt Decoder::table_bytes(int column) {
   const std::array<uint32_t, 4> table = byte_table(format_->code);
   const BitsAt at = source_->find(format_->code, column);
-  const U32 index = (at.word & 7 * kEachNibble) >> (at.first & 16);
-  const U32 choice = ((at.word >> 1 & 4 * kEachNibble) | 0x32103210) >> (at.first & 16);
-  return {permute(permute(table[0], table[1], index), permute(table[2], table[3], index), choice), at.first % 16 * 2,
-          true};
+  const int down = at.first & 16;
+  const int first = at.first % 16 * 2;
+  if (largest_byte(format_->code) < 128) {
+    // A nibble's top bit asks for its entry's sign, which is 0. So each permute gives 0 for the other's codes.
+    const U32 lower = permute(table[0], table[1], at.word >> down);
+    return {lower + permute(table[2], table[3], (at.word ^ 8 * kEachNibble) >> down), first, true};
+  }
+  // Otherwise a third permute chooses by each code's top bit.
+  const U32 index = (at.word & 7 * kEachNibble) >> down;
+  const U32 choice = ((at.word >> 1 & 4 * kEachNibble) | 0x32103210) >> down;
+  return {permute(permute(table[0], table[1], index), permute(table[2], table[3], index), choice), first, true};
 }
 
 U32 Decoder::entry(int column) {

@@ -29,8 +29,9 @@ class Decoder {
  public:
   Decoder(std::unique_ptr<BitSource> source, const DecodeContext& context);
 
-  /// One of the format's scales or mins, as it applies to the weight in `column`. An absent one is 1.
-  F32 factor(const Field& field, int column);
+  /// One of the format's scales or mins, as it applies to the weight in `column`. An absent one is 1. It has no
+  /// offset, and its unit is the same in every column.
+  BiasedNumber factor(const Field& field, int column);
   /// What multiplies every group's scale, and every group's min.
   F32 outer_scale();
   F32 outer_min();
