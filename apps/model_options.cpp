@@ -19,9 +19,17 @@ void ModelArguments::declare(Options& parser) {
   parser.flag("--deterministic", options.deterministic, "Give the same bits whatever is batched, cached or guessed");
 }
 
-void ModelArguments::declare_speculation(Options& parser) {
-  parser.add("--speculate", options.speculate, "Guess up to this many tokens ahead, and check them in one step",
-             {0, kMaxDraftTokens});
+void ModelArguments::declare_speculation(Options& parser, bool by_default) {
+  Option& option = parser.add("--speculate", speculate,
+                              "Guess up to N tokens ahead, and check them in one step; auto guesses while that pays",
+                              {0, kMaxDraftTokens});
+  option.type = "auto|off|N";
+  option.fallback = by_default ? "auto" : "off";
+  option.set = [this, number = option.set](const std::string& text) {
+    if (text != "auto") return number(text == "off" ? "0" : text);
+    speculate = kAutoDraftTokens;
+  };
+  if (by_default) speculate = kAutoDraftTokens;
   parser.add("--draft", options.draft, "A small model that makes the guesses (default: n-grams of the context)");
 }
 
@@ -33,6 +41,8 @@ ModelOptions ModelArguments::complete() const {
   ModelOptions result = options;
   result.device = device.device;
   result.threads = device.threads;
+  result.speculate = speculate.value_or(0);
+  if (speculate == 0) result.draft.clear();
   result.chat_template = read_template(template_file);
   result.on_note = [](std::string_view text) { note("note: " + std::string(text)); };
   result.on_progress = [bar = std::shared_ptr<ProgressBar>()](std::string_view task, int64_t done,

@@ -14,12 +14,13 @@ struct ModelArguments {
   std::string model;
   DeviceOptions device;
   ModelOptions options;
+  std::optional<int> speculate;
   std::optional<std::string> template_file;
 
   void declare(Options& parser);
   void declare_template(Options& parser);
   /// `--speculate` and `--draft`.
-  void declare_speculation(Options& parser);
+  void declare_speculation(Options& parser, bool by_default = true);
   /// With a progress bar and notes on standard error.
   [[nodiscard]] ModelOptions complete() const;
   [[nodiscard]] Model load() const { return Model(model, complete()); }

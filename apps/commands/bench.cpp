@@ -27,11 +27,18 @@ struct Test {
   [[nodiscard]] int64_t drawn() const { return decode ? tokens : 1; }
 };
 
+struct Timing {
+  double tokens_per_second = 0;
+  int64_t drawn = 0;
+  int64_t steps = 0;  // summed over the sequences
+};
+
 /// Times one test. Each sequence has random tokens of its own, the first `depth` of them already in the cache.
 class Trial {
  public:
-  Trial(const LoadedModel& model, const Test& test, int64_t context, const Sampling& sampling)
-      : engine_(make_engine(model, context > 0 ? context : test.depth + test.fed() + test.drawn(), test.batch)),
+  Trial(const LoadedModel& model, const Test& test, int64_t context, const Sampling& sampling,
+        std::optional<double> accept)
+      : engine_(make_engine(model, context > 0 ? context : test.depth + test.fed() + test.drawn(), test.batch, accept)),
         test_(test),
         sampling_(sampling),
         any_token_(0, static_cast<int32_t>(model.network().vocab - 1)),
@@ -39,24 +46,28 @@ class Trial {
     fill_prompts(0, test.depth);
   }
 
-  double tokens_per_second() {
+  Timing run() {
     if (test_.depth > 0) {  // each time, since the last run may have used up a window or a recurrent state
       fill_prompts(test_.depth, 0);
       generate(1, true);
     }
     fill_prompts(test_.depth, test_.fed());
+    const int64_t accepted_before = engine_->stats().accepted_tokens;
     const auto start = std::chrono::steady_clock::now();
     const int64_t cached = generate(test_.drawn(), false);
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
     if (cached < test_.depth * test_.batch) {
       fail(ErrorKind::out_of_memory, "the cache cannot keep {} sequences at depth {}", test_.batch, test_.depth);
     }
-    return static_cast<double>(test_.tokens * test_.batch) / elapsed.count();
+    const int64_t drawn = test_.drawn() * test_.batch;
+    return {static_cast<double>(test_.tokens * test_.batch) / elapsed.count(), drawn,
+            drawn - (engine_->stats().accepted_tokens - accepted_before)};
   }
 
  private:
-  static std::unique_ptr<Engine> make_engine(const LoadedModel& model, int64_t context, int64_t batch) {
-    return model.make_engine(context, batch, checked_mul(round_up(context, kPageTokens), batch));
+  static std::unique_ptr<Engine> make_engine(const LoadedModel& model, int64_t context, int64_t batch,
+                                             std::optional<double> accept) {
+    return model.make_engine(context, batch, checked_mul(round_up(context, kPageTokens), batch), accept);
   }
 
   void fill_prompts(int64_t kept, int64_t added) {
@@ -69,15 +80,22 @@ class Trial {
   }
 
   /// Returns how many tokens came from the cache.
-  int64_t generate(int64_t tokens, bool may_fork) {
+  int64_t generate(int64_t tokens, bool keeps_state) {
     const int64_t cached_before = engine_->stats().cached_tokens;
     for (const std::vector<int32_t>& prompt : prompts_) {
       ++sampling_.seed;
-      engine_->submit(
-          {.prompt = prompt, .max_tokens = tokens, .sampling = sampling_, .stable_tokens = may_fork ? test_.depth : 0});
+      engine_->submit({.prompt = prompt,
+                       .max_tokens = tokens,
+                       .sampling = sampling_,
+                       .stable_tokens = keeps_state ? test_.depth : 0});
     }
     int64_t drawn = 0;
-    while (engine_->busy()) drawn += std::ssize(engine_->step());
+    while (engine_->busy()) {
+      for (const Drawn& token : engine_->step()) {
+        token.throw_if_failed();
+        ++drawn;
+      }
+    }
     if (drawn != tokens * test_.batch) {
       fail(ErrorKind::invalid_argument, "a context of {} tokens is too short for {} at depth {}", engine_->context(),
            tokens, test_.depth);
@@ -104,27 +122,43 @@ class Bench final : public Command {
     options.add("-b,--batch", batches_, "Sequences at once", {1, 4096});
     options.add("-r,--repetitions", repetitions_, "Timed runs of each test, after warming up", {1, 1e6});
     options.flag("--json", json_, "Print a JSON array instead of a table");
+    model_.declare_speculation(options, /*by_default=*/false);
+    options.add("--accept", accept_, "Guess for real, but take each guess as right with this probability", {0, 1});
     add_sampling_options(options, sampling_);
   }
 
   void run() override {
+    if (accept_ && model_.speculate == 0) throw UsageError("--accept needs guesses, and --speculate turns them off");
+    if (accept_ && !model_.speculate) model_.speculate = kAutoDraftTokens;
     const ModelOptions options = model_.complete();
+    const bool speculates = options.speculate != 0 || !options.draft.empty();
     LoadedModel model(model_.model, options);
     model.load(options);
     const std::string device = model.device().name();
     note(fmt::format("{}: {}; {} of weights", device, model.device().description(),
                      memory_text(model.network().weights.bytes())));
-    if (!json_) print("test      tokens  batch   depth    tokens/s     slowest     fastest\n");
+    if (accept_) {
+      note(fmt::format(
+          "not a real acceptance: guesses {} are made and checked, but each counts as right with probability {}",
+          options.draft.empty() ? "from n-grams" : "of the draft model", *accept_));
+    }
+    if (!json_) {
+      print(fmt::format("test      tokens  batch   depth    tokens/s     slowest     fastest{}\n",
+                        speculates ? " tokens/step" : ""));
+    }
     std::string entries;
     for (const Test& test : tests()) {
-      const std::vector<double> rates = measure(model, test);
+      const auto [rates, per_step] = measure(model, test);
       const double median = std::midpoint(rates[(rates.size() - 1) / 2], rates[rates.size() / 2]);
+      std::string extra = speculates ? fmt::format(R"(, "tokens_per_step": {:.4g})", per_step) : "";
+      if (accept_) extra += fmt::format(R"(, "assumed_acceptance": {})", *accept_);
       entries += fmt::format(
-          R"({}  {{"test": "{}", "tokens": {}, "batch": {}, "depth": {}, "tok_per_s": {:.7g}, "device": "{}"}})",
-          entries.empty() ? "" : ",\n", test.name(), test.tokens, test.batch, test.depth, median, device);
+          R"({}  {{"test": "{}", "tokens": {}, "batch": {}, "depth": {}, "tok_per_s": {:.7g}, "device": "{}"{}}})",
+          entries.empty() ? "" : ",\n", test.name(), test.tokens, test.batch, test.depth, median, device, extra);
       if (json_) continue;
-      print(fmt::format("{:8}{:8}{:7}{:8}{:12.1f}{:12.1f}{:12.1f}\n", test.name(), test.tokens, test.batch, test.depth,
-                        median, rates.front(), rates.back()));
+      print(fmt::format("{:8}{:8}{:7}{:8}{:12.1f}{:12.1f}{:12.1f}{}\n", test.name(), test.tokens, test.batch,
+                        test.depth, median, rates.front(), rates.back(),
+                        speculates ? fmt::format("{:12.2f}", per_step) : ""));
     }
     if (json_) print(fmt::format("[\n{}\n]\n", entries));
   }
@@ -143,21 +177,25 @@ class Bench final : public Command {
     return all;
   }
 
-  /// Sorted.
-  [[nodiscard]] std::vector<double> measure(const LoadedModel& model, const Test& test) const {
+  /// The runs' rates, sorted, and the tokens that a step gave a sequence.
+  [[nodiscard]] std::pair<std::vector<double>, double> measure(const LoadedModel& model, const Test& test) const {
     const Sampling sampling{sampling_.temperature.value_or(0), sampling_.top_k.value_or(0), sampling_.top_p.value_or(1),
                             sampling_.min_p.value_or(0), sampling_.seed.value_or(0)};
     ProgressBar bar(fmt::format("{} {}", test.name(), test.tokens));
-    Trial trial(model, test, model_.options.context, sampling);
-    trial.tokens_per_second();  // compiles the kernels and touches the memory
-    if (model.device().is_asynchronous() && !test.decode) trial.tokens_per_second();  // a recurring step gets a graph
+    Trial trial(model, test, model_.options.context, sampling, accept_);
+    trial.run();                                                        // compiles the kernels and touches the memory
+    if (model.device().is_asynchronous() && !test.decode) trial.run();  // a recurring step gets a graph
     std::vector<double> rates;
+    Timing total;
     for (int64_t i = 0; i < repetitions_; ++i) {
       bar.update(i, repetitions_);
-      rates.push_back(trial.tokens_per_second());
+      const Timing timing = trial.run();
+      rates.push_back(timing.tokens_per_second);
+      total.drawn += timing.drawn;
+      total.steps += timing.steps;
     }
     std::ranges::sort(rates);
-    return rates;
+    return {rates, static_cast<double>(total.drawn) / static_cast<double>(total.steps)};
   }
 
   ModelArguments model_;
@@ -167,6 +205,7 @@ class Bench final : public Command {
   std::vector<int64_t> depths_{0};
   std::vector<int64_t> batches_{1};
   int64_t repetitions_ = 5;
+  std::optional<float> accept_;
   bool json_ = false;
 };
 

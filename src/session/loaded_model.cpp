@@ -11,8 +11,6 @@
 namespace bitmill {
 namespace {
 
-constexpr int64_t kUsualDraftTokens = 4;
-
 // Models of one family may differ in a few control tokens, which costs only some wrong guesses.
 void check_same_vocabulary(const Tokenizer& model, const Tokenizer& draft) {
   int32_t same = 0;
@@ -47,7 +45,7 @@ LoadedModel::LoadedModel(std::string_view model, const ModelOptions& options)
 LoadedModel::LoadedModel(std::string_view model, const ModelOptions& options, std::unique_ptr<Device> device)
     : kv_type_(parse_kv_type(options.kv_type)),
       deterministic_(options.deterministic),
-      draft_tokens_(options.speculate == 0 && !options.draft.empty() ? kUsualDraftTokens : options.speculate),
+      draft_tokens_(options.speculate == 0 && !options.draft.empty() ? kAutoDraftTokens : options.speculate),
       network_options_{parse_quantization(options.quantize), options.context},
       checkpoint_(open_checkpoint(model, options)),
       device_(std::move(device)),
@@ -72,10 +70,11 @@ void LoadedModel::require_intact() const {
   if (device_->name().starts_with("metal")) checkpoint_.require_intact();  // every other device has made a copy
 }
 
-std::unique_ptr<Engine> LoadedModel::make_engine(int64_t context, int64_t slots, int64_t cache_tokens) const {
+std::unique_ptr<Engine> LoadedModel::make_engine(int64_t context, int64_t slots, int64_t cache_tokens,
+                                                 std::optional<double> assumed_acceptance) const {
   return std::make_unique<Engine>(*device_, network_,
                                   EngineOptions{context, slots, cache_tokens, kv_type_, deterministic_, draft_tokens_,
-                                                draft_ ? &draft_->network : nullptr});
+                                                draft_ ? &draft_->network : nullptr, assumed_acceptance});
 }
 
 std::unique_ptr<Encoder> LoadedModel::make_encoder(int64_t context) const {

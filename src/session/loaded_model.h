@@ -27,7 +27,8 @@ class LoadedModel {
   [[nodiscard]] Device& device() const { return *device_; }
   /// Only after `load`. An engine or encoder must not outlive the model. The arguments are those of `EngineOptions`,
   /// and its other fields come from the `ModelOptions`.
-  [[nodiscard]] std::unique_ptr<Engine> make_engine(int64_t context, int64_t slots, int64_t cache_tokens = 0) const;
+  [[nodiscard]] std::unique_ptr<Engine> make_engine(int64_t context, int64_t slots, int64_t cache_tokens = 0,
+                                                    std::optional<double> assumed_acceptance = {}) const;
   [[nodiscard]] std::unique_ptr<Encoder> make_encoder(int64_t context) const;
 
  private:

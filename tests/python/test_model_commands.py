@@ -121,6 +121,18 @@ def test_bench_needs_no_tokenizer(bitmill, tiny, tmp_path, device):
     assert rows == [{"test": test, "tokens": n, "batch": batch, "depth": 2} for test, n in tests for batch in (1, 2)]
 
 
+@pytest.mark.parametrize(("accept", "expected"), [(0, 1), (1, 33 / 9)])
+def test_bench_with_an_assumed_acceptance_says_so(bitmill, tiny, accept, expected):
+    options = ("-p", 0, "-n", 33, "-b", 2, "-r", 1, "--json", "--device", "cpu", "--accept", accept)
+    result = bitmill.run("bench", tiny.path, *options, "--speculate", 3)
+    (row,) = json.loads(result.stdout)
+    assert row["tokens_per_step"] == pytest.approx(expected, abs=1e-3)  # the first step has nothing to guess from
+    assert row["assumed_acceptance"] == accept
+    assert b"not a real acceptance" in result.stderr
+    (row,) = json.loads(bitmill("bench", tiny.path, *options))
+    assert (row["tokens_per_step"] > 2) == bool(accept)
+
+
 def test_the_model_of_make_run(bitmill, tmp_path):
     folder = download(SMOLLM, tmp_path)
     question = "What is the capital of France?"

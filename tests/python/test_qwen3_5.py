@@ -1,5 +1,6 @@
 """Qwen3.5 and Qwen3-Next against transformers in float32."""
 
+import json
 from functools import cache
 
 import mlx.core as mx
@@ -154,6 +155,11 @@ def test_greedy_text(bitmill, tmp_path, device):
         ids.append(int(oracle.logits(ids)[-1, : tokenizer.get_vocab_size()].argmax()))
     options = ("--raw", "-p", prompt, "-n", 6, "--temp", 0, "--ignore-eos", "--device", device)
     assert bitmill("run", folder, *options) == tokenizer.decode(ids[-6:])
+
+
+def test_bench_keeps_the_states_of_a_batch(bitmill, zoo):
+    options = ("-p", 0, "-n", 64, "-d", "100,128", "-b", "1,4", "-r", 2, "--json", "--device", "cpu", "-t", 1)
+    assert len(json.loads(bitmill("bench", zoo("qwen3_5", "hf").path, *options))) == 4
 
 
 @pytest.mark.parametrize(

@@ -167,13 +167,13 @@ def test_speculation_changes_no_answer(model, kind):
     request = SHORT | {"max_tokens": 100, "temperature": 0, "n": 2}
     request |= {"logit_bias": {"64": 100, "65": 100}} if kind == "n-grams" else {}  # two letters soon repeat
     answers = []
-    for options in [], ["--speculate", 4] if kind == "n-grams" else ["--draft", model]:
+    for options in ["--speculate", "off"], ["--speculate", 4] if kind == "n-grams" else ["--draft", model]:
         with Server(model, "--deterministic", "--parallel", 2, *options) as server:
             whole = server.answer(COMPLETIONS, request)["choices"]
             stop = whole[0]["text"][:50]  # while the engine runs several tokens ahead
             events = server.answer(COMPLETIONS, request | {"stop": stop, "stream": True, "logprobs": 1})
             answers.append((whole, [event["choices"] for event in events if event["choices"][0]["index"] == 1]))
-            assert (server.await_idle()["accepted_tokens_total"] > 0) == bool(options)
+            assert (server.await_idle()["accepted_tokens_total"] > 0) == ("off" not in options)
     assert answers[0] == answers[1]
 
 

@@ -30,14 +30,17 @@ def answer(bitmill, model, *options):
 def test_ngrams_guess_most_of_a_copy_and_leave_greedy_text_unchanged(bitmill, smollm):
     options = ("--temp", 0, "-n", 48)
     text, tokens, guessed = answer(bitmill, smollm, *options, "--speculate", 7)
-    assert (text, tokens, 0) == answer(bitmill, smollm, *options)
+    assert (text, tokens, 0) == answer(bitmill, smollm, *options, "--speculate", "off")
     assert guessed > tokens / 2
+    by_default, _, guessed = answer(bitmill, smollm, *options)
+    assert by_default == text
+    assert guessed > tokens / 3
 
 
 def test_a_draft_model_leaves_sampled_text_unchanged(bitmill, smollm):
     options = ("--temp", 1, "--seed", 3, "-n", 11, "--ignore-eos")
     text, tokens, guessed = answer(bitmill, smollm, *options, "--draft", smollm)
-    assert (text, tokens, 0) == answer(bitmill, smollm, *options)
+    assert (text, tokens, 0) == answer(bitmill, smollm, *options, "--speculate", "off")
     assert guessed >= 4
 
 

@@ -67,6 +67,7 @@ class BlitReadback final : public Readback {
   }
 
   std::span<const std::byte> wait() override {
+    queue_.submit();  // whatever was queued since, so that the GPU has work while the host uses this result
     queue_.wait(ticket_);
     return {copy_->start, static_cast<size_t>(bytes_)};
   }
