@@ -17,15 +17,16 @@ Request spoiled(Request request, int64_t row, float value = NAN) {
 }
 
 // Quantized activations, a maximum or a cap could each turn NaN into a number on its way to the logits.
-void expect_failures(std::unique_ptr<Device> inner, const char* format, const std::vector<float>& values) {
+void expect_failures(std::unique_ptr<Device> inner, const char* format) {
   WatchedDevice device(std::move(inner));
   TestModel model(device, kDense, format != nullptr ? &parse_format(format) : nullptr);
   model.network().logit_cap = 30;
-  Engine engine = model.engine({.context = 32});
-  for (const float value : values) {
+  for (const auto& [value, kv_type] : {std::pair{NAN, KvType::f16}, {NAN, KvType::int8}, {INFINITY, KvType::f16}}) {
+    Engine engine = model.engine({.context = 32, .kv_type = kv_type});
     for (const int64_t row : {0, 2}) {
       const Answer answer = generate(engine, spoiled({{1, 2, 3}, 1}, row, value));
-      EXPECT_EQ(answer.finish, Finish::not_finite) << device.name() << ": " << value << " in row " << row;
+      EXPECT_EQ(answer.finish, Finish::not_finite)
+          << device.name() << ": " << value << " in row " << row << (kv_type == KvType::int8 ? ", int8" : "");
     }
   }
 }
@@ -34,7 +35,7 @@ TEST(NotFinite, ReachesTheLogitsOnEachLevelOfTheCpu) {
   for (const std::string& level : cpu_levels()) {
     for (const char* format : std::initializer_list<const char*>{nullptr, "Q4_0", "Q8_0"}) {
       SCOPED_TRACE(level + " " + (format != nullptr ? format : "f32"));
-      expect_failures(make_cpu_device({.threads = 1, .level = level}), format, {NAN, INFINITY});
+      expect_failures(make_cpu_device({.threads = 1, .level = level}), format);
     }
   }
 }
@@ -42,7 +43,7 @@ TEST(NotFinite, ReachesTheLogitsOnEachLevelOfTheCpu) {
 TEST(NotFinite, ReachesTheLogitsOnTheGpuKernels) {
   for (const char* profile : {"hopper", "apple"}) {
     SCOPED_TRACE(profile);
-    expect_failures(make_sim_device({.profile = profile}), "Q4_0", {NAN});
+    expect_failures(make_sim_device({.profile = profile}), "Q4_0");
   }
 }
 

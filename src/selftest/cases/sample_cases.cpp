@@ -176,6 +176,7 @@ void add_sample_cases(std::vector<Case>& cases) {
     cases.push_back(mask_case(all, 25, 200, masked, strided));
     cases.push_back(mask_case({}, 4, 151936, masked));
     cases.push_back(mask_case(all, 12, 151936, masked));
+    cases.push_back(mask_case(all, 3, 151665, masked));  // a tokenizer's size may be odd
   }
 
   cases.push_back(distribution_case("temperature", {0.6F}, 8));

@@ -37,6 +37,8 @@ struct SampleProblem {
   /// The logits that a lane loads at once.
   [[nodiscard]] int batch() const { return std::min(round_up(ceil_div(vocabulary, kThreads * kWarpSize), run), 16); }
   [[nodiscard]] int piece() const { return round_up(ceil_div(vocabulary, kThreads), batch() * kWarpSize); }
+  /// Of a batch, where the words of a mask need registers too. A lane sees its logits in the same order either way.
+  [[nodiscard]] int loads() const { return has_mask && has_settings && batch() == 16 ? 8 : batch(); }
   [[nodiscard]] int pieces() const { return ceil_div(vocabulary, piece()); }
 };
 
@@ -202,9 +204,9 @@ class Sampler {
 
   /// A warp's walk over one piece. Past the row's end, and where the mask is clear, `visitor` sees minus infinity.
   void visit(U32 piece, const Visitor& visitor, const std::function<void(F32)>& see_unmasked = {}) const {
-    k_.loop(0, p_.piece(), p_.batch() * kWarpSize, [&](U32 start) {
+    k_.loop(0, p_.piece(), p_.loads() * kWarpSize, [&](U32 start) {
       const U32 first = piece * p_.piece() + start + k_.lane() * p_.run;
-      const int runs = p_.batch() / p_.run;
+      const int runs = p_.loads() / p_.run;
       const auto token = [&](int run) { return first + run * p_.run * kWarpSize; };
       std::vector<Vals<float>> loaded;
       Vals<uint32_t> masks;
