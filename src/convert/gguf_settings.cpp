@@ -86,10 +86,7 @@ void add_settings(Source& source, GgufKeys& keys) {
         (fixed ? row.fallback != SettingValue() : !row.gguf.empty()) ? source.stated(row) : std::nullopt;
     if (!value) continue;
     if (!fixed) {
-      set(keys,
-          row.gguf.starts_with('/') ? std::string(row.gguf.substr(1))
-                                    : fmt::format("{}.{}", source.family.gguf, row.gguf),
-          *value);
+      set(keys, source.family.gguf_key(row), *value);
     } else if (*value != row.fallback) {
       source.refuse("there is no key for " + setting_text(row, *value));
     }

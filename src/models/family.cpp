@@ -106,6 +106,10 @@ const Setting& Family::setting(std::string_view name) const {
   return *row;
 }
 
+std::string Family::gguf_key(const Setting& row) const {
+  return row.gguf.starts_with('/') ? std::string(row.gguf.substr(1)) : fmt::format("{}.{}", gguf, row.gguf);
+}
+
 std::vector<std::string> Family::hf_names(std::string_view name) const {
   auto row = std::ranges::find(tensors, name, &TensorName::gguf);
   if (row != tensors.end()) return expand(row->hf);

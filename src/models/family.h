@@ -100,6 +100,7 @@ struct Family {
   /// The same with Llama's rows filled in.
   [[nodiscard]] Family completed() const;
   [[nodiscard]] const Setting& setting(std::string_view name) const;
+  [[nodiscard]] std::string gguf_key(const Setting& row) const;
   /// What folders may call a tensor whose GGUF name has its ".weight" or ".bias". Empty if they have no such tensor.
   [[nodiscard]] std::vector<std::string> hf_names(std::string_view name) const;
   [[nodiscard]] bool rewrites_in(Flavor file, Change change, std::string_view tensor) const;

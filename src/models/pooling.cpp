@@ -104,18 +104,18 @@ Pooling read_pooling(Builder& model) {
   const Settings& settings = model.settings();
   if (settings.is_gguf()) {
     return {.kind = settings.count("pooling_type") == 1 ? Pooling::Kind::mean : Pooling::Kind::first_token,
-            .normalize = settings.flag("embedding.normalize"),
-            .dimensions = std::min(settings.count_or_zero("embedding.dimensions"), model.hidden()),
-            .prompt = settings.text("embedding.prompt"),
-            .lower_case = settings.flag("embedding.lower_case")};
+            .normalize = settings.flag("/bitmill.embedding.normalize"),
+            .dimensions = std::min(settings.count_or_zero("/bitmill.embedding.dimensions"), model.hidden()),
+            .prompt = settings.text("/bitmill.embedding.prompt"),
+            .lower_case = settings.flag("/bitmill.embedding.lower_case")};
   }
   Pooling pooling = read_folder(model.checkpoint());
   pooling.dimensions = std::min(pooling.dimensions, model.hidden());
   model.state("pooling_type", pooling.kind == Pooling::Kind::mean ? 1 : 2);
-  if (!pooling.normalize) model.state("embedding.normalize", false);
-  if (pooling.dimensions > 0) model.state("embedding.dimensions", pooling.dimensions);
-  if (!pooling.prompt.empty()) model.state("embedding.prompt", pooling.prompt);
-  if (pooling.lower_case) model.state("embedding.lower_case", true);
+  if (!pooling.normalize) model.state("/bitmill.embedding.normalize", false);
+  if (pooling.dimensions > 0) model.state("/bitmill.embedding.dimensions", pooling.dimensions);
+  if (!pooling.prompt.empty()) model.state("/bitmill.embedding.prompt", pooling.prompt);
+  if (pooling.lower_case) model.state("/bitmill.embedding.lower_case", true);
   return pooling;
 }
 

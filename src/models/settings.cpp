@@ -111,7 +111,7 @@ const Json* Settings::find_json(const std::string& key) const {
 Settings::Place Settings::locate(std::string_view name) const {
   const Setting& row = family_->setting(name);
   if (is_gguf()) {
-    const std::string key = fmt::format("{}.{}", architecture_, row.gguf);
+    const std::string key = family_->gguf_key(row);
     const GgufValue* found = checkpoint_->metadata().find(key);
     if (found == nullptr || row.gguf.empty() || (sliding_ && row.gguf.starts_with("rope.scaling."))) return {key};
     return {key, nullptr, found->count, found->is_array};

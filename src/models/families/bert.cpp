@@ -76,8 +76,8 @@ std::vector<Family> bert_families() {
           {"attention.layer_norm_epsilon", "layer_norm_eps", 1e-12}, {"attention.causal", "", {}, 0, "0"},
           {"", "is_decoder", {}, 0, "false"}, {"", "position_embedding_type", {}, 0, "absolute"},
           {"pooling_type", "", 1, 0, "{1,2,4}"}, {"classifier.output_labels", ""},
-          {"embedding.normalize", "", true}, {"embedding.dimensions", ""},
-          {"embedding.prompt", ""}, {"embedding.lower_case", ""},
+          {"/bitmill.embedding.normalize", "", true}, {"/bitmill.embedding.dimensions", ""},
+          {"/bitmill.embedding.prompt", ""}, {"/bitmill.embedding.lower_case", ""},
           {"/tokenizer.ggml.token_type_count", ""}},
       .tensors = {
           {"token_embd", "embeddings.word_embeddings"}, {"token_types", "embeddings.token_type_embeddings"},
