@@ -16,6 +16,7 @@ namespace {
 
 // Far above any real size, and small enough that a product of two cannot overflow.
 constexpr int64_t kMaxCount = int64_t{1} << 30;
+constexpr int64_t kCheckedAhead = 256;  // entries of a list; each is also checked when its layer reads it
 constexpr std::string_view kRopeScaling = "rope_scaling.";
 
 const Json* descend(const Json* node, const std::string& key) {
@@ -60,7 +61,7 @@ Settings::Settings(const Checkpoint& checkpoint) : checkpoint_(&checkpoint) {
   rope_section_ = find_json("rope_scaling") != nullptr ? std::string(kRopeScaling) : rope_parameters_;
   for (const Setting& row : family_->settings) {
     const int64_t entries = row.choices.empty() ? 0 : locate(row.name()).entries.value_or(0);
-    for (int64_t i = 0; i < entries; ++i) static_cast<void>(value(row.name(), i));
+    for (int64_t i = 0; i < std::min(entries, kCheckedAhead); ++i) static_cast<void>(value(row.name(), i));
   }
 }
 
@@ -191,10 +192,13 @@ std::string Settings::text(std::string_view name) const {
 }
 
 std::vector<double> Settings::numbers(std::string_view name) const {
-  if (is_gguf()) return checkpoint_->metadata().reals(locate(name).key);
-  std::vector<double> all(locate(name).entries.value_or(0));
-  for (int64_t i = 0; i < std::ssize(all); ++i) all[i] = number_of(value(name, i));
-  if (!std::ranges::all_of(all, [](double number) { return std::isfinite(number); })) refuse(name, "must hold numbers");
+  const Place place = locate(name);
+  if (place.json == nullptr) return checkpoint_->metadata().reals(place.key);
+  std::vector<double> all;
+  for (const Json& entry : *place.json) {
+    if (!place.is_list || !entry.is_number()) refuse(name, "must be a list of numbers");
+    all.push_back(entry.get<double>());
+  }
   return all;
 }
 
