@@ -69,10 +69,12 @@ class TokenizerWriter {
     set("tokens", tokens_);
     set("token_type", types_);
     write_roles();
-    const auto has_rules = [](const AddedToken& token) { return token.lstrip || token.rstrip || token.single_word; };
-    if (const auto token = std::ranges::find_if(spec_.added, has_rules); token != spec_.added.end()) {
-      source_.job.note(fmt::format("GGUF cannot say how {} treats the text around it (lstrip, rstrip, single_word)",
-                                   vocabulary_.text(token->id)));
+    for (const auto& [name, rule] : kAddedTokenRules) {
+      std::vector<int32_t> ids;
+      for (const AddedToken& token : spec_.added) {
+        if (token.*rule) ids.push_back(token.id);
+      }
+      if (!ids.empty()) keys_.set(fmt::format("bitmill.tokenizer.{}", name), ids);
     }
   }
 

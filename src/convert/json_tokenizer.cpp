@@ -110,9 +110,9 @@ std::string tokenizer_json(const Source& source, const TokenizerSpec& spec) {
                                     {"content", vocabulary.text(token.id)},
                                     {"special", token.control},
                                     {"normalized", false},
-                                    {"single_word", false},
-                                    {"lstrip", false},
-                                    {"rstrip", false}});
+                                    {"single_word", token.single_word},
+                                    {"lstrip", token.lstrip},
+                                    {"rstrip", token.rstrip}});
   }
   std::vector<MergeRule> merges;
   if (kind == "llama") {

@@ -1,6 +1,8 @@
 """Phi-3 against transformers in float32, on both sides of its original context."""
 
 import json
+import os
+import subprocess
 from functools import cache
 
 import numpy as np
@@ -83,6 +85,14 @@ def test_converted_by_mlx_lm(bitmill, zoo, tmp_path):
 def test_converted_by_llama_cpp(bitmill, zoo, tmp_path):
     example = zoo("long")
     check_both_lengths(bitmill, Example(convert(example.path, tmp_path / "model.gguf"), example.oracle), "ref")
+
+
+@needs_llama_cpp
+def test_markers_of_the_published_vocabulary_swallow_spaces(bitmill):
+    file = f"{os.environ['LLAMA_CPP_SOURCE']}/models/ggml-vocab-phi-3.gguf"
+    text = "<|user|>\nHi there<|end|>\n<|assistant|>\n Yes<|endoftext|>\nNo"
+    expected = subprocess.check_output(["llama-tokenize", "-m", file, "-p", text, "--ids", "--log-disable"])
+    assert json.loads(bitmill("tokenize", file, "--file", "/dev/stdin", stdin=text.encode())) == json.loads(expected)
 
 
 def test_our_folder_in_mlx_lm(bitmill, zoo, tmp_path):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from chat_folder import WIDTH, write_chat_folder
 from safetensors.numpy import save_file
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 from vocabularies import (
     BYTE_LEVEL,
     EOS,
@@ -67,6 +67,16 @@ def test_byte_level(bitmill, tmp_path, name):
     file = quantized(bitmill, model_with(tmp_path, tokenizer), "F16")
     assert stored_string("tokenizer.ggml.pre", name) in file.read_bytes()
     assert_round_trip(bitmill, file, tokenizer)
+
+
+def test_how_added_tokens_treat_the_text_around_them(bitmill, tmp_path):
+    tokenizer = byte_level("qwen2")
+    tokenizer.add_special_tokens([AddedToken("<L>", lstrip=True), AddedToken("<R>", rstrip=True)])
+    tokenizer.add_tokens([AddedToken("WORD", single_word=True, normalized=False)])
+    text = "a  <L>  b  <R> \n c WORD xWORDy"
+    file = quantized(bitmill, model_with(tmp_path, tokenizer), "F16")
+    for model in (file, quantized(bitmill, file, "mlx-4")):
+        assert tokenize(bitmill, model, text) == tokenizer.encode(text).ids
 
 
 def test_a_normalizer_that_the_name_does_not_imply(bitmill, tmp_path):

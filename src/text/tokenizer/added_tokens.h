@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "text/tokenizer/pair_map.h"
@@ -19,6 +20,10 @@ struct AddedToken {
   bool lstrip = false;       // swallows the spaces before it
   bool rstrip = false;       // and after it
 };
+
+/// By their names in tokenizer.json. A GGUF file lists the ids that have each under "bitmill.tokenizer.NAME".
+constexpr std::pair<const char*, bool AddedToken::*> kAddedTokenRules[] = {
+    {"single_word", &AddedToken::single_word}, {"lstrip", &AddedToken::lstrip}, {"rstrip", &AddedToken::rstrip}};
 
 /// A trie that takes the leftmost match, and the longest there.
 class AddedTokenFinder {

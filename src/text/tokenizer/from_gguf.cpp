@@ -31,6 +31,7 @@ class Reader {
     const std::string_view model = metadata_.string(key("model")).value_or("none");
     if (model == "none" || model == "no_vocab") fail(ErrorKind::bad_file, "the file holds no tokenizer");
     read_tokens();
+    read_token_rules(model == "llama" && metadata_.string("general.architecture") == "phi3");
     if (model == "gpt2") {
       read_byte_level();
     } else if (model == "llama") {
@@ -88,6 +89,20 @@ class Reader {
     spec_.vocabulary = vocabulary_;
     spec_.bos = id("bos");
     spec_.eos = id("eos");
+  }
+
+  /// llama.cpp has no key for these. It knows that Phi-3's markers swallow the spaces after them, and so must we.
+  void read_token_rules(bool is_phi3) {
+    for (const auto& [name, rule] : kAddedTokenRules) {
+      std::vector<int64_t> ids = metadata_.integers(fmt::format("bitmill.tokenizer.{}", name));
+      std::ranges::sort(ids);
+      for (AddedToken& token : spec_.added) token.*rule = std::ranges::binary_search(ids, token.id);
+    }
+    if (!is_phi3 || metadata_.contains("bitmill.tokenizer.rstrip")) return;
+    for (AddedToken& token : spec_.added) {
+      const std::string_view text = vocabulary_->text(token.id);
+      token.rstrip = text != "<unk>" && text != "<s>" && text != "<|endoftext|>";
+    }
   }
 
   void read_framing(bool add_bos, bool add_eos = false) {
