@@ -14,3 +14,8 @@ target_link_libraries(cpu_limits PRIVATE bitmill_cpu)
 add_executable(call_cost EXCLUDE_FROM_ALL call_cost.cpp)
 set_target_properties(call_cost PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 target_link_libraries(call_cost PRIVATE bitmill_api)
+
+add_executable(grammar_bench EXCLUDE_FROM_ALL grammar_bench.cpp)
+set_target_properties(grammar_bench PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+target_link_libraries(grammar_bench PRIVATE bitmill_grammar)
+bitmill_cold(grammar_bench)

@@ -18,7 +18,7 @@ from passes import ROOT, digest_of, has_passed, output_of, project_files, record
 
 PROSE = ["*.md", "docs/*", "tests/hardware/*", "scripts/lint.py", ".clang-*"]
 GPU = ["src/gpu/*", *(f"src/backends/{name}/*" for name in ("gpu", "cuda", "metal", "sim"))]
-UPPER = ["src/api/*", "src/session/*", "src/server/*", "src/engine/*", "src/convert/*", "apps/*"]
+UPPER = ["src/api/*", "src/session/*", "src/grammar/*", "src/server/*", "src/engine/*", "src/convert/*", "apps/*"]
 CLIENTS = ["python/*", "examples/*", "bench/*"]
 PYTHON_TESTS = ["tests/python/test_*"]
 CPP_TESTS = ["tests/*_test.cpp"]

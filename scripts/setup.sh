@@ -30,7 +30,7 @@ test  ccache                program ccache
 test  libgtest-dev          header gtest/gtest.h
 test  libgmock-dev          header gmock/gmock.h
 test  librapidcheck-dev     header rapidcheck.h
-test  python3-venv          python3 -c __import__('ensurepip')
+build python3-venv          python3 -c __import__('ensurepip')
 test  clang-19              stand_in program clang++-19
 metal libclang-rt-19-dev    stand_in compgen -G /usr/lib/llvm-19/lib/clang/19/lib/*/libclang_rt.asan*.so
 peers openssl               program openssl

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import ziglang
 from passes import digest_of, has_passed, key_of_source, record_pass
-from program import ROOT
+from program import BUILD, ROOT
 
 ZIG = Path(ziglang.__file__).parent / "zig"
 CORE = ("src/base/", "src/ops/", "src/gpu/msl/", "src/backends/metal/", "src/backends/cpu/")
@@ -30,6 +30,9 @@ def clang(tmp_path_factory):
     for name in LIBRARIES:
         for path in [*Path("/usr/include").glob(name), *Path("/usr/include").glob(f"*-linux-gnu/{name}")][:1]:
             (folder / name).symlink_to(path)
+    xgrammar = re.findall(r"-isystem (\S*xgrammar-[^\s\"]*)", (BUILD / "compile_commands.json").read_text())
+    for path in {path for include in xgrammar for path in Path(include).iterdir()}:
+        (folder / path.name).symlink_to(path)
     usual = re.findall(r"<[\w/.]+>", (ROOT / "cmake/Layers.cmake").read_text().split("target_precompile_headers")[1])
     (folder / "usual.h").write_text("".join(f"#include {header}\n" for header in usual))
     (folder / "empty.cpp").touch()

@@ -12,6 +12,7 @@ MAY_USE = {
     "io": ["quant"],
     "ops": ["quant"],
     "text": ["io"],
+    "grammar": ["text", "io", "engine"],  # of the engine only the interface that it implements
     "gpu/ir": [],
     "gpu/lang": ["gpu/ir"],
     "gpu/ptx": ["gpu/ir"],

@@ -64,15 +64,18 @@ CallForm call_form_of(std::string_view template_source) {
   return has("ipython") && has("\"parameters\"") ? CallForm::llama3 : CallForm::none;
 }
 
-MarkedText mark_assistant_text(std::string_view text) {
+bool is_reply_marker(std::string_view text) {
   constexpr std::array kForms{CallForm::tagged_json, CallForm::llama3, CallForm::gemma4, CallForm::mistral_named};
+  return is_reasoning_marker(text) ||
+         std::ranges::any_of(kForms, [&](CallForm form) { return is_call_marker(form, text); });
+}
+
+MarkedText mark_assistant_text(std::string_view text) {
   const std::string valid = unicode::repaired(text);
   MarkedText result;
   for (std::string_view rest = valid; !rest.empty();) {
     const std::string_view marker = rest.substr(0, text::marker_length(rest));
-    const bool own = !marker.empty() && (is_reasoning_marker(marker) || std::ranges::any_of(kForms, [&](CallForm form) {
-                                           return is_call_marker(form, marker);
-                                         }));
+    const bool own = is_reply_marker(marker);
     const size_t length = own ? marker.size() : std::min(rest.find_first_of("<[", 1), rest.size());
     result.append(rest.substr(0, length), /*marked=*/!own);
     rest.remove_prefix(length);

@@ -40,6 +40,8 @@ std::string_view reasoning_end_after(const MarkedText& prompt);
 /// The form that a chat template teaches its model.
 CallForm call_form_of(std::string_view template_source);
 
+/// Whether any family marks reasoning or calls with this text.
+bool is_reply_marker(std::string_view text);
 /// An assistant's earlier text, for a template: marked, but for the markers of reasoning and calls, which are its own.
 MarkedText mark_assistant_text(std::string_view text);
 

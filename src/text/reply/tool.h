@@ -12,6 +12,7 @@ namespace bitmill {
 struct Tool {
   std::string name;
   std::shared_ptr<const OrderedJson> parameters;  // their JSON Schema
+  bool strict = false;                            // a grammar holds every call to it
 };
 
 /// Takes any schema, or null: what cannot be understood of it says nothing about the arguments.

@@ -1,0 +1,102 @@
+#include "grammar/calls.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "grammar/json_schema.h"
+#include "text/exact_json.h"
+
+namespace bitmill::grammar {
+namespace {
+
+/// A tool that is not strict is held to its schema as far as that is possible and cheap, and else to any object.
+std::string arguments_of(Rules& rules, const Tool& tool, Notation notation, int& failures) {
+  constexpr int kMaxFailures = 4;
+  if (tool.strict || (failures < kMaxFailures && rules.size() < kMaxSize / 8)) {
+    try {
+      Rules extended = rules;
+      std::string name = arguments_rule(extended, *tool.parameters, notation);
+      if (tool.strict || extended.size() < kMaxSize / 4) {
+        rules = std::move(extended);
+        return name;
+      }
+    } catch (const Error& error) {
+      if (tool.strict) fail(error.kind(), "in the tool `{}`, {}", tool.name, error.what());
+    }
+    ++failures;
+  }
+  return arguments_rule(rules, OrderedJson::object(), notation);
+}
+
+Notation notation_of(CallForm form) {
+  if (form == CallForm::tagged_xml) return Notation::xml_object;
+  return form == CallForm::gemma4 ? Notation::gemma : Notation::json;
+}
+
+/// What stands between a call's markers.
+std::string body_of(CallForm form, const std::string& name, const std::string& arguments) {
+  const std::string id = repeated("[0-9A-Za-z]", 9, 9);
+  const auto envelope = [&](const char* key) {
+    return literal(fmt::format(R"({{"name": {}, "{}": )", json_text(name), key)) + " " + arguments;
+  };
+  switch (form) {
+    case CallForm::tagged_xml:
+      return fmt::format(R"({} {} "</function>")", literal("<function=" + name + ">\n"), arguments);
+    case CallForm::gemma4: return literal("call:" + name) + " " + arguments;
+    case CallForm::llama3: return envelope("parameters") + R"( "}")";
+    case CallForm::mistral_list: return fmt::format(R"({} (", \"id\": \"" {} "\"")? "}}")", envelope("arguments"), id);
+    case CallForm::mistral_named:
+      return fmt::format(R"({} ("[CALL_ID]" {})? "[ARGS]" {})", literal(name), id, arguments);
+    default: return envelope("arguments") + R"( "}")";
+  }
+}
+
+/// What follows the opening marker.
+std::string block_rule(Rules& rules, const ReplyFormat& format, std::string_view only_tool) {
+  std::vector<std::string> bodies;
+  int failures = 0;
+  for (const Tool& tool : format.tools) {
+    if (!only_tool.empty() && tool.name != only_tool) continue;
+    const std::string arguments = arguments_of(rules, tool, notation_of(format.calls), failures);
+    bodies.push_back(rules.add(body_of(format.calls, tool.name, arguments)));
+  }
+  if (bodies.empty()) fail(ErrorKind::invalid_argument, "the required tool `{}` is not among the tools", only_tool);
+  const std::string body = rules.add(any_of(bodies));
+  const auto more = [&](const char* separator) {
+    return format.single_call || !only_tool.empty() ? "" : fmt::format("({} {})*", literal(separator), body);
+  };
+  switch (format.calls) {
+    case CallForm::llama3: return rules.add(body + " " + more("; "));
+    case CallForm::gemma4: return rules.add(body + R"( "<tool_call|>")");
+    case CallForm::mistral_list: return rules.add(fmt::format(R"(" "? "[" {} {} "]")", body, more(", ")));
+    case CallForm::mistral_named: return body;
+    default: return rules.add(fmt::format(R"("\n" {} "\n</tool_call>")", body));
+  }
+}
+
+}  // namespace
+
+std::string calls_rule(Rules& rules, const ReplyFormat& format, std::string_view only_tool) {
+  const std::string open = literal(reply::call_markers(format.calls).open);
+  const std::string block = block_rule(rules, format, only_tool);
+  if (format.calls == CallForm::llama3) return rules.add(open + "? " + block);
+  const bool one_block = format.single_call || !only_tool.empty() || format.calls == CallForm::mistral_list;
+  return rules.add(fmt::format(fmt::runtime(one_block ? "{0} {1}" : R"({0} {1} ("\n"? {0} {1})*)"), open, block));
+}
+
+std::string text_with_calls_rule(Rules& rules, const ReplyFormat& format) {
+  const std::string block = block_rule(rules, format, "");
+  // A call without its opening marker would escape the grammar, so its start is kept out of the text.
+  std::string bare = literal("<function=");
+  for (const Tool& tool : format.tools) {
+    bare += ", " + literal(format.calls == CallForm::gemma4 ? "call:" + tool.name + "{"
+                                                            : R"({"name": )" + json_text(tool.name));
+  }
+  const std::string text = rules.add(fmt::format("TagDispatch(({}, {}), loop_after_dispatch=true, excludes=({}))",
+                                                 literal(reply::call_markers(format.calls).open), block, bare),
+                                     kClassSize * std::ssize(bare) / 4);
+  return format.calls == CallForm::llama3 ? rules.add(block + " | " + text) : text;
+}
+
+}  // namespace bitmill::grammar

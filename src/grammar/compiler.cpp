@@ -1,0 +1,133 @@
+// The only file that sees XGrammar.
+#include "grammar/compiler.h"
+
+#include <xgrammar/xgrammar.h>
+
+#include <algorithm>
+#include <mutex>
+#include <optional>
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "grammar/reply_grammar.h"
+
+namespace bitmill {
+
+struct Grammar::Impl {
+  xgrammar::CompiledGrammar compiled;
+  int32_t vocab_size = 0;
+  std::vector<int32_t> end_tokens;
+  std::vector<int32_t> unseen_tokens;  // XGrammar might allow these, but the reply would not have their text
+};
+
+namespace {
+
+constexpr int64_t kCacheBytes = int64_t{256} << 20;
+
+class Matcher : public TokenConstraint {
+ public:
+  explicit Matcher(std::shared_ptr<const Grammar::Impl> grammar)
+      : grammar_(std::move(grammar)),
+        matcher_(grammar_->compiled),
+        allowed_(xgrammar::GetBitmaskSize(grammar_->vocab_size)) {}
+
+  void fill_mask(std::span<uint32_t> mask) override {
+    std::ranges::fill(mask, 0);
+    if (refused_ > 0) return;
+    int64_t words = std::ssize(allowed_);
+    DLTensor tensor{.data = allowed_.data(),
+                    .device = {kDLCPU, 0},
+                    .ndim = 1,
+                    .dtype = xgrammar::GetBitmaskDLType(),
+                    .shape = &words};
+    matcher_.FillNextTokenBitmask(&tensor);
+    for (int32_t token = grammar_->vocab_size; token % 32 != 0; ++token) allow(token, false);
+    for (const int32_t token : grammar_->unseen_tokens) allow(token, false);
+    for (const int32_t token : grammar_->end_tokens) allow(token, matcher_.IsCompleted());
+    std::copy_n(allowed_.begin(), std::min(allowed_.size(), mask.size()), mask.begin());
+  }
+
+  void accept(int32_t token) override {
+    if (refused_ > 0 || !matcher_.AcceptToken(token)) ++refused_;
+  }
+
+  void roll_back(int64_t count) override {
+    const int64_t never_accepted = std::min(count, refused_);
+    refused_ -= never_accepted;
+    if (count > never_accepted) matcher_.Rollback(static_cast<int>(count - never_accepted));
+  }
+
+ private:
+  void allow(int32_t token, bool allowed) {
+    uint32_t& word = allowed_[token / 32];
+    word = (word & ~(1U << token % 32)) | (allowed ? 1U << token % 32 : 0);
+  }
+
+  std::shared_ptr<const Grammar::Impl> grammar_;
+  xgrammar::GrammarMatcher matcher_;
+  std::vector<uint32_t> allowed_;
+  int64_t refused_ = 0;  // tokens since one that the grammar does not allow. The request then fails for want of a token
+};
+
+/// Without the time and the place in XGrammar's source that it starts with.
+std::string_view reason_of(const std::exception& error) {
+  const std::string_view message = error.what();
+  const size_t place = message.find(".cc:");
+  return trimmed(place == std::string_view::npos ? message : message.substr(message.find(": ", place) + 1));
+}
+
+}  // namespace
+
+std::shared_ptr<TokenConstraint> Grammar::start() const { return impl_ ? std::make_shared<Matcher>(impl_) : nullptr; }
+
+struct GrammarCompiler::Impl {
+  explicit Impl(Tokenizer given) : tokenizer(std::move(given)) {}
+
+  /// XGrammar never allows a token with no text. Of the control tokens, only the markers of a reply keep theirs.
+  void read_vocabulary() {
+    std::vector<std::string> pieces;
+    for (int32_t id = 0; id < tokenizer.vocab_size(); ++id) {
+      const bool is_control = tokenizer.is_control(id);
+      const bool is_marker = is_control && is_reply_marker(tokenizer.piece(id));
+      if (is_marker) markers.push_back(id);
+      pieces.emplace_back(is_control && !is_marker ? "" : tokenizer.piece(id));
+    }
+    const std::vector<int32_t> ends(tokenizer.end_tokens().begin(), tokenizer.end_tokens().end());
+    compiler.emplace(xgrammar::TokenizerInfo(pieces, xgrammar::VocabType::RAW, tokenizer.vocab_size(), ends),
+                     /*max_threads=*/1, /*cache_enabled=*/true, kCacheBytes);
+  }
+
+  Tokenizer tokenizer;
+  std::once_flag once;
+  std::vector<int32_t> markers;
+  std::optional<xgrammar::GrammarCompiler> compiler;
+};
+
+GrammarCompiler::GrammarCompiler(Tokenizer tokenizer) : impl_(std::make_shared<Impl>(std::move(tokenizer))) {}
+
+Grammar GrammarCompiler::compile(const OutputConstraint& constraint, const ReplyFormat& format,
+                                 std::span<const int32_t> end_tokens) const {
+  const Tokenizer& tokenizer = impl_->tokenizer;
+  const std::string rules = grammar::reply_grammar(constraint, format, tokenizer);
+  if (rules.empty()) return {};
+  std::vector<int32_t> ends(end_tokens.begin(), end_tokens.end());
+  std::erase_if(ends, [&](int32_t id) { return id < 0 || id >= tokenizer.vocab_size(); });
+  if (ends.empty())
+    fail(ErrorKind::invalid_argument, "a constrained answer needs an end token, so they cannot be ignored");
+
+  std::call_once(impl_->once, [&] { impl_->read_vocabulary(); });
+  std::vector<int32_t> unseen(tokenizer.end_tokens().begin(), tokenizer.end_tokens().end());
+  std::ranges::copy_if(impl_->markers, std::back_inserter(unseen),
+                       [&](int32_t id) { return !format.has_marker(tokenizer.piece(id)); });
+  try {
+    Grammar result;
+    result.impl_ = std::make_shared<const Grammar::Impl>(
+        Grammar::Impl{impl_->compiler->CompileGrammar(rules, std::string(grammar::kRootRule)), tokenizer.vocab_size(),
+                      std::move(ends), std::move(unseen)});
+    return result;
+  } catch (const std::runtime_error& error) {
+    fail(ErrorKind::invalid_argument, "the constraint on the output is malformed: {}", reason_of(error));
+  }
+}
+
+}  // namespace bitmill

@@ -1,0 +1,87 @@
+#include "grammar/reply_grammar.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "grammar/calls.h"
+#include "grammar/gbnf.h"
+#include "grammar/json_schema.h"
+#include "grammar/regex.h"
+#include "text/exact_json.h"
+#include "text/markers.h"
+#include "text/unicode.h"
+
+namespace bitmill::grammar {
+namespace {
+
+using Kind = OutputConstraint::Kind;
+
+constexpr size_t kMaxSourceBytes = 1 << 20;
+
+OrderedJson parse_schema(std::string_view source) {
+  try {
+    return parse_exact_json(source, "the schema");
+  } catch (const Error& error) {
+    throw Error(ErrorKind::invalid_argument, error.what());  // it is an argument, not a file
+  }
+}
+
+std::string answer_rule(Rules& rules, Kind kind, std::string_view source) {
+  switch (kind) {
+    case Kind::json_object: return schema_rule(rules, {{"type", "object"}});
+    case Kind::json_schema: return schema_rule(rules, parse_schema(source));
+    case Kind::regex: return regex_rule(rules, source);
+    default: return "root";
+  }
+}
+
+/// What may come before the answer. A model reasons only if the prompt has begun that, or it has a token to begin with.
+std::string reasoning_expression(Rules& rules, const ReplyFormat& format, const Tokenizer& tokenizer) {
+  const auto until = [&](std::string_view close) {
+    return fmt::format(R"({} {} "\n"{{0,2}})", rules.add(text_without({std::string(close)})), literal(close));
+  };
+  if (format.raw) return "";
+  if (!format.reasoning_end.empty()) return until(format.reasoning_end);
+  for (const auto& [open, close] : reply::kReasoning) {
+    const std::string_view marker = open.substr(0, text::marker_length(open));
+    const std::vector<int32_t> ids = tokenizer.encode(marker, {.add_special = false});
+    if (ids.empty() || tokenizer.piece(ids.back()) != marker) continue;
+    return fmt::format("(Token({}) {} {})?", ids.back(), literal(open.substr(marker.size())), until(close));
+  }
+  return "";
+}
+
+}  // namespace
+
+std::string reply_grammar(const OutputConstraint& constraint, const ReplyFormat& format, const Tokenizer& tokenizer) {
+  const bool has_tools = !format.tools.empty() && format.calls != CallForm::none;
+  const bool strict = has_tools && std::ranges::any_of(format.tools, &Tool::strict);
+  const bool whole = constraint.kind != Kind::none || constraint.call_required;
+  if (!whole && !strict) return {};
+  if (constraint.call_required && !has_tools) {
+    fail(ErrorKind::invalid_argument, "a call is required, but the model has been given no tool that it can call");
+  }
+  if (whole && format.continues && format.reasoning_end.empty()) {
+    fail(ErrorKind::invalid_argument, "a constrained answer cannot continue the assistant's last message");
+  }
+  std::string_view source = constraint.source;
+  if (source.size() > kMaxSourceBytes) {
+    fail(ErrorKind::invalid_argument, "the constraint on the output is over the limit of {} MiB",
+         kMaxSourceBytes >> 20);
+  }
+  require_utf8(source, "the constraint on the output");
+  if (source.starts_with(kByteOrderMark)) source.remove_prefix(kByteOrderMark.size());
+
+  Rules rules;
+  std::vector<std::string> options;
+  if (!whole) options.push_back(text_with_calls_rule(rules, format));
+  if (whole && has_tools)
+    options.push_back(calls_rule(rules, format, constraint.call_required ? constraint.required_tool : ""));
+  if (whole && !constraint.call_required) options.push_back(answer_rule(rules, constraint.kind, source));
+  rules.define(std::string(kRootRule), reasoning_expression(rules, format, tokenizer) + " " + any_of(options));
+  return (constraint.kind == Kind::gbnf ? ebnf_of_gbnf(source) : "") + rules.text();
+}
+
+}  // namespace bitmill::grammar

@@ -1,0 +1,22 @@
+// The strings that a schema allows.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "grammar/rules.h"
+#include "grammar/schema.h"
+
+namespace bitmill::grammar {
+
+enum class Notation {
+  json,
+  gemma,       // keys without quotes, and strings in Gemma's own, with nothing escaped
+  xml_object,  // a `<parameter=KEY>` for each property
+  xml_value,   // within one: a string as it is, and anything else as JSON
+};
+
+/// With its quotes. Nothing if there is none.
+std::optional<std::string> string_expression(Rules& rules, const Schema& schema, Notation notation);
+
+}  // namespace bitmill::grammar

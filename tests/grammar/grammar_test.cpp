@@ -1,0 +1,238 @@
+// Which texts a constraint lets through, token by token. tests/python/test_grammar.py tries random schemas.
+#include <gtest/gtest.h>
+
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "grammar/compiler.h"
+#include "text/exact_json.h"
+#include "text/tokenizer/spec.h"
+
+namespace bitmill {
+namespace {
+
+using Kind = OutputConstraint::Kind;
+using Texts = std::vector<std::string>;
+
+constexpr int32_t kEnd = 256;
+
+/// A token for each byte, and a few control tokens.
+Tokenizer byte_tokenizer() {
+  const auto vocabulary = std::make_shared<text::Vocabulary>();
+  TokenizerSpec spec{.vocabulary = vocabulary, .spelling = Spelling::space_mark, .end_tokens = {kEnd}};
+  for (int byte = 0; byte < 256; ++byte)
+    vocabulary->set(byte, fmt::format("<0x{:02X}>", byte), text::TokenKind::normal);
+  for (const char* text : {"<|end|>", "<|user|>", "<think>", "</think>", "<tool_call>", "<|\"|>"}) {
+    spec.added.push_back({.id = vocabulary->size(), .control = true});
+    vocabulary->set(vocabulary->size(), text, text::TokenKind::control);
+  }
+  spec.model = [](std::string_view word, std::vector<int32_t>& ids) {
+    for (const char byte : word) ids.push_back(static_cast<uint8_t>(byte));
+  };
+  return Tokenizer(std::move(spec));
+}
+
+bool allows(TokenConstraint& constraint, int32_t token) {
+  std::vector<uint32_t> mask(9, ~0U);
+  constraint.fill_mask(mask);
+  return (mask[token / 32] >> token % 32 & 1) != 0;
+}
+
+class Grammars : public testing::Test {
+ protected:
+  Grammar compile(const OutputConstraint& constraint) {
+    return compiler_.compile(constraint, format_, std::array{kEnd});
+  }
+
+  bool matches(const Grammar& grammar, const std::string& text) {
+    const std::shared_ptr<TokenConstraint> constraint = grammar.start();
+    for (const int32_t token : tokenizer_.encode(text)) {
+      if (!allows(*constraint, token)) return false;
+      constraint->accept(token);
+    }
+    return allows(*constraint, kEnd);
+  }
+
+  void expect(const OutputConstraint& constraint, const Texts& valid, const Texts& invalid) {
+    const Grammar grammar = compile(constraint);
+    for (const std::string& text : valid) EXPECT_TRUE(matches(grammar, text)) << constraint.source << "\n" << text;
+    for (const std::string& text : invalid) EXPECT_FALSE(matches(grammar, text)) << constraint.source << "\n" << text;
+  }
+
+  void expect_refusal(const OutputConstraint& constraint, std::string_view words) {
+    try {
+      compile(constraint);
+      ADD_FAILURE() << constraint.source.substr(0, 200);
+    } catch (const Error& error) {
+      EXPECT_EQ(error.kind(), ErrorKind::invalid_argument);
+      EXPECT_NE(std::string_view(error.what()).find(words), std::string_view::npos) << error.what();
+    }
+  }
+
+  void give_tools(CallForm form, bool strict) {
+    const char* schema = R"({"properties": {"city": {"type": "string"}, "days": {"type": "integer", "maximum": 9}},
+                             "required": ["city"]})";
+    format_ = {.calls = form,
+               .tools = {make_tool("weather", parse_exact_json(schema, "it")), make_tool("now", nullptr)}};
+    format_.tools[0].strict = strict;
+  }
+
+  Tokenizer tokenizer_ = byte_tokenizer();
+  GrammarCompiler compiler_{tokenizer_};
+  ReplyFormat format_;
+};
+
+TEST_F(Grammars, NothingIsConstrainedUnlessAsked) {
+  give_tools(CallForm::tagged_json, /*strict=*/false);
+  EXPECT_EQ(compile({}).start(), nullptr);
+}
+
+TEST_F(Grammars, JsonIsAnyObject) {
+  expect({Kind::json_object}, {"{}", R"({"a": [1.5e3, null, {"é\n": true}],"b":"x"})", "{\n  \"a\": 1\n}"},
+         {"[]", "{", "{} ", "{\"a\": \"\n\"}", "{\"a\": 01}", R"({"a": "<|user|>"})", R"({"a": "<tool_call>"})"});
+}
+
+TEST_F(Grammars, ASchemaKeepsItsValidValues) {
+  const std::vector<std::tuple<std::string, Texts, Texts>> cases = {
+      {R"({"properties": {"a": {"const": 1}, "b": {"enum": ["x", 2]}, "c": false}, "required": ["b", "d"]})",
+       {R"({"a": 1, "b": "x", "d": []})", R"({"b":2,"d":null})"},
+       {R"({"b": 2})", R"({"a": 1, "d": 1})", R"({"b": 2, "c": 1, "d": 1})"}},
+      {R"({"type": "string", "minLength": 2, "maxLength": 3})", {R"("é\n")", R"("a\"c")"}, {R"("é")", R"("abcd")"}},
+      {R"({"pattern": "^a|\\d$"})", {R"("abc")", R"("x1")"}, {R"("ba")", R"("1x")"}},
+      {R"({"pattern": "^[a-c]+$", "maxLength": 2})", {R"("ab")"}, {R"("")", R"("abc")"}},
+      {R"({"type": "string", "format": "date"})", {R"("2024-02-29")"}, {R"("2023-02-29")", R"("2024-04-31")"}},
+      {R"({"exclusiveMinimum": 0, "maximum": 0.3})", {"0.3", "0.001", "0.29999"}, {"0", "0.0", "0.31", "-0.1"}},
+      {R"({"type": "number", "minimum": -1.5})", {"-1.5", "0", "7", "123456.75"}, {"-1.51", "-2"}},
+      {R"({"type": "integer", "multipleOf": 5, "minimum": 1, "maximum": 20})", {"5", "20"}, {"0", "7", "25"}},
+      {R"({"prefixItems": [{"const": 1}], "items": {"type": "null"}, "minItems": 2, "maxItems": 3})",
+       {"[1, null]", "[1,null,null]"},
+       {"[1]", "[null, null]", "[1,null,null,null]"}},
+      {R"({"properties": {"next": {"anyOf": [{"$ref": "#"}, {"type": "null"}]}}, "required": ["next"]})",
+       {R"({"next": {"next": null}})"},
+       {R"({"next": {}})"}},
+      {R"({"allOf": [{"type": "integer", "minimum": 2}, {"enum": [1, 2, "x"]}]})", {"2"}, {"1", R"("x")"}},
+      {R"({"oneOf": [{"properties": {"k": {"const": 1}}, "required": ["k"]}, {"properties": {"k": {"const": 2}},
+                      "required": ["k"]}]})",
+       {R"({"k": 2})"},
+       {"{}"}},
+      {R"({"patternProperties": {"^x_": {"type": "null"}}})", {"{}", R"({"x_a": null})"}, {R"({"x_a": 1})"}}};
+  for (const auto& [schema, valid, invalid] : cases) expect({Kind::json_schema, schema}, valid, invalid);
+}
+
+TEST_F(Grammars, ARangeHasExactlyItsIntegers) {
+  for (const auto& [low, high] : {std::pair{-120, 7}, {0, 0}, {9, 101}, {-30, -19}, {100, 129}}) {
+    const Grammar grammar =
+        compile({Kind::json_schema,
+                 fmt::format(R"({{"type": "integer", "minimum": {}, "exclusiveMaximum": {}}})", low, high + 1)});
+    for (int n = -130; n <= 130; ++n) EXPECT_EQ(matches(grammar, std::to_string(n)), n >= low && n <= high) << n;
+  }
+}
+
+TEST_F(Grammars, WhatCannotBeEnforcedIsRefusedByName) {
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {R"({"items": {"not": {"type": "null"}}})", "`not`"},
+      {R"({"type": "array", "uniqueItems": true})", "`uniqueItems`"},
+      {R"({"if": true, "then": false})", "`if`"},
+      {R"({"multipleOf": 3})", "`multipleOf`"},
+      {R"({"oneOf": [{"type": "number"}, {"type": "integer"}]})", "`oneOf`"},
+      {R"x({"pattern": "^(?=a)"})x", "`pattern`"},
+      {R"({"pattern": "^ab+$", "maxLength": 4})", "`maxLength`"},
+      {R"({"$ref": "other.json"})", "`$ref`"},
+      {R"({"type": "text"})", "`type`"},
+      {R"({"minimum": "1"})", "`minimum`"},
+      {R"({"type": "integer", "minimum": 2, "maximum": 1})", "no value"},
+      {"{", "not valid JSON"}};
+  for (const auto& [schema, words] : cases) expect_refusal({Kind::json_schema, schema}, words);
+  expect_refusal({Kind::regex, "a(^b)"}, "anchor");
+  expect_refusal({Kind::regex, "(a"}, "parenthesis");
+  expect_refusal({Kind::gbnf, "root ::= missing"}, "\"missing\" is not defined");
+  expect_refusal({Kind::gbnf, "root ::= Token(1)"}, "is not defined");
+  expect_refusal({.call_required = true}, "no tool");
+  EXPECT_THROW(static_cast<void>(compiler_.compile({Kind::json_object}, format_, {})), Error);
+}
+
+TEST_F(Grammars, AHugeOrDeepConstraintIsRefused) {
+  std::string chain = R"({"$ref": "#/0")";
+  std::string choices = R"({"allOf": [true)";
+  for (int i = 0; i < 200; ++i) {
+    chain += fmt::format(R"(, "{}": {{"items": {{"$ref": "#/{}"}}}})", i, i + 1);
+    if (i < 40) choices += R"(, {"anyOf": [{"minimum": 1}, {"maximum": 9}]})";
+  }
+  expect_refusal({Kind::json_schema, chain + R"(, "200": true})"}, "levels deep");
+  expect_refusal({Kind::json_schema, choices + "]}"}, "too large");
+  expect_refusal({Kind::json_schema, std::string(2 << 20, ' ')}, "limit");
+  expect_refusal({Kind::regex, "((a{100}){100}){100}"}, "too large");
+  expect_refusal({Kind::gbnf, R"(root ::= (("a"{100}){100}){100})"}, "too large");
+  expect_refusal({Kind::gbnf, "root ::= " + std::string(10'000, '(')}, "levels deep");
+}
+
+TEST_F(Grammars, ARegexMatchesTheWholeAnswer) {
+  expect({Kind::regex, R"(^(yes|né)\d{2,3}$|.)"}, {"yes12", "né123", "x"}, {"yes1", "yes1234", "", "\n"});
+}
+
+TEST_F(Grammars, GbnfHasEmptyAlternativesAndDots) {
+  expect({Kind::gbnf,
+          "\xEF\xBB\xBF# a list\r\nroot ::= Item (\",\" ws Item){0,2} end # or so\r\nItem ::= ws[a-c] | \"#\" .\r\n"
+          "ws ::= | \" \"\r\nend ::= (\"!\" |) |\r\n"},
+         {"a", "a, #é,c!"}, {"", "a,b,c,a", "d"});
+}
+
+TEST_F(Grammars, ReasoningIsFree) {
+  const OutputConstraint digits{Kind::regex, R"(\d+)"};
+  expect(digits, {"4", "<think>2 < {x}\n</think>\n\n4"}, {"<think>4", "<think></think>four", "So 4"});
+  format_.reasoning_end = "</think>";
+  expect(digits, {"Hm.</think>4"}, {"4", "Hm.</think>Hm.</think>4"});
+  format_ = {.raw = true};
+  expect(digits, {"4"}, {"<think></think>4"});
+  format_ = {.continues = true};
+  expect_refusal(digits, "continue");
+}
+
+TEST_F(Grammars, TokensCanBeTakenBack) {
+  const std::shared_ptr<TokenConstraint> constraint = compile({Kind::regex, "abc"}).start();
+  for (const char token : {'a', 'b', 'x', 'c'}) constraint->accept(token);
+  EXPECT_FALSE(allows(*constraint, kEnd) || allows(*constraint, 'c'));
+  constraint->roll_back(3);
+  EXPECT_TRUE(allows(*constraint, 'b'));
+  EXPECT_FALSE(allows(*constraint, 'c'));
+}
+
+TEST_F(Grammars, CallsAreInEachFamilysSyntax) {
+  const std::string arguments = R"({"city": "Bern", "days": 2})";
+  const std::string json = R"({"name": "weather", "arguments": )" + arguments + "}";
+  const std::vector<std::pair<CallForm, std::string>> calls = {
+      {CallForm::tagged_json, "<tool_call>\n" + json + "\n</tool_call>"},
+      {CallForm::tagged_xml,
+       "<tool_call>\n<function=weather>\n<parameter=city>\nBern\n</parameter>\n<parameter=days>\n2\n</parameter>\n"
+       "</function>\n</tool_call>"},
+      {CallForm::llama3, R"({"name": "weather", "parameters": )" + arguments + "}"},
+      {CallForm::gemma4, R"(<|tool_call>call:weather{city:<|"|>Bern<|"|>,days:2}<tool_call|>)"},
+      {CallForm::mistral_list, "[TOOL_CALLS][" + json + "]"},
+      {CallForm::mistral_named, "[TOOL_CALLS]weather[ARGS]" + arguments}};
+  for (const auto& [form, call] : calls) {
+    const std::string wrong = std::string(call).replace(call.find('2'), 1, "20");
+    give_tools(form, /*strict=*/false);
+    expect({.call_required = true}, {call}, {"", "No.", wrong});
+    expect({.call_required = true, .required_tool = "now"}, {}, {call});
+    expect({Kind::regex, "Dry"}, {"Dry", call}, {"Wet"});
+    give_tools(form, /*strict=*/true);
+    expect({}, {"No < 3.", call}, {wrong, call.substr(0, call.size() - 1)});
+  }
+  const std::string call = calls[0].second;
+  give_tools(CallForm::tagged_json, /*strict=*/true);
+  expect({}, {"Wait.\n" + call + "\n" + call}, {json});
+  expect({.call_required = true}, {call + "\n" + call}, {});
+  format_.single_call = true;
+  expect({.call_required = true}, {call}, {call + "\n" + call});
+  expect_refusal({.call_required = true, .required_tool = "other"}, "`other`");
+}
+
+TEST_F(Grammars, OnlyAStrictToolMustBeEnforceable) {
+  format_ = {.calls = CallForm::gemma4, .tools = {make_tool("f", parse_exact_json(R"({"if": true})", "it"))}};
+  expect({.call_required = true}, {"<|tool_call>call:f{x:[1]}<tool_call|>"}, {"No."});
+  format_.tools[0].strict = true;
+  expect_refusal({}, "`f`, the schema's `if`");
+}
+
+}  // namespace
+}  // namespace bitmill
