@@ -11,22 +11,43 @@
 namespace bitmill {
 namespace {
 
-/// The power of two that the source's weights must be divided by, or else they would vanish in a format whose floats
-/// are f16 or E4M3. It is 1 unless the whole matrix is that small, which for most the first row disproves.
-float scale_for_small_weights(const Matrix& source, const Format& format) {
-  const Field& floats = format.outer_scale ? format.outer_scale : format.scale;
-  if (floats.encoding != Encoding::f16 && floats.encoding != Encoding::e4m3) return 1;
-  const float least = floats.encoding == Encoding::f16 ? 0x1p-9F : 0x1p-6F;
-  std::vector<float> weights(source.cols);
+/// The encoding of the format's only floats, or of its outermost.
+Encoding floats_of(const Format& format) {
+  return (format.outer_scale ? format.outer_scale : format.scale ? format.scale : format.code).encoding;
+}
+
+/// The largest magnitude among the weights if all are below `least`, and else 0. For most the first row decides.
+float largest_below(std::span<const Matrix> parts, float least) {
   float largest = 0;
-  for (int64_t row = 0; row < source.rows && largest < least; ++row) {
-    decode_row(source, row, weights);
-    for (const float weight : weights) largest = std::max(largest, std::abs(weight));
+  for (const Matrix& part : parts) {
+    std::vector<float> weights(part.cols);
+    for (int64_t row = 0; row < part.rows; ++row) {
+      decode_row(part, row, weights);
+      for (const float weight : weights) largest = std::max(largest, std::abs(weight));
+      if (largest >= least) return 0;
+    }
   }
-  return largest >= least || !std::isnormal(largest) ? 1 : std::ldexp(1.0F, std::ilogb(largest));
+  return largest;
+}
+
+/// The power of two that the weights are divided by, so that scales in f16 or E4M3 keep their digits.
+float tensor_scale_for(const Matrix& source, const Format& format) {
+  const Encoding floats = floats_of(format);
+  if (format.is_dense() || (floats != Encoding::f16 && floats != Encoding::e4m3)) return 1;
+  const float largest = largest_below({&source, 1}, floats == Encoding::f16 ? 0x1p-9F : 0x1p-6F);
+  return std::isnormal(largest) ? std::ldexp(1.0F, std::ilogb(largest)) : 1;
 }
 
 }  // namespace
+
+void require_large_enough(std::span<const Matrix> parts, const Format& format) {
+  if (floats_of(format) != Encoding::f16 || parts.empty() || parts[0].format == &format) return;
+  // Below these, the f16 that stands for the largest weight is within a few steps of zero.
+  const float least = format.outer_scale ? 0x1p-12F : format.is_dense() ? 0x1p-17F : 0x1p-15F;
+  if (const float largest = largest_below(parts, least); std::isnormal(largest)) {
+    fail(ErrorKind::invalid_argument, "no weight is above {:.2g}, which is too small for {}", largest, format.name);
+  }
+}
 
 OwnedMatrix quantize(const Matrix& source, const Format& format, int threads) {
   require_writable(format);
@@ -44,7 +65,8 @@ OwnedMatrix quantize(const Matrix& source, const Format& format, int threads) {
     next += source.rows * result.matrix.row_bytes(s);
   }
 
-  result.matrix.scale = scale_for_small_weights(source, format);
+  if (format.is_dense()) require_large_enough({&source, 1}, format);
+  result.matrix.scale = tensor_scale_for(source, format);
   Matrix scaled = source;
   scaled.scale /= result.matrix.scale;
   const Encoder encoder(format);

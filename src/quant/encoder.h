@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "quant/levels.h"
@@ -58,6 +59,10 @@ EncodeBlocks fastest_block_encoder();
 
 /// Throws `invalid_argument` for a format that is only read.
 void require_writable(const Format& format);
+
+/// Throws `invalid_argument` if a tensor, which is not all zero, would vanish in the format's f16 numbers. For outputs
+/// that have no tensor scale.
+void require_large_enough(std::span<const Matrix> parts, const Format& format);
 
 class Encoder {
  public:

@@ -92,6 +92,7 @@ TEST(Encode, KeepsAMatrixBelowTheRangeOfItsScales) {
     decode_row(encoded.matrix, 1, row);
     for (int i = 0; i < 256; ++i) ASSERT_NEAR(row[i], weights[256 + i], 0x1p-32F) << name;
   }
+  EXPECT_THROW(quantize(floats(weights, 256), parse_format("F16"), 1), Error);
 }
 
 TEST(Encode, ThreadsDoNotChangeTheBytes) {

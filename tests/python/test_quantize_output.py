@@ -201,6 +201,15 @@ def test_weights_that_cannot_be_stored(bitmill, model, tmp_path, name, value, ki
     assert list(tmp_path.iterdir()) == [model]
 
 
+def test_a_matrix_that_would_vanish_is_refused(bitmill, model, tmp_path):
+    weights = write_chat_folder(model)
+    weights["model.layers.0.mlp.up_proj.weight"] *= 2.0**-20
+    save_file(weights, model / "model.safetensors")
+    message = bitmill.error("quantize", model, tmp_path / "out", "--format", "Q8_0")
+    assert "blk.0.ffn_up.weight: no weight is above" in message
+    assert list(tmp_path.iterdir()) == [model]
+
+
 @both_kinds
 def test_quantized_input_is_refused(bitmill, model, tmp_path, kind):
     bitmill("quantize", model, tmp_path / "once", "--format", kind)
