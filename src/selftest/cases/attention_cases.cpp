@@ -23,6 +23,8 @@ void add_options(Specs& specs, const Sequences& sequences) {
       {.causal = false, .window = 20},
       {.window = 1},
       {.window = 33, .soft_cap = true},
+      {.group = 7, .head_dim = 128, .window = 70},
+      {.kv_heads = 1, .group = 6, .head_dim = 128, .window = 70, .soft_cap = true, .sinks = true},
       {.norms = true, .pairs = 32, .separate = true},
       {.hint = false},
       {.pairs = 32, .rotary_apart = true},

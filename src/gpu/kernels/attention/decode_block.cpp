@@ -27,9 +27,12 @@ DecodeShape::DecodeShape(const AttentionInputs& in, int kv_heads_a_block, const 
       side_bytes(kChunkTokens * in.page.row_bytes()),
       buffer_bytes(round_up(std::max(2 * side_bytes, kMostHeads * result_pitch * 4), Rows::kLineBytes)),
       newest_bytes(bytes_of_first_rows(2 * kv_heads, in.page.row_bytes())) {
-  constexpr int kBytesAWarp = 16 + 2 * kMostHeads * 4;  // two barriers, and each head's softmax
+  // Besides its buffer, a warp has two barriers, each head's softmax, and its tokens' numbers.
+  constexpr int kBytesAWarp = 16 + 4 * (2 * kMostHeads + kTokenNumbers * kChunkTokens);
   const int other_bytes = newest_bytes + block_heads() * PackedQuery::pitch(in.page.head_dim) + 128;
-  const int registers_allow = in.page.head_dim <= 128 ? 12 : in.page.head_dim <= 256 ? 8 : 4;
+  const int registers_allow = in.page.head_dim <= 128   ? (in.page.quantized() ? 10 : 12)
+                              : in.page.head_dim <= 256 ? 8
+                                                        : 4;
   warps = std::min(registers_allow, (chain_shared_bytes(target) - other_bytes) / (buffer_bytes + kBytesAWarp));
 }
 
@@ -50,6 +53,8 @@ DecodeBlock::DecodeBlock(KernelBuilder& builder, const DecodeAttentionProblem& p
       newest(Rows::swizzled(k.shared<uint8_t>(s.newest_bytes), page.row_bytes())),
       newest_exponents(k.shared<uint16_t>(2 * s.kv_heads)),
       newest_scales(k.shared<float>(2 * s.kv_heads)),
+      token_numbers(k.shared<float>(s.warps * DecodeShape::kTokenNumbers * kChunkTokens) +
+                    k.warp() * (DecodeShape::kTokenNumbers * kChunkTokens)),
       landed(Mbarrier::allocate(k, 2 * s.warps)[k.warp() * 2]) {}
 
 }  // namespace bitmill::gpu

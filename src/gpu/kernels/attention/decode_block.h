@@ -10,6 +10,7 @@ namespace bitmill::gpu {
 struct DecodeShape {
   static constexpr int kMostHeads = 8;
   static constexpr int kMostKvHeads = Rows::kGroupRows / 2;  // so that their newest keys and values are one group
+  static constexpr int kTokenNumbers = 4;
 
   DecodeShape(const AttentionInputs& in, int kv_heads_a_block, const Target& target);
 
@@ -55,7 +56,9 @@ struct DecodeBlock {
   Rows newest;
   Ptr<uint16_t> newest_exponents;
   Ptr<float> newest_scales;
-  Mbarrier landed;  // [side], this warp's
+  // This warp's:
+  Ptr<float> token_numbers;  // [kTokenNumbers][token of the chunk]
+  Mbarrier landed;           // [side]
 };
 
 }  // namespace bitmill::gpu

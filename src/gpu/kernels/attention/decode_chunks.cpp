@@ -6,8 +6,6 @@
 namespace bitmill::gpu {
 namespace {
 
-constexpr int kWidestPairedHead = 256;  // beyond it the registers hold only one set of scores
-
 /// Four adjacent bytes as two pairs of f16: bytes 0 and `partner`, then the other two.
 std::array<U32, 2> decode_pairs(U32 codes, int partner) {
   const int other = 3 - partner;
@@ -15,16 +13,6 @@ std::array<U32, 2> decode_pairs(U32 codes, int partner) {
 }
 
 }  // namespace
-
-/// What a chunk's rows are to be multiplied by, dealt out to the lanes as `exponent_` is.
-struct DecodeChunks::TokenFactors {
-  F32 factor_or_exponent;
-  F32 scale;
-
-  [[nodiscard]] F32 of_key(U32 token) const { return shuffle(factor_or_exponent, token); }
-  [[nodiscard]] F32 value_exponent(U32 token) const { return shuffle(factor_or_exponent, token + kChunkTokens); }
-  [[nodiscard]] F32 value_scale(U32 token) const { return shuffle(scale, token + kChunkTokens); }
-};
 
 DecodeChunks::DecodeChunks(const DecodeBlock& block, const ContextPiece& piece, const Var<uint32_t>& parity)
     : block_(block),
@@ -50,29 +38,29 @@ OnlineSoftmax DecodeChunks::attend() const {
   k_.loop(first_chunk_, piece_.end_chunk, block_.round(), [&](U32 chunk) {
     const U32 next = chunk + block_.round();
     const U32 next_page = page_of(next);
-    const TokenFactors factors = token_factors(chunk);
+    share_token_numbers(chunk);
 
     // Scores.
     block_.landed[int{KvPage::keys}].await(*parity_);
-    FragmentC tile = scores(chunk);
+    const FragmentC raw = scores(chunk);
     const F32 unit = PackedQuery::load_unit(block_.queries, page_.head_dim, query_row(lane.row()));
-    const std::vector<int> columns = tile.cell_columns();
-    Vals<float> weights;
-    Vals<float> exponents;
-    for (const int column : columns) {
-      const U32 token = lane.column() + column;
-      const F32 score = block_.problem.variant.score(k_, tile[{0, column}] * unit * factors.of_key(token));
-      exponents.push_back(factors.value_exponent(token));
-      weights.push_back(select(piece_.keys.has(chunk * kChunkTokens + token), score + exponents.back(), -kInfinity));
+    const Vals<float> key_factors = token_numbers(key_factor);
+    const Vals<float> addends = token_numbers(score_addend);
+    Vals<float> weights = raw.row(0);
+    for (size_t i = 0; i < weights.size(); ++i) {
+      weights[i] = block_.problem.variant.score(k_, weights[i] * unit * key_factors[i]) + addends[i];
     }
     fetch_side(KvPage::keys, next, next_page);
 
     // Weights.
     const F32 factor = softmax.advance(weights);
+    const Vals<float> sum_factors = token_numbers(sum_factor);
+    const Vals<float> scales = page_.quantized() ? token_numbers(value_scale) : Vals<float>(weights.size(), 1.0F);
+    FragmentC tile = FragmentC<>::zeros(kChunkTokens);
     F32 weight_sum = 0.0F;
-    for (size_t i = 0; i < columns.size(); ++i) {
-      weight_sum = fma(weights[i], exp2(-exponents[i]), weight_sum);
-      tile[{0, columns[i]}] = weights[i] * factors.value_scale(lane.column() + columns[i]);
+    for (size_t i = 0; i < weights.size(); ++i) {
+      weight_sum = fma(weights[i], sum_factors[i], weight_sum);
+      tile[{0, tile.cell_columns()[i]}] = weights[i] * scales[i];
     }
     softmax.add(factor, weight_sum);
 
@@ -112,16 +100,37 @@ void DecodeChunks::fetch_side(KvPage::Side side, U32 chunk, U32 page) const {
   });
 }
 
-DecodeChunks::TokenFactors DecodeChunks::token_factors(U32 chunk) const {
+void DecodeChunks::share_token_numbers(U32 chunk) const {
+  const U32 token = k_.lane() % kChunkTokens;
   const U32 side = k_.lane() / kChunkTokens;
-  k_.when(block_.problem.in.k ? chunk * kChunkTokens + k_.lane() % kChunkTokens == piece_.keys.last : Bool(false), [&] {
+  k_.when(block_.problem.in.k ? chunk * kChunkTokens + token == piece_.keys.last : Bool(false), [&] {
     const U32 row = DecodeBlock::newest_row(block_.own_kv_head, side);
     exponent_.set((block_.newest_exponents + row).load());
     if (page_.quantized()) scale_.set((block_.newest_scales + row).load());
   });
   const F32 exponent = unpack_f16(*exponent_, 0);
   const F32 scale = page_.quantized() ? *scale_ : F32(1.0F);
-  return {select(side == int{KvPage::keys}, exp2(exponent) * scale, exponent), scale};
+  const Bool is_key = side == int{KvPage::keys};
+  const Ptr<float> to = block_.token_numbers + token;
+  const F32 power = exp2(select(is_key, exponent, -exponent));
+  (to + select(is_key, U32(key_factor * kChunkTokens), U32(sum_factor * kChunkTokens)))
+      .store(power * select(is_key, scale, F32(1.0F)));
+  k_.when(!is_key, [&] {
+    (to + score_addend * kChunkTokens)
+        .store(select(piece_.keys.has(chunk * kChunkTokens + token), exponent, -kInfinity));
+    if (page_.quantized()) (to + value_scale * kChunkTokens).store(scale);
+  });
+  k_.sync_warp();
+}
+
+/// For the lane's columns of the scores.
+Vals<float> DecodeChunks::token_numbers(TokenNumber which) const {
+  Vals<float> numbers;
+  for (int column = 0; column < kChunkTokens; column += 8) {
+    const Ptr<float> pair = block_.token_numbers + FragmentLane(k_.lane()).column() + (which * kChunkTokens + column);
+    for (const F32& v : pair.load(2)) numbers.push_back(v);
+  }
+  return numbers;
 }
 
 /// As `Rows::at`, for a token of the chunk. In ldmatrix each row has an address of its own, so this step's token can
@@ -136,6 +145,20 @@ Bytes DecodeChunks::landed_at(KvPage::Side side, U32 chunk, U32 token, int first
   return Rows::swizzled(Bytes({&k_.recorder(), start.raw()}), page_.row_bytes()).at(row, first, more);
 }
 
+/// An int8 chunk through ldmatrix, as pairs of bytes; values transposed. Each 16 columns give a register of tokens 0 to
+/// 7 and one of the rest.
+std::vector<Vals<uint32_t>> DecodeChunks::load_bytes(KvPage::Side side, U32 chunk) const {
+  std::vector<Vals<uint32_t>> steps;
+  for (int d = 0; d < page_.head_dim; d += 2 * Rows::kUnitBytes) {
+    const int count = d + Rows::kUnitBytes < page_.head_dim ? 4 : 2;
+    const U32 unit = count == 4 ? k_.lane() / kChunkTokens : U32(0);
+    const Bytes row = landed_at(side, chunk, k_.lane() % kChunkTokens, d, unit * Rows::kUnitBytes);
+    const Vals<uint32_t> blocks = load_matrices(row, count, side == KvPage::values);
+    for (int i = 0; i < count; i += 2) steps.push_back(slice(blocks, i, 2));
+  }
+  return steps;
+}
+
 /// For one of the warp's eight heads. Those that do not exist repeat the last.
 U32 DecodeChunks::query_row(U32 head) const {
   return min(block_.own_kv_head * block_.shape.heads + head, block_.head_count - 1);
@@ -147,11 +170,12 @@ FragmentC<> DecodeChunks::scores(U32 chunk) const {
   const FragmentLane lane(k_.lane());
   FragmentC sums = FragmentC<>::zeros(kChunkTokens);
   if (page_.quantized()) {
+    const std::vector<Vals<uint32_t>> steps = load_bytes(KvPage::keys, chunk);
     for (int d = 0; d < dim; d += kFragmentDepth) {
       // ldmatrix gives a lane four adjacent bytes of a key, so it takes the same four columns of the query.
       const Vals<uint32_t> q = block_.queries.at(query_row(lane.line), 2 * d, lane.quarter * 8).as<uint32_t>().load(2);
       Vals<uint32_t> keys;
-      for (const U32& codes : load_matrices(landed_at(KvPage::keys, chunk, k_.lane() % kChunkTokens, d, 0), 2)) {
+      for (const U32& codes : steps[d / kFragmentDepth]) {
         for (const U32& pair : decode_pairs(codes, 1)) keys.push_back(pair);
       }
       sums = mma(FragmentA({q[0], 0, q[1], 0}), FragmentB(keys), sums);
@@ -159,23 +183,12 @@ FragmentC<> DecodeChunks::scores(U32 chunk) const {
     return sums;
   }
 
-  // Rows 8 to 15 of A would be idle, so they take the next 16 columns of the queries, and one load serves two products.
-  const auto keys = [&](int d) {
-    return load_b(k_.lane(), Major::k,
-                  [&](U32 token, U32 column) { return landed_at(KvPage::keys, chunk, token, 2 * d, column * 2); });
-  };
-  FragmentC odd_sums = sums;
   for (int d = 0; d < dim; d += kFragmentDepth) {
-    const bool pairs = dim <= kWidestPairedHead && d + kFragmentDepth < dim;
-    const FragmentA q = load_a(k_.lane(), Major::k, [&](U32 line, U32 column) {
-      return block_.queries.at(query_row(line % 8), 2 * d, (line / 8 * (pairs ? kFragmentDepth : 0) + column) * 2);
-    });
-    sums = mma(q, keys(d), sums);
-    if (!pairs) continue;
-    d += kFragmentDepth;
-    odd_sums = mma(q, keys(d), odd_sums);
+    const auto query = [&](U32 line, U32 column) { return block_.queries.at(query_row(line % 8), 2 * d, column * 2); };
+    const auto key = [&](U32 token, U32 column) { return landed_at(KvPage::keys, chunk, token, 2 * d, column * 2); };
+    sums = mma(load_a(k_.lane(), Major::k, query), load_b(k_.lane(), Major::k, key), sums);
   }
-  return sums.map([&](Cell cell, F32 sum) { return sum + odd_sums[{8, cell.column}]; });
+  return sums;
 }
 
 void DecodeChunks::add_values(U32 chunk, const FragmentB& weights, F32 factor,
@@ -183,6 +196,7 @@ void DecodeChunks::add_values(U32 chunk, const FragmentB& weights, F32 factor,
   // A head's factor is in the lanes of its row of the scores, and here the heads are columns.
   const U32 head = FragmentLane(k_.lane()).column();
   const std::array factors{shuffle(factor, FragmentLane::at(head)), shuffle(factor, FragmentLane::at(head + 1))};
+  const auto steps = page_.quantized() ? load_bytes(KvPage::values, chunk) : std::vector<Vals<uint32_t>>();
   const auto values = [&](int d) {
     if (!page_.quantized()) {
       return load_a(k_.lane(), Major::mn,
@@ -190,7 +204,7 @@ void DecodeChunks::add_values(U32 chunk, const FragmentB& weights, F32 factor,
     }
     // Bytes are transposed in pairs: columns 2g and 2g + 1 become rows g and g + 8.
     Vals<uint32_t> registers;
-    for (const U32& codes : load_matrices(landed_at(KvPage::values, chunk, k_.lane() % kChunkTokens, d, 0), 2, true)) {
+    for (const U32& codes : steps[d / kFragmentRows]) {
       for (const U32& pair : decode_pairs(codes, 2)) registers.push_back(pair);
     }
     return FragmentA(registers);

@@ -28,7 +28,7 @@ class Rows {
   [[nodiscard]] Rows from(U32 row) const { return {start_ + row / kGroupRows * group_bytes(), row_bytes_, swizzled_}; }
 
   [[nodiscard]] Bytes at(U32 row, U32 byte) const;
-  /// The same for byte `first + more`, which lies in the line of `first`. It takes fewer instructions.
+  /// The same in fewer instructions, for byte `first + more`. The two share no bit, and `more` is less than a line.
   [[nodiscard]] Bytes at(U32 row, int first, U32 more) const;
   /// Of 16-bit elements, from a column that is a multiple of 16.
   [[nodiscard]] TileAddress tile(int column) const {
