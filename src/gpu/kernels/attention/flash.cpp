@@ -8,18 +8,17 @@ namespace {
 constexpr int kUnitColumns = Rows::kUnitBytes / 2;
 constexpr int kLineColumns = Rows::kLineBytes / 2;
 
-/// Eight bytes of the cache as a unit of f16.
-void widen(Bytes to, Bytes codes, F32 scale) {
+}  // namespace
+
+Vals<uint32_t> widen_kv_bytes(const Vals<uint32_t>& codes, F32 scale) {
   Vals<uint32_t> halves;
-  for (const U32& word : codes.as<uint32_t>().load(2)) {
+  for (const U32& word : codes) {
     for (const int low : {0, 2}) {
       halves.push_back(bitcast<uint32_t>(decode_kv_bytes(word, low, low + 1) * pack_f16(scale, scale)));
     }
   }
-  to.as<uint32_t>().store(halves);
+  return halves;
 }
-
-}  // namespace
 
 int64_t FlashBlock::count(const FlashAttentionProblem& problem, int block_rows, int64_t rows, int64_t sequences) {
   return (rows * problem.group + sequences * (block_rows - 1)) / block_rows * problem.page.heads;
@@ -113,7 +112,10 @@ void FlashBlock::fetch(const CopyThreads& threads, const Rows& to, KvPage::Side 
     for (int column = 0; column < columns; column += kLineColumns) {
       k_.when(column + kLineColumns <= columns ? Bool(true) : own_column < columns - column, [&] {
         const Bytes target = to.from(group).at(row, 2 * column, own_column * 2);
-        if (page.quantized()) return widen(target, source(from, seen_slot, column), scale);
+        if (page.quantized()) {
+          return target.as<uint32_t>().store(
+              widen_kv_bytes(source(from, seen_slot, column).as<uint32_t>().load(2), scale));
+        }
         copy_async(target, source(from.from(first_slot).from(group % KvPage::kTokens), row, column), keys_.has(key));
       });
     }

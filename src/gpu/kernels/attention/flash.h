@@ -16,6 +16,9 @@ struct CopyThreads {
   int count;
 };
 
+/// Bytes of an int8 cache as f16.
+Vals<uint32_t> widen_kv_bytes(const Vals<uint32_t>& codes, F32 scale);
+
 /// One block's work. Blocks are numbered from the end of the batch, so that a sequence's longest ones start first.
 class FlashBlock {
  public:
