@@ -98,7 +98,7 @@ struct AttentionOptions {
 
 /// One sequence: q and y [M, heads * head_dim], k and v [L, kv_heads * head_dim]. The queries are its last M positions;
 /// M may exceed L only without `causal` and `window`. Consecutive query heads share a KV head. `head_dim` is a multiple
-/// of 16, at most 512. Keys and values must be within the range of f16.
+/// of 16, at most 512.
 BITMILL_API void attention(const Context& context, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& y,
                            int64_t head_dim, const AttentionOptions& options = {});
 
