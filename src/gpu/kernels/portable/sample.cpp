@@ -37,8 +37,13 @@ struct SampleProblem {
   /// The logits that a lane loads at once.
   [[nodiscard]] int batch() const { return std::min(round_up(ceil_div(vocabulary, kThreads * kWarpSize), run), 16); }
   [[nodiscard]] int piece() const { return round_up(ceil_div(vocabulary, kThreads), batch() * kWarpSize); }
-  /// Of a batch, where the words of a mask need registers too. A lane sees its logits in the same order either way.
-  [[nodiscard]] int loads() const { return has_mask && has_settings && batch() == 16 ? 8 : batch(); }
+  /// Of a batch at a time: fewer, where a draw needs registers for a mask's words too. A lane sees its logits in the
+  /// same order either way.
+  [[nodiscard]] int loads() const {
+    int loads = batch();
+    while (has_settings && has_mask && (loads > 8 || batch() % loads != 0)) loads -= run;
+    return loads;
+  }
   [[nodiscard]] int pieces() const { return ceil_div(vocabulary, piece()); }
 };
 
@@ -163,12 +168,13 @@ class Sampler {
       return k_.values_if<uint32_t>(has_piece(), count, [&] { return at.load(count); });
     };
     const Vals<uint32_t> largest = read(0, p_.checks_finite ? 4 : 2);
-    if (p_.checks_finite) {
-      const F32 found = block_max(k_, select(largest[2] >= kBitsOfInfinity, F32(1.0F), 0.0F));
-      k_.when(k_.thread_index() == 0,
-              [&] { (k_.global<uint32_t>("not_finite") + k_.block_index()).store(select(found > 0.0F, U32(1), 0)); });
-    }
-    const Choice best = best_in_block(k_, {largest[0], largest[1]});
+    const auto flag = [&](Bool writes, uint32_t value) {
+      if (!p_.checks_finite) return;
+      k_.when(writes, [&] { (k_.global<uint32_t>("not_finite") + k_.block_index()).store(value); });
+    };
+    flag(k_.thread_index() == 0, 0);
+    const Choice best = best_in_block(k_, {largest[0], largest[1]});  // whose barrier puts the two stores in order
+    if (p_.checks_finite) flag(largest[2] >= kBitsOfInfinity, 1);
     const Var<uint32_t> token = k_.variable(best.token);
     top_ = score_of_key(best.key);
     k_.when(draws() & (abs(top_) < kInfinity), [&] {
