@@ -36,11 +36,10 @@ struct Timing {
 /// Times one test. Each sequence has random tokens of its own, the first `depth` of them already in the cache.
 class Trial {
  public:
-  Trial(const LoadedModel& model, const Test& test, int64_t context, const Sampling& sampling,
-        std::optional<double> accept)
+  Trial(const LoadedModel& model, const Test& test, int64_t context, Request request, std::optional<double> accept)
       : engine_(make_engine(model, context > 0 ? context : test.depth + test.fed() + test.drawn(), test.batch, accept)),
         test_(test),
-        sampling_(sampling),
+        request_(std::move(request)),
         any_token_(0, static_cast<int32_t>(model.network().vocab - 1)),
         prompts_(test.batch) {
     fill_prompts(0, test.depth);
@@ -81,13 +80,13 @@ class Trial {
 
   /// Returns how many tokens came from the cache.
   int64_t generate(int64_t tokens, bool keeps_state) {
+    request_.max_tokens = tokens;
+    request_.stable_tokens = keeps_state ? test_.depth : 0;
     const int64_t cached_before = engine_->stats().cached_tokens;
     for (const std::vector<int32_t>& prompt : prompts_) {
-      ++sampling_.seed;
-      engine_->submit({.prompt = prompt,
-                       .max_tokens = tokens,
-                       .sampling = sampling_,
-                       .stable_tokens = keeps_state ? test_.depth : 0});
+      ++request_.sampling.seed;
+      request_.prompt = prompt;
+      engine_->submit(request_);
     }
     int64_t drawn = 0;
     while (engine_->busy()) {
@@ -105,7 +104,7 @@ class Trial {
 
   std::unique_ptr<Engine> engine_;
   Test test_;
-  Sampling sampling_;
+  Request request_;
   std::mt19937 random_;
   int64_t branches_ = 0;
   std::uniform_int_distribution<int32_t> any_token_;
@@ -125,6 +124,8 @@ class Bench final : public Command {
     model_.declare_speculation(options, /*by_default=*/false);
     options.add("--accept", accept_, "Guess for real, but take each guess as right with this probability", {0, 1});
     add_sampling_options(options, sampling_);
+    options.add("--repetition-penalty", penalty_, "To time draws that depend on the last token; 1 is none",
+                {1e-3, 1e3});
   }
 
   void run() override {
@@ -182,7 +183,7 @@ class Bench final : public Command {
     const Sampling sampling{sampling_.temperature.value_or(0), sampling_.top_k.value_or(0), sampling_.top_p.value_or(1),
                             sampling_.min_p.value_or(0), sampling_.seed.value_or(0)};
     ProgressBar bar(fmt::format("{} {}", test.name(), test.tokens));
-    Trial trial(model, test, model_.options.context, sampling, accept_);
+    Trial trial(model, test, model_.options.context, {.sampling = sampling, .penalties = {penalty_}}, accept_);
     trial.run();                                                        // compiles the kernels and touches the memory
     if (model.device().is_asynchronous() && !test.decode) trial.run();  // a recurring step gets a graph
     std::vector<double> rates;
@@ -206,6 +207,7 @@ class Bench final : public Command {
   std::vector<int64_t> batches_{1};
   int64_t repetitions_ = 5;
   std::optional<float> accept_;
+  float penalty_ = 1;
   bool json_ = false;
 };
 

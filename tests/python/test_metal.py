@@ -27,7 +27,7 @@ def experts(tmp_path_factory):
 
 def test_some_cases_of_each_kind(folder):
     filters = ["sample/all/", "attention/,int8", "matmul/IQ4_XS/,/k512/", "experts/,out_of_range,borrowed", "rope/"]
-    kernels = OnStandIn(folder).selftest(*filters, "chain/feedback/")
+    kernels = OnStandIn(folder).selftest(*filters, "sample/checked/,mask", "chain/copy/", "chain/feedback/")
     assert {"apple_matvec", "apple_tiled", "apple_flash_attention", "apple_join_pieces", "sample"} <= kernels
 
 

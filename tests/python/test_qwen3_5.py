@@ -10,6 +10,7 @@ import pytest
 import torch
 from llama_cpp_tools import convert, needs_llama_cpp
 from model_zoo import TOLERANCE, Example, logits, needs_gpu
+from serving import CHAT, Server
 from tiny_models import VOCAB, Oracle, read_weights, write_published, write_random, write_weights
 from tiny_qwen3_5 import (
     CONFIGS,
@@ -155,6 +156,24 @@ def test_greedy_text(bitmill, tmp_path, device):
         ids.append(int(oracle.logits(ids)[-1, : tokenizer.get_vocab_size()].argmax()))
     options = ("--raw", "-p", prompt, "-n", 6, "--temp", 0, "--ignore-eos", "--device", device)
     assert bitmill("run", folder, *options) == tokenizer.decode(ids[-6:])
+
+
+def test_conversations_that_outnumber_the_slots_keep_their_histories(zoo, tmp_path):
+    """As in Qwen's own template, an answer in the history lacks the reasoning that its prompt opened."""
+    template = tmp_path / "template.jinja"
+    template.write_text(
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
+        "{% if add_generation_prompt %}assistant: <think></think>{% endif %}"
+    )
+    chats = [[{"role": "user", "content": f"{i} " + "question " * 30}] for i in range(8)]
+    sent = [0] * len(chats)
+    with Server(zoo("qwen3_5", "hf").path, "--parallel", 4, "-c", 1024, "--template", template) as server:
+        for _ in range(3):
+            for i, chat in enumerate(chats):
+                usage = server.answer(CHAT, {"messages": chat, "max_tokens": 4})["usage"]
+                assert usage["prompt_tokens_details"]["cached_tokens"] >= 0.9 * sent[i]
+                sent[i] = usage["prompt_tokens"]
+                chat += [{"role": "assistant", "content": "yes"}, {"role": "user", "content": "and then?"}]
 
 
 def test_bench_keeps_the_states_of_a_batch(bitmill, zoo):
