@@ -95,7 +95,7 @@ std::string text_with_calls_rule(Rules& rules, const ReplyFormat& format) {
   }
   const std::string text = rules.add(fmt::format("TagDispatch(({}, {}), loop_after_dispatch=true, excludes=({}))",
                                                  literal(reply::call_markers(format.calls).open), block, bare),
-                                     kClassSize * std::ssize(bare) / 4);
+                                     kAnyCharacterSize + 25 * std::ssize(bare));
   return format.calls == CallForm::llama3 ? rules.add(block + " | " + text) : text;
 }
 

@@ -10,12 +10,14 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "grammar/reply_grammar.h"
+#include "text/unicode.h"
 
 namespace bitmill {
 
 struct Grammar::Impl {
   xgrammar::CompiledGrammar compiled;
-  int32_t vocab_size = 0;
+  Tokenizer tokenizer;
+  std::vector<int32_t> continuing_tokens;  // those that start within a character
   std::vector<int32_t> end_tokens;
   std::vector<int32_t> unseen_tokens;  // XGrammar might allow these, but the reply would not have their text
 };
@@ -24,12 +26,20 @@ namespace {
 
 constexpr int64_t kCacheBytes = int64_t{256} << 20;
 
+/// Whether the bytes may be a part of valid UTF-8. XGrammar also lets overlong forms and surrogates through.
+bool may_be_text(std::string_view bytes) {
+  while (!bytes.empty() && unicode::is_continuation(bytes[0])) bytes.remove_prefix(1);
+  std::string text;
+  bytes.remove_suffix(unicode::append_repaired(text, bytes));
+  return text == bytes;
+}
+
 class Matcher : public TokenConstraint {
  public:
   explicit Matcher(std::shared_ptr<const Grammar::Impl> grammar)
       : grammar_(std::move(grammar)),
         matcher_(grammar_->compiled),
-        allowed_(xgrammar::GetBitmaskSize(grammar_->vocab_size)) {}
+        allowed_(xgrammar::GetBitmaskSize(grammar_->tokenizer.vocab_size())) {}
 
   void fill_mask(std::span<uint32_t> mask) override {
     std::ranges::fill(mask, 0);
@@ -41,7 +51,13 @@ class Matcher : public TokenConstraint {
                     .dtype = xgrammar::GetBitmaskDLType(),
                     .shape = &words};
     matcher_.FillNextTokenBitmask(&tensor);
-    for (int32_t token = grammar_->vocab_size; token % 32 != 0; ++token) allow(token, false);
+    for (int32_t token = grammar_->tokenizer.vocab_size(); token % 32 != 0; ++token) allow(token, false);
+    // Only a character's first byte narrows the choice of the next.
+    if (!last_bytes_.empty() && static_cast<uint8_t>(last_bytes_.back()) >= 0xE0) {
+      for (const int32_t token : grammar_->continuing_tokens) {
+        if (!may_be_text(std::string{last_bytes_.back(), grammar_->tokenizer.piece(token)[0]})) allow(token, false);
+      }
+    }
     for (const int32_t token : grammar_->unseen_tokens) allow(token, false);
     for (const int32_t token : grammar_->end_tokens) allow(token, matcher_.IsCompleted());
     std::copy_n(allowed_.begin(), std::min(allowed_.size(), mask.size()), mask.begin());
@@ -49,10 +65,13 @@ class Matcher : public TokenConstraint {
 
   void accept(int32_t token) override {
     if (refused_ > 0 || !matcher_.AcceptToken(token)) ++refused_;
+    const std::string_view piece = grammar_->tokenizer.piece(token);
+    last_bytes_ += piece.empty() ? '\0' : piece.back();
   }
 
   void roll_back(int64_t count) override {
     const int64_t never_accepted = std::min(count, refused_);
+    last_bytes_.resize(last_bytes_.size() - count);
     refused_ -= never_accepted;
     if (count > never_accepted) matcher_.Rollback(static_cast<int>(count - never_accepted));
   }
@@ -66,6 +85,7 @@ class Matcher : public TokenConstraint {
   std::shared_ptr<const Grammar::Impl> grammar_;
   xgrammar::GrammarMatcher matcher_;
   std::vector<uint32_t> allowed_;
+  std::string last_bytes_;  // of each token
   int64_t refused_ = 0;  // tokens since one that the grammar does not allow. The request then fails for want of a token
 };
 
@@ -90,7 +110,9 @@ struct GrammarCompiler::Impl {
       const bool is_control = tokenizer.is_control(id);
       const bool is_marker = is_control && is_reply_marker(tokenizer.piece(id));
       if (is_marker) markers.push_back(id);
-      pieces.emplace_back(is_control && !is_marker ? "" : tokenizer.piece(id));
+      const std::string_view piece = tokenizer.piece(id);
+      if (!piece.empty() && unicode::is_continuation(piece[0])) continuing.push_back(id);
+      pieces.emplace_back((is_control && !is_marker) || !may_be_text(piece) ? "" : piece);
     }
     const std::vector<int32_t> ends(tokenizer.end_tokens().begin(), tokenizer.end_tokens().end());
     compiler.emplace(xgrammar::TokenizerInfo(pieces, xgrammar::VocabType::RAW, tokenizer.vocab_size(), ends),
@@ -100,6 +122,7 @@ struct GrammarCompiler::Impl {
   Tokenizer tokenizer;
   std::once_flag once;
   std::vector<int32_t> markers;
+  std::vector<int32_t> continuing;
   std::optional<xgrammar::GrammarCompiler> compiler;
 };
 
@@ -122,8 +145,8 @@ Grammar GrammarCompiler::compile(const OutputConstraint& constraint, const Reply
   try {
     Grammar result;
     result.impl_ = std::make_shared<const Grammar::Impl>(
-        Grammar::Impl{impl_->compiler->CompileGrammar(rules, std::string(grammar::kRootRule)), tokenizer.vocab_size(),
-                      std::move(ends), std::move(unseen)});
+        Grammar::Impl{impl_->compiler->CompileGrammar(rules, std::string(grammar::kRootRule)), tokenizer,
+                      impl_->continuing, std::move(ends), std::move(unseen)});
     return result;
   } catch (const std::runtime_error& error) {
     fail(ErrorKind::invalid_argument, "the constraint on the output is malformed: {}", reason_of(error));

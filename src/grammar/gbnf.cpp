@@ -1,79 +1,172 @@
 // GBNF has `.` and empty alternatives, which XGrammar lacks. XGrammar has macros and options of rules, whose cost has
 // no bound, and which a user's text must therefore not spell.
+//
+// XGrammar settles a token in advance only within one rule, so under `(a | b)*`, as in any string, it would try the
+// whole vocabulary at each step. Such a loop becomes one rule that calls itself: `loop ::= "" | a loop | b loop`.
 #include "grammar/gbnf.h"
 
 #include <algorithm>
 #include <cctype>
+#include <map>
+#include <set>
 
 #include "base/error.h"
+#include "base/strings.h"
 #include "grammar/rules.h"
 
 namespace bitmill::grammar {
 namespace {
 
+constexpr size_t kNowhere = std::string_view::npos;
+
 bool is_name_character(char c) { return std::isalnum(static_cast<uint8_t>(c)) != 0 || c == '-' || c == '_'; }
 
-/// Of the string or class that `text` starts with. XGrammar reports one that is not closed.
-size_t enclosed_length(std::string_view text, char close) {
-  size_t at = 1;
-  while (at < text.size() && text[at] != close && text[at] != '\n') at += text[at] == '\\' ? 2 : 1;
-  return std::min(at + 1, text.size());
-}
+class Translator {
+ public:
+  explicit Translator(std::string_view source) : source_(source), rest_(source) {}
+
+  std::string run() && {
+    while (!rest_.empty()) read_element();
+    end_rule();
+    for (const std::string& name : looped_) {
+      result_ += fmt::format("\n{}.loop ::= \"\"", name);
+      const auto rule = alternatives_.find(name);
+      for (const std::string& alternative : rule != alternatives_.end() ? rule->second : std::vector{name}) {
+        result_ += fmt::format(" | {} {}.loop", alternative, name);
+      }
+    }
+    return result_ + hoisted_ + '\n';
+  }
+
+ private:
+  using Bounds = std::vector<size_t>;  // where in the result each alternative starts
+
+  [[noreturn]] void refuse(std::string_view problem) const {
+    const auto line = 1 + std::ranges::count(source_.substr(0, source_.size() - rest_.size()), '\n');
+    fail(ErrorKind::invalid_argument, "the grammar has {} in line {}", problem, line);
+  }
+
+  std::string_view take(size_t length) {
+    const std::string_view text = rest_.substr(0, length);
+    rest_.remove_prefix(text.size());
+    return text;
+  }
+
+  /// XGrammar reports a string or class that is not closed.
+  std::string_view take_through(char close) {
+    size_t at = 1;
+    while (at < rest_.size() && rest_[at] != close && rest_[at] != '\n') at += rest_[at] == '\\' ? 2 : 1;
+    return take(at + 1);
+  }
+
+  void read_element() {
+    const char c = rest_[0];
+    if (is_name_character(c)) return read_name();
+    if (c == '#') {
+      take(rest_.find('\n'));
+    } else if (std::isspace(static_cast<uint8_t>(c)) != 0 ||
+               (!open_.empty() && std::string_view("*+?}").find(c) != kNowhere)) {
+      result_ += take(1);
+    } else if (open_.empty() || std::string_view("|()\"[.{").find(c) == kNowhere) {
+      refuse(fmt::format("an unexpected `{}`", c));
+    } else if (c == '|' || c == '(') {
+      c == '|' ? end_alternative() : begin_group();
+      result_ += take(1);
+      open_.back().push_back(result_.size());
+    } else if (c == ')') {
+      end_group();
+    } else if (c == '{') {
+      size_.repeat(rest_);
+      result_ += take(rest_.find_first_not_of("0123456789, ", 1));
+    } else {
+      std::string_view text = c == '.' ? take(1) : take_through(c == '"' ? '"' : ']');
+      if (c == '.') text = "[^]";
+      size_.add(c == '"' ? std::ssize(text) : size_of_class(text));
+      result_.append(" ").append(text);
+    }
+  }
+
+  void read_name() {
+    const bool lower = rest_[0] >= 'a' && rest_[0] <= 'z';  // macros are capitalized
+    const auto length = static_cast<size_t>(std::ranges::find_if_not(rest_, is_name_character) - rest_.begin());
+    const std::string name = std::string(lower ? "" : "_").append(take(length));
+    const size_t next = std::min(rest_.find_first_not_of(" \t"), rest_.size());
+    if (!rest_.substr(next).starts_with("::=")) {
+      size_.add(1);
+      return refer_to(name);
+    }
+    end_rule();
+    result_.append(rule_ = name).append(take(next + 3));
+    open_ = {{result_.size()}};
+  }
+
+  void refer_to(const std::string& name) {
+    if (!rest_.starts_with('*') && !rest_.starts_with('+')) {
+      result_.append(" ").append(name);
+      return;
+    }
+    result_ += fmt::format(" ({} {}.loop)", take(1) == "+" ? name : "", name);
+    looped_.insert(name);
+  }
+
+  void end_alternative() {
+    const size_t start = open_.back().back();
+    if (result_.find_first_not_of(" \t\r\n", start) == kNowhere) result_.insert(start, "\"\"");
+  }
+
+  std::vector<std::string> end_alternatives() {
+    end_alternative();
+    const Bounds starts = std::move(open_.back());
+    open_.pop_back();
+    std::vector<std::string> alternatives;
+    for (size_t i = 0; i < starts.size(); ++i) {
+      const size_t length = i + 1 < starts.size() ? starts[i + 1] - 1 - starts[i] : kNowhere;
+      alternatives.emplace_back(trimmed(std::string_view(result_).substr(starts[i], length)));
+    }
+    return alternatives;
+  }
+
+  void begin_group() {
+    size_.open_group();
+    open_.emplace_back();
+  }
+
+  void end_group() {
+    if (open_.size() < 2) refuse("an unexpected `)`");
+    size_.close_group();
+    const size_t start = open_.back().front() - 1;
+    std::vector<std::string> alternatives = end_alternatives();
+    result_ += take(1);
+    if (!rest_.starts_with('*') && !rest_.starts_with('+')) return;
+    const std::string name = fmt::format("group.{}", alternatives_.size());
+    const auto lines = static_cast<size_t>(std::ranges::count(std::string_view(result_).substr(start), '\n'));
+    hoisted_ += fmt::format("\n{} ::= {}", name, any_of(alternatives));
+    alternatives_[name] = std::move(alternatives);
+    result_.replace(start, kNowhere, lines, '\n');
+    refer_to(name);
+  }
+
+  void end_rule() {
+    if (open_.size() > 1) refuse("a `(` that is not closed");
+    if (!open_.empty()) alternatives_[rule_] = end_alternatives();
+  }
+
+  std::string_view source_;
+  std::string_view rest_;
+  std::string result_;
+  std::string rule_;
+  std::vector<Bounds> open_;  // the rule, and the groups within it
+  std::map<std::string, std::vector<std::string>> alternatives_;
+  std::set<std::string> looped_;
+  std::string hoisted_;  // rules for the groups that are looped
+  UnrolledSize size_;
+};
 
 }  // namespace
 
 std::string ebnf_of_gbnf(std::string_view source) {
   check_size(std::ssize(source));
-  std::string result;
-  UnrolledSize size;
-  size_t empty_at = std::string::npos;  // where the alternative starts, while it has no element
-  const auto end_alternative = [&] {
-    if (empty_at != std::string::npos) result.insert(empty_at, "\"\"");
-    empty_at = std::string::npos;
-  };
-  for (size_t length = 1; !source.empty(); source.remove_prefix(length), length = 1) {
-    const char c = source[0];
-    if (c == '#' || std::isspace(static_cast<uint8_t>(c)) != 0) {
-      if (c == '#') length = std::min(source.find('\n'), source.size());
-      if (c != '#') result += c;
-      continue;
-    }
-    if (c == '|' || c == '(' || source.starts_with("::=")) {
-      if (c == '|') end_alternative();
-      if (c == '(') size.open_group();
-      result += source.substr(0, length = c == ':' ? 3 : 1);
-      empty_at = result.size();
-      continue;
-    }
-    std::string element(1, c);
-    if (is_name_character(c)) {
-      length = static_cast<size_t>(std::ranges::find_if_not(source, is_name_character) - source.begin());
-      const size_t next = std::min(source.find_first_not_of(" \t", length), source.size());
-      if (source.substr(next).starts_with("::=")) end_alternative();
-      element =
-          std::string(c >= 'a' && c <= 'z' ? "" : "_").append(source.substr(0, length));  // macros are capitalized
-      size.add(1);
-    } else if (c == '"') {
-      element = source.substr(0, length = enclosed_length(source, '"'));
-      size.add(std::ssize(element));
-    } else if (c == '[' || c == '.') {
-      element = c == '.' ? " [^]" : std::string(" ").append(source.substr(0, length = enclosed_length(source, ']')));
-      size.add(kClassSize);
-    } else if (c == '{') {
-      size.repeat(source);
-      element = source.substr(0, length = std::min(source.find_first_not_of("0123456789, ", 1), source.size()));
-    } else if (c == ')') {
-      end_alternative();
-      size.close_group();
-    } else if (std::string_view("*+?}").find(c) == std::string_view::npos) {
-      fail(ErrorKind::invalid_argument, "the grammar has an unexpected `{}` in line {}", c,
-           1 + std::ranges::count(result, '\n'));
-    }
-    result += element;
-    empty_at = std::string::npos;
-  }
-  end_alternative();
-  return result += '\n';
+  return Translator(source).run();
 }
 
 }  // namespace bitmill::grammar

@@ -108,11 +108,14 @@ class Writer {
 
   Expression value(const Schema& schema, Notation notation) {
     std::vector<std::string> options;
-    const auto add = [&](const Expression& option) {
+    const auto add_line = [&](const Expression& option) {
       if (option) options.push_back(*option);
     };
+    const auto add = [&](const Expression& option) {
+      add_line(option && notation == Notation::xml_value ? fmt::format(R"(({}) "\n")", *option) : option);
+    };
     if (const std::vector<Schema> branches = schema.branches(); !branches.empty()) {
-      for (const Schema& branch : branches) add(rule(branch, notation));
+      for (const Schema& branch : branches) add_line(rule(branch, notation));
     } else if (const std::optional<Schema::Parts> constants = schema.constants()) {
       for (const OrderedJson* constant : *constants) add(literal(constant_text(*constant, notation)));
     } else {
@@ -120,7 +123,7 @@ class Writer {
       if ((types & kNull) != 0) add(literal("null"));
       if ((types & kBoolean) != 0) add(R"("true" | "false")");
       if ((types & kInteger) != 0) add(number(schema, (types & kFraction) == 0));
-      if ((types & kString) != 0) add(string_expression(rules_, schema, notation));
+      if ((types & kString) != 0) add_line(string_expression(rules_, schema, notation));
       const Notation structure = notation == Notation::xml_value ? Notation::json : notation;
       if ((types & kArray) != 0) add(array(schema, structure));
       if ((types & kObject) != 0) add(object(schema, structure));
@@ -179,7 +182,7 @@ class Writer {
   static std::string member(const std::string& key, const std::string& content, Notation notation) {
     if (notation != Notation::xml_object)
       return fmt::format(R"({} ":" {} {})", key, notation == Notation::json ? R"(" "?)" : "", content);
-    return fmt::format(R"("<parameter=" {} ">\n" {} "\n</parameter>\n")", key, content);
+    return fmt::format(R"("<parameter=" {} ">\n" {} "</parameter>\n")", key, content);
   }
 
   Expression object(const Schema& schema, Notation notation) {
@@ -233,7 +236,7 @@ class Writer {
         refuse_keyword(patterns.empty() ? "propertyNames" : "patternProperties",
                        "this model writes keys without quotes");
       }
-      return rules_.add(std::string(kBareKey), 2 * kClassSize);
+      return rules_.add(std::string(kBareKey), 2 * kLetterSize);
     }
     if (patterns.empty()) return rule(schema.map_key().with(string_), notation);
     if (patterns.size() > 1 || patterns[0]->size() != 1 || schema.has("propertyNames")) {

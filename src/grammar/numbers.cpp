@@ -29,7 +29,11 @@ std::string digits_of(Units units, int count) {
 /// The number nearest to the bound that it admits.
 Units units_of(const Bound& bound, int decimals) {
   const auto scale = static_cast<long double>(power_of_ten(decimals));
-  const long double value = std::clamp(bound.value, -1e28L, 1e28L);
+  long double value = std::clamp(bound.value, -1e28L, 1e28L);
+  if (decimals > 0) {  // such a number is read as a double, which must not round it onto the bound or past it
+    const auto nearest = static_cast<double>(value);
+    value = bound.admits(nearest) ? nearest : std::nextafter(nearest, bound.upper ? -HUGE_VAL : HUGE_VAL);
+  }
   const long double whole = std::trunc(value);
   const long double fraction = std::round((value - whole) * scale);
   const Units units = static_cast<Units>(whole) * power_of_ten(decimals) + static_cast<Units>(fraction);

@@ -56,7 +56,7 @@ class Scanner {
   void add_anything() {
     if (!in_json_) return;
     result_ += ".*";
-    size_.add(kClassSize);
+    size_.add(kAnyCharacterSize);
   }
 
   void read_element() {
@@ -77,13 +77,13 @@ class Scanner {
       case '*':
       case '+':
       case '?': return;
-      case '.': return size_.add(kClassSize);
+      case '.': return size_.add(kAnyCharacterSize);
       case '\\': return size_.add(read_escape());
       case '[':
         while (at_ < source_.size() && !take("]")) {
           if (source_[at_++] == '\\') read_escape();
         }
-        return size_.add(kClassSize);
+        return size_.add(size_of_class(source_.substr(start, at_ - start)));
       default: size_.add(1);
     }
   }
@@ -92,8 +92,9 @@ class Scanner {
   int64_t read_escape() {
     if (at_ == source_.size()) refuse("a backslash at its end");
     const char letter = source_[at_++];
-    if (std::string_view("DwWsS").find(letter) != std::string_view::npos) return kClassSize;
-    const bool known = std::string_view("dnrtfvxu0").find(letter) != std::string_view::npos;
+    if (letter == 'D' || letter == 'W' || letter == 'S') return kAnyCharacterSize;
+    if (letter == 'w') return kLetterSize;
+    const bool known = std::string_view("dsnrtfvxu0").find(letter) != std::string_view::npos;
     if (!known && std::isalnum(static_cast<uint8_t>(letter)) != 0) refuse(fmt::format("the escape \\{}", letter));
     return 1;
   }

@@ -26,6 +26,15 @@ void check_depth(int64_t depth) {
   fail(ErrorKind::invalid_argument, "the constraint on the output is nested more than {} levels deep", kMaxDepth);
 }
 
+int64_t size_of_class(std::string_view text) {
+  constexpr int64_t kDigitSize = 5;
+  if (text.find_first_not_of("[]0123456789abcdefABCDEF+-.,:_ ") == std::string_view::npos) return kDigitSize;
+  const bool ascii = std::ranges::all_of(text, [](char c) { return (c & 0x80) == 0; });
+  const bool wide = !ascii || text.starts_with("[^") || text.find_first_of("~DSWU") != std::string_view::npos ||
+                    text.find("\\u") != std::string_view::npos || text.find("\\x") != std::string_view::npos;
+  return wide ? kAnyCharacterSize : kLetterSize;
+}
+
 std::string literal(std::string_view text) {
   std::string quoted = "\"";
   for (const char c : text) {

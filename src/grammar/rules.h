@@ -9,9 +9,10 @@
 
 namespace bitmill::grammar {
 
-/// Compiling tries every token of the vocabulary at every position of the grammar. Most fail at their first byte, but
-/// at a class of characters many go on, so it counts as this many literal bytes.
-constexpr int64_t kClassSize = 100;
+/// Compiling tries every token of the vocabulary at every position of the grammar. At a literal byte nearly all fail at
+/// once, so sizes are counted in those. The others are their measured cost, with a vocabulary of 150,000.
+constexpr int64_t kLetterSize = 400;
+constexpr int64_t kAnyCharacterSize = 1500;
 constexpr int64_t kMaxSize = 400'000;
 constexpr int64_t kUnrolledRepeats = 128;  // XGrammar counts those of a longer repetition
 constexpr int kMaxDepth = 100;
@@ -19,6 +20,9 @@ constexpr int kMaxDepth = 100;
 /// Throws `invalid_argument` beyond the limits.
 void check_size(int64_t size);
 void check_depth(int64_t depth);
+
+/// Of a class such as `[a-z]`, with its brackets.
+int64_t size_of_class(std::string_view text);
 
 /// Matches exactly this text.
 std::string literal(std::string_view text);

@@ -13,10 +13,10 @@ enum class Notation {
   json,
   gemma,       // keys without quotes, and strings in Gemma's own, with nothing escaped
   xml_object,  // a `<parameter=KEY>` for each property
-  xml_value,   // within one: a string as it is, and anything else as JSON
+  xml_value,   // within one: a string as it is, or anything else as JSON, and then a line break
 };
 
-/// With its quotes. Nothing if there is none.
+/// With what encloses it. Nothing if there is none.
 std::optional<std::string> string_expression(Rules& rules, const Schema& schema, Notation notation);
 
 }  // namespace bitmill::grammar

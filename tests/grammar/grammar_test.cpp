@@ -97,7 +97,9 @@ TEST_F(Grammars, ASchemaKeepsItsValidValues) {
       {R"({"properties": {"a": {"const": 1}, "b": {"enum": ["x", 2]}, "c": false}, "required": ["b", "d"]})",
        {R"({"a": 1, "b": "x", "d": []})", R"({"b":2,"d":null})"},
        {R"({"b": 2})", R"({"a": 1, "d": 1})", R"({"b": 2, "c": 1, "d": 1})"}},
-      {R"({"type": "string", "minLength": 2, "maxLength": 3})", {R"("é\n")", R"("a\"c")"}, {R"("é")", R"("abcd")"}},
+      {R"({"type": "string", "minLength": 2, "maxLength": 3})",
+       {R"("éa")", R"("a'c")"},
+       {R"("é")", R"("abcd")", "\"a\t\""}},
       {R"({"pattern": "^a|\\d$"})", {R"("abc")", R"("x1")"}, {R"("ba")", R"("1x")"}},
       {R"({"pattern": "^[a-c]+$", "maxLength": 2})", {R"("ab")"}, {R"("")", R"("abc")"}},
       {R"({"type": "string", "format": "date"})", {R"("2024-02-29")"}, {R"("2023-02-29")", R"("2024-04-31")"}},
@@ -175,6 +177,20 @@ TEST_F(Grammars, GbnfHasEmptyAlternativesAndDots) {
           "\xEF\xBB\xBF# a list\r\nroot ::= Item (\",\" ws Item){0,2} end # or so\r\nItem ::= ws[a-c] | \"#\" .\r\n"
           "ws ::= | \" \"\r\nend ::= (\"!\" |) |\r\n"},
          {"a", "a, #é,c!"}, {"", "a,b,c,a", "d"});
+}
+
+TEST_F(Grammars, GbnfLoopsKeepTheirMeaning) {
+  expect({Kind::gbnf, "root ::= (\n  \"a\" | (\"b\" | )+ \"c\"\n)* digit+ digit*\ndigit ::= [0-4] | \"x\" [5-9]"},
+         {"1", "abbcc0x5", "aa12"}, {"", "a", "b1", "1a", "5"});
+  expect_refusal({Kind::gbnf, "root ::= (\n\"a\")*\nb ::= c"}, "line 3");
+}
+
+TEST_F(Grammars, NoTokenBreaksUtf8) {
+  const std::shared_ptr<TokenConstraint> constraint = compile({Kind::gbnf, "root ::= [^a]*"}).start();
+  EXPECT_FALSE(allows(*constraint, 0xC0) || allows(*constraint, 0xF5));
+  constraint->accept(0xED);
+  EXPECT_TRUE(allows(*constraint, 0x9F));
+  EXPECT_FALSE(allows(*constraint, 0xA0));  // a surrogate
 }
 
 TEST_F(Grammars, ReasoningIsFree) {

@@ -148,6 +148,7 @@ Schema Schema::member(const std::string& key) const {
   std::vector<const OrderedJson*> others;
   for (const OrderedJson* part : parts_) {
     if (const OrderedJson& own = field(field(*part, "properties"), key); !own.is_null()) named.push_back(&own);
+    if (part->contains("patternProperties")) continue;  // which may apply in place of the next
     if (const OrderedJson& rest = field(*part, "additionalProperties"); rest.is_object()) others.push_back(&rest);
   }
   return {root_, std::move(named.empty() ? others : named)};
