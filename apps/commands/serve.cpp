@@ -17,9 +17,12 @@ class Serve final : public Command {
     model_.declare_speculation(options);
     options.add("--host", server_.host, "The address to listen on; 0.0.0.0 lets other machines connect");
     options.add("--port", server_.port, "The port; 0 picks a free one", {0, 65535});
-    options.add("--api-key", server_.api_key, "The bearer token that clients must send (default: $BITMILL_API_KEY)");
+    options.repeated("--api-key", server_.api_keys, "A key that lets a client in (default: $BITMILL_API_KEY)");
+    options.repeated("--cors", server_.cors_origins, "The origin of a web page that may use the server, or *");
+    options.repeated("--allow-host", server_.allowed_hosts, "A public name that a proxy passes on as the Host");
     options.add("--alias", server_.alias, "The model's name in responses (default: from MODEL)");
-    options.add("--parallel", server_.parallel, "Sequences that run at once", {1, 1024});
+    options.add("--parallel", server_.parallel, "Sequences that run at once (default: from the memory)",
+                {1, server::kMaxParallel});
     options.add("--max-queue", server_.max_queue, "Sequences that may wait; further requests get a 429", {0, 65536});
     options.add("--cache-tokens", server_.cache_tokens,
                 "Tokens in the KV cache of all sequences (default: a context for each, if memory allows)", {0});
@@ -29,10 +32,12 @@ class Serve final : public Command {
   }
 
   void run() override {
-    if (std::string key = environment({"BITMILL_API_KEY"}); !server_.api_key && !key.empty()) server_.api_key = key;
-    if (server_.api_key) server_.api_key = std::string(trimmed(*server_.api_key));
-    // An unset shell variable must not open the server to everyone.
-    if (server_.api_key && server_.api_key->empty()) throw UsageError("the API key is empty");
+    const std::string from_environment = environment({"BITMILL_API_KEY"});
+    if (server_.api_keys.empty() && !from_environment.empty()) server_.api_keys = {from_environment};
+    for (std::string& key : server_.api_keys) {
+      key = std::string(trimmed(key));
+      if (key.empty()) throw UsageError("the API key is empty");  // an unset variable must not let everyone in
+    }
     if (server_.host.empty()) throw UsageError("--host is empty");
     server_.log = note;
     server::serve(model_.model, model_.complete(), server_);

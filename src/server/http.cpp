@@ -23,6 +23,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/strings.h"
 
 namespace bitmill::server {
 namespace {
@@ -37,6 +38,8 @@ using Head = http::response<http::empty_body>;
 constexpr size_t kMaxHeaderBytes = 32 << 10;
 constexpr size_t kMaxUnsentEvents = 16 << 20;  // bytes that a stream's client may fall behind
 constexpr size_t kBytesAtOnce = 64 << 10;      // of a body in pieces
+constexpr int64_t kMaxBodyBytesInAll = 256 << 20;
+constexpr int64_t kSmallBodyBytes = 64 << 10;  // are taken even then, so that large uploads shut nobody out
 constexpr auto kSweep = std::chrono::milliseconds(250);
 constexpr auto kGrace = std::chrono::seconds(5);
 constexpr auto kNever = Clock::time_point::max();
@@ -53,6 +56,16 @@ int64_t connections_allowed(int64_t wanted) {
   return std::min<rlim_t>(wanted, std::max(files.rlim_cur, kOtherFiles + 8) - kOtherFiles);
 }
 
+/// Beast would reserve the length that a request announces, which costs its sender nothing.
+struct GrowingBody : http::string_body {
+  using Reserving = http::string_body::reader;
+  struct Reader : Reserving {
+    using Reserving::Reserving;
+    static void init(const boost::optional<uint64_t>& /*length*/, error_code& error) { error = {}; }
+  };
+  using reader = Reader;
+};
+
 class Connection;
 
 /// What the connections share.
@@ -61,6 +74,7 @@ struct Hub {
   HttpHandler* handler;
   asio::io_context io{1};
   std::unordered_map<ExchangeId, std::shared_ptr<Connection>> connections;  // by their present exchange
+  BodyCharge::Total body_bytes = std::make_shared<std::atomic<int64_t>>(0);
   ExchangeId last_id = 0;
   bool draining = false;
 };
@@ -149,9 +163,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
       while (state_ == State::receiving && !received_.empty() && parse_some()) {
       }
     } catch (const ApiError& error) {
-      state_ = State::answering;
-      keep_alive_ = false;
-      hub_->handler->refuse(id_, request_.path, error);
+      refuse(error);
+    } catch (const std::bad_alloc&) {
+      refuse({503, "the host is out of memory"});
     }
     if (state_ != State::receiving || !parser_->is_done()) return;
     state_ = State::answering;
@@ -159,8 +173,17 @@ class Connection : public std::enable_shared_from_this<Connection> {
     keep_alive_ = parser_->keep_alive();
     HttpRequest whole = request_;
     whole.body = std::move(parser_->get().body());
+    request_.charge.reset();
     parser_.reset();
     hub_->handler->handle(id_, std::move(whole));
+  }
+
+  void refuse(const ApiError& error) {
+    state_ = State::answering;
+    keep_alive_ = false;
+    std::string().swap(parser_->get().body());
+    request_.charge.reset();
+    hub_->handler->refuse(id_, request_.path, error);
   }
 
   /// Returns whether the parser can go on with what is left.
@@ -168,6 +191,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (!std::exchange(begun_, true)) deadline_ = Clock::now() + hub_->options.idle_timeout;
     error_code error;
     received_.erase(0, parser_->put(asio::buffer(received_), error));
+    if (request_.charge) charge(std::ssize(parser_->get().body()));
     if (error == http::error::need_more && received_.size() <= kMaxHeaderBytes) return false;
     if (error == http::error::need_more || error == http::error::header_limit) {
       throw ApiError(431, fmt::format("the request's headers are over the limit of {} bytes", kMaxHeaderBytes));
@@ -181,8 +205,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void screen() {
     const auto& head = parser_->get();
     const std::string target = text_of(head.target());
-    request_ = {text_of(head.method_string()), target.substr(0, target.find('?')),
-                text_of(head[http::field::authorization])};
+    request_ = {text_of(head.method_string()), target.substr(0, target.find('?'))};
+    for (const auto& field : head)
+      request_.headers.emplace(lowercase(text_of(field.name_string())), text_of(field.value()));
+    request_.charge = std::make_shared<BodyCharge>(hub_->body_bytes);
     chunked_ = head.version() >= 11;
     hub_->handler->screen(request_);
     if (parser_->content_length().value_or(0) > static_cast<uint64_t>(hub_->options.max_body_bytes)) refuse_body();
@@ -190,6 +216,13 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (chunked_ && boost::beast::iequals(head[http::field::expect], "100-continue")) {
       send("HTTP/1.1 100 Continue\r\n\r\n");
     }
+  }
+
+  void charge(int64_t bytes) const {
+    if (request_.charge->set(bytes) <= kMaxBodyBytesInAll || bytes <= kSmallBodyBytes) return;
+    throw ApiError(429,
+                   fmt::format("the bodies of all requests together are over the limit of {} MiB; try again shortly",
+                               kMaxBodyBytesInAll >> 20));
   }
 
   [[noreturn]] void refuse_body() const {
@@ -201,6 +234,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     Head head(static_cast<http::status>(status), chunked_ ? 11 : 10);
     head.set(http::field::content_type, std::string(content_type));
     head.keep_alive(keep_alive_);
+    for (const auto& [name, value] : request_.response_headers) head.set(name, value);
     return head;
   }
 
@@ -266,8 +300,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   std::array<char, 16 << 10> chunk_;
   std::string received_;
-  std::optional<http::request_parser<http::string_body>> parser_;  // until the request is whole
-  HttpRequest request_;                                            // without its body
+  std::optional<http::request_parser<GrowingBody>> parser_;  // until the request is whole
+  HttpRequest request_;                                      // without its body
   bool reading_ = false;
   bool begun_ = false;
   bool screened_ = false;
@@ -377,6 +411,8 @@ std::string HttpServer::url() const {
 bool HttpServer::is_loopback() const { return impl_->address.address().is_loopback(); }
 
 int64_t HttpServer::connections() const { return std::ssize(impl_->hub.connections); }
+
+int64_t HttpServer::body_bytes() const { return *impl_->hub.body_bytes; }
 
 void HttpServer::run() { impl_->hub.io.run(); }
 

@@ -9,20 +9,13 @@
 #include <string_view>
 
 #include "server/api_error.h"
+#include "server/http_request.h"
 #include "server/pieces.h"
 
 namespace bitmill::server {
 
 /// One request and its response. Never used twice.
 using ExchangeId = uint64_t;
-
-struct HttpRequest {
-  std::string method;
-  std::string path;  // without the query
-  std::string authorization;
-  std::string body;
-  std::string client;  // as the handler's `screen` names it
-};
 
 struct HttpOptions {
   std::string host;
@@ -60,6 +53,7 @@ class HttpServer {
   [[nodiscard]] std::string url() const;
   [[nodiscard]] bool is_loopback() const;
   [[nodiscard]] int64_t connections() const;
+  [[nodiscard]] int64_t body_bytes() const;
 
   void run();
   void post(std::function<void()> task);

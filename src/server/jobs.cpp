@@ -155,10 +155,11 @@ void Jobs::deliver(const StepReport& report) {
 
 void Jobs::take_token(Job& job, size_t choice, const Drawn& drawn) {
   const ExchangeId id = job.order->id;
-  auto& [choices, stream, writer, prompt_tokens] = *job.generating;
+  auto& [choices, stream, writer, prompt_tokens, tokens_left] = *job.generating;
   Answer& answer = choices.answers[choice];
   if (answer.stop()) return;  // at a stop string, which the engine has yet to hear of
   if (!std::exchange(job.has_token, true)) parts_.metrics->first_token.add(seconds_since(job.arrival));
+  if (tokens_left && --*tokens_left < 0) refuse_held_logprobs();
   answer.push(drawn);
   if (answer.stop()) {
     if (drawn.finish == Finish::not_yet) job.order->model->cancel(ticket_of(id, choice));

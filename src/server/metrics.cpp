@@ -46,6 +46,7 @@ std::string Metrics::text() const {
     lines += fmt::format("bitmill_responses_total{{route=\"{}\",status=\"{}\"}} {}\n", key.first, key.second, count);
   }
   lines += single("connections", connections, "Open connections.");
+  lines += single("body_bytes", body_bytes, "Of the requests that are arriving or wait to be read.");
   lines += single("sequences_held", held, "Sequences that count towards --parallel plus --max-queue.");
   lines += single("sequences_running", engine.running, "Sequences in the batch.");
   lines += single("sequences_waiting", engine.waiting, "Sequences that wait for a slot or for pages.");

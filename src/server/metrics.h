@@ -28,6 +28,7 @@ class Histogram {
 struct Metrics {
   std::map<std::pair<std::string_view, int>, int64_t> responses;  // by route, which is a literal, and status
   int64_t connections = 0;
+  int64_t body_bytes = 0;
   int64_t held = 0;
   EngineStats engine;  // of all models together
   Histogram first_token;

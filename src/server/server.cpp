@@ -53,7 +53,8 @@ void serve(std::string_view model, const ModelOptions& model_options, const Serv
   HttpServer& http = service.http();
   const Workers workers(preparation);
   options.log("listening on " + http.url());
-  if (!http.is_loopback() && !options.api_key) options.log("note: there is no API key, and other machines can connect");
+  if (!http.is_loopback() && options.api_keys.empty())
+    options.log("note: there is no API key, and other machines can connect");
 
   std::future<void> http_thread = std::async(std::launch::async, [&] {
     const std::shared_ptr<void> stop_at_exit(nullptr, [&](void*) { registry.stop(); });

@@ -6,27 +6,12 @@
 #include <charconv>
 #include <cstdlib>
 
-#include "base/digest.h"
 #include "base/printable.h"
-#include "base/strings.h"
 
 namespace bitmill::server {
 namespace {
 
-constexpr int64_t kSpareConnections = 4096;  // beside one for each place in the queue
-
-std::string digest_of(std::string_view key) {
-  Digest digest(Digest::Kind::sha256);
-  digest.update(key);
-  return digest.hex();
-}
-
-/// Digests have one length, and all of it is compared, so the time tells nothing of the key.
-bool same_digest(std::string_view a, std::string_view b) {
-  volatile int difference = 0;
-  for (size_t i = 0; i < a.size(); ++i) difference = difference | (a[i] ^ b[i]);
-  return difference == 0;
-}
+constexpr int64_t kSpareConnections = kMaxParallel + 4096;  // beside one for each place in the queue
 
 std::string percent_decoded(std::string_view text) {
   std::string decoded;
@@ -46,20 +31,14 @@ std::string percent_decoded(std::string_view text) {
 Service::Service(const ServerOptions& options, TaskQueue& workers, Registry& registry)
     : options_(&options),
       registry_(&registry),
-      key_digest_(options.api_key ? digest_of(*options.api_key) : ""),
-      http_({options.host, options.port, options.max_body_mib << 20,
-             options.parallel + options.max_queue + kSpareConnections, std::chrono::seconds(options.idle_seconds)},
+      access_(options),
+      http_({options.host, options.port, options.max_body_mib << 20, options.max_queue + kSpareConnections,
+             std::chrono::seconds(options.idle_seconds)},
             *this),
       jobs_({&options, &http_, &workers, &registry, &metrics_}) {}
 
 void Service::screen(HttpRequest& request) {
-  if (key_digest_.empty() || request.path == "/health") return;
-  constexpr std::string_view kScheme = "bearer ";
-  const std::string_view header = request.authorization;
-  if (lowercase(header.substr(0, kScheme.size())) != kScheme ||
-      !same_digest(key_digest_, digest_of(trimmed(header.substr(kScheme.size()))))) {
-    throw ApiError(401, "the API key is wrong or missing; send `Authorization: Bearer KEY`", "", "invalid_api_key");
-  }
+  access_.screen(request, /*needs_key=*/request.path != "/health", http_.is_loopback());
 }
 
 void Service::open(int64_t slots) {
@@ -71,11 +50,13 @@ void Service::handle(ExchangeId id, HttpRequest request) {
   const Route& route = find_route(request.path);
   try {
     if (&route == &kNoRoute) throw ApiError(404, fmt::format("there is no route {}", printable(request.path)));
+    if (request.method == "OPTIONS") return http_.respond(id, 200, "text/plain", {});
     if (route.read != nullptr ? request.method != "POST" : request.method != "GET" && request.method != "HEAD") {
       throw ApiError(405, fmt::format("{} takes {}", route.path, route.read != nullptr ? "POST" : "GET"));
     }
     if (route.path == "/metrics") {
       metrics_.connections = http_.connections();
+      metrics_.body_bytes = http_.body_bytes();
       metrics_.held = jobs_.held();
       http_.respond(id, 200, "text/plain; version=0.0.4; charset=utf-8", metrics_.text());
     } else {

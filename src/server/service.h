@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "server/access.h"
 #include "server/jobs.h"
 
 namespace bitmill::server {
@@ -29,7 +30,7 @@ class Service final : public HttpHandler {
  private:
   const ServerOptions* options_;
   Registry* registry_;
-  std::string key_digest_;
+  Access access_;
   Metrics metrics_;
   HttpServer http_;
   Jobs jobs_;

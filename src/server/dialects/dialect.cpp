@@ -4,6 +4,9 @@
 
 #include <algorithm>
 
+#include "base/digest.h"
+#include "server/dialects/json_text.h"
+
 namespace bitmill::server {
 
 size_t find_model(const std::vector<ModelCard>& models, std::string_view name) {
@@ -15,7 +18,12 @@ size_t find_model(const std::vector<ModelCard>& models, std::string_view name) {
   throw ApiError(404, fmt::format("there is no such model; this server has {}", names), "model", "model_not_found");
 }
 
-Query query_for(const Target& target) { return {.fallback = {.temperature = 1}, .cache_scope = target.client}; }
+Query query_for(RequestBody& body, const Target& target) {
+  Digest scope(Digest::Kind::sha256);  // of one size, whatever the client sends
+  scope.update(target.client);
+  for (const char* name : {"cache_salt", "prompt_cache_key"}) scope.update(json_string(body[name].text_or_empty()));
+  return {.fallback = {.temperature = 1}, .cache_scope = scope.hex()};
+}
 
 std::vector<std::string> read_stops(const JsonField& field) {
   std::vector<std::string> stops;
@@ -83,6 +91,13 @@ Embedding read_embedding_inputs(const JsonField& field, const Target& target) {
     work.tokens += count;
   }
   return work;
+}
+
+void refuse_held_logprobs() {
+  throw ApiError(
+      400,
+      fmt::format("a response holds the logprobs of at most {} tokens; stream it, or ask for fewer", kMaxHeldLogprobs),
+      "logprobs");
 }
 
 std::string event(std::string_view data) { return fmt::format("data: {}\n\n", data); }

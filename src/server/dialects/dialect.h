@@ -36,6 +36,7 @@ struct Generating {
   bool stream = false;
   std::unique_ptr<Writer> writer;
   int64_t prompt_tokens = 0;
+  std::optional<int64_t> tokens_left;  // that it may hold for its whole response
 };
 
 using Vectors = std::vector<std::vector<float>>;
@@ -65,8 +66,8 @@ using ErrorWriter = std::string(const ApiError& error);
 
 /// Its index, or a 404.
 size_t find_model(const std::vector<ModelCard>& models, std::string_view name);
-/// With no settings of its own, and the defaults that a server's clients expect.
-Query query_for(const Target& target);
+/// With the defaults that a server's clients expect, in the part of the cache that belongs to this one.
+Query query_for(RequestBody& body, const Target& target);
 /// A string, or a list of them.
 std::vector<std::string> read_stops(const JsonField& field);
 /// `temperature`, `top_k`, `top_p`, `min_p`, `seed` and the penalties.
@@ -77,6 +78,10 @@ std::optional<int64_t> read_max_tokens(const JsonField& field);
 void add_choices(Generating& work, const Query& query, const JsonField& source, const Target& target);
 /// One text, or a list of them.
 Embedding read_embedding_inputs(const JsonField& field, const Target& target);
+
+/// Logprobs wait in memory until a whole response is written, so their number has a limit.
+constexpr int64_t kMaxHeldLogprobs = 1 << 20;
+[[noreturn]] void refuse_held_logprobs();
 
 /// One server-sent event.
 std::string event(std::string_view data);

@@ -29,7 +29,7 @@ std::vector<TokenBias> read_biases(const JsonField& field, int32_t vocab) {
 
 /// What the two routes share.
 Query read_query(RequestBody& body, const Target& target) {
-  Query query = query_for(target);
+  Query query = query_for(body, target);
   read_sampling(body, query.options);
   for (const char* name : {"max_tokens", "max_completion_tokens"}) {
     if (const auto most = read_max_tokens(body[name])) query.options.max_tokens = most;
@@ -42,7 +42,7 @@ Query read_query(RequestBody& body, const Target& target) {
     query.stop_tokens = ids.token_ids(target.session.vocab());
   }
 
-  body.ignore({"model", "user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"});
+  body.ignore({"model", "user", "metadata", "service_tier", "safety_identifier"});
   body["response_format"].allow_only({R"({"type":"text"})"}, "the model's output is not constrained");
   body["modalities"].allow_only({R"(["text"])"}, "the model writes only text");
   body["store"].allow_only({"false"}, "nothing is stored");
@@ -66,6 +66,11 @@ Generating read_shape(RequestBody& body, const Query& query, int64_t prompts, co
   if (const int64_t count = prompts * query.choices; count > target.most_sequences) {
     body[prompts > 1 ? "prompt" : "n"].refuse(
         fmt::format("asks for {} choices, but one request may have {}", count, target.most_sequences));
+  }
+  if (shape.logprobs && !work.stream) {
+    const int64_t asked = query.options.max_tokens.value_or(query.options.ignore_end_tokens ? INT64_MAX : 1);
+    if (prompts * query.choices * std::min(asked, target.session.context()) > kMaxHeldLogprobs) refuse_held_logprobs();
+    work.tokens_left = kMaxHeldLogprobs;
   }
   return work;
 }
