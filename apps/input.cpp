@@ -21,10 +21,10 @@ std::string read_text(const std::string& path) {
   return text;
 }
 
-std::string read_template(const std::optional<std::string>& path) {
+std::string read_source(const std::optional<std::string>& path) {
   if (!path) return {};
   std::string source = read_text(*path);
-  if (trimmed(source).empty()) fail(ErrorKind::invalid_argument, "the template {} is empty", *path);
+  if (trimmed(source).empty()) fail(ErrorKind::invalid_argument, "{} is empty", *path);
   return source;
 }
 

@@ -9,8 +9,8 @@
 namespace bitmill::cli {
 
 std::string read_text(const std::string& path);
-/// The source for `--template`, or nothing if that was not given.
-std::string read_template(const std::optional<std::string>& path);
+/// A template, a schema or a grammar, which must not be empty; nothing if none was named.
+std::string read_source(const std::optional<std::string>& path);
 /// The items of a JSON list of tools.
 std::vector<std::string> read_tool_list(const std::string& path);
 /// All of standard input, with `unix_lines`; nothing if it is a terminal, or closed.

@@ -11,6 +11,10 @@ namespace bitmill::cli {
 
 void ModelArguments::declare(Options& parser) {
   add_model_argument(parser, model);
+  declare_loading(parser);
+}
+
+void ModelArguments::declare_loading(Options& parser) {
   device.declare(parser);
   parser.add("-c,--context", options.context, "Tokens in one sequence (default: the model's, if memory allows)", {0});
   parser.choice("--kv-type", options.kv_type, "How the KV cache is stored", {"f16", "int8"});
@@ -43,7 +47,7 @@ ModelOptions ModelArguments::complete() const {
   result.threads = device.threads;
   result.speculate = speculate.value_or(0);
   if (speculate == 0) result.draft.clear();
-  result.chat_template = read_template(template_file);
+  result.chat_template = read_source(template_file);
   result.on_note = [](std::string_view text) { note("note: " + std::string(text)); };
   result.on_progress = [bar = std::shared_ptr<ProgressBar>()](std::string_view task, int64_t done,
                                                               int64_t total) mutable {

@@ -18,6 +18,8 @@ struct ModelArguments {
   std::optional<std::string> template_file;
 
   void declare(Options& parser);
+  /// All but MODEL.
+  void declare_loading(Options& parser);
   void declare_template(Options& parser);
   /// `--speculate` and `--draft`.
   void declare_speculation(Options& parser, bool by_default = true);

@@ -35,6 +35,8 @@ test  clang-19              stand_in program clang++-19
 metal libclang-rt-19-dev    stand_in compgen -G /usr/lib/llvm-19/lib/clang/19/lib/*/libclang_rt.asan*.so
 peers openssl               program openssl
 peers curl                  program curl
+peers chromium-headless-shell program chromium-headless-shell
+peers fonts-dejavu-core     test -d /usr/share/fonts
 packages git                program git
 fuzz  clang-19              program clang++-19
 fuzz  libclang-rt-19-dev    compgen -G /usr/lib/llvm-19/lib/clang/19/lib/*/libclang_rt.fuzzer*.a

@@ -1,4 +1,4 @@
-// `bitmill serve`: the OpenAI API over HTTP.
+// `bitmill serve`: models over HTTP.
 #include "apps/command.h"
 #include "apps/model_options.h"
 #include "apps/output.h"
@@ -12,7 +12,8 @@ namespace {
 class Serve final : public Command {
  public:
   void declare(Options& options) override {
-    model_.declare(options);
+    options.repeated("MODEL", models_, "A GGUF file, a folder of safetensors, or a hub name").required = true;
+    model_.declare_loading(options);
     model_.declare_template(options);
     model_.declare_speculation(options);
     options.add("--host", server_.host, "The address to listen on; 0.0.0.0 lets other machines connect");
@@ -26,6 +27,7 @@ class Serve final : public Command {
     options.add("--max-queue", server_.max_queue, "Sequences that may wait; further requests get a 429", {0, 65536});
     options.add("--cache-tokens", server_.cache_tokens,
                 "Tokens in the KV cache of all sequences (default: a context for each, if memory allows)", {0});
+    options.add("--max-loaded", server_.max_loaded, "Models in memory at once (default: as many as fit)", {1});
     options.add("--max-body", server_.max_body_mib, "The largest request, in MiB", {1, 128});
     options.add("--idle-timeout", server_.idle_seconds, "Seconds that a client may keep us waiting", {1, 86400});
     options.flag("--log-requests", server_.log_requests, "Write a line for each request: counts and times, no text");
@@ -39,11 +41,15 @@ class Serve final : public Command {
       if (key.empty()) throw UsageError("the API key is empty");  // an unset variable must not let everyone in
     }
     if (server_.host.empty()) throw UsageError("--host is empty");
+    if (models_.size() > 1 && (!server_.alias.empty() || model_.template_file || !model_.options.draft.empty())) {
+      throw UsageError("--alias, --template and --draft are for one model");
+    }
     server_.log = note;
-    server::serve(model_.model, model_.complete(), server_);
+    server::serve(models_, model_.complete(), server_);
   }
 
  private:
+  std::vector<std::string> models_;
   ModelArguments model_;
   server::ServerOptions server_;
 };

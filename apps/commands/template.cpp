@@ -22,7 +22,7 @@ class Template final : public Command {
   void run() override {
     const Conversation conversation = conversation_from_json(read_text(request_));
     const Checkpoint checkpoint = open_checkpoint(model_, /*weights=*/false);
-    const ModelText text(checkpoint, read_template(source_));
+    const ModelText text(checkpoint, read_source(source_));
     print(ids_ ? fmt::format("[{}]\n", fmt::join(text.prompt(conversation).tokens, ", "))
                : text.chat().render(conversation).text.str());
   }

@@ -270,6 +270,7 @@ typedef struct bitmill_generate_options {
   int64_t min_tokens;
   const char* const* stop;            /* ends with NULL */
   bitmill_text_callback on_reasoning; /* for `bitmill_chat` */
+  const char *json_schema, *regex, *grammar;
 } bitmill_generate_options;
 #define BITMILL_NAN __builtin_nan("")
 #define BITMILL_GENERATE_OPTIONS_INIT \
@@ -287,6 +288,9 @@ typedef struct bitmill_generate_options {
    BITMILL_NAN,                       \
    BITMILL_NAN,                       \
    -1,                                \
+   NULL,                              \
+   NULL,                              \
+   NULL,                              \
    NULL,                              \
    NULL}
 

@@ -44,6 +44,10 @@ struct GenerateOptions {
   std::optional<float> presence_penalty{};
   std::optional<int64_t> min_tokens{};  // no end token comes before this many
   std::vector<std::string> stop{};      // the answer ends before the first of these; reasoning and calls do not
+  /// At most one of these three, which the answer is held to. Reasoning stays free.
+  std::string json_schema{};
+  std::string regex{};
+  std::string grammar{};  // GBNF
 };
 
 enum class StopReason { end_token, max_tokens, context_full, cancelled, stop_string, tool_calls };

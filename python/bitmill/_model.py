@@ -43,6 +43,9 @@ class Generating(TypedDict, total=False):
     presence_penalty: float | None
     stop: str | Sequence[str] | None
     ignore_end_tokens: bool
+    json_schema: Mapping[str, Any] | str | None
+    regex: str | None
+    grammar: str | None
 
 
 class Chatting(Prompting, Generating, total=False):
@@ -173,7 +176,9 @@ def options_of(settings: Mapping[str, object], known: type = Chatting) -> _nativ
     for name, value in settings.items():
         if name not in known.__annotations__:
             raise TypeError(f"unexpected keyword argument {name!r}")
-        if name in Generating.__annotations__ and value is not None:
+        if name == "json_schema" and isinstance(value, Mapping):
+            options.json_schema = json.dumps(dict(value))
+        elif name in Generating.__annotations__ and value is not None:
             setattr(options, name, [value] if name == "stop" and isinstance(value, str) else value)
     return options
 

@@ -115,6 +115,9 @@ class GenerateOptions:
     presence_penalty: float | None
     ignore_end_tokens: bool
     stop: Sequence[str]
+    json_schema: str
+    regex: str
+    grammar: str
 
 class Model:
     def __init__(

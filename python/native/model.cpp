@@ -104,7 +104,10 @@ void bind_model(nb::module_& m) {
       .def_rw("frequency_penalty", &O::frequency_penalty, nb::for_setter(optional))
       .def_rw("presence_penalty", &O::presence_penalty, nb::for_setter(optional))
       .def_rw("ignore_end_tokens", &O::ignore_end_tokens)
-      .def_rw("stop", &O::stop);
+      .def_rw("stop", &O::stop)
+      .def_rw("json_schema", &O::json_schema)
+      .def_rw("regex", &O::regex)
+      .def_rw("grammar", &O::grammar);
 
   nb::class_<Model>(m, "Model")
       .def("__init__", open_model)

@@ -74,6 +74,9 @@ void Jobs::read(const OrderPtr& order) {
   RequestBody body(order->request.body);
   const std::vector<ModelCard> models = parts_.registry->cards();
   const size_t model = choose_model(body["model"], models);
+  if (order->route->list != nullptr) {
+    return then(order, [this, json = order->route->list(models, models[model].name)](Job& job) { respond(job, json); });
+  }
   if (!order->model) order->model = parts_.registry->try_lease(model);
   if (!order->model) {  // the body is parsed again afterwards: as text it takes far less memory
     return parts_.registry->lease(model, [this, order](Registry::Lease lease, const std::string& error) {
@@ -83,7 +86,7 @@ void Jobs::read(const OrderPtr& order) {
   }
   const Session& session = order->model->session();
   const int64_t most = std::min(session.slots() + parts_.options->max_queue, kMaxInputs);
-  order->work = order->route->read(body, {session, models[model].name, order->request.client, most});
+  order->work = order->route->read(body, {session, models[model].name, order->request.client, most, responses_});
   order->request = {};
   if (std::holds_alternative<Embedding>(order->work)) return order->model->post(stage(order, &Jobs::embed_some));
   then(order, [this](Job& job) {

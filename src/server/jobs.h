@@ -62,7 +62,7 @@ class Jobs {
     Generating* generating = nullptr;  // once the engine has it
   };
 
-  // For any thread. They use nothing but `parts_` and `mismatch_logged_`.
+  // For any thread. They use nothing but `parts_` and the next two members.
   [[nodiscard]] TaskQueue::Task stage(const OrderPtr& order, void (Jobs::*work)(const OrderPtr&));
   void then(const OrderPtr& order, std::function<void(Job&)> next);
   void fail_later(const OrderPtr& order, const ApiError& error);
@@ -80,6 +80,7 @@ class Jobs {
 
   const Parts parts_;
   std::atomic<bool> mismatch_logged_ = false;
+  ResponseStore responses_;
   std::unordered_map<ExchangeId, Job> jobs_;
   int64_t held_ = 0;
   int64_t slots_ = 1;

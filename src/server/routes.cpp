@@ -2,7 +2,11 @@
 
 #include <array>
 
+#include "server/dialects/anthropic.h"
+#include "server/dialects/ollama.h"
 #include "server/dialects/openai.h"
+#include "server/dialects/responses.h"
+#include "server/dialects/tokens.h"
 
 namespace bitmill::server {
 namespace {
@@ -13,6 +17,19 @@ constexpr std::array kRoutes{
     Route{"/v1/embeddings", openai::error_json, openai::read_embeddings},
     Route{"/v1/models", openai::error_json, nullptr, openai::list_models},
     Route{"/v1/models/*", openai::error_json, nullptr, openai::show_model},
+    Route{"/v1/responses", openai::error_json, responses::read_response},
+    Route{"/v1/messages", anthropic::error_json, anthropic::read_message},
+    Route{"/v1/messages/count_tokens", anthropic::error_json, anthropic::count_tokens},
+    Route{"/api/chat", ollama::error_json, ollama::read_chat},
+    Route{"/api/generate", ollama::error_json, ollama::read_generate},
+    Route{"/api/embed", ollama::error_json, ollama::read_embed},
+    Route{"/api/embeddings", ollama::error_json, ollama::read_one_embedding},
+    Route{"/api/tags", ollama::error_json, nullptr, ollama::list_models},
+    Route{"/api/ps", ollama::error_json, nullptr, ollama::list_loaded},
+    Route{"/api/show", ollama::error_json, nullptr, ollama::show_model, /*takes_post=*/true},
+    Route{"/api/version", ollama::error_json, nullptr, ollama::version},
+    Route{"/tokenize", openai::error_json, tokenize},
+    Route{"/detokenize", openai::error_json, detokenize},
     Route{"/health", openai::error_json},
     Route{"/metrics", openai::error_json},
 };

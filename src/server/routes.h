@@ -10,8 +10,9 @@ namespace bitmill::server {
 struct Route {
   std::string_view path;  // one that ends in `*` takes a name there
   ErrorWriter* write_error;
-  Reader* read = nullptr;  // with it the route takes POST, and otherwise GET
+  Reader* read = nullptr;
   Lister* list = nullptr;  // with neither, the service answers by itself
+  bool takes_post = read != nullptr;
 };
 
 /// An unknown path gives `kNoRoute`.

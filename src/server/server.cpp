@@ -1,10 +1,12 @@
 // Starts the threads. The calling one loads the models.
 #include "server/server.h"
 
+#include <algorithm>
 #include <filesystem>
 #include <future>
 #include <vector>
 
+#include "base/error.h"
 #include "server/service.h"
 
 namespace bitmill::server {
@@ -18,6 +20,18 @@ std::string name_of(std::string_view model) {
   if (!std::filesystem::exists(model, error)) return std::string(model);
   const std::filesystem::path path = std::filesystem::absolute(model).lexically_normal();
   return (path.has_filename() ? path : path.parent_path()).filename().string();
+}
+
+std::vector<ModelCard> cards_of(const std::vector<std::string>& models, const std::string& alias) {
+  std::vector<ModelCard> cards;
+  for (const std::string& model : models) {
+    const std::string name = alias.empty() ? name_of(model) : alias;
+    if (std::ranges::count(cards, name, &ModelCard::name) > 0) {
+      fail(ErrorKind::invalid_argument, "two models have the name {}; rename one, or link to it under another", name);
+    }
+    cards.push_back({name, model});
+  }
+  return cards;
 }
 
 /// Threads that run a queue's tasks for as long as this lives.
@@ -39,14 +53,15 @@ class Workers {
 
 }  // namespace
 
-void serve(std::string_view model, const ModelOptions& model_options, const ServerOptions& options) {
-  const std::vector<ModelCard> cards{{options.alias.empty() ? name_of(model) : options.alias, std::string(model)}};
+void serve(const std::vector<std::string>& models, const ModelOptions& model_options, const ServerOptions& options) {
+  const std::vector<ModelCard> cards = cards_of(models, options.alias);
   Service* reader = nullptr;
   const auto report = [&](StepReport step) {
     reader->http().post([reader, report = std::move(step)] { reader->deliver(report); });
   };
   // First, since all the rest may hold leases.
-  Registry registry(cards, {model_options, {options.parallel, options.cache_tokens}, 0, report, options.log});
+  Registry registry(cards,
+                    {model_options, {options.parallel, options.cache_tokens}, options.max_loaded, report, options.log});
   TaskQueue preparation;
   Service service(options, preparation, registry);
   reader = &service;
@@ -61,6 +76,7 @@ void serve(std::string_view model, const ModelOptions& model_options, const Serv
     http.run();
   });
   try {
+    for (size_t i = 1; i < cards.size(); ++i) registry.check(i);
     http.post([&, first = registry.load(0)] {
       service.open(first->session().slots());
       options.log("ready: " + cards[0].name + " " + first->session().summary());

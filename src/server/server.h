@@ -1,4 +1,4 @@
-// Serves one model through the OpenAI API.
+// Serves models through the APIs of OpenAI, Anthropic and Ollama.
 #pragma once
 
 #include <cstdint>
@@ -23,14 +23,15 @@ struct ServerOptions {
   int64_t parallel = 0;                    // sequences that run at once; 0: from the memory
   int64_t max_queue = 256;                 // and that may wait beside them
   int64_t cache_tokens = 0;                // as in `EngineOptions`
+  int64_t max_loaded = 0;                  // models; 0: as many as fit
   int64_t max_body_mib = 16;
   int64_t idle_seconds = 75;  // longer than load balancers keep an idle connection, so that they close it first
   bool log_requests = false;
   std::function<void(std::string_view line)> log;  // called by several threads
 };
 
-/// Returns after SIGTERM or SIGINT, once the requests under way have their answers. Throws if the model cannot be
-/// loaded or the device fails.
-void serve(std::string_view model, const ModelOptions& model_options, const ServerOptions& options);
+/// Returns after SIGTERM or SIGINT, once the requests under way have their answers. Throws if a model is bad,
+/// the first cannot be loaded, or the device fails.
+void serve(const std::vector<std::string>& models, const ModelOptions& model_options, const ServerOptions& options);
 
 }  // namespace bitmill::server

@@ -7,6 +7,7 @@
 #include <cstdlib>
 
 #include "base/printable.h"
+#include "server/page.h"
 
 namespace bitmill::server {
 namespace {
@@ -38,7 +39,9 @@ Service::Service(const ServerOptions& options, TaskQueue& workers, Registry& reg
       jobs_({&options, &http_, &workers, &registry, &metrics_}) {}
 
 void Service::screen(HttpRequest& request) {
-  access_.screen(request, /*needs_key=*/request.path != "/health", http_.is_loopback());
+  const bool is_page = find_page_file(request.path) != nullptr;  // which asks for the key by itself
+  access_.screen(request, /*needs_key=*/!is_page && request.path != "/health", http_.is_loopback());
+  if (is_page) request.response_headers.emplace_back("Content-Security-Policy", kPagePolicy);
 }
 
 void Service::open(int64_t slots) {
@@ -47,12 +50,14 @@ void Service::open(int64_t slots) {
 }
 
 void Service::handle(ExchangeId id, HttpRequest request) {
+  if (const PageFile* file = find_page_file(request.path))
+    return http_.respond(id, 200, file->type, std::string(file->text));
   const Route& route = find_route(request.path);
   try {
     if (&route == &kNoRoute) throw ApiError(404, fmt::format("there is no route {}", printable(request.path)));
     if (request.method == "OPTIONS") return http_.respond(id, 200, "text/plain", {});
-    if (route.read != nullptr ? request.method != "POST" : request.method != "GET" && request.method != "HEAD") {
-      throw ApiError(405, fmt::format("{} takes {}", route.path, route.read != nullptr ? "POST" : "GET"));
+    if (route.takes_post ? request.method != "POST" : request.method != "GET" && request.method != "HEAD") {
+      throw ApiError(405, fmt::format("{} takes {}", route.path, route.takes_post ? "POST" : "GET"));
     }
     if (route.path == "/metrics") {
       metrics_.connections = http_.connections();
@@ -62,7 +67,7 @@ void Service::handle(ExchangeId id, HttpRequest request) {
     } else {
       if (failure_) throw ApiError(*failure_);
       if (!open_) throw ApiError(503, "the model is loading");
-      if (route.read != nullptr) return jobs_.start(id, route, std::move(request));
+      if (route.takes_post) return jobs_.start(id, route, std::move(request));
       const std::string name = percent_decoded(request.path.substr(route.path.size() - 1));
       http_.respond(id, 200, kJsonType,
                     route.list != nullptr ? route.list(registry_->cards(), name) : R"({"status":"ok"})");

@@ -16,11 +16,22 @@ std::string random_id() {
 Answer::Answer(std::shared_ptr<const AnswerSetup> setup)
     : setup_(std::move(setup)),
       decoder_(setup_->tokenizer, setup_->decoding),
+      echo_decoder_(setup_->tokenizer, {.starts_text = true}),
       parser_(setup_->format),
-      usage_{.prompt_tokens = setup_->prompt_tokens} {}
+      usage_{.prompt_tokens = setup_->prompt_tokens} {
+  if (!setup_->echo) return;
+  reply_.content = setup_->echo->text;
+  characters_ = unicode::count_characters(reply_.content);
+  if (setup_->logprobs) echo_token({setup_->echo->first_token});
+}
 
 void Answer::push(const Drawn& drawn) {
   drawn.throw_if_failed();
+  if (drawn.of_prompt) return echo_token({drawn.token, drawn.logprob, drawn.top});
+  if (setup_->echo && setup_->echo->alone) {
+    stop_ = StopReason::max_tokens;
+    return;
+  }
   count_token(drawn);
   const bool ends = drawn.finish == Finish::end_token;
   const bool last = drawn.finish != Finish::not_yet;
@@ -52,6 +63,12 @@ void Answer::push(const Drawn& drawn) {
   for (; !held_.empty() && (all || held_.front().first < parser_.settled()); held_.pop_front()) {
     scored_.push_back(std::move(held_.front().second));
   }
+}
+
+void Answer::echo_token(ScoredToken scored) {
+  scored.offset = echoed_;
+  echoed_ += unicode::count_characters(echo_decoder_.push(scored.token));
+  scored_.push_back(std::move(scored));
 }
 
 void Answer::count_token(const Drawn& drawn) {

@@ -34,6 +34,12 @@ struct Usage {
   double decode_seconds = 0;     // from then on
 };
 
+struct Echo {
+  std::string text;  // of the prompt
+  int32_t first_token = 0;
+  bool alone = false;  // no token follows it
+};
+
 /// What the choices of one query share.
 struct AnswerSetup {
   Tokenizer tokenizer;
@@ -41,6 +47,7 @@ struct AnswerSetup {
   DecodeOptions decoding;
   int64_t prompt_tokens = 0;
   bool logprobs = false;
+  std::optional<Echo> echo;
 };
 
 /// A stream takes what is new after each token and a whole response takes it at the end, so the two agree.
@@ -60,10 +67,13 @@ class Answer {
 
  private:
   std::string decode(int32_t token);
+  void echo_token(ScoredToken scored);
   void count_token(const Drawn& drawn);
 
   std::shared_ptr<const AnswerSetup> setup_;
   StreamDecoder decoder_;
+  StreamDecoder echo_decoder_;
+  size_t echoed_ = 0;  // characters
   ReplyParser parser_;
   Reply reply_;
   std::vector<ScoredToken> scored_;

@@ -14,7 +14,9 @@ Tool tool_of(const std::string& json) {
   const OrderedJson tool = parse_exact_json(json, "a tool");
   const OrderedJson& function = tool.contains("function") ? tool["function"] : tool;
   const std::string& name = JsonField(&function, "tools[].function")["name"].text();
-  return make_tool(name, function.value("parameters", OrderedJson()));
+  Tool read = make_tool(name, function.value("parameters", OrderedJson()));
+  read.strict = JsonField(&function, "tools[].function")["strict"].boolean(false);
+  return read;
 }
 
 template <class Read>
@@ -37,10 +39,11 @@ ModelText::ModelText(const Checkpoint& checkpoint, const std::string& template_s
     return template_source.empty() ? ChatTemplate(files) : ChatTemplate(files, template_source);
   });
   generation_ = read_later(checkpoint, [](auto& files) { return read_generation_config(files); });
+  grammars_ = std::async(std::launch::deferred, [tokenizer = tokenizer_] { return GrammarCompiler(tokenizer.get()); });
 }
 
 void ModelText::require_sound() const {
-  tokenizer_.get();
+  grammars_.get();
   generation_.get();
   if (has_chat()) chat().require_useful();
 }
@@ -60,7 +63,9 @@ Prompt ModelText::prompt(const Conversation& conversation) const {
   Prompt prompt{tokenizer().encode_prompt(rendered.text), {}};
   ReplyFormat& format = prompt.format;
   format.reasoning_end = reasoning_end_after(rendered.text);
-  format.calls = call_form_of(chat().source(!conversation.tools.empty()));
+  format.calls =
+      rendered.taught_tools ? CallForm::tagged_json : call_form_of(chat().source(!conversation.tools.empty()));
+  prompt.taught_tools = rendered.taught_tools;
   format.single_call = !conversation.parallel_calls;
   format.continues = rendered.continues;
   for (const std::string& tool : conversation.tools) format.tools.push_back(tool_of(tool));

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "grammar/compiler.h"
 #include "io/checkpoint.h"
 #include "io/generation_config.h"
 #include "text/chat.h"
@@ -20,6 +21,7 @@ struct Prompt {
   std::vector<int32_t> tokens;
   ReplyFormat format{.raw = true};       // of what the model will write after it
   std::optional<int64_t> stable_tokens;  // as in `Request`
+  bool taught_tools = false;             // as in `ChatPrompt`
 };
 
 /// For any thread. A part that is missing or bad is an error only for the calls that need it.
@@ -30,6 +32,7 @@ class ModelText {
 
   [[nodiscard]] const Tokenizer& tokenizer() const { return tokenizer_.get(); }
   [[nodiscard]] const GenerationConfig& generation() const { return generation_.get(); }
+  [[nodiscard]] const GrammarCompiler& grammars() const { return grammars_.get(); }
   [[nodiscard]] bool has_chat() const { return has_chat_.get(); }
   [[nodiscard]] const ChatTemplate& chat() const { return chat_.get(); }
   /// Reads every part now, and throws for one that is bad.
@@ -47,6 +50,7 @@ class ModelText {
   std::shared_future<bool> has_chat_;
   std::shared_future<ChatTemplate> chat_;
   std::shared_future<GenerationConfig> generation_;
+  std::shared_future<GrammarCompiler> grammars_;
 };
 
 }  // namespace bitmill

@@ -68,11 +68,16 @@ Request make_request(const Query& query, const ModelText& text, int32_t vocab, i
   request.rules.min_tokens = asked.min_tokens.value_or(request.rules.min_tokens);
   request.logit_bias = query.logit_bias;
   request.logprobs = query.logprobs;
+  request.prompt_logprobs = query.echo && query.logprobs;
+  if (query.echo && request.max_tokens == 0) request.max_tokens = 1;
   request.cache_scope = query.cache_scope;
 
   request.end_tokens = query.stop_tokens;
   if (!asked.ignore_end_tokens)
     std::ranges::copy(text.tokenizer().end_tokens(), std::back_inserter(request.end_tokens));
+  if (std::holds_alternative<Gap>(query.input)) {
+    std::ranges::copy(fill_in_end_tokens(text), std::back_inserter(request.end_tokens));
+  }
   // A control token has no text, but clients still name it as a stop string.
   for (const std::string& stop : choose_stops(query, text)) {
     const std::optional<int32_t> token = text.token_of(stop);

@@ -9,6 +9,7 @@
 
 #include "bitmill/model.h"
 #include "engine/request.h"
+#include "session/fill_in.h"
 #include "session/model_text.h"
 
 namespace bitmill {
@@ -17,8 +18,8 @@ constexpr size_t kMaxStops = 64;
 constexpr size_t kMaxStopBytes = 1024;
 
 struct Query {
-  /// A text or tokens are continued as they are, and only stop strings are looked for in the answer.
-  std::variant<std::vector<int32_t>, std::string, Conversation> input;
+  /// Unless it is a conversation, only stop strings are looked for in the answer.
+  std::variant<std::vector<int32_t>, std::string, Gap, Conversation> input;
   GenerateOptions options;
   /// For when neither the caller nor the checkpoint says how to sample.
   Sampling fallback{.temperature = 0.7F, .min_p = 0.05F};
@@ -26,6 +27,9 @@ struct Query {
   std::vector<int32_t> stop_tokens;
   std::vector<TokenBias> logit_bias;
   std::optional<int64_t> logprobs;  // as in `Request`
+  bool echo = false;                // the answer starts with the prompt, and may then have no tokens of its own
+  bool show_control = false;        // control tokens have their text
+  int64_t keep_last = INT64_MAX;    // tokens of the prompt
   std::string cache_scope;
 };
 

@@ -86,14 +86,23 @@ std::unique_ptr<Session> Registry::open(const ModelCard& card) {
   }
 }
 
+void Registry::check(size_t model) {
+  ModelCard& card = entries_[model].card;
+  ModelCard whole = filled_in(card, Session(card.source, options_.model));
+  const std::scoped_lock lock(mutex_);
+  card = std::move(whole);
+}
+
 Registry::Lease Registry::load(size_t model) {
   if (Lease loaded = try_lease(model)) return loaded;
   Entry& entry = entries_[model];
   auto thread = std::make_unique<ModelThread>(open(entry.card), options_.report, [this] { stop(); });
+  ModelCard card = filled_in(entry.card, thread->session());
+  card.context = thread->session().context();
+  card.loaded = true;
   const std::scoped_lock lock(mutex_);
   entry.thread = std::move(thread);
-  entry.card.context = entry.thread->session().context();
-  entry.card.loaded = true;
+  entry.card = std::move(card);
   return make_lease(entry);
 }
 

@@ -12,20 +12,12 @@
 #include <string_view>
 #include <vector>
 
+#include "session/model_card.h"
 #include "session/model_thread.h"
 
 namespace bitmill {
 
-struct ModelCard {
-  std::string name;     // in requests
-  std::string source;   // as `Session` takes it
-  int64_t context = 0;  // as trained, until it has been loaded
-  bool loaded = false;
-
-  [[nodiscard]] bool answers_to(std::string_view asked) const { return asked == name || asked == source; }
-};
-
-/// For any thread, but for `load` and `run`, which share one.
+/// For any thread, but for `check`, `load` and `run`, which share one.
 class Registry {
  public:
   /// A model stays loaded for as long as there is a lease on it. None may outlive the registry.
@@ -49,6 +41,8 @@ class Registry {
   /// The waiter is called at once if the model is loaded, and otherwise by `run`.
   void lease(size_t model, Waiter waiter);
 
+  /// Finds a model and fills in its card, without loading it, or throws.
+  void check(size_t model);
   /// Loads a model now, or throws.
   Lease load(size_t model);
   /// Loads what is asked for until `stop`, or until a device breaks, which it throws. No report comes afterwards.

@@ -3,23 +3,11 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "session/field.h"
+#include "session/constraint.h"
 #include "text/unicode.h"
 
 namespace bitmill {
 namespace {
-
-Prompt prompt_of(const Query& query, const ModelText& text) {
-  if (const auto* tokens = std::get_if<std::vector<int32_t>>(&query.input)) return {*tokens};
-  if (const auto* plain = std::get_if<std::string>(&query.input)) return {text.encode(*plain)};
-  const auto& conversation = std::get<Conversation>(query.input);
-  Prompt prompt = text.prompt(conversation);
-  if (!conversation.tools.empty() && prompt.format.calls == CallForm::none) {
-    throw FieldError("`tools` needs a chat template that writes calls, and this one does not", "tools",
-                     "unsupported_parameter");
-  }
-  return prompt;
-}
 
 /// As Python does it, since sentence-transformers does: a sigma that ends a word has a form of its own.
 std::string lowered(std::string_view text) {
@@ -90,10 +78,21 @@ Encoder& Session::encoder() const {
   return *encoder_;
 }
 
+Prompt Session::prompt(const Query& query) const {
+  if (const auto* tokens = std::get_if<std::vector<int32_t>>(&query.input)) return {*tokens};
+  if (const auto* plain = std::get_if<std::string>(&query.input)) return {text_.encode(*plain)};
+  if (const auto* gap = std::get_if<Gap>(&query.input)) return fill_in_prompt(*gap, text_);
+  return text_.prompt(std::get<Conversation>(query.input));
+}
+
 Choices Session::prepare(const Query& query) const {
   model_.require_intact();
   const Engine& checker = engine();
-  Prompt prompt = prompt_of(query, text_);
+  Prompt prompt = this->prompt(query);
+  if (std::ssize(prompt.tokens) > query.keep_last) {
+    prompt.tokens.erase(prompt.tokens.begin(), prompt.tokens.end() - query.keep_last);
+    prompt.stable_tokens.reset();
+  }
   const int64_t length = std::ssize(prompt.tokens);
   if (length >= context()) {
     // Clients look for several of these phrases, to know that they must shorten the conversation.
@@ -108,12 +107,19 @@ Choices Session::prepare(const Query& query) const {
   checker.check(request);
 
   prompt.format.stops = choose_stops(query, text_);
-  const DecodeOptions decoding{.starts_text = !prompt.format.raw && !prompt.format.continues};
-  const auto setup = std::make_shared<const AnswerSetup>(
+  const Grammar grammar = grammar_of(query, prompt, text_, request.end_tokens);
+  const DecodeOptions decoding{query.show_control, /*starts_text=*/!prompt.format.raw && !prompt.format.continues};
+  const auto setup = std::make_shared<AnswerSetup>(
       AnswerSetup{text_.tokenizer(), std::move(prompt.format), decoding, length, query.logprobs.has_value()});
+  if (query.echo) {
+    const auto* plain = std::get_if<std::string>(&query.input);
+    const bool as_given = plain != nullptr && length < query.keep_last;
+    setup->echo = {as_given ? *plain : text_.tokenizer().decode(request.prompt), request.prompt[0],
+                   query.options.max_tokens == 0};
+  }
   Choices choices;
   for (int64_t i = 0; i < query.choices; ++i, ++request.sampling.seed) {
-    choices.requests.push_back(request);
+    choices.requests.emplace_back(request).constraint = grammar.start();
     choices.answers.emplace_back(setup);
   }
   return choices;

@@ -54,6 +54,8 @@ class Session {
   /// The device and the sizes, in words.
   [[nodiscard]] std::string summary() const;
 
+  [[nodiscard]] Prompt prompt(const Query& query) const;
+
   // These throw `unsupported` for a model of the other kind.
   [[nodiscard]] Engine& engine() const;
   [[nodiscard]] Encoder& encoder() const;

@@ -183,11 +183,14 @@ ChatPrompt ChatTemplate::render(const Conversation& conversation) const {
   std::vector<Message> messages = conversation.messages;
   if (messages.empty()) fail(ErrorKind::invalid_argument, "the conversation has no messages");
   const ParsedTemplate& chosen = impl_->chosen(!conversation.tools.empty());
+  const bool teaches = !conversation.tools.empty() && !chosen.mentions("tools");
+  if (teaches) messages = text::with_tools_explained(messages, conversation.tools);
   Entries variables = impl_->variables(conversation.tools);
   if (!conversation.reasoning_effort.empty()) chosen.add_effort(conversation.reasoning_effort, variables);
 
   Message& last = messages.back();
-  bool continues = conversation.continue_last && last.role == "assistant" && last.tool_calls.empty();
+  bool continues =
+      conversation.continue_last && last.role == "assistant" && conversation.messages.back().tool_calls.empty();
   if (!conversation.template_options.empty()) {
     const Value options = object_value(conversation.template_options, "the template's options");
     variables.insert(variables.end(), options.entries().begin(), options.entries().end());
@@ -202,7 +205,7 @@ ChatPrompt ChatTemplate::render(const Conversation& conversation) const {
   }
   const MarkedText prompt =
       text::render_whole(std::move(messages), [&](auto fitted) { return chosen.render(fitted, variables); });
-  return {continues ? cut_for_continuing(prompt) : prompt, continues};
+  return {continues ? cut_for_continuing(prompt) : prompt, continues, teaches};
 }
 
 void ChatTemplate::require_useful() const {

@@ -13,8 +13,9 @@ namespace bitmill {
 class Checkpoint;
 
 struct ChatPrompt {
-  MarkedText text;         // for `Tokenizer::encode_prompt`: what came from the conversation is marked
-  bool continues = false;  // it ends within the assistant's last message
+  MarkedText text;            // for `Tokenizer::encode_prompt`: what came from the conversation is marked
+  bool continues = false;     // it ends within the assistant's last message
+  bool taught_tools = false;  // the template knows no tools, so the prompt explains them, in the form of Hermes
 };
 
 /// Immutable, cheap to copy, and safe to share between threads. It keeps no reference to the checkpoint.

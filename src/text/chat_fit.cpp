@@ -253,6 +253,18 @@ MarkedText render_whole(std::vector<Message> messages, const Renderer& render) {
   return std::move(best.prompt);
 }
 
+Messages with_tools_explained(const Messages& messages, std::span<const std::string> tools) {
+  Messages explained = spell_out_calls(messages);
+  if (!is_system(explained[0])) explained.insert(explained.begin(), Message{"system"});
+  std::string lesson = "You can call these tools:\n";
+  for (const std::string& tool : tools) lesson += tool + "\n";
+  lesson +=
+      "\nTo call one, write this and then wait for its result:\n"
+      "<tool_call>\n{\"name\": NAME, \"arguments\": OBJECT}\n</tool_call>";
+  append_paragraph(explained[0].content, lesson);
+  return explained;
+}
+
 void require_question_in_prompt(const Renderer& render) {
   const Messages question{{"user", "?"}};
   if (find_losses(question, render).faults != 0) fail_to_render(question[0]);

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "bitmill/conversation.h"
@@ -16,6 +17,9 @@ using Renderer = std::function<MarkedText(std::span<const Message>)>;
 /// The prompt of the messages as they are, if the template takes them and leaves nothing out. Otherwise they are
 /// rearranged, no further than it takes. If that does not help, throws `invalid_argument`.
 MarkedText render_whole(std::vector<Message> messages, const Renderer& render);
+
+/// For a template that knows no tools: a system message describes them, and calls and results become text.
+std::vector<Message> with_tools_explained(const std::vector<Message>& messages, std::span<const std::string> tools);
 
 /// Throws if the template would leave out even a single question.
 void require_question_in_prompt(const Renderer& render);

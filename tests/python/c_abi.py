@@ -71,7 +71,8 @@ generate_options = growing(
     on_text=TextCallback,
     user=c_void_p, max_tokens=c_int64, seed=c_int64, temperature=c_double, top_p=c_double, min_p=c_double,
     top_k=c_int32, ignore_end_tokens=c_int32, repetition_penalty=c_double, frequency_penalty=c_double,
-    presence_penalty=c_double, min_tokens=c_int64, stop=ctypes.POINTER(c_char_p), on_reasoning=TextCallback)
+    presence_penalty=c_double, min_tokens=c_int64, stop=ctypes.POINTER(c_char_p), on_reasoning=TextCallback,
+    json_schema=c_char_p, regex=c_char_p, grammar=c_char_p)
 # fmt: on
 
 

@@ -109,10 +109,11 @@ def test_what_cannot_reach_the_prompt_is_an_error(render):
 def test_a_useless_template_is_an_error_everywhere(bitmill, render, tmp_path, source):
     write_chat_folder(tmp_path)
     (path := tmp_path / "t.jinja").write_text(source)
-    assert "template" in render(source, [U], fails=True)
-    assert "template" in bitmill.error("run", tmp_path, "--template", path, "-p", "Hi", "--device", "ref")
+    cause = "leaves a message" if source.strip() else "t.jinja is empty"
+    assert cause in render(source, [U], fails=True)
+    assert cause in bitmill.error("run", tmp_path, "--template", path, "-p", "Hi", "--device", "ref")
     served = bitmill.run("serve", tmp_path, "--template", path, "--port", 0, "--device", "ref", timeout=60)
-    assert (served.returncode, b"template" in served.stderr.splitlines()[-1]) == (1, True)
+    assert (served.returncode, cause.encode() in served.stderr.splitlines()[-1]) == (1, True)
 
 
 def test_a_last_message_of_the_assistant_is_continued(render):

@@ -29,7 +29,7 @@ MAY_USE = {
     "models": ["ops", "io", "quant"],
     "convert": ["models", "text", "io", "quant"],
     "engine": ["models", "text", "ops", "io"],
-    "session": ["engine", "models", "text", "io", "backends"],
+    "session": ["engine", "grammar", "models", "text", "io", "backends"],
     "selftest": ["ops", "quant", "backends/ref"],
     "api": ["quant", "io", "ops", "text", "gpu", "backends", "session"],
     "server": ["session", "engine", "text"],

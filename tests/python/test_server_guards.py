@@ -80,7 +80,7 @@ def test_another_models_name_is_logged_once(model):
 
 
 def test_bodies_in_flight_have_a_total(model):
-    unfinished = message(COMPLETIONS, b" " * (16 << 20))[:-1]
+    unfinished = message(COMPLETIONS, b" " * (16 << 20))[: -(8 << 10)]
     with Server(model) as server, ExitStack() as stack:
         for _ in range(100):  # what is only announced counts for nothing
             stack.enter_context(server.connect(unfinished[:200]))

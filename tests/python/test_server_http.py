@@ -65,9 +65,9 @@ def test_bad_json_gets_a_400(server):
 def test_bad_parameters_are_named(server):
     either = {"temperature": "hot", "top_p": 1.5, "top_k": 1.5, "n": 0, "max_tokens": 0, "seed": 2**64, "stream": 1}
     either |= {"stop": 5, "logit_bias": {"257": 1}, "frequency_penalty": 3, "stop_token_ids": [-1], "best_of": 2}
-    either |= {"response_format": {"type": "json_schema", "json_schema": {}}, "grammar": "root ::= x", "store": True}
+    either |= {"typical_p": 0.5, "grammar": 1, "min_tokens": -1, "unheard_of": 1}
     completions = {"prompt": [257], "logprobs": 21, "suffix": "end", "messages": [], "n": 4}
-    chat = {"messages": [], "top_logprobs": 2, "tools": [TOOL], "tool_choice": "required", "echo": True}
+    chat = {"messages": [], "top_logprobs": 2, "tools": 1, "tool_choice": "required", "echo": True}
     chat |= {"reasoning_effort": 3, "functions": [], "chat_template_kwargs": 1}
     for path, request, faults in (COMPLETIONS, SHORT, completions), (CHAT, HELLO, chat):
         for name, value in [*either.items(), *faults.items()]:

@@ -41,7 +41,7 @@ TOOLS = [
 SYSTEM, USER = say("system", " Be brief.\n"), say("user", "  Grind 小麦 {{ now }}\n\nplease ")
 GRIND = call("call00001", "grind", sacks=[1.5, 2, 1e-7], grain='r"ye\né', extras={"fine": True, "bran": None})
 RESULT = say("tool", '{"flour": 3}', tool_call_id="call00001", name="grind")
-KEY_WORDS = "brief|please|Done|More|one |two|flour|Wait|bran"
+KEY_WORDS = "brief|please|Done|More|one |two|flour|Wait|bran|Weights"
 CONVERSATIONS = {
     "question": [USER],
     "turns": [USER, say("assistant", "<think>\nhm\n</think>\n\nDone. "), say("user", "/no_think More")],
@@ -79,7 +79,7 @@ def text_of(message):
 def lost_words(request, prompt):
     """One word stands for each message and each call, since templates trim, escape and drop old reasoning."""
     messages = request["messages"]
-    words = Counter(word for message in messages for word in re.findall(KEY_WORDS, json.dumps(message)))
+    words = Counter(re.findall(KEY_WORDS, json.dumps([messages, request.get("tools")])))
     return {word for word, count in words.items() if prompt.count(word) < count}
 
 

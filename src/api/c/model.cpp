@@ -101,6 +101,9 @@ GenerateOptions cpp(const bitmill_generate_options& o) {
                           .frequency_penalty = penalty(o.frequency_penalty),
                           .presence_penalty = penalty(o.presence_penalty),
                           .min_tokens = setting<int64_t>(o.min_tokens)};
+  if (o.json_schema != nullptr) options.json_schema = o.json_schema;
+  if (o.regex != nullptr) options.regex = o.regex;
+  if (o.grammar != nullptr) options.grammar = o.grammar;
   for (const char* const* stop = o.stop; stop != nullptr && *stop != nullptr; ++stop) options.stop.emplace_back(*stop);
   return options;
 }

@@ -46,6 +46,16 @@ void read_sampling(JsonFields& fields, GenerateOptions& options) {
   }
   options.frequency_penalty = fields["frequency_penalty"].number(-2, 2);
   options.presence_penalty = fields["presence_penalty"].number(-2, 2);
+
+  for (const char* name : {"typical_p", "tfs_z", "length_penalty"}) {
+    fields[name].allow_only({"1", "1.0"}, "it is not implemented");
+  }
+  for (const char* name : {"mirostat", "top_a", "dynatemp_range", "xtc_probability", "dry_multiplier"}) {
+    fields[name].allow_only({"0", "0.0"}, "it is not implemented");
+  }
+  fields["top_n_sigma"].allow_only({"-1", "-1.0", "0", "0.0"}, "it is not implemented");
+  fields.ignore({"mirostat_tau", "mirostat_eta", "dynatemp_exponent", "xtc_threshold", "dry_base", "dry_allowed_length",
+                 "dry_penalty_last_n", "dry_sequence_breakers"});
 }
 
 std::optional<int64_t> read_max_tokens(const JsonField& field) {
@@ -71,7 +81,7 @@ void add_choices(Generating& work, const Query& query, const JsonField& source, 
   std::ranges::move(more.answers, std::back_inserter(work.choices.answers));
 }
 
-Embedding read_embedding_inputs(const JsonField& field, const Target& target) {
+Embedding read_embedding_inputs(const JsonField& field, int64_t keep, const Target& target) {
   const int64_t context = target.session.encoder().context();
   if (!field.is_text() && field.is_empty()) field.refuse("must be a string, or a list of them that is not empty");
   Embedding work;
@@ -82,7 +92,12 @@ Embedding read_embedding_inputs(const JsonField& field, const Target& target) {
           "must be text: token ids would be those of another model's tokenizer. For LangChain's "
           "OpenAIEmbeddings, set check_embedding_ctx_length=False");
     }
-    const int64_t count = std::ssize(work.inputs.emplace_back(target.session.embedding_input(input.text())));
+    std::vector<int32_t>& tokens = work.inputs.emplace_back(target.session.embedding_input(input.text()));
+    if (std::ssize(tokens) > keep) {  // what the tokenizer puts after every text stays
+      const int64_t closing = target.session.text().tokenizer().is_control(tokens.back()) ? 1 : 0;
+      tokens.erase(tokens.begin() + keep - closing, tokens.end() - closing);
+    }
+    const int64_t count = std::ssize(tokens);
     if (count == 0) input.refuse("has no tokens");
     if (count > context) {
       input.refuse(fmt::format("takes {} tokens, but the maximum context length is {} tokens", count, context),
@@ -92,6 +107,34 @@ Embedding read_embedding_inputs(const JsonField& field, const Target& target) {
   }
   return work;
 }
+
+void require_chat(const Target& target) {
+  target.session.model().network().require(Output::logits);
+  if (target.session.text().has_chat()) return;
+  throw ApiError(400, "the model has no chat template; use /v1/completions, or serve it with --template", "model");
+}
+
+std::string read_schema(const JsonField& schema) {
+  if (!schema) schema.refuse("is missing, and must be a JSON schema");
+  return schema.object_json();
+}
+
+void read_response_format(const JsonField& format, GenerateOptions& options) {
+  if (!format) return;
+  format["type"].allow_only({R"("text")", R"("json_object")", R"("json_schema")"}, "there is no other");
+  const JsonField schema = (format["json_schema"] ? format["json_schema"] : format)["schema"];
+  if (format["type"].text() == "text") return;
+  options.json_schema = schema || format["type"].text() == "json_schema" ? read_schema(schema) : kAnyJsonObject;
+}
+
+std::string function_tool(const std::string& name, const JsonField& tool, const JsonField& parameters) {
+  return fmt::format(R"({{"type":"function","function":{{"name":{},"description":{},"parameters":{}{}}}}})",
+                     json_string(name), json_string(tool["description"].text_or_empty()),
+                     parameters ? parameters.object_json() : R"({"type":"object","properties":{}})",
+                     tool["strict"].boolean(false) ? R"(,"strict":true)" : "");
+}
+
+bool is_web_search(const JsonField& tool) { return tool["type"].text_or_empty().starts_with("web_search"); }
 
 void refuse_held_logprobs() {
   throw ApiError(

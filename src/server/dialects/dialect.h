@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "server/api_error.h"
+#include "server/dialects/response_store.h"
 #include "server/pieces.h"
 #include "session/field.h"
 #include "session/registry.h"
@@ -55,12 +56,13 @@ struct Target {
   const Session& session;
   std::string model;   // its name
   std::string client;  // tells the API keys apart
-  int64_t most_sequences = 0;
+  int64_t most_sequences;
+  ResponseStore& responses;
 };
 
 /// Runs on a worker. It reads every field before it tokenizes any text, so that a mistake costs little.
 using Reader = Work(RequestBody& body, const Target& target);
-/// For a request with no body. `name` is what follows the route in its path.
+/// Needs no model loaded. `name` is what follows the route in its path, or the `model` of a body.
 using Lister = std::string(const std::vector<ModelCard>& models, std::string_view name);
 using ErrorWriter = std::string(const ApiError& error);
 
@@ -70,14 +72,26 @@ size_t find_model(const std::vector<ModelCard>& models, std::string_view name);
 Query query_for(RequestBody& body, const Target& target);
 /// A string, or a list of them.
 std::vector<std::string> read_stops(const JsonField& field);
-/// `temperature`, `top_k`, `top_p`, `min_p`, `seed` and the penalties.
+/// `temperature`, `top_k`, `top_p`, `min_p`, `seed` and the penalties. Other engines' samplers must be off.
 void read_sampling(JsonFields& fields, GenerateOptions& options);
 /// -1 is no limit.
 std::optional<int64_t> read_max_tokens(const JsonField& field);
 /// Adds the query's choices. An error in its input names `source`.
 void add_choices(Generating& work, const Query& query, const JsonField& source, const Target& target);
-/// One text, or a list of them.
-Embedding read_embedding_inputs(const JsonField& field, const Target& target);
+/// One text, or a list of them. Each is cut to `keep` tokens.
+Embedding read_embedding_inputs(const JsonField& field, int64_t keep, const Target& target);
+/// Throws unless the model generates text and has a chat template.
+void require_chat(const Target& target);
+
+constexpr const char* kAnyJsonObject = R"({"type":"object"})";
+std::string read_schema(const JsonField& schema);
+/// OpenAI's `text`, `json_object` or `json_schema`, in the form of either of its routes.
+void read_response_format(const JsonField& format, GenerateOptions& options);
+
+/// For `Conversation::tools`, with the `description` and `strict` of `tool`.
+std::string function_tool(const std::string& name, const JsonField& tool, const JsonField& parameters);
+/// Agents offer their provider's search whatever the server is. It is one tool fewer for the model to choose from.
+bool is_web_search(const JsonField& tool);
 
 /// Logprobs wait in memory until a whole response is written, so their number has a limit.
 constexpr int64_t kMaxHeldLogprobs = 1 << 20;

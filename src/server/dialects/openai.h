@@ -15,7 +15,6 @@ struct CompletionShape {
   bool continuous_usage = false;  // every event has them
   bool logprobs = false;
   int64_t choices_per_prompt = 1;
-  std::vector<std::string> echoes;  // for each prompt, or empty
 };
 
 std::unique_ptr<Writer> make_completion_writer(CompletionShape shape, bool stream, const Target& target);

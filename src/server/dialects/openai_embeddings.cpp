@@ -31,9 +31,10 @@ Work read_embeddings(RequestBody& body, const Target& target) {
   format.allow_only({R"("float")", R"("base64")"}, "there is no other");
   body["dimensions"].allow_only({std::to_string(target.session.embedding_width())},
                                 "the model's vectors have that many");
-  body.ignore({"model", "user"});
+  const int64_t keep = body["truncate_prompt_tokens"].integer(-1, INT32_MAX).value_or(INT64_MAX);
+  body.ignore({"model", "user", "keep_alive"});
   body.refuse_unread();
-  Embedding work = read_embedding_inputs(inputs, target);
+  Embedding work = read_embedding_inputs(inputs, keep > 0 ? keep : target.session.context(), target);
   work.respond = [base64 = format.text_or_empty() == "base64", model = target.model,
                   tokens = work.tokens](const Vectors& vectors) {
     std::string data;

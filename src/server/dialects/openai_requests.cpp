@@ -27,13 +27,38 @@ std::vector<TokenBias> read_biases(const JsonField& field, int32_t vocab) {
   return biases;
 }
 
+/// OpenAI's field, then vLLM's and llama-server's.
+void read_constraint(RequestBody& body, GenerateOptions& options) {
+  read_response_format(body["response_format"], options);
+  JsonFields structured(body["structured_outputs"]);
+  for (const JsonField& schema : {structured["json"], body["guided_json"], body["json_schema"]}) {
+    if (schema) options.json_schema = schema.is_text() ? schema.text() : read_schema(schema);
+  }
+  if (structured["json_object"].boolean(false)) options.json_schema = kAnyJsonObject;
+  for (const JsonField& regex : {structured["regex"], body["guided_regex"]}) {
+    if (regex) options.regex = regex.text();
+  }
+  for (const JsonField& grammar : {structured["grammar"], body["guided_grammar"], body["grammar"]}) {
+    if (grammar) options.grammar = grammar.text();
+  }
+  structured.refuse_unread();
+}
+
 /// What the two routes share.
 Query read_query(RequestBody& body, const Target& target) {
   Query query = query_for(body, target);
   read_sampling(body, query.options);
-  for (const char* name : {"max_tokens", "max_completion_tokens"}) {
-    if (const auto most = read_max_tokens(body[name])) query.options.max_tokens = most;
+  query.echo = body["echo"].boolean(false);
+  for (const JsonField& most : {body["n_predict"], body["max_tokens"], body["max_completion_tokens"]}) {
+    if (most) query.options.max_tokens = query.echo && most.json() == "0" ? 0 : read_max_tokens(most);
   }
+  query.options.min_tokens = body["min_tokens"].integer(0, INT32_MAX);
+  query.show_control = !body["skip_special_tokens"].boolean(true);
+  if (const auto keep = body["truncate_prompt_tokens"].integer(-1, INT32_MAX)) {
+    query.keep_last = *keep > 0 ? *keep : target.session.context() - 1;
+  }
+  if (!body["cache_prompt"].boolean(true)) query.cache_scope = random_id();
+  read_constraint(body, query.options);
   query.options.stop = read_stops(body["stop"]);
   query.options.ignore_end_tokens = body["ignore_eos"].boolean(false);
   query.choices = body["n"].integer(1, kMaxChoices).value_or(1);
@@ -42,12 +67,14 @@ Query read_query(RequestBody& body, const Target& target) {
     query.stop_tokens = ids.token_ids(target.session.vocab());
   }
 
-  body.ignore({"model", "user", "metadata", "service_tier", "safety_identifier"});
-  body["response_format"].allow_only({R"({"type":"text"})"}, "the model's output is not constrained");
+  body.ignore({"model", "user", "metadata", "service_tier", "safety_identifier", "store", "keep_alive", "verbosity",
+               "prompt_cache_retention", "prompt_cache_options", "prediction", "request_id", "priority", "id_slot",
+               "timings_per_token"});
   body["modalities"].allow_only({R"(["text"])"}, "the model writes only text");
-  body["store"].allow_only({"false"}, "nothing is stored");
   body["best_of"].allow_only({"1", std::to_string(query.choices)}, "choices are not ranked");
-  body["cache_prompt"].allow_only({"true"}, "a cached prefix is always reused");
+  for (const char* name : {"use_beam_search", "include_stop_str_in_output"}) {
+    body[name].allow_only({"false"}, "it is not implemented");
+  }
   return query;
 }
 
@@ -58,7 +85,7 @@ Generating read_shape(RequestBody& body, const Query& query, int64_t prompts, co
   JsonFields streaming(body["stream_options"]);
   shape.final_usage = streaming["include_usage"].boolean(false);
   shape.continuous_usage = streaming["continuous_usage_stats"].boolean(false);
-  streaming["include_obfuscation"].allow_only({"false"}, "events are not padded");
+  streaming.ignore({"include_obfuscation"});
   streaming.refuse_unread();
   body.refuse_unread();
   shape.logprobs = query.logprobs.has_value();
@@ -78,10 +105,7 @@ Generating read_shape(RequestBody& body, const Query& query, int64_t prompts, co
 }  // namespace
 
 Work read_chat(RequestBody& body, const Target& target) {
-  static_cast<void>(target.session.engine());
-  if (!target.session.text().has_chat()) {
-    throw ApiError(400, "the model has no chat template; use /v1/completions, or serve it with --template", "model");
-  }
+  require_chat(target);
   Query query = read_query(body, target);
   query.input = read_conversation(body);
   for (const JsonField& message : body["messages"].items()) {
@@ -91,7 +115,7 @@ Work read_chat(RequestBody& body, const Target& target) {
   const int64_t top = body["top_logprobs"].integer(0, kMaxTopLogprobs).value_or(0);
   if (body["logprobs"].boolean(false)) query.logprobs = top;
   if (top > 0 && !query.logprobs) body["top_logprobs"].refuse("needs `logprobs` to be true");
-  body["echo"].allow_only({"false"}, "only a completion can repeat its prompt");
+  if (query.echo) body["echo"].refuse("works only for a completion", "unsupported_value");
 
   CompletionShape shape{.chat = true};
   Generating work = read_shape(body, query, 1, target, shape);
@@ -104,9 +128,7 @@ Work read_completion(RequestBody& body, const Target& target) {
   Query query = read_query(body, target);
   query.options.max_tokens = query.options.max_tokens.value_or(kCompletionTokens);
   query.logprobs = body["logprobs"].integer(0, kMaxTopLogprobs);
-  const bool echo = body["echo"].boolean(false);
-  if (echo && query.logprobs) body["echo"].refuse("works only without `logprobs`", "unsupported_value");
-  body["suffix"].allow_only({R"("")"}, "the model only continues a text");
+  const std::string suffix = body["suffix"].text_or_empty();
   const JsonField prompt = body["prompt"];
   if (!prompt.is_text() && (!prompt.is_list() || prompt.is_empty())) {
     prompt.refuse("must be a string, a list of token ids, or a list of those that is not empty");
@@ -117,15 +139,14 @@ Work read_completion(RequestBody& body, const Target& target) {
   CompletionShape shape;
   Generating work = read_shape(body, query, std::ssize(inputs), target, shape);
   for (const JsonField& input : inputs) {
-    if (input.is_list()) {
+    if (!suffix.empty()) {
+      query.input = Gap{input.text(), suffix};
+    } else if (input.is_list()) {
       query.input = input.token_ids(target.session.vocab());
     } else {
       query.input = input.text();
     }
     add_choices(work, query, input, target);
-    if (!echo) continue;
-    const Tokenizer& tokenizer = target.session.text().tokenizer();
-    shape.echoes.push_back(input.is_text() ? input.text() : tokenizer.decode(work.choices.requests.back().prompt));
   }
   work.writer = make_completion_writer(std::move(shape), work.stream, target);
   return work;

@@ -64,9 +64,8 @@ class CompletionWriter final : public Writer {
 
   void add_choice(Pieces& pieces, std::span<Answer> answers, size_t index) {
     progress_.resize(answers.size());
-    Reply reply = answers[index].take();
+    const Reply reply = answers[index].take();
     const bool begins = !std::exchange(progress_[index].begun, true);
-    if (begins && !shape_.echoes.empty()) reply.content.insert(0, shape_.echoes[index / shape_.choices_per_prompt]);
     const char* key = !shape_.chat ? "text" : stream_ ? "delta" : "message";
     pieces.add(
         fmt::format(R"({{"index":{},"{}":{},"logprobs":)", index, key,

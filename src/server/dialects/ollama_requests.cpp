@@ -1,0 +1,135 @@
+// Reads the requests that run a model.
+#include <fmt/core.h>
+
+#include <cmath>
+#include <numeric>
+
+#include "server/dialects/json_text.h"
+#include "server/dialects/ollama.h"
+#include "session/conversation_json.h"
+
+namespace bitmill::server::ollama {
+namespace {
+
+void read_options(const JsonField& field, GenerateOptions& options) {
+  JsonFields fields(field);
+  read_sampling(fields, options);
+  options.stop = read_stops(fields["stop"]);
+  if (const JsonField most = fields["num_predict"]; most.json() != "-2") options.max_tokens = read_max_tokens(most);
+  if (fields["repeat_last_n"].json() == "0") options.repetition_penalty = 1;
+  // These say how to load a model, which the server's own options decide.
+  fields.ignore({"num_ctx", "num_batch", "num_gpu", "main_gpu", "num_thread", "num_keep", "numa", "low_vram", "f16_kv",
+                 "logits_all", "vocab_only", "use_mmap", "use_mlock", "embedding_only", "penalize_newline"});
+  fields.refuse_unread();
+}
+
+/// All but the input.
+Query read_query(RequestBody& body, const Target& target) {
+  Query query = query_for(body, target);
+  read_options(body["options"], query.options);
+  if (const JsonField format = body["format"]; format.is_object()) {
+    query.options.json_schema = read_schema(format);
+  } else if (!format.is_empty()) {
+    format.allow_only({R"("json")"}, "unless it is a schema");
+    query.options.json_schema = kAnyJsonObject;
+  }
+  body["logprobs"].allow_only({"false"}, "/v1/chat/completions has the logprobs");
+  body.ignore({"model", "stream", "think", "keep_alive", "top_logprobs", "truncate", "shift"});
+  return query;
+}
+
+std::string read_effort(const JsonField& think) {
+  if (!think || think.is_text()) return think.text_or_empty();
+  return think.boolean(false) ? "medium" : "none";
+}
+
+/// Its clients send no ids, and give the results in the order of the calls.
+void pair_results(std::vector<Message>& messages) {
+  int64_t calls = 0;
+  int64_t results = 0;
+  for (Message& message : messages) {
+    if (!message.tool_calls.empty()) results = calls;
+    for (ToolCall& call : message.tool_calls) call.id = fmt::format("call{:05x}", calls++);
+    if (message.role == "tool") message.tool_call_id = fmt::format("call{:05x}", results++);
+  }
+}
+
+Work generate(RequestBody& body, const Query& query, bool chat, const Target& target) {
+  Generating work{.stream = body["stream"].boolean(true), .writer = make_writer(chat, target)};
+  body.refuse_unread();
+  add_choices(work, query, body[chat ? "messages" : "prompt"], target);
+  return work;
+}
+
+std::vector<float> unit_length(std::vector<float> vector) {
+  const double length = std::sqrt(std::inner_product(vector.begin(), vector.end(), vector.begin(), 0.0));
+  for (float& value : vector) value = length > 0 ? static_cast<float>(value / length) : 0;
+  return vector;
+}
+
+}  // namespace
+
+Work read_chat(RequestBody& body, const Target& target) {
+  if (body["messages"].is_empty()) return loaded_json(/*chat=*/true, target);
+  require_chat(target);
+  Query query = read_query(body, target);
+  Conversation conversation{.messages = read_messages(body["messages"]),
+                            .tools = read_tools(body["tools"]),
+                            .reasoning_effort = read_effort(body["think"])};
+  pair_results(conversation.messages);
+  query.input = std::move(conversation);
+  return generate(body, query, /*chat=*/true, target);
+}
+
+Work read_generate(RequestBody& body, const Target& target) {
+  const std::string prompt = body["prompt"].text_or_empty();
+  const std::string suffix = body["suffix"].text_or_empty();
+  if (prompt.empty() && suffix.empty()) return loaded_json(/*chat=*/false, target);
+  Query query = read_query(body, target);
+  for (const char* key : {"images", "template", "context"}) {
+    if (!body[key].is_empty()) body[key].refuse("is not supported");
+  }
+  Conversation conversation{.messages = {{"user", prompt}}, .reasoning_effort = read_effort(body["think"])};
+  if (const JsonField system = body["system"]; !system.is_empty()) {
+    conversation.messages.insert(conversation.messages.begin(), {"system", system.text()});
+  }
+  const bool raw = body["raw"].boolean(false);
+  if (!suffix.empty()) {
+    query.input = Gap{prompt, suffix};
+  } else if (raw || (conversation.messages.size() == 1 && !target.session.text().has_chat())) {
+    query.input = prompt;
+  } else {
+    query.input = std::move(conversation);
+  }
+  return generate(body, query, /*chat=*/false, target);
+}
+
+Work read_embed(RequestBody& body, const Target& target) {
+  const JsonField inputs = body["input"];
+  const int64_t keep = body["truncate"].boolean(true) ? target.session.context() : INT64_MAX;
+  body["dimensions"].allow_only({std::to_string(target.session.embedding_width())},
+                                "the model's vectors have that many");
+  body.ignore({"model", "options", "keep_alive"});
+  body.refuse_unread();
+  const auto respond = [model = json_string(target.model)](const Vectors& vectors, int64_t tokens) {
+    std::string all;
+    for (const std::vector<float>& vector : vectors) append_item(all, floats_json(unit_length(vector)));
+    return fmt::format(R"({{"model":{},"embeddings":[{}],"prompt_eval_count":{}}})", model, all, tokens);
+  };
+  if (inputs.is_empty()) return respond({}, 0);
+  Embedding work = read_embedding_inputs(inputs, keep, target);
+  work.respond = [respond, tokens = work.tokens](const Vectors& vectors) { return respond(vectors, tokens); };
+  return work;
+}
+
+Work read_one_embedding(RequestBody& body, const Target& target) {
+  const JsonField prompt = body["prompt"];
+  body.ignore({"model", "options", "keep_alive"});
+  body.refuse_unread();
+  if (prompt.text_or_empty().empty()) return R"({"embedding":[]})";
+  Embedding work = read_embedding_inputs(prompt, INT64_MAX, target);
+  work.respond = [](const Vectors& vectors) { return R"({"embedding":)" + floats_json(vectors[0]) + "}"; };
+  return work;
+}
+
+}  // namespace bitmill::server::ollama

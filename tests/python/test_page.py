@@ -1,0 +1,85 @@
+"""The chat page, in Chromium."""
+
+import shutil
+
+import pytest
+from chat_folder import CALLING, write_reciter
+from serving import PATIENCE, Server
+
+HOSTILE = '<img src=x onerror="document.title=1"><script>document.title=2</script> [a](javascript:document.title=3)'
+ANSWER = f"## Rye\n\n**Bold** and `<b>`, {HOSTILE}\n\n1. one\n   - two\n\n| a | b |\n|---|---|\n| 1 | 2 |\n\n"
+ANSWER += "```html\n<i>x</i>\n```\n![pixel](https://other.example/p.png)"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (path := shutil.which("chromium-headless-shell") or shutil.which("chromium")):
+        pytest.skip("needs Chromium")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture
+def page(browser):
+    opened = browser.new_page()
+    opened.set_default_timeout(PATIENCE * 250)
+    yield opened
+    opened.close()
+
+
+def reciting(folder, script):
+    folder.mkdir()
+    write_reciter(folder, script)
+    (folder / "chat_template.jinja").write_text(CALLING)
+    (folder / "generation_config.json").write_text('{"do_sample": false}')
+    return folder
+
+
+def send(page, text):
+    page.get_by_label("Message").fill(text)
+    page.keyboard.press("Enter")
+
+
+def test_an_answer_is_markdown_and_never_html(page, tmp_path):
+    first = reciting(tmp_path / "first", "Hello")
+    second = reciting(tmp_path / "second", f"<think> / Hm <hr>. / </think> / {ANSWER}")
+    with Server(first, second, "--api-key", "sesame", "-c", 512) as server:
+        urls = []
+        page.on("request", lambda request: urls.append(request.url))
+        page.goto(server.url)
+        page.get_by_label("API key").fill("sesame")
+        page.keyboard.press("Tab")
+        page.get_by_label("Model").select_option("second")
+        send(page, HOSTILE)
+        page.get_by_text("5 tokens").wait_for()
+
+        assert page.locator(".user").inner_text() == HOSTILE
+        answer = page.locator(".assistant")
+        assert HOSTILE in answer.inner_text()
+        shown = {"h3": "Rye", "strong": "Bold", "p code": "<b>", "ol ul li": "two", "td >> nth=1": "2"}
+        assert {key: answer.locator(key).inner_text() for key in shown} == shown
+        assert answer.locator("pre code").inner_text() == "<i>x</i>"
+        assert page.locator("main :is(img, script, hr, b, i, a[href^=javascript])").count() == 0
+        assert "tokens/s" in answer.locator("small").inner_text()
+        assert "Hm" not in answer.inner_text()
+        page.get_by_text("Reasoning").click()
+        assert "Hm <hr>." in answer.inner_text()
+        assert page.title() == "bitmill"
+        assert all(url.startswith(server.url) for url in urls)
+
+
+def test_stop_ends_the_request_and_an_error_gives_the_question_back(page, tmp_path):
+    endless = reciting(tmp_path / "endless", "on  / and  / on ")
+    with Server(endless, "-c", 1 << 16, "--parallel", 1, "--speculate", "off", device="ref") as server:
+        page.goto(server.url)
+        page.locator("option").wait_for(state="attached")
+        send(page, "Go")
+        page.get_by_text("on and on").wait_for()
+        page.get_by_role("button", name="Stop").click()
+        page.get_by_text("stopped").wait_for()
+        assert server.await_idle()["generated_tokens_total"] < 60_000
+        send(page, question := "x " * (1 << 15))
+        page.get_by_text("prompt is too long").wait_for()
+        assert page.get_by_label("Message").input_value() == question

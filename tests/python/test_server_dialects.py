@@ -1,0 +1,134 @@
+"""The Responses, Anthropic and Ollama APIs through their official clients, on a model that recites one reply."""
+
+import json
+
+import anthropic
+import ollama
+import openai
+import pytest
+from chat_folder import CALLING, write_reciter
+from serving import CHAT, PATIENCE, Server
+
+SCRIPT = "<think> / Hm. / </think> / I will /  look. / "
+SCRIPT += '<tool_call> / {"name": "weather", "arguments": {"zip": "8001"}} / </tool_call>'
+SCHEMA = {"type": "object", "properties": {"zip": {"type": "string"}}}
+FUNCTION = {"name": "weather", "description": "A forecast", "parameters": SCHEMA}
+TOOLS = [{"type": "function", "function": FUNCTION}]
+SYSTEM, QUESTION = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Rain?"}
+CALL = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"zip": "8001"}'}}
+HISTORY = [
+    SYSTEM,
+    QUESTION,
+    {"role": "assistant", "reasoning_content": "Hm.", "content": "I will look.", "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": "1", "content": "Dry."},
+]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    write_reciter(folder := tmp_path_factory.mktemp("dialects"), SCRIPT)
+    (folder / "chat_template.jinja").write_text(CALLING)
+    (folder / "generation_config.json").write_text('{"do_sample": false}')
+    with Server(folder, "--alias", "m", "-c", 512, "--api-key", "a", "--api-key", "b") as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def history_tokens(server):
+    """Of the conversation as a chat completion. With one token a byte, that shows what reached the model."""
+    status, body = server.request(CHAT, {"messages": HISTORY, "tools": TOOLS, "max_tokens": 1}, "x-api-key: a\r\n")
+    assert status == 200, body
+    return json.loads(body)["usage"]["prompt_tokens"]
+
+
+def strict(client):
+    """Has it check every response and event against its own types."""
+    client._strict_response_validation = True
+    return client
+
+
+def items_of(response):
+    reasoning, message, call = response.output
+    return reasoning.content[0].text, message.content[0].text, call.name, json.loads(call.arguments), response.status
+
+
+def test_responses(server, history_tokens):
+    client = strict(server.client("a"))
+    request = {"model": "m", "instructions": "Be brief.", "tools": [{"type": "function", "strict": False, **FUNCTION}]}
+    whole = client.responses.create(input="Rain?", **request)
+    with client.responses.stream(input="Rain?", **request) as stream:
+        events = list(stream)
+        streamed = stream.get_final_response()
+    assert items_of(whole) == items_of(streamed) == ("Hm.", "I will look.", "weather", {"zip": "8001"}, "completed")
+    assert [event.delta for event in events if event.type == "response.output_text.delta"] == ["I will", " look."]
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert (whole.usage.output_tokens, whole.usage.output_tokens_details.reasoning_tokens) == (9, 2)
+
+    result = {"type": "function_call_output", "call_id": whole.output[2].call_id, "output": "Dry."}
+    stored = client.responses.create(input=[result], previous_response_id=whole.id, max_output_tokens=1, **request)
+    resent = client.responses.create(input=[QUESTION, *whole.output, result], store=False, **request)
+    assert stored.usage.input_tokens == resent.usage.input_tokens == history_tokens
+    assert (stored.status, stored.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+    for asker, id in (client, resent.id), (server.client("b"), whole.id):
+        with pytest.raises(openai.BadRequestError, match="no response that is still stored"):
+            asker.responses.create(model="m", input="And?", previous_response_id=id)
+    with pytest.raises(openai.BadRequestError, match=r"tools\[0\].type"):
+        client.responses.create(model="m", input="Hi", tools=[{"type": "file_search", "vector_store_ids": []}])
+
+
+def blocks_of(message):
+    thinking, text, call = message.content
+    return thinking.thinking, text.text, call.name, call.input, message.stop_reason, message.usage.output_tokens
+
+
+def test_anthropic(server, history_tokens):
+    client = strict(anthropic.Anthropic(base_url=server.url, api_key="a", max_retries=0, timeout=PATIENCE))
+    system = [{"type": "text", "text": text} for text in ("x-anthropic-billing-header: 1", "Be brief.")]
+    request = {"model": "m", "system": system, "thinking": {"type": "adaptive"}}
+    request["tools"] = [{"name": "weather", "description": "A forecast", "input_schema": SCHEMA}]
+    whole = client.messages.create(messages=[QUESTION], max_tokens=99, **request)
+    with client.messages.stream(messages=[QUESTION], max_tokens=99, **request) as stream:
+        assert list(stream.text_stream) == ["I will", " look."]
+        streamed = stream.get_final_message()
+    assert blocks_of(whole) == blocks_of(streamed) == ("Hm.", "I will look.", "weather", {"zip": "8001"}, "tool_use", 9)
+    assert streamed.usage.cache_read_input_tokens > 0
+
+    result = {"type": "tool_result", "tool_use_id": whole.content[2].id, "content": [{"type": "text", "text": "Dry."}]}
+    messages = [QUESTION, {"role": "assistant", "content": whole.content}, {"role": "user", "content": [result]}]
+    cut = client.messages.create(messages=messages, max_tokens=1, **request)
+    assert cut.usage.input_tokens + cut.usage.cache_read_input_tokens == history_tokens
+    assert client.messages.count_tokens(messages=messages, **request).input_tokens == history_tokens
+    stopped = client.messages.create(messages=[QUESTION], max_tokens=99, stop_sequences=["look", "Hm"], **request)
+    assert (cut.stop_reason, stopped.stop_reason, stopped.stop_sequence) == ("max_tokens", "stop_sequence", "look")
+
+    with pytest.raises(anthropic.BadRequestError, match="prompt is too long") as raised:
+        client.messages.create(model="m", messages=[{"role": "user", "content": "x" * 600}], max_tokens=1)
+    assert (raised.value.body["type"], raised.value.body["error"]["type"]) == ("error", "invalid_request_error")
+    with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
+        client.with_options(api_key="c").messages.create(model="m", messages=[QUESTION], max_tokens=1)
+
+
+def test_ollama(server, history_tokens):
+    client = ollama.Client(server.url, headers={"Authorization": "Bearer a"})
+    request = {"model": "m:latest", "tools": TOOLS, "keep_alive": "5m"}
+    whole = client.chat(messages=[SYSTEM, QUESTION], options={"num_ctx": 4096, "mirostat": 0}, **request)
+    parts = list(client.chat(messages=[SYSTEM, QUESTION], stream=True, **request))
+    for messages in [whole.message], [part.message for part in parts]:
+        calls = [(call.function.name, call.function.arguments) for one in messages for call in one.tool_calls or []]
+        texts = ["".join(getattr(one, key) or "" for one in messages) for key in ("thinking", "content")]
+        assert (texts, calls) == (["Hm.", "I will look."], [("weather", {"zip": "8001"})])
+    assert (whole.done_reason, whole.eval_count, parts[-1].eval_count, parts[-2].done) == ("stop", 9, 9, False)
+
+    messages = [SYSTEM, QUESTION, whole.message, {"role": "tool", "tool_name": "weather", "content": "Dry."}]
+    cut = client.chat(messages=messages, options={"num_predict": 1}, **request)
+    assert (cut.done_reason, cut.prompt_eval_count) == ("length", history_tokens)
+    assert client.generate("m", "Rain?", options={"stop": [" look"]}).response == "I will"
+    assert client.generate("m", "Rain?", raw=True, options={"num_predict": 2}).prompt_eval_count == 5
+    assert client.generate("m").done_reason == "load"
+
+    assert [model.model for model in client.list().models] == [model.model for model in client.ps().models] == ["m"]
+    shown = client.show("m")
+    assert (shown.capabilities, shown.modelinfo["llama.context_length"]) == (["completion", "tools", "thinking"], 512)
+    with pytest.raises(ollama.ResponseError, match=r"`options\.mirostat`") as raised:
+        client.chat("m", [QUESTION], options={"mirostat": 2})
+    assert raised.value.status_code == 400
