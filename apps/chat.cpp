@@ -52,6 +52,13 @@ void Chat::clear() {
   unanswered_.clear();
 }
 
+void Chat::set_system(const std::string& text) {
+  if (raw_) throw Error(ErrorKind::invalid_argument, "without a chat template there is no system message");
+  std::vector<Message>& messages = conversation_.messages;
+  std::erase_if(messages, [](const Message& message) { return message.role == "system"; });
+  if (!text.empty()) messages.insert(messages.begin(), {"system", text});
+}
+
 Message Chat::next_message(const std::string& text) const {
   if (unanswered_.empty()) return {"user", text};
   return {.role = "tool", .content = text, .tool_call_id = unanswered_[0].id, .name = unanswered_[0].name};

@@ -17,6 +17,8 @@ class Chat {
   void say(const std::string& text);
   /// Forgets all but the system message.
   void clear();
+  /// Empty text removes it.
+  void set_system(const std::string& text);
 
  private:
   [[nodiscard]] Message next_message(const std::string& text) const;

@@ -2,6 +2,8 @@
 #include "apps/terminal.h"
 
 #include <dlfcn.h>
+#include <poll.h>
+#include <termios.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -11,7 +13,9 @@
 #include <memory>
 #include <string_view>
 
+#include "apps/history.h"
 #include "apps/output.h"
+#include "base/strings.h"
 
 namespace bitmill::cli {
 namespace {
@@ -37,39 +41,79 @@ Editor open_editor() {
     if (library == nullptr) continue;
     // In the plain C locale libedit drops every character beyond ASCII.
     if (std::setlocale(LC_CTYPE, "") == nullptr || MB_CUR_MAX == 1) std::setlocale(LC_CTYPE, "C.UTF-8");
-    return {reinterpret_cast<decltype(Editor::read)>(dlsym(library, "readline")),
-            reinterpret_cast<decltype(Editor::remember)>(dlsym(library, "add_history"))};
+    // Or a pasted tab would complete a file's name.
+    if (auto* no_completion = static_cast<int*>(dlsym(library, "rl_inhibit_completion"))) *no_completion = 1;
+    const Editor editor{reinterpret_cast<decltype(Editor::read)>(dlsym(library, "readline")),
+                        reinterpret_cast<decltype(Editor::remember)>(dlsym(library, "add_history"))};
+    if (editor.read == nullptr || editor.remember == nullptr) continue;
+    for (const std::string& line : read_history()) editor.remember(line.c_str());
+    return editor;
   }
   return {};
 }
 
+/// Not through stdio, whose buffer would hide the rest of a paste from `more_is_waiting`.
 std::optional<std::string> read_plain_line(const char* prompt) {
   std::fputs(prompt, stderr);
-  std::clearerr(stdin);
   std::string line;
-  for (int c = std::getchar(); c != '\n'; c = std::getchar()) {
-    if (c == EOF) return line.empty() ? std::nullopt : std::optional(line);
-    line += static_cast<char>(c);
+  for (char c = 0; read(STDIN_FILENO, &c, 1) == 1; line += c) {
+    if (c == '\n') return line;
   }
-  return line;
+  return line.empty() ? std::nullopt : std::optional(line);
 }
 
 std::optional<std::string> read_edited_line(const Editor& editor, const char* prompt) {
   const std::unique_ptr<char, void (*)(void*)> line(editor.read(prompt), std::free);
   if (!line) return {};
-  if (*line != '\0') editor.remember(line.get());
   return line.get();
+}
+
+/// Nobody types this fast, so it is the rest of a paste. A line that is not finished shows only outside line mode.
+bool more_is_waiting() {
+  constexpr int kPasteGapMs = 20;
+  termios before{};
+  if (tcgetattr(STDIN_FILENO, &before) != 0) return false;
+  termios by_bytes = before;
+  by_bytes.c_lflag &= ~static_cast<tcflag_t>(ICANON | ECHO);
+  by_bytes.c_cc[VMIN] = 1;
+  tcsetattr(STDIN_FILENO, TCSANOW, &by_bytes);
+  pollfd input{STDIN_FILENO, POLLIN, 0};
+  const bool waiting = poll(&input, 1, kPasteGapMs) > 0;
+  tcsetattr(STDIN_FILENO, TCSANOW, &before);
+  return waiting;
 }
 
 }  // namespace
 
-std::optional<std::string> read_line(const char* prompt) {
+std::optional<std::string> read_turn() {
+  constexpr std::string_view kQuotes = R"(""")";
   static const Editor editor = open_editor();
   CtrlC::reset();
-  const bool editing = editor.read != nullptr && editor.remember != nullptr;
-  std::optional<std::string> line = editing ? read_edited_line(editor, prompt) : read_plain_line(prompt);
-  if (!line || CtrlC::pressed()) std::fputc('\n', stderr);
-  return CtrlC::pressed() ? "" : line;
+  std::optional<std::string> turn;
+  for (bool more = true; more;) {
+    const char* prompt = turn ? ". " : "> ";
+    const std::optional<std::string> line =
+        editor.read != nullptr ? read_edited_line(editor, prompt) : read_plain_line(prompt);
+    if (!line || CtrlC::pressed()) std::fputc('\n', stderr);
+    if (CtrlC::pressed()) return "";
+    if (!line) break;
+    if (editor.remember != nullptr && !line->empty() && !line->starts_with(' ')) {
+      editor.remember(line->c_str());
+      add_to_history(*line);
+    }
+    turn = turn ? *turn + "\n" + *line : *line;
+    if (more_is_waiting()) continue;
+    if (turn->starts_with(kQuotes)) {
+      more = turn->find(kQuotes, kQuotes.size()) == std::string::npos;
+    } else if (more = turn->ends_with('\\'); more) {
+      turn->pop_back();
+    }
+  }
+  if (turn && turn->size() >= 2 * kQuotes.size() && turn->starts_with(kQuotes) && turn->ends_with(kQuotes)) {
+    return std::string(
+        trimmed(std::string_view(*turn).substr(kQuotes.size(), turn->size() - 2 * kQuotes.size()), "\n"));
+  }
+  return turn;
 }
 
 void end_answer_line() { isatty(STDOUT_FILENO) != 0 ? print("\n") : note(""); }

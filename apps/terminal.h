@@ -7,9 +7,10 @@
 
 namespace bitmill::cli {
 
-/// The next line without its newline, or nothing at the end of input. Editing and history come from libedit, if this
-/// machine has it. Ctrl-C gives an empty line while a `CtrlC` lives.
-std::optional<std::string> read_line(const char* prompt);
+/// The user's next text, or nothing at the end of input. It goes on over several lines if they are pasted, end in a
+/// backslash, or stand between `"""`. Editing and history come from libedit, if this machine has it. Ctrl-C gives an
+/// empty text while a `CtrlC` lives.
+std::optional<std::string> read_turn();
 
 /// Moves a terminal to a new line after an answer, without adding to an answer that goes to a pipe or a file.
 void end_answer_line();

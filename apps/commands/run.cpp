@@ -7,18 +7,31 @@
 #include "apps/model_options.h"
 #include "apps/output.h"
 #include "apps/terminal.h"
+#include "base/strings.h"
 
 namespace bitmill::cli {
 namespace {
 
+constexpr std::string_view kHelp = R"(/clear        Starts over
+/system TEXT  Sets the system message; with no text, removes it
+/bye          Leaves, as Ctrl-D does
+Ctrl-C        Stops an answer
+A paste is one message. To type several lines, end each with \, or put """ before and after them.)";
+
 void converse(Chat& chat) {
-  note("Ctrl-C stops an answer, /clear starts over, Ctrl-D leaves.");
-  while (const std::optional<std::string> line = read_line("> ")) {
+  note("Ctrl-C stops an answer, Ctrl-D leaves, and /help says more.");
+  while (const std::optional<std::string> turn = read_turn()) {
+    const std::string_view word = std::string_view(*turn).substr(0, turn->find_first_of(" \n"));
+    const std::string_view rest = trimmed(std::string_view(*turn).substr(word.size()));
     try {
-      if (*line == "/clear") {
-        chat.clear();
-      } else if (!line->empty()) {
-        chat.say(*line);
+      if (word == "/system") {
+        chat.set_system(std::string(rest));
+      } else if (!rest.empty() || !word.starts_with('/')) {
+        if (!trimmed(*turn).empty()) chat.say(*turn);
+      } else if (word == "/bye") {
+        return;
+      } else {
+        word == "/clear" ? chat.clear() : note(kHelp);
       }
     } catch (const Error& error) {  // a message that is too long should not cost the conversation
       if (error.kind() != ErrorKind::invalid_argument) throw;
@@ -39,6 +52,9 @@ class Run final : public Command {
     options.add("--reasoning-effort", effort_, "none, minimal, low, medium, high, xhigh or max");
     options.add("-n,--max-tokens", generate_.max_tokens, "Stop an answer after this many tokens", {0});
     options.repeated("--stop", generate_.stop, "Stop an answer before this text");
+    options.add("--json-schema", schema_file_, "A file with the JSON schema that the answer must follow");
+    options.add("--regex", generate_.regex, "A regular expression that the answer must match");
+    options.add("--grammar", grammar_file_, "A GBNF file with the grammar that the answer must follow");
     options.flag("--ignore-eos", generate_.ignore_end_tokens, "Go on after an end token");
     add_sampling_options(options, generate_);
     options.add("--repetition-penalty", generate_.repetition_penalty,
@@ -64,6 +80,8 @@ class Run final : public Command {
     Conversation start{.reasoning_effort = effort_};
     if (system_) start.messages.push_back({"system", *system_});
     if (tools_file_) start.tools = read_tool_list(*tools_file_);
+    generate_.json_schema = read_source(schema_file_);
+    generate_.grammar = unix_lines(read_source(grammar_file_));
     Model model = model_.load();
     const bool lacks_template = !raw_ && !wants_template && !model.has_chat_template();
     if (lacks_template) note("note: the model has no chat template, so it continues the text as it is");
@@ -78,6 +96,8 @@ class Run final : public Command {
   std::optional<std::string> prompt_;
   std::optional<std::string> system_;
   std::optional<std::string> tools_file_;
+  std::optional<std::string> schema_file_;
+  std::optional<std::string> grammar_file_;
   std::string effort_;
   bool raw_ = false;
 };

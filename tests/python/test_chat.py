@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
+from chat_folder import write_chat_folder, write_reciter
 from tiny_models import config_of, write_published
 
 SPEED = rb"\[\w+: (\d+) prompt tokens[^\]]*, (\d+) new[^\]]*\]"
@@ -47,6 +48,9 @@ class Terminal:
 
     def leave(self):
         self.type(b"\x04")
+        return self.wait()
+
+    def wait(self):
         self.read_until(rb"\n")
         _, status = os.waitpid(self.process, 0)
         self.process = None
@@ -59,10 +63,11 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture
-def chat(bitmill, model):
+def chat(bitmill, model, tmp_path, monkeypatch):
+    monkeypatch.setenv("BITMILL_HISTORY", str(tmp_path / "state/history"))
     terminals = []
 
-    def start(*options):
+    def start(*options, model=model):
         terminals.append(Terminal(bitmill.path, "run", model, "--device", "ref", "--temp", 0, "--ignore-eos", *options))
         return terminals[-1]
 
@@ -126,3 +131,36 @@ def test_a_long_chat_drops_old_turns_and_survives_a_message_that_is_too_long(cha
     terminal.ask(b"b" * 30)
     terminal.read_until(b"no longer sees the oldest turn")
     assert terminal.leave() == 0
+
+
+def test_a_paste_and_lines_that_go_on_are_one_turn(chat, tmp_path):
+    write_chat_folder(tmp_path)  # one token a byte
+    terminal = chat("-n", 1, "--raw", model=tmp_path)
+    assert terminal.ask(b"one\n\ttwo\\\n\nthree") == len("one\n\ttwo\\\n\nthree")
+    for lines, text in [([b"a\nb", b"c\n"], "a\nbc"), ([b"d\\\n", b"e\n"], "d\ne"), ([b'"""f\n', b'g"""\n'], "f\ng")]:
+        terminal.type(lines[0])
+        terminal.read_until(rb"\n\. ")
+        terminal.await_sleep()
+        os.write(terminal.port, lines[1])
+        assert int(terminal.read_until(SPEED)[1]) == len(text)
+    assert terminal.leave() == 0
+
+
+def test_commands_and_a_history_that_is_kept(chat, tmp_path):
+    terminal = chat("-n", 1)
+    terminal.type(b"/help\n")
+    terminal.read_until(b"/system TEXT")
+    terminal.type(b"/system " + b"s" * 100 + b"\n")
+    assert terminal.ask(b"kept") > 100
+    terminal.type(b"/bye\n")
+    assert terminal.wait() == 0
+    history = tmp_path / "state/history"
+    assert (history.stat().st_mode & 0o777, history.read_text().split()[-2:]) == (0o600, ["kept", "/bye"])
+    assert chat("-n", 1, "--raw").ask(b"\x1b[A\x1b[A") == len("kept")
+
+
+def test_reasoning_does_not_come_back_as_content(chat, tmp_path):
+    write_reciter(tmp_path, f"<think> / {'Hm. ' * 10} / </think> / Yes")
+    terminal = chat("-n", 4, model=tmp_path)
+    terminal.ask(b"a")
+    assert terminal.ask(b"b") < 40
