@@ -145,7 +145,7 @@ std::string Builder::stored_name(const std::string& name, int64_t expert) const 
   std::vector<std::string> names = settings_.is_gguf() ? std::vector{name} : settings_.family().hf_names(name);
   for (std::string& own : names) {
     if (const size_t mark = own.find('#'); mark != std::string::npos) own.replace(mark, 1, std::to_string(expert));
-    own = own.starts_with('/') ? own.substr(1) : prefix_ + own;
+    own.starts_with('/') ? own.erase(0, 1) : own.insert(0, prefix_);
     if (checkpoint_->contains(own)) return own;
   }
   return names.empty() ? prefix_ + name : names[0];
