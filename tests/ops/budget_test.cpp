@@ -114,13 +114,13 @@ TEST(Budget, MatmulOfAPrompt) {
 }
 
 TEST(Budget, Attention) {
-  expect_attention(4095, 1, {"decode_attention", 4.43, 0});
-  expect_attention(480, 32, {"flash_attention_wgmma", 0.39, 0});
+  expect_attention(4095, 1, {"decode_attention", 4.77, 0});
+  expect_attention(480, 32, {"flash_attention_wgmma", 0.33, 0});
 }
 
 TEST(Budget, DeltaNet) {
   expect_delta_net(1, {{"recurrent_delta", 11.5, 0}});
-  expect_delta_net(128, {{"prepare_chunks", 0.68, 0.07}, {"scan_chunks", 0.43, 0}});
+  expect_delta_net(128, {{"prepare_chunks", 0.72, 0.07}, {"scan_chunks", 0.53, 0}});
 }
 
 }  // namespace

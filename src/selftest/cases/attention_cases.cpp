@@ -119,6 +119,7 @@ void add_published_heads(Specs& specs) {
       {.kv_heads = 4, .group = 8, .head_dim = 128, .norms = true, .pairs = 64},                  // Qwen3 30B
       {.kv_heads = 2, .group = 8, .head_dim = 256, .norms = true, .pairs = 32},                  // Qwen3.5 35B
       {.kv_heads = 1, .group = 4, .head_dim = 256, .window = 512, .norms = true, .pairs = 128},  // Gemma 3 1B
+      {.kv_heads = 4, .group = 6, .head_dim = 256, .kv = kInt8, .norms = true, .pairs = 32},     // Qwen3.8 27B
       {.kv_heads = 2, .group = 8, .head_dim = 512, .norms = true, .pairs = 256},                 // Gemma 4 26B
       {.kv_heads = 32, .group = 1, .head_dim = 96, .window = 2047, .pairs = 48},                 // Phi-3 mini
       {.kv_heads = 8, .group = 8, .window = 128, .sinks = true, .pairs = 32},                    // gpt-oss

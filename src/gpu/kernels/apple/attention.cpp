@@ -5,7 +5,7 @@
 namespace bitmill::gpu::apple {
 namespace {
 
-Vals<float> load_halves(const Rows& rows, U32 row, U32 column, int count) {
+Vals<float> load_halves(const RowTile& rows, U32 row, U32 column, int count) {
   Vals<float> values;
   for (int i = 0; i < count; i += 8) {
     for (const U32& pair : rows.at(row, (column + i) * 2).as<uint32_t>().load(4)) {
@@ -34,7 +34,7 @@ Vals<float> ScaledRun::values() const {
 }
 
 ScaledRun load_cached(const KvPage& page, Bytes head, KvPage::Side side, U32 slot, U32 column, int count) {
-  const Rows rows = page.rows(head, side);
+  const RowTile rows = page.rows(head, side);
   const F32 factor = exp2(unpack_f16(page.exponents(head, slot).load(), side));
   if (!page.quantized()) return {load_halves(rows, slot, column, count), factor};
   // A byte c, read as a subnormal f16, is c / 2^24.
@@ -48,7 +48,7 @@ ScaledRun load_cached(const KvPage& page, Bytes head, KvPage::Side side, U32 slo
 }
 
 ScaledRun load_query(Bytes row, int head_dim, U32 column, int count) {
-  const Rows rows = PackedQuery::rows(row, head_dim);
+  const RowTile rows = PackedQuery::rows(row, head_dim);
   return {load_halves(rows, 0, column, count), PackedQuery::load_unit(rows, head_dim, 0)};
 }
 

@@ -9,10 +9,17 @@ namespace {
 /// Equal contexts are cut nowhere if the splits divide their number, and batches tend to be multiples of eight.
 int even_splits(int most) { return most > 32 ? most / 8 * 8 : std::max(1, most); }
 
+/// As many as leave each the registers that it needs, with two blocks on an SM.
+int most_warps(const KvPage& page) {
+  if (page.head_dim > 128) return page.head_dim <= 256 ? 8 : 4;
+  if (!page.quantized()) return 12;
+  return page.head_dim % 64 == 0 ? 10 : 8;
+}
+
 /// Up to the end of the first `rows` rows of a swizzled group.
 int bytes_of_first_rows(int rows, int row_bytes) {
-  const int unused = row_bytes % Rows::kLineBytes == 0 ? (Rows::kGroupRows - rows) * Rows::kLineBytes : 0;
-  return Rows::kGroupRows * row_bytes - unused;
+  const int unused = row_bytes % RowTile::kLineBytes == 0 ? (RowTile::kGroupRows - rows) * RowTile::kLineBytes : 0;
+  return RowTile::kGroupRows * row_bytes - unused;
 }
 
 }  // namespace
@@ -25,15 +32,12 @@ DecodeShape::DecodeShape(const AttentionInputs& in, int kv_heads_a_block, const 
       splits(even_splits(target.sm_count / blocks_a_split)),
       result_pitch(in.page.head_dim + 4),
       side_bytes(kChunkTokens * in.page.row_bytes()),
-      buffer_bytes(round_up(std::max(2 * side_bytes, kMostHeads * result_pitch * 4), Rows::kLineBytes)),
+      buffer_bytes(round_up(std::max(2 * side_bytes, kMostHeads * result_pitch * 4), RowTile::kLineBytes)),
       newest_bytes(bytes_of_first_rows(2 * kv_heads, in.page.row_bytes())) {
   // Besides its buffer, a warp has two barriers, each head's softmax, and its tokens' numbers.
   constexpr int kBytesAWarp = 16 + 4 * (2 * kMostHeads + kTokenNumbers * kChunkTokens);
   const int other_bytes = newest_bytes + block_heads() * PackedQuery::pitch(in.page.head_dim) + 128;
-  const int registers_allow = in.page.head_dim <= 128   ? (in.page.quantized() ? 10 : 12)
-                              : in.page.head_dim <= 256 ? 8
-                                                        : 4;
-  warps = std::min(registers_allow, (chain_shared_bytes(target) - other_bytes) / (buffer_bytes + kBytesAWarp));
+  warps = std::min(most_warps(in.page), (chain_shared_bytes(target) - other_bytes) / (buffer_bytes + kBytesAWarp));
 }
 
 DecodeBlock::DecodeBlock(KernelBuilder& builder, const DecodeAttentionProblem& p, const DecodeShape& s)
@@ -48,9 +52,9 @@ DecodeBlock::DecodeBlock(KernelBuilder& builder, const DecodeAttentionProblem& p
       first_head(first_kv_head * p.in.group + index_in_split % s.subgroups * s.heads),
       head_count(min(s.kv_heads * p.in.group - index_in_split % s.subgroups * s.heads, U32(s.block_heads()))),
       own_kv_head(s.kv_heads > 1 ? k.warp() / round() : U32(0)),
-      buffers(k.shared<uint8_t>(s.warps * s.buffer_bytes, Rows::kLineBytes)),
+      buffers(k.shared<uint8_t>(s.warps * s.buffer_bytes, RowTile::kLineBytes)),
       queries(PackedQuery::rows(k.shared<uint8_t>(s.block_heads() * PackedQuery::pitch(page.head_dim)), page.head_dim)),
-      newest(Rows::swizzled(k.shared<uint8_t>(s.newest_bytes), page.row_bytes())),
+      newest(RowTile::swizzled(k.shared<uint8_t>(s.newest_bytes), page.row_bytes())),
       newest_exponents(k.shared<uint16_t>(2 * s.kv_heads)),
       newest_scales(k.shared<float>(2 * s.kv_heads)),
       token_numbers(k.shared<float>(s.warps * DecodeShape::kTokenNumbers * kChunkTokens) +

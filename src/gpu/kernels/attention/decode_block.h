@@ -9,7 +9,7 @@ namespace bitmill::gpu {
 /// A block serves up to eight query heads of each of a few KV heads. Every split has enough blocks for all heads.
 struct DecodeShape {
   static constexpr int kMostHeads = 8;
-  static constexpr int kMostKvHeads = Rows::kGroupRows / 2;  // so that their newest keys and values are one group
+  static constexpr int kMostKvHeads = RowTile::kGroupRows / 2;  // so that their newest keys and values are one group
   static constexpr int kTokenNumbers = 4;
 
   DecodeShape(const AttentionInputs& in, int kv_heads_a_block, const Target& target);
@@ -52,8 +52,8 @@ struct DecodeBlock {
   U32 own_kv_head;  // this warp's, among the block's
 
   Bytes buffers;  // [warp]: a chunk's keys and values, and at the end of a piece the warp's sums as [head][column]
-  Rows queries;
-  Rows newest;
+  RowTile queries;
+  RowTile newest;
   Ptr<uint16_t> newest_exponents;
   Ptr<float> newest_scales;
   // This warp's:

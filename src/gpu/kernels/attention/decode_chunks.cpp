@@ -6,6 +6,8 @@
 namespace bitmill::gpu {
 namespace {
 
+constexpr int kBytesAtOnce = 2 * RowTile::kUnitBytes;
+
 /// Four adjacent bytes as two pairs of f16: bytes 0 and `partner`, then the other two.
 std::array<U32, 2> decode_pairs(U32 codes, int partner) {
   const int other = 3 - partner;
@@ -133,7 +135,7 @@ Vals<float> DecodeChunks::token_numbers(TokenNumber which) const {
   return numbers;
 }
 
-/// As `Rows::at`, for a token of the chunk. In ldmatrix each row has an address of its own, so this step's token can
+/// As `RowTile::at`, for a token of the chunk. In ldmatrix each row has an address of its own, so this step's token can
 /// stay where it was made, and one that the row does not see can be replaced by one that it does.
 Bytes DecodeChunks::landed_at(KvPage::Side side, U32 chunk, U32 token, int first, U32 more) const {
   const U32 key = piece_.keys.nearest(chunk * kChunkTokens + token);
@@ -142,21 +144,18 @@ Bytes DecodeChunks::landed_at(KvPage::Side side, U32 chunk, U32 token, int first
   const U32 start =
       select(is_newest, address(block_.newest.start()), address(buffer_ + side * block_.shape.side_bytes));
   const U32 row = select(is_newest, DecodeBlock::newest_row(block_.own_kv_head, int{side}), key % kChunkTokens);
-  return Rows::swizzled(Bytes({&k_.recorder(), start.raw()}), page_.row_bytes()).at(row, first, more);
+  return RowTile::swizzled(Bytes({&k_.recorder(), start.raw()}), page_.row_bytes()).at(row, first, more);
 }
 
-/// An int8 chunk through ldmatrix, as pairs of bytes; values transposed. Each 16 columns give a register of tokens 0 to
-/// 7 and one of the rest.
-std::vector<Vals<uint32_t>> DecodeChunks::load_bytes(KvPage::Side side, U32 chunk) const {
-  std::vector<Vals<uint32_t>> steps;
-  for (int d = 0; d < page_.head_dim; d += 2 * Rows::kUnitBytes) {
-    const int count = d + Rows::kUnitBytes < page_.head_dim ? 4 : 2;
-    const U32 unit = count == 4 ? k_.lane() / kChunkTokens : U32(0);
-    const Bytes row = landed_at(side, chunk, k_.lane() % kChunkTokens, d, unit * Rows::kUnitBytes);
-    const Vals<uint32_t> blocks = load_matrices(row, count, side == KvPage::values);
-    for (int i = 0; i < count; i += 2) steps.push_back(slice(blocks, i, 2));
-  }
-  return steps;
+/// Up to `kBytesAtOnce` columns of an int8 chunk through ldmatrix, as pairs of bytes; values transposed. Each 16
+/// columns give a register of tokens 0 to 7 and one of the rest.
+Vals<uint32_t> DecodeChunks::load_bytes(KvPage::Side side, U32 chunk, int first) const {
+  // No load moves up past this. Otherwise ptxas starts so many at once that it spills.
+  if (side == KvPage::keys && first > 0 && first % (2 * kBytesAtOnce) == 0) k_.sync_warp();
+  const int count = first + RowTile::kUnitBytes < page_.head_dim ? 4 : 2;
+  const U32 unit = count == 4 ? k_.lane() / kChunkTokens : U32(0);
+  const Bytes row = landed_at(side, chunk, k_.lane() % kChunkTokens, first, unit * RowTile::kUnitBytes);
+  return load_matrices(row, count, side == KvPage::values);
 }
 
 /// For one of the warp's eight heads. Those that do not exist repeat the last.
@@ -170,12 +169,13 @@ FragmentC<> DecodeChunks::scores(U32 chunk) const {
   const FragmentLane lane(k_.lane());
   FragmentC sums = FragmentC<>::zeros(kChunkTokens);
   if (page_.quantized()) {
-    const std::vector<Vals<uint32_t>> steps = load_bytes(KvPage::keys, chunk);
+    Vals<uint32_t> loaded;
     for (int d = 0; d < dim; d += kFragmentDepth) {
+      if (d % kBytesAtOnce == 0) loaded = load_bytes(KvPage::keys, chunk, d);
       // ldmatrix gives a lane four adjacent bytes of a key, so it takes the same four columns of the query.
       const Vals<uint32_t> q = block_.queries.at(query_row(lane.line), 2 * d, lane.quarter * 8).as<uint32_t>().load(2);
       Vals<uint32_t> keys;
-      for (const U32& codes : steps[d / kFragmentDepth]) {
+      for (const U32& codes : slice(loaded, d % kBytesAtOnce / 8, 2)) {
         for (const U32& pair : decode_pairs(codes, 1)) keys.push_back(pair);
       }
       sums = mma(FragmentA({q[0], 0, q[1], 0}), FragmentB(keys), sums);
@@ -196,15 +196,16 @@ void DecodeChunks::add_values(U32 chunk, const FragmentB& weights, F32 factor,
   // A head's factor is in the lanes of its row of the scores, and here the heads are columns.
   const U32 head = FragmentLane(k_.lane()).column();
   const std::array factors{shuffle(factor, FragmentLane::at(head)), shuffle(factor, FragmentLane::at(head + 1))};
-  const auto steps = page_.quantized() ? load_bytes(KvPage::values, chunk) : std::vector<Vals<uint32_t>>();
+  Vals<uint32_t> loaded;
   const auto values = [&](int d) {
     if (!page_.quantized()) {
       return load_a(k_.lane(), Major::mn,
                     [&](U32 token, U32 column) { return landed_at(KvPage::values, chunk, token, 2 * d, column * 2); });
     }
     // Bytes are transposed in pairs: columns 2g and 2g + 1 become rows g and g + 8.
+    if (d % kBytesAtOnce == 0) loaded = load_bytes(KvPage::values, chunk, d);
     Vals<uint32_t> registers;
-    for (const U32& codes : steps[d / kFragmentRows]) {
+    for (const U32& codes : slice(loaded, d % kBytesAtOnce / 8, 2)) {
       for (const U32& pair : decode_pairs(codes, 2)) registers.push_back(pair);
     }
     return FragmentA(registers);

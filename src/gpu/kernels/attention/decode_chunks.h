@@ -23,8 +23,8 @@ class DecodeChunks {
   /// What each token of a chunk brings besides its rows (softmax.h).
   enum TokenNumber {
     key_factor,    // multiplies its score
-    score_addend,  // its value's exponent, or minus infinity if it is masked
-    sum_factor,    // takes that exponent out of the sum of the weights
+    sum_factor,    // takes its value's exponent out of the sum of the weights
+    score_addend,  // that exponent, or minus infinity if it is masked
     value_scale,   // of an int8 value
   };
 
@@ -33,7 +33,7 @@ class DecodeChunks {
   void share_token_numbers(U32 chunk) const;
   [[nodiscard]] Vals<float> token_numbers(TokenNumber which) const;
   [[nodiscard]] Bytes landed_at(KvPage::Side side, U32 chunk, U32 token, int first, U32 more) const;
-  [[nodiscard]] std::vector<Vals<uint32_t>> load_bytes(KvPage::Side side, U32 chunk) const;
+  [[nodiscard]] Vals<uint32_t> load_bytes(KvPage::Side side, U32 chunk, int first) const;
   [[nodiscard]] U32 query_row(U32 head) const;
   [[nodiscard]] FragmentC<> scores(U32 chunk) const;
   void add_values(U32 chunk, const FragmentB& weights, F32 factor, const std::vector<VarFragmentC>& sums) const;

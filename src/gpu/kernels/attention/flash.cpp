@@ -5,8 +5,8 @@
 namespace bitmill::gpu {
 namespace {
 
-constexpr int kUnitColumns = Rows::kUnitBytes / 2;
-constexpr int kLineColumns = Rows::kLineBytes / 2;
+constexpr int kUnitColumns = RowTile::kUnitBytes / 2;
+constexpr int kLineColumns = RowTile::kLineBytes / 2;
 
 }  // namespace
 
@@ -88,11 +88,11 @@ Vals<uint32_t> FlashBlock::pages(U32 first_key, int count) const {
   return entries;
 }
 
-void FlashBlock::fetch(const CopyThreads& threads, const Rows& to, KvPage::Side side, U32 first_key, int count,
+void FlashBlock::fetch(const CopyThreads& threads, const RowTile& to, KvPage::Side side, U32 first_key, int count,
                        const Vals<uint32_t>& pages, U32 first_column, int columns) const {
   const KvPage& page = p_.page;
-  const U32 own_column = threads.index % Rows::kLineUnits * kUnitColumns;
-  const auto source = [&](const Rows& from, U32 row, int column) {
+  const U32 own_column = threads.index % RowTile::kLineUnits * kUnitColumns;
+  const auto source = [&](const RowTile& from, U32 row, int column) {
     const int size = page.element_bytes();
     return columns == page.head_dim ? from.at(row, column * size, own_column * size)
                                     : from.at(row, (first_column + own_column + column) * size);
@@ -101,12 +101,12 @@ void FlashBlock::fetch(const CopyThreads& threads, const Rows& to, KvPage::Side 
   std::vector<Bytes> heads;
   for (const U32& entry : pages) heads.push_back(head(entry));
 
-  for (int i = 0; i < count; i += threads.count / Rows::kLineUnits) {
-    const int group = i - i % Rows::kGroupRows;  // apart, so that it stays a constant in each address
-    const U32 row = threads.index / Rows::kLineUnits + i % Rows::kGroupRows;
+  for (int i = 0; i < count; i += threads.count / RowTile::kLineUnits) {
+    const int group = i - i % RowTile::kGroupRows;  // apart, so that it stays a constant in each address
+    const U32 row = threads.index / RowTile::kLineUnits + i % RowTile::kGroupRows;
     const U32 key = first_key + row + group;
     const Bytes start = heads[i / KvPage::kTokens];
-    const Rows from = page.rows(start, side);
+    const RowTile from = page.rows(start, side);
     const U32 seen_slot = keys_.nearest(key) % KvPage::kTokens;
     const F32 scale = page.quantized() ? page.scale(start, int{side}, seen_slot).load() : F32();
     for (int column = 0; column < columns; column += kLineColumns) {

@@ -46,14 +46,14 @@ class FlashBlock {
   /// The page table's entries for `count` keys.
   [[nodiscard]] Vals<uint32_t> pages(U32 first_key, int count) const;
   /// In the cache, given such an entry: the page's rows, and its exponents from a key on.
-  [[nodiscard]] Rows rows(U32 page, KvPage::Side side) const { return p_.page.rows(head(page), side); }
+  [[nodiscard]] RowTile rows(U32 page, KvPage::Side side) const { return p_.page.rows(head(page), side); }
   [[nodiscard]] Bytes exponents(U32 page, U32 key) const {
     return p_.page.exponents(head(page), key % KvPage::kTokens).as<uint8_t>();
   }
   [[nodiscard]] Bytes head(U32 page) const { return cache_.head(page, kv_head_); }
   /// Brings some columns of `count` keys or values to `to` as f16, with finite numbers for those that no row sees.
   /// An f16 cache comes by `copy_async`, and bytes by plain stores.
-  void fetch(const CopyThreads& threads, const Rows& to, KvPage::Side side, U32 first_key, int count,
+  void fetch(const CopyThreads& threads, const RowTile& to, KvPage::Side side, U32 first_key, int count,
              const Vals<uint32_t>& pages, U32 first_column, int columns) const;
 
   void report_faults() const { cache_.report_faults(); }

@@ -61,7 +61,7 @@ struct Pipeline {
         queries(k, 1, kBlockRows * PackedQuery::pitch(dim), 1),
         all_exponents(k.shared<uint32_t>(kMostSlots * kTileKeys)),
         turns(Mbarrier::allocate(k, 2)),
-        staging(k.shared<uint8_t>(p.page.quantized() ? 2 * kGroupWarps * staged_bytes() : 0, Rows::kLineBytes)),
+        staging(k.shared<uint8_t>(p.page.quantized() ? 2 * kGroupWarps * staged_bytes() : 0, RowTile::kLineBytes)),
         staged(Mbarrier::allocate(k, 2 * kGroupWarps)),
         tiles(k, kRingBytes / tile_bytes(), tile_bytes(), kGroupWarps) {
     k.when(k.thread_index() < 2, [&] { turns[k.thread_index()].init(kGroupWarps); });
@@ -73,7 +73,7 @@ struct Pipeline {
   [[nodiscard]] int tile_bytes() const { return kTileKeys * 2 * dim; }
   /// One side of an int8 page, and then its scales.
   [[nodiscard]] int staged_bytes() const { return KvPage::kTokens * (dim + 4); }
-  [[nodiscard]] Rows tile(U32 number) const { return Rows::swizzled(tiles.at(number), 2 * dim); }
+  [[nodiscard]] RowTile tile(U32 number) const { return RowTile::swizzled(tiles.at(number), 2 * dim); }
   /// They come with the keys, but are read after the keys' slot is released, so they go round half as often.
   [[nodiscard]] Ptr<uint32_t> exponents(U32 number) const {
     return all_exponents + number / 2 % kMostSlots * kTileKeys;

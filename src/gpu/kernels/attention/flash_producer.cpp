@@ -37,7 +37,7 @@ class Producer {
     KvPage::Side side;
     U32 page;
     U32 first_key;
-    Rows to;
+    RowTile to;
     Mbarrier filled;
   };
 
@@ -98,10 +98,10 @@ class Producer {
     pipe_.staged[stage_index(part.side)].await(*next_ / 2 % 2);
     const F32 stored_scale = ((start + (pipe_.staged_bytes() - kWordsBytes)).as<float>() + token).load();
     const F32 scale = select(part.block.keys().has(part.first_key + token), stored_scale, F32(0.0F));
-    k_.loop(0, pipe_.dim, Rows::kUnitBytes, [&](U32 column) {  // unrolled, it would spill
-      const Vals<uint32_t> codes = Rows::swizzled(start, pipe_.dim).at(token, column).as<uint32_t>().load(4);
+    k_.loop(0, pipe_.dim, RowTile::kUnitBytes, [&](U32 column) {  // unrolled, it would spill
+      const Vals<uint32_t> codes = RowTile::swizzled(start, pipe_.dim).at(token, column).as<uint32_t>().load(4);
       for (const int half : {0, 1}) {
-        const Bytes to = part.to.at(token, column * 2 + half * Rows::kUnitBytes);
+        const Bytes to = part.to.at(token, column * 2 + half * RowTile::kUnitBytes);
         to.as<uint32_t>().store(widen_kv_bytes(slice(codes, 2 * half, 2), scale));
       }
     });

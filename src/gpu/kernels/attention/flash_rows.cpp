@@ -29,7 +29,7 @@ FlashRows::FlashRows(KernelBuilder& k, const FlashAttentionProblem& problem, con
       softmax_{OnlineSoftmax(k, kSlack), OnlineSoftmax(k, kSlack)},
       sums_(k, columns) {}
 
-FlashRows::PerRow FlashRows::load_units(const Rows& queries) const {
+FlashRows::PerRow FlashRows::load_units(const RowTile& queries) const {
   const auto load = [&](U32 row) { return PackedQuery::load_unit(queries, p_.page.head_dim, block_.real_row(row)); };
   return {load(row_), load(row_ + 8)};
 }

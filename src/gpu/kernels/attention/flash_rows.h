@@ -31,7 +31,7 @@ class FlashRows {
 
   [[nodiscard]] const VarFragmentC& sums() const { return sums_; }
   /// Of the rows' scores, from the block's queries in shared memory.
-  [[nodiscard]] PerRow load_units(const Rows& queries) const;
+  [[nodiscard]] PerRow load_units(const RowTile& queries) const;
 
   /// Turns a tile's scores into its weights, in place. Returns the factors for `rescale`.
   [[nodiscard]] PerRow weigh(const VarFragmentC& scores, PerRow units, const TileExponents& exponents,

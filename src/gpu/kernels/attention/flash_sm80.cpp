@@ -22,7 +22,7 @@ struct FlashShape {
         keys(slices > 1                                      ? kFragmentDepth
              : row_tiles * (columns + kMostKeys) > kMostSums ? kMostKeys / 2
                                                              : kMostKeys) {
-    const int token_bytes = Rows::padded_pitch(2 * dim) + Rows::padded_pitch(2 * columns) + 4;
+    const int token_bytes = RowTile::padded_pitch(2 * dim) + RowTile::padded_pitch(2 * columns) + 4;
     while (rows * PackedQuery::pitch(dim) + keys * token_bytes > target.shared_bytes_per_block &&
            keys > kFragmentDepth) {
       keys /= 2;
@@ -37,18 +37,18 @@ struct FlashShape {
   int keys;
 };
 
-Rows allocate_rows(KernelBuilder& k, int rows, int columns) {
-  return Rows::padded(k.shared<uint8_t>(rows * Rows::padded_pitch(2 * columns)), 2 * columns);
+RowTile allocate_rows(KernelBuilder& k, int rows, int columns) {
+  return RowTile::padded(k.shared<uint8_t>(rows * RowTile::padded_pitch(2 * columns)), 2 * columns);
 }
 
-void fetch_queries(KernelBuilder& k, const FlashBlock& block, const Rows& to, int pitch) {
-  k.loop(k.thread_index() * Rows::kUnitBytes, block.row_count() * pitch, kThreads * Rows::kUnitBytes,
+void fetch_queries(KernelBuilder& k, const FlashBlock& block, const RowTile& to, int pitch) {
+  k.loop(k.thread_index() * RowTile::kUnitBytes, block.row_count() * pitch, kThreads * RowTile::kUnitBytes,
          [&](U32 byte) { copy_async(to.start() + byte, block.queries() + byte); });
 }
 
 void fetch_exponents(KernelBuilder& k, const FlashBlock& block, Ptr<uint32_t> to, U32 first_key, int count,
                      const Vals<uint32_t>& pages) {
-  const U32 token = k.thread_index() * (Rows::kUnitBytes / 4);
+  const U32 token = k.thread_index() * (RowTile::kUnitBytes / 4);
   k.when(token < count, [&] {
     const U32 page = select(token < KvPage::kTokens, pages.front(), pages.back());
     copy_async((to + token).as<uint8_t>(), block.exponents(page, first_key + token));
@@ -56,8 +56,9 @@ void fetch_exponents(KernelBuilder& k, const FlashBlock& block, Ptr<uint32_t> to
 }
 
 /// Q K^T, for each of the warp's tiles of rows.
-std::vector<FragmentC<>> scores(KernelBuilder& k, const FlashShape& shape, const Rows& queries, const Rows& keys) {
-  const Rows own = queries.from(k.warp() * (shape.row_tiles * kFragmentRows));
+std::vector<FragmentC<>> scores(KernelBuilder& k, const FlashShape& shape, const RowTile& queries,
+                                const RowTile& keys) {
+  const RowTile own = queries.from(k.warp() * (shape.row_tiles * kFragmentRows));
   std::vector sums(shape.row_tiles, FragmentC<>::zeros(shape.keys));
   for (int d = 0; d < shape.dim; d += kFragmentDepth) {
     std::vector<FragmentA> a;
@@ -73,7 +74,7 @@ std::vector<FragmentC<>> scores(KernelBuilder& k, const FlashShape& shape, const
 
 /// O += P V
 void add_values(KernelBuilder& k, const FlashShape& shape, const std::vector<FlashRows>& rows,
-                const std::vector<std::vector<FragmentA>>& weights, const Rows& values) {
+                const std::vector<std::vector<FragmentA>>& weights, const RowTile& values) {
   std::vector<FragmentC<>> sums;
   for (const FlashRows& tile : rows) sums.push_back(*tile.sums());
   for (int n = 0; n < shape.keys; n += kFragmentDepth) {
@@ -91,9 +92,9 @@ Kernel flash_attention(const FlashAttentionProblem& p, const Target& target) {
   const FlashShape shape(p, target);
   KernelBuilder k("flash_attention", target, {.threads = kThreads, .blocks_per_sm = 2});
   k.release_next_kernel();
-  const Rows queries = allocate_rows(k, shape.rows, shape.dim);
-  const Rows keys = allocate_rows(k, shape.keys, shape.dim);
-  const Rows values = allocate_rows(k, shape.keys, shape.columns);
+  const RowTile queries = allocate_rows(k, shape.rows, shape.dim);
+  const RowTile keys = allocate_rows(k, shape.keys, shape.dim);
+  const RowTile values = allocate_rows(k, shape.keys, shape.columns);
   const Ptr<uint32_t> exponents = k.shared<uint32_t>(shape.keys);
   const FlashBlock block(k, p, shape.rows, k.block_index());
   const U32 slice_index = shape.slices > 1 ? k.block_index(1) : U32(0);

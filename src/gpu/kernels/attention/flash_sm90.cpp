@@ -11,25 +11,25 @@ namespace {
 using namespace flash_sm90;
 
 void start_scores(const Pipeline& pipe, U32 number, const std::vector<FragmentA>& queries, const VarFragmentC& scores) {
-  const Rows tile = pipe.tile(number);
+  const RowTile tile = pipe.tile(number);
   const SwizzledTile keys(tile.start(), false, 16, tile.group_bytes());
   pipe.tiles.await(number);
   fence_wgmma(pipe.k);
   for (int step = 0; step < std::ssize(queries); ++step) {
     const int byte = 2 * kFragmentDepth * step;
-    wgmma(scores, queries[step], keys + (byte / Rows::kLineBytes * Rows::kBlockBytes + byte % Rows::kLineBytes),
-          step > 0);
+    wgmma(scores, queries[step],
+          keys + (byte / RowTile::kLineBytes * RowTile::kBlockBytes + byte % RowTile::kLineBytes), step > 0);
   }
   commit_wgmma(pipe.k);
 }
 
 void start_values(const Pipeline& pipe, U32 number, const Vals<uint32_t>& weights, const VarFragmentC& sums) {
-  const Rows tile = pipe.tile(number);
-  const SwizzledTile values(tile.start(), true, Rows::kBlockBytes, tile.group_bytes());
+  const RowTile tile = pipe.tile(number);
+  const SwizzledTile values(tile.start(), true, RowTile::kBlockBytes, tile.group_bytes());
   pipe.tiles.await(number);
   fence_wgmma(pipe.k);
   for (int n = 0; n < kTileKeys; n += kFragmentDepth) {
-    wgmma(sums, FragmentA(slice(weights, n / 4, 4)), values + n / Rows::kGroupRows * tile.group_bytes());
+    wgmma(sums, FragmentA(slice(weights, n / 4, 4)), values + n / RowTile::kGroupRows * tile.group_bytes());
   }
   commit_wgmma(pipe.k);
 }
@@ -42,7 +42,7 @@ void consume(const Pipeline& pipe) {
   pipe.for_each_block(false, [&](const FlashBlock& block, U32 number) {
     // The queries go into registers, which frees their buffer for the next block's.
     const FlashRows rows(k, pipe.p, block, k.warp() * kFragmentRows, pipe.dim);
-    const Rows shared_queries = PackedQuery::rows(pipe.queries.at(number), pipe.dim);
+    const RowTile shared_queries = PackedQuery::rows(pipe.queries.at(number), pipe.dim);
     pipe.queries.await(number);
     std::vector<FragmentA> queries;
     for (int d = 0; d < pipe.dim; d += kFragmentDepth) {

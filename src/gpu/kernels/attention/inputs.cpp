@@ -41,7 +41,7 @@ void store_queries(KernelBuilder& k, const AttentionInputs& in, const Task& task
 
   const TensorRef from = TensorRef(k, "q", in.q).row(task.row) + task.kv_head * (in.group * dim);
   const U32 index = task.kv_head * k.scalar<uint32_t>("rows") + task.row;
-  const Rows to =
+  const RowTile to =
       PackedQuery::rows(k.global<uint8_t>("queries") + mul_wide(index, in.group * PackedQuery::pitch(dim)), dim);
   const int at_once = std::clamp(512 / dim, 1, std::min(4, in.group));  // for more loads in flight
   k.loop(0, in.group, at_once, [&](U32 first) {

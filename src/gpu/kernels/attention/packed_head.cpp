@@ -22,7 +22,7 @@ Vals<uint32_t> pack_bytes(const Vals<float>& values, F32 scale) {
 }
 
 /// Each lane's run, a unit at a time.
-void store_runs(KernelBuilder& k, int head_dim, const Rows& rows, U32 row, const Vals<uint32_t>& words) {
+void store_runs(KernelBuilder& k, int head_dim, const RowTile& rows, U32 row, const Vals<uint32_t>& words) {
   const HeadLanes lanes(k, head_dim);
   const int count = static_cast<int>(words.size());
   k.when(lanes.active, [&] {
@@ -41,7 +41,7 @@ PackedQuery::PackedQuery(KernelBuilder& k, int head_dim, const Vals<float>& valu
       excess_(largest_bits(values), KvPage::kHighestBinade, KvPage::kHighestBinade),
       words_(pack_halves(values, excess_.inverse())) {}
 
-void PackedQuery::store(const Rows& queries, U32 row) const {
+void PackedQuery::store(const RowTile& queries, U32 row) const {
   store_runs(k_, head_dim_, queries, row, words_);
   // All of the padding, so that no sector of global memory is left half written.
   k_.when(k_.lane() == 0,
@@ -61,7 +61,7 @@ CacheRow::CacheRow(KernelBuilder& k, const KvPage& page, const Vals<float>& valu
   words_ = pack_bytes(values, reciprocal(max(kept, F32(0x1p-20F))) * 127.0F * excess.inverse());
 }
 
-void CacheRow::store(const Rows& rows, U32 row, Ptr<uint16_t> exponent, Ptr<float> scale) const {
+void CacheRow::store(const RowTile& rows, U32 row, Ptr<uint16_t> exponent, Ptr<float> scale) const {
   store_runs(k_, page_.head_dim, rows, row, words_);
   k_.when(k_.lane() == 0, [&] {
     exponent.store(exponent_);

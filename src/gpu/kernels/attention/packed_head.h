@@ -6,18 +6,18 @@
 
 namespace bitmill::gpu {
 
-/// Queries are padded `Rows` of f16. Each is scaled to the top of that type's range, and its padding holds the f32 that
-/// undoes this: the unit of its scores.
+/// Queries are a padded `RowTile` of f16. Each is scaled to the top of that type's range, and its padding holds the f32
+/// that undoes this: the unit of its scores.
 class PackedQuery {
  public:
-  static constexpr int pitch(int head_dim) { return Rows::padded_pitch(2 * head_dim); }
-  static Rows rows(Bytes start, int head_dim) { return Rows::padded(start, 2 * head_dim); }
-  static F32 load_unit(const Rows& queries, int head_dim, U32 row) {
+  static constexpr int pitch(int head_dim) { return RowTile::padded_pitch(2 * head_dim); }
+  static RowTile rows(Bytes start, int head_dim) { return RowTile::padded(start, 2 * head_dim); }
+  static F32 load_unit(const RowTile& queries, int head_dim, U32 row) {
     return queries.at(row, 2 * head_dim, 0).as<float>().load();
   }
 
   PackedQuery(KernelBuilder& k, int head_dim, const Vals<float>& values);
-  void store(const Rows& queries, U32 row) const;
+  void store(const RowTile& queries, U32 row) const;
 
  private:
   KernelBuilder& k_;
@@ -32,7 +32,7 @@ class CacheRow {
   CacheRow(KernelBuilder& k, const KvPage& page, const Vals<float>& values);
 
   /// `scale` is used for bytes alone.
-  void store(const Rows& rows, U32 row, Ptr<uint16_t> exponent, Ptr<float> scale) const;
+  void store(const RowTile& rows, U32 row, Ptr<uint16_t> exponent, Ptr<float> scale) const;
   void store(Bytes head_start, KvPage::Side side, U32 slot) const {
     store(page_.rows(head_start, side), slot, page_.exponent(head_start, int{side}, slot),
           page_.scale(head_start, int{side}, slot));

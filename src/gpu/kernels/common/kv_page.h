@@ -1,5 +1,5 @@
-// The order within a page of the KV cache. For each head: the keys and then the values, as swizzled `Rows` with one for
-// each token; each token's two exponents; and with an int8 cache the keys' f32 scales and the values'.
+// The order within a page of the KV cache. For each head: the keys and then the values, each a swizzled `RowTile` with
+// a row for each token; each token's two exponents; and with an int8 cache the keys' f32 scales and the values'.
 //
 // A row stands for its numbers times 2^exponent. A byte c is the number (c - 128) / 128 * scale. The exponent is zero
 // unless the row's largest number is too large for f16, or so small that the others would lose bits there. So a kernel
@@ -8,7 +8,7 @@
 
 #include <compare>
 
-#include "gpu/kernels/common/rows.h"
+#include "gpu/kernels/common/row_tile.h"
 #include "ops/ops.h"
 
 namespace bitmill::gpu {
@@ -35,8 +35,8 @@ struct KvPage {
   [[nodiscard]] int head_bytes() const { return kTokens * (2 * row_bytes() + 4 + (quantized() ? 8 : 0)); }
   [[nodiscard]] int bytes() const { return heads * head_bytes(); }
 
-  [[nodiscard]] Rows rows(Bytes head_start, Side side) const {
-    return Rows::swizzled(head_start + side * kTokens * row_bytes(), row_bytes());
+  [[nodiscard]] RowTile rows(Bytes head_start, Side side) const {
+    return RowTile::swizzled(head_start + side * kTokens * row_bytes(), row_bytes());
   }
   /// A word of two f16: the key's, then the value's.
   [[nodiscard]] Ptr<uint32_t> exponents(Bytes head_start, U32 slot) const {

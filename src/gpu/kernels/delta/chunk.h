@@ -9,7 +9,7 @@
 #pragma once
 
 #include "gpu/kernels/common/excess.h"
-#include "gpu/kernels/common/rows.h"
+#include "gpu/kernels/common/row_tile.h"
 #include "gpu/kernels/delta/delta.h"
 
 namespace bitmill::gpu {
@@ -21,8 +21,8 @@ struct RecordRows {
   int offset = 0;
   int columns = 0;
 
-  [[nodiscard]] int end() const { return offset + kChunkTokens * Rows::padded_pitch(2 * columns); }
-  [[nodiscard]] Rows in(Bytes record) const { return Rows::padded(record + offset, 2 * columns); }
+  [[nodiscard]] int end() const { return offset + kChunkTokens * RowTile::padded_pitch(2 * columns); }
+  [[nodiscard]] RowTile in(Bytes record) const { return RowTile::padded(record + offset, 2 * columns); }
 };
 
 /// V and the state are scaled so that their largest number lies in this binade. A column of the state grows by no more

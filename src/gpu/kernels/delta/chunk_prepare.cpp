@@ -86,7 +86,7 @@ class Preparation {
                 [&] { ((record_ + layout_.v_factors).as<float>() + first_token + token).store(excess.factor()); });
       }
       const auto pack = [&](int c) { return bitcast<uint32_t>(pack_f16(x[c] * factor, x[c + 1] * factor)); };
-      const Bytes at = to.in(record_).at(first_token, column * 2) + token * Rows::padded_pitch(2 * width);
+      const Bytes at = to.in(record_).at(first_token, column * 2) + token * RowTile::padded_pitch(2 * width);
       k_.when(real, [&] { at.as<uint32_t>().store({pack(0), pack(2)}); });
     }
   }
@@ -95,7 +95,7 @@ class Preparation {
   void relate_tokens(F32 strength, F32 decay) {
     const Bool makes_system = k_.warp() < 2;
     const U32 first_row = k_.warp() % 2 * kFragmentRows;
-    const Rows left = layout_.q.in(record_ + select(makes_system, U32(layout_.k.offset), U32(0))).from(first_row);
+    const RowTile left = layout_.q.in(record_ + select(makes_system, U32(layout_.k.offset), U32(0))).from(first_row);
     FragmentC products = FragmentC<>::zeros(kChunkTokens);
     for (int d = 0; d < p_.key_dim; d += kFragmentDepth) {
       const FragmentA a = load_a(k_.lane(), Major::k, left.tile(d));
@@ -141,10 +141,10 @@ class Preparation {
 
   /// All but the padding.
   void copy_out(const RecordRows& rows, Bytes to) {
-    const int pieces = 2 * rows.columns / Rows::kUnitBytes;
+    const int pieces = 2 * rows.columns / RowTile::kUnitBytes;
     k_.loop(k_.thread_index(), kChunkTokens * pieces, k_.threads(), [&](U32 i) {
       const auto piece = [&](Bytes record) {
-        return rows.in(record).at(i / pieces, i % pieces * Rows::kUnitBytes).as<uint32_t>();
+        return rows.in(record).at(i / pieces, i % pieces * RowTile::kUnitBytes).as<uint32_t>();
       };
       piece(to).store(piece(record_).load(4));
     });

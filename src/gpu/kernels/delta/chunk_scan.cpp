@@ -79,7 +79,7 @@ class Scan {
 
  private:
   /// sums + a b^T. A triangular b has nothing above its diagonal.
-  [[nodiscard]] FragmentC<> add_product(FragmentC<> sums, const std::vector<FragmentA>& a, const Rows& b,
+  [[nodiscard]] FragmentC<> add_product(FragmentC<> sums, const std::vector<FragmentA>& a, const RowTile& b,
                                         bool triangular) const {
     for (int step = 0; step < std::ssize(a); ++step) {
       const int first = step * kFragmentDepth;
@@ -114,7 +114,7 @@ class Scan {
   void advance(const State& state, Bytes record, Ptr<float> outputs) const {
     const F32 inverse = fit_range(state, record);
     const FragmentC zeros = FragmentC<>::zeros(kChunkTokens);
-    const Rows keys = layout_.k.in(record);
+    const RowTile keys = layout_.k.in(record);
 
     // V - G K S and G Q S.
     const FragmentC old_state = *state.scaled;
@@ -123,7 +123,7 @@ class Scan {
     FragmentC output =
         scale_tokens(add_product(zeros, operand, layout_.q.in(record), false), record + layout_.from_start);
     FragmentC values = zeros;
-    const Rows own_values = layout_.v.in(record + k_.warp() * (2 * kFragmentRows));
+    const RowTile own_values = layout_.v.in(record + k_.warp() * (2 * kFragmentRows));
     for (int n = 0; n < kChunkTokens; n += 16)
       values.place(n, to_c(load_a(k_.lane(), Major::mn, own_values.from(n).tile(0))));
     const FragmentC missing = scale_tokens(values, record + layout_.v_factors, inverse).map([&](Cell cell, F32 v) {

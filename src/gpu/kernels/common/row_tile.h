@@ -5,7 +5,7 @@
 
 namespace bitmill::gpu {
 
-class Rows {
+class RowTile {
  public:
   static constexpr int kUnitBytes = 16;   // what a thread copies at once, and a row of an 8x8 block
   static constexpr int kLineBytes = 128;  // all the banks once
@@ -14,18 +14,20 @@ class Rows {
   static constexpr int kBlockBytes = kGroupRows * kLineBytes;  // one line of each row of a swizzled group
 
   /// One row after another, each followed by a spare unit. `row_bytes` is an even number of units.
-  static Rows padded(Bytes start, int row_bytes) { return {start, row_bytes, false}; }
+  static RowTile padded(Bytes start, int row_bytes) { return {start, row_bytes, false}; }
   static constexpr int padded_pitch(int row_bytes) { return row_bytes + kUnitBytes; }
 
   /// With no gaps, so that one bulk copy moves any number of groups of eight rows. A group is the first line of each
   /// row, then the second, and so on; within a line, row r has its unit u at place u ^ r, as a `SwizzledTile` wants it.
   /// What is left after the whole lines goes unit by unit.
-  static Rows swizzled(Bytes start, int row_bytes) { return {start, row_bytes, true}; }
+  static RowTile swizzled(Bytes start, int row_bytes) { return {start, row_bytes, true}; }
 
   [[nodiscard]] Bytes start() const { return start_; }
   [[nodiscard]] int group_bytes() const { return kGroupRows * (swizzled_ ? row_bytes_ : padded_pitch(row_bytes_)); }
   /// The rows from a multiple of eight on.
-  [[nodiscard]] Rows from(U32 row) const { return {start_ + row / kGroupRows * group_bytes(), row_bytes_, swizzled_}; }
+  [[nodiscard]] RowTile from(U32 row) const {
+    return {start_ + row / kGroupRows * group_bytes(), row_bytes_, swizzled_};
+  }
 
   [[nodiscard]] Bytes at(U32 row, U32 byte) const;
   /// The same in fewer instructions, for byte `first + more`. The two share no bit, and `more` is less than a line.
@@ -36,7 +38,7 @@ class Rows {
   }
 
  private:
-  Rows(Bytes start, int row_bytes, bool swizzled) : start_(start), row_bytes_(row_bytes), swizzled_(swizzled) {}
+  RowTile(Bytes start, int row_bytes, bool swizzled) : start_(start), row_bytes_(row_bytes), swizzled_(swizzled) {}
 
   Bytes start_;
   int row_bytes_;
