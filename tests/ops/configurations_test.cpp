@@ -2,6 +2,7 @@
 #include "backends/gpu/gpu_device.h"
 #include "backends/gpu/launcher.h"
 #include "backends/sim/sim_device.h"
+#include "gpu/kernels/matmul/pack.h"
 #include "gpu/kernels/matmul/tiled.h"
 #include "ops/altered_device.h"
 #include "ops/expect_cases.h"
@@ -34,22 +35,30 @@ TEST_P(Configurations, EveryShapeOfTheTiledMatmul) {
   gpu::TiledShape shape;
   AlteredDevice device(*sim, [&](const Op& any) {
     const auto& op = std::get<Matmul>(any);
-    const gpu::Segment segment = gpu::segments_of(op.w).front();
+    const std::vector<gpu::Segment>& segments = gpu::segments_of(op.w);
     gpu::Plan plan = launcher.new_plan();
-    const gpu::Packed packed =
-        lower_pack(op, 1, {segment.tiles->cols(), shape.block_tokens, gpu::ir::MmaKind::f16}, plan);
-    lower_tiled(op, segment, packed, shape, plan);
+    const gpu::PackFormat format{.form = gpu::PackedForm::blocks,
+                                 .cols = static_cast<int>(op.x.cols),
+                                 .tile_cols = segments[0].tiles->cols(),
+                                 .block_tokens = shape.block_tokens};
+    const gpu::Packed packed(format, {}, op.x.rows, plan);
+    lower_pack(gpu::Rows(op.x), packed, plan);
+    lower_tiled(op, segments, packed, shape, {}, plan);
     launcher.run(plan, {});
   });
 
-  for (const int tokens : {8, 16, 32, 64, 96, 128, 192, 256}) {
-    if (tokens > 128 && !runtime.target().is_hopper()) break;
-    for (int tiles = 1; tiles <= (runtime.target().is_hopper() && tokens > 32 && tokens <= 128 ? 2 : 1); ++tiles) {
-      for (const int splits : {1, 2, 3}) {
-        shape = {tokens, tiles, splits};
-        SCOPED_TRACE(fmt::format("{} tokens, {} tiles a warp, {} splits", tokens, tiles, splits));
-        expect_pass(device, std::array{matmul_case({{"Q4_K", tokens + 3, 128 * tiles + 5, 768}, {.bias = true}})});
-      }
+  constexpr int64_t kCols = 1024;
+  const Format& format = format_named("Q4_K");
+  const gpu::Segment any{{&format, 16, kCols}, gpu::TileLayout(format, kCols)};
+  for (const gpu::TiledShape& offered : gpu::tiled_shapes({&any, 1}, runtime.target())) {
+    const gpu::WarpGrid& grid = offered.grid;
+    for (const int splits : {1, grid.depth == 1 ? 3 : 2}) {
+      shape = offered;
+      shape.splits = splits;
+      SCOPED_TRACE(fmt::format("{} tokens, {} tiles a warp, {} x {} x {} warps, {} splits", shape.block_tokens,
+                               grid.tiles, grid.rows, grid.depth, grid.tokens, splits));
+      const int64_t outputs = grid.job_tiles() * gpu::kTileRows + 5;
+      expect_pass(device, std::array{matmul_case({{"Q4_K", shape.block_tokens + 3, outputs, kCols}, {.bias = true}})});
     }
   }
 }

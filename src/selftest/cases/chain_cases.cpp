@@ -1,4 +1,5 @@
 // Programs of dependent ops, run several times. These find missing waits and state left over from an earlier run.
+#include <cmath>
 #include <cstring>
 #include <numeric>
 
@@ -81,6 +82,35 @@ void model_steps(Rig& rig, int64_t sequences, int64_t chunk, int64_t width, int6
   rig.require(rig.read(logits) == before, "the same step gave other bits the second time");
 }
 
+/// Each matmul reads the y of the one before, which a GPU then packs as it computes it. The rows are far outside f16's
+/// range on both sides.
+void matmuls_in_a_row(Rig& rig, int64_t rows, int64_t width, int64_t inner) {
+  const auto uneven = [&](int64_t cols) {
+    std::vector<float> values = rig.random().normals(rows * cols, 1);
+    for (int64_t i = 0; i < rows * cols; ++i) values[i] *= std::array{1e6F, 1e-6F, 1.0F, 0.0F}[i / cols % 4];
+    return rig.floats(f32, rows, values);
+  };
+  const Matmul widen{uneven(width), rig.weights({{{"Q8_0", inner}}, width}), rig.output(f32, rows, inner)};
+  const Matmul add{
+      .x = widen.y, .w = rig.weights({{{"Q8_0", width}}, inner}), .y = rig.writable(uneven(width)), .accumulate = true};
+  const Matmul gated{.x = add.y,
+                     .w = rig.weights({{{"Q4_0", inner}}, width, 1, true}),
+                     .y = rig.output(f32, rows, inner),
+                     .norm = rig.rms_scale(width),
+                     .activation = Activation::silu};
+  const Matmul last{.x = gated.y,
+                    .w = rig.weights({{{"Q4_K", 48}, {"Q6_K", 16}}, inner}),
+                    .y = rig.output(f32, rows, 64),
+                    .bias = rig.normal(f32, 1, 64, 0.1F)};
+  rig.device().compile({widen, add, gated, last})->run();
+  // Independent errors add as squares, and a product has those of both its factors.
+  const double each = matmul_tolerance(rig.arithmetic(), format_named("Q8_0"), f32, false);
+  rig.expect("widened", widen.y, each);
+  rig.expect("added", add.y, std::sqrt(2) * each);
+  rig.expect("gated", gated.y, std::sqrt(6) * each);
+  rig.expect("last", last.y, std::sqrt(7) * each);
+}
+
 /// Each op overwrites what the one before it reads, and the runs follow each other with no wait.
 void ping_pong(Rig& rig, int64_t rows) {
   constexpr int64_t kWidth = 96;
@@ -141,12 +171,22 @@ void add_chain_cases(std::vector<Case>& cases) {
   add_model(1, 1, 256, 4, Cost::tiny);
   add_model(2, 1, 256, 40, Cost::tiny);
   add_model(3, 1, 256, 4, Cost::tiny);
+  add_model(5, 1, 256, 1, Cost::tiny);
+  add_model(11, 1, 256, 4, Cost::tiny);
   add_model(1, 35, 256, 1, Cost::tiny);
   add_model(2, 40, 256, 4, Cost::ordinary);
   add_model(1, 1, 2048, 1, Cost::huge);
   add_model(1, 1, 1024, 128, Cost::huge);
   add_model(8, 1, 2048, 1, Cost::huge);
+  add_model(32, 1, 2048, 1, Cost::huge);
+  add_model(128, 1, 1024, 32, Cost::huge);
   add_model(1, 300, 1024, 8, Cost::huge);
+  const auto add_matmuls = [&](int64_t rows, int64_t width, int64_t inner) {
+    cases.push_back({fmt::format("chain/matmuls/m{}/d{}/", rows, width), cost_of(4 * rows * width * inner),
+                     [=](Rig& rig) { matmuls_in_a_row(rig, rows, width, inner); }, true});
+  };
+  for (const int64_t rows : {3, 8, 13}) add_matmuls(rows, 128, 2048);
+  for (const int64_t rows : {7, 32, 100}) add_matmuls(rows, 2560, 5120);
   for (const int64_t rows : {2, 40}) {
     cases.push_back({"chain/ping_pong/" + tag("m", rows), Cost::tiny, [=](Rig& rig) { ping_pong(rig, rows); }, true});
   }

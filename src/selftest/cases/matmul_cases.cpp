@@ -74,6 +74,9 @@ void add_shapes(Specs& specs) {
     specs.push_back({{"BF16", m, 33, 301}, {.residence = borrowed}});
     specs.push_back({{"Q8_0", m, 2100, 64}});  // more tiles than a small chip has blocks
   }
+  // K is split, so that the kernel which adds the sums applies the rest.
+  specs.push_back({{"F32", 40, 29, 4096}, {.norm = true, .bias = true, .activation = tanh, .accumulate = true}});
+  specs.push_back({{"Q4_K", 12, 21, 4096, f32, f16}, {.gated = true, .activation = silu, .placement = misaligned}});
   specs.push_back({{"Q4_K", 1, 9, 65536}, {.norm = true}});  // a row of x that no shared memory holds
 }
 
@@ -192,6 +195,7 @@ void add_experts(Specs& specs) {
   // A few tokens stream their experts, until they begin to share them.
   for (const int64_t m : {2, 4, 5}) add_expert_pair(specs, {{"Q4_0", m, 16, 64}, {.experts = {scattered, 32, 2}}});
   specs.push_back({{"Q8_0", 300, 16, 64}, {.experts = {crowded, 4, 1}}});
+  specs.push_back({{"Q8_0", 730, 16, 32}, {.experts = {out_of_range, 4, 2, true, true}}});  // sorted by its own launch
   specs.push_back({{"Q4_0", 9, 16, 32}, {.experts = {scattered, 128, 8, true, true}}});
   specs.push_back({{"Q4_0", 40, 16, 32}, {.experts = {scattered, 1024, 32}}});
   specs.push_back({{"Q8_0", 33000, 16, 32}, {.experts = {scattered, 4, 2}}});

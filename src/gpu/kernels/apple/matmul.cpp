@@ -2,6 +2,8 @@
 #include "gpu/kernels/apple/matmul.h"
 
 #include "gpu/kernels/lower.h"
+#include "gpu/kernels/matmul/pack.h"
+#include "gpu/kernels/tiles/weights.h"
 
 namespace bitmill::gpu::apple {
 namespace {
@@ -72,7 +74,13 @@ void lower_matmul(const Matmul& op, Plan& plan) {
   const WeightShape& shape = op.w.weights->shape();
   const int tile_tokens = choose_tile_tokens(op, plan.target());
   std::optional<ExpertGroups> groups;
-  if (op.expert_ids && tile_tokens > 0) groups = lower_sort(op.expert_ids, shape.experts, tile_tokens, false, plan);
+  if (op.expert_ids && tile_tokens > 0) {
+    const auto* earlier = plan.handed_over<ExpertGroups>();
+    const bool sorted = earlier != nullptr && earlier->sort.block_tokens == tile_tokens;
+    groups = sorted ? *earlier : ExpertGroups(op.expert_ids, shape.experts, tile_tokens, plan);
+    if (!sorted) lower_sort(*groups, plan);
+    groups->offer_to_next_op(plan);
+  }
 
   Matmul product = op;
   if (op.norm) {  // once, and not again in every simdgroup
@@ -80,7 +88,7 @@ void lower_matmul(const Matmul& op, Plan& plan) {
     lower(Norm{.x = op.x, .y = product.x, .weight = op.norm.weight, .eps = op.norm.eps}, plan);
   }
   if (op.expert_mix) {
-    product.y = plan.scratch_tensor(DType::f32, product_rows(op), op.y.cols);
+    product.y = allocate_terms(product_rows(op), op.y.cols, plan);
     product.accumulate = false;
   }
   const std::vector<Segment>& segments = segments_of(op.w);
@@ -94,7 +102,7 @@ void lower_matmul(const Matmul& op, Plan& plan) {
     if (op.bias) part.bias = op.bias.col_range(segments[first].first_output, sides[0].matrix.rows);
     lower_part(part, sides, tile_tokens, groups ? &*groups : nullptr, plan);
   }
-  if (op.expert_mix) lower_combine(product.y, Packed{}, op, plan);
+  if (op.expert_mix) lower_sum(mixed_rows(product.y, op), {}, false, plan);
 }
 
 }  // namespace bitmill::gpu::apple

@@ -41,11 +41,9 @@ class Tiled {
       return compute(0);
     }
     if (!p_.product.epilogue.accumulate) clear_unknown_pairs();
-    k_.when(group_ < k_.global<uint32_t>("block_count").load(), [&] {
-      const Vals<uint32_t> entry = (k_.global<uint32_t>("blocks") + group_ * 2).load(2);
-      count_ = entry[1];
-      compute(entry[0]);
-    });
+    const Vals<uint32_t> entry = (k_.global<uint32_t>("blocks") + group_ * 2).load(2);
+    count_ = entry[1];
+    k_.when(count_ > 0, [&] { compute(entry[0]); });
   }
 
  private:
@@ -182,10 +180,7 @@ void launch_tiled(const Product& product, int tokens, const ExpertGroups* groups
                   Args args, Plan& plan) {
   const TiledProblem p{product, tokens};
   const int64_t count = groups != nullptr ? groups->most_blocks : ceil_div(rows, tokens);
-  if (groups != nullptr) {
-    args.pointer("block_count", groups->block_count).pointer("blocks", groups->blocks);
-    args.pointer("pairs", groups->pairs).pointer("places", groups->places);
-  }
+  if (groups != nullptr) groups->pass(args);
   plan.launch(tiled, p, {count * ceil_div(outputs, p.outputs())}, args.integer("groups", count));
 }
 

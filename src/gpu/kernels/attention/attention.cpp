@@ -38,6 +38,13 @@ AttentionInputs inputs(const Attention& op) {
           .adjacent_pairs = op.rotation.adjacent};
 }
 
+/// Packing takes whole warps, and a warp writes up to 128 columns of a head.
+PackFormat fragments_for_next_op(const Attention& op, const Plan& plan) {
+  const PackFormat wanted = format_for_next_op(op.y, plan);
+  const bool possible = wanted.form == PackedForm::fragments && !wanted.norm && op.cache.layout.head_dim % 128 == 0;
+  return possible ? wanted : PackFormat();
+}
+
 }  // namespace
 
 void lower(const Attention& op, Plan& plan) {
@@ -59,7 +66,9 @@ void lower(const Attention& op, Plan& plan) {
 
   if (!op.q) return launch_attention_inputs(in, rows, args, plan);
   if (plan.target().is_apple()) return apple::lower_attention(op, in, std::move(args), plan);
-  if (single_rows == rows) return launch_decode_attention({in, op.y, variant, may_prefetch}, rows, args, plan);
+  if (single_rows == rows)
+    return launch_decode_attention({in, op.y, variant, may_prefetch, fragments_for_next_op(op, plan)}, rows, args,
+                                   plan);
 
   // All stores come first, so that a sequence may read a shared prefix that another one fills in this step.
   launch_attention_inputs(in, rows, args, plan);

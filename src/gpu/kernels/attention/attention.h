@@ -6,6 +6,7 @@
 #include "gpu/kernels/attention/variant.h"
 #include "gpu/kernels/common/kv_page.h"
 #include "gpu/kernels/common/tensor_ref.h"
+#include "gpu/kernels/matmul/packed.h"
 #include "gpu/kernels/plan.h"
 
 namespace bitmill::gpu {
@@ -27,6 +28,7 @@ struct DecodeAttentionProblem {
   TensorKind y;
   Variant variant;
   bool may_prefetch = false;  // no earlier launch of the plan writes the cache, so it may be read before the wait
+  PackFormat next;            // fragments of y for the next matmul, or none
   // The launch chooses these two.
   bool one_sequence = false;
   int kv_heads_a_block = 1;

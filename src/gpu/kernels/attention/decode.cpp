@@ -112,7 +112,11 @@ class Results {
     const F32 share = block_.problem.variant.share_of_keys(k_, block_.first_head + head, result.max_score);
     for (F32& v : result.sums) v = v * share;
     const TensorRef y = TensorRef(k_, "y", block_.problem.y).row(piece_.sequence);
-    (y + ((block_.first_head + head) * dim_ + column)).store(result.sums);
+    const U32 first = (block_.first_head + head) * dim_ + column;
+    (y + first).store(result.sums);
+    if (const PackFormat& next = block_.problem.next) {
+      PackedRef(k_, "next", next).store_runs(piece_.sequence, first, result.sums, Vals<float>(run_, 1.0F), true);
+    }
   }
 
   [[nodiscard]] PartialResult join_warps(U32 head, U32 column) const {
@@ -230,6 +234,7 @@ void launch_decode_attention(DecodeAttentionProblem problem, int64_t sequences, 
   const int64_t blocks = int64_t{shape.splits} * shape.blocks_a_split;
   args.pointer("pieces", plan.scratch((shape.splits + sequences) * shape.piece_floats() * size_of(DType::f32)));
   args.pointer("arrivals", plan.counters(blocks));
+  pack_for_next_op(problem.next, plan).pass(args, "next");
   plan.launch(decode_attention, problem, {std::max<int64_t>(blocks, plan.target().sm_count)}, std::move(args));
   if (problem.one_sequence) plan.note_idle_blocks();
 }

@@ -4,7 +4,7 @@
 // one SM and take twice as long. That cannot happen if every kernel of the chain has one block for each SM and takes
 // half of its shared memory: a block can then start only where a block of the kernel two before it has ended.
 //
-// The exception is a kernel so short that it ends before the next is placed, as those that prepare a batch's
+// The exception is a kernel so short that it ends before the next is placed, as those that pack a batch's
 // activations do. The matmul after one therefore takes a little over half, and all others a little under. The same
 // goes for the matmul after one sequence's attention, whose idle blocks end at once so that it fetches its weights
 // sooner.

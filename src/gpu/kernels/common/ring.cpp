@@ -18,7 +18,9 @@ void fetch(KernelBuilder& k, Mbarrier landed, Bytes to, Bytes from, int bytes, U
   }
   k.when(lane == 0, [&] {
     landed.expect(count * bytes);
-    k.loop(count, [&](U32 run) { landed.bulk_copy(to + run * bytes, from + mul_wide(run, stride), bytes); });
+    const auto copy = [&](U32 run) { landed.bulk_copy(to + run * bytes, from + mul_wide(run, stride), bytes); };
+    if (!count.raw().is_constant()) return k.loop(count, copy);
+    for (uint64_t run = 0; run < count.raw().bits; ++run) copy(run);  // a loop's turn costs more than its copy
   });
 }
 

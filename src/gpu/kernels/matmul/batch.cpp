@@ -1,5 +1,6 @@
-// Two launches. The first turns x into mma B fragments, once for all blocks. In the second a warp keeps the fragments
-// of one column of tiles in registers while it goes down the block's rows, so x takes no shared memory, whatever K is.
+// A warp keeps the fragments of x for one column of tiles in registers while it goes down the block's rows, so x takes
+// no shared memory, whatever K is. The epilogue packs y for the next matmul, so a layer is five launches, as for one
+// row.
 #include "gpu/kernels/matmul/batch.h"
 
 #include <algorithm>
@@ -7,65 +8,23 @@
 #include "gpu/kernels/common/chain.h"
 #include "gpu/kernels/common/ring.h"
 #include "gpu/kernels/matmul/epilogue.h"
-#include "gpu/kernels/matmul/packed.h"
 #include "gpu/kernels/matmul/parts.h"
 #include "gpu/kernels/tiles/reader.h"
+#include "gpu/lang/fragment.h"
 
 namespace bitmill::gpu {
 namespace {
 
-constexpr int kWarps = 8;
-constexpr int kRingBytes = 64 << 10;      // longer rings delay the loads of x that queue behind them
-constexpr int kRun = 8;                   // columns: 16 bytes of f16, or two steps of a span
-constexpr int kStrip = kRun * kWarpSize;  // the columns of a row that share a scale
-constexpr int kFragmentWords = 4 * kWarpSize;
-
-struct FragmentsProblem {
-  int cols = 0;
-  int tile_cols = 0;
-  TensorKind x;
-  TensorKind norm;
-
-  auto operator<=>(const FragmentsProblem&) const = default;
-};
-
-// A warp takes one strip of one row. Each strip leaves a factor and a sum of squares, as [strip][row].
-Kernel make_fragments(const FragmentsProblem& p, const Target& target) {
-  KernelBuilder k("make_fragments", target, {kBatchRows * kWarpSize, kChainBlocksPerSm});
-  k.release_next_kernel();
-  const U32 strip = k.block_index();
-  const U32 column = strip * kStrip + k.lane() * kRun;
-  const Vals<float> gains = p.norm ? TensorRef(k, "norm", p.norm, ir::Cache::constant).load_within(column, kRun, p.cols)
-                                   : Vals<float>(kRun, 1.0F);
-  k.await_previous_kernel();
-  k.when(strip < ceil_div(p.cols, kStrip), [&] {
-    const TensorRef x = TensorRef(k, "x", p.x).row(min(k.warp(), k.scalar<uint32_t>("rows") - 1));
-    Vals<float> values = x.load_within(column, kRun, p.cols);
-    const F32 squares = p.norm ? warp_sum(sum_of_squares(values)) : 0.0F;
-    for (int i = 0; i < kRun; ++i) values[i] = values[i] * gains[i];
-    const HalfRange range(warp_max(bitcast<uint32_t>(max_magnitude(values))));
-    Vals<uint32_t> pairs;
-    for (int i = 0; i < kRun; i += 2) {
-      pairs.push_back(bitcast<uint32_t>(pack_f16(values[i] * range.scale, values[i + 1] * range.scale)));
-    }
-    const int span = p.tile_cols / 4;
-    const U32 fragment = column / p.tile_cols * (span / kRun) + column % span / kRun;
-    const U32 lane = k.warp() * 4 + column / span % 4;
-    (k.global<uint32_t>("fragments") + (fragment * kFragmentWords + lane * 4)).store(pairs);
-    k.when(k.lane() == 0, [&] {
-      (k.global<float>("factors") + (strip * kBatchRows + k.warp())).store(range.factor);
-      if (p.norm) (k.global<float>("squares") + (strip * kBatchRows + k.warp())).store(squares);
-    });
-  });
-  claim_half_of_sm(k);
-  return k.finish();
-}
+constexpr int kWarps = kBatchRows;    // so that each can add up the squares of one row
+constexpr int kRingBytes = 64 << 10;  // longer rings delay the loads of x that queue behind them
+constexpr int kEarlyFloats = 8;       // that a lane reads for its first row of tiles before it multiplies
 
 struct Problem {
   std::vector<Part> parts;
-  int cols = 0;
-  bool norm = false;
+  PackFormat x;
   Epilogue epilogue;
+  PackFormat next;
+  bool exclusive = false;
 
   auto operator<=>(const Problem&) const = default;
 };
@@ -73,9 +32,9 @@ struct Problem {
 /// The warps form a grid over a block's tiles: `across` share out the columns, and `down` the rows.
 struct Geometry {
   int cols, across = 1, down = kWarps;
-  int partials_at, codebook_at, barriers_at, shared_bytes;
+  int partials_at, early_at, codebook_at, factors_at, barriers_at, shared_bytes;
 
-  Geometry(const Problem& p, const Part& part) : cols(part.layout.k_tiles(p.cols)) {
+  Geometry(const Problem& p, const Part& part) : cols(part.layout.k_tiles(p.x.cols)) {
     constexpr int kMostPartials = 64;
     // Loading a column's fragments costs about a quarter of a tile.
     const auto cost = [&](int warps) {
@@ -86,157 +45,296 @@ struct Geometry {
     }
     down = kWarps / across;
     partials_at = kWarps * part.stages * part.layout.bytes();
-    codebook_at = partials_at + part.most_rows() * across * kFragmentWords * 4;
-    barriers_at = codebook_at + DecodeContext::staged_bytes(part.layout.format());
+    early_at = partials_at + part.most_rows() * across * kTileRows * kBatchRows * 4;
+    codebook_at = early_at + (p.next ? std::min(part.most_rows(), kWarps) * kWarpSize * kEarlyFloats * 4 : 0);
+    factors_at = codebook_at + DecodeContext::staged_bytes(part.layout.format());
+    barriers_at = factors_at + kBatchRows * 4;
     shared_bytes = barriers_at + kWarps * part.stages * 8;
   }
 };
 
-class BatchProgram {
+/// A warp's own ring, through which its tiles come in the order in which it multiplies by them.
+class TileStream {
  public:
-  BatchProgram(KernelBuilder& k, const Problem& p, const OwnPart& own, Bytes shared)
+  TileStream(KernelBuilder& k, const OwnPart& own, const Geometry& at, Bytes shared)
       : k_(k),
-        p_(p),
         own_(own),
-        layout_(own.part.layout),
-        at_(p, own.part),
-        shared_(shared),
-        barriers_(Mbarrier(shared + at_.barriers_at)[k.warp() * own.part.stages]),
-        first_row_(k.warp() / at_.across),
-        first_col_(k.warp() % at_.across),
-        fetch_row_(k.variable(first_row_)),
-        fetch_col_(k.variable(first_col_)),
-        context_(DecodeContext::with_staged_codebook(k, layout_.format(), shared + at_.codebook_at)) {}
+        at_(at),
+        ring_(shared + k.warp() * (own.part.stages * own.part.layout.bytes())),
+        landed_(Mbarrier(shared + at.barriers_at)[k.warp() * own.part.stages]),
+        cursor_(k, own.part.stages),
+        row_(k.variable(k.warp() / at.across)),
+        col_(k.variable(k.warp() % at.across)) {
+    k.when(k.lane() < own.part.stages, [&] { landed_[k.lane()].init(fetch_arrivals(k.target())); });
+    publish_barriers(k);
+    k.sync_warp();
+  }
 
-  void run() {
-    const int stages = own_.part.stages;
-    k_.when(k_.lane() < stages, [&] { barriers_[k_.lane()].init(fetch_arrivals(k_.target())); });
-    publish_barriers(k_);
+  /// Each stage is filled once before the first `await`, in order.
+  void fill(int first, int end) const {
+    k_.loop(first, end, 1, [&](U32 stage) { fetch_next(stage); });
+  }
+
+  [[nodiscard]] Bytes await() const {
+    landed_[cursor_.stage()].await(cursor_.parity());
+    return memory(cursor_.stage());
+  }
+
+  void release() const {
     k_.sync_warp();
-    k_.loop(stages, [&](U32 stage) { fetch_next(stage); });
-    for_own_rows([&](U32 row) { partial(row, first_col_).store(Vals<float>(4)); });
-    if (layout_.format().code.codebook != nullptr) k_.sync_block();
-    k_.await_previous_kernel();
-
-    const Vars<uint32_t> next = k_.variables<uint32_t>(layout_.span() / 2);
-    const Vars<float> next_factors = k_.variables<float>(2);
-    const auto load_column = [&](U32 col) {
-      const Ptr<uint32_t> first =
-          k_.global<uint32_t>("fragments") + (col * (layout_.span() / kRun * kFragmentWords) + k_.lane() * 4);
-      for (int i = 0; i < std::ssize(next); i += 4) assign(slice(next, i, 4), (first + i * kWarpSize).load(4));
-      assign(next_factors, of_own_tokens("factors", col / (kStrip / layout_.cols())));
-    };
-    load_column(min(first_col_, at_.cols - 1));
-    const Vals<float> factors = output_factors();
-    const RingCursor cursor(k_, stages);
-    k_.loop(first_col_, at_.cols, at_.across, [&](U32 col) {
-      const Vals<uint32_t> b = read(next);
-      const Vals<float> b_factors = read(next_factors);
-      k_.when(col + at_.across < at_.cols, [&] { load_column(col + at_.across); });
-      for_own_rows([&](U32 row) { multiply(cursor, b, b_factors, row); });
-    });
-    k_.sync_block();
-    k_.loop(k_.warp(), own_.row_count, kWarps, [&](U32 row) { finish(row, factors); });
+    fetch_next(cursor_.stage());
+    cursor_.advance();
   }
 
  private:
-  void for_own_rows(const std::function<void(U32)>& body) { k_.loop(first_row_, own_.row_count, at_.down, body); }
+  [[nodiscard]] Bytes memory(U32 stage) const { return ring_ + stage * own_.part.layout.bytes(); }
 
-  [[nodiscard]] Bytes stage_memory(U32 stage) const {
-    return shared_ + (k_.warp() * own_.part.stages + stage) * layout_.bytes();
-  }
-
-  /// The lane's part of a C fragment.
-  [[nodiscard]] Ptr<float> partial(U32 row, U32 warp_across) const {
-    return (shared_ + at_.partials_at).as<float>() + (row * (at_.across * kFragmentWords) + k_.lane() * 4) +
-           warp_across * kFragmentWords;
-  }
-
-  [[nodiscard]] Vals<float> of_own_tokens(const std::string& name, U32 strip) const {
-    return (k_.global<float>(name) + (strip * kBatchRows + k_.lane() % 4 * 2)).load(2);
-  }
-
-  void fetch_next(U32 stage) {
-    const U32 row = *fetch_row_;
-    const U32 col = *fetch_col_;
+  void fetch_next(U32 stage) const {
+    const int bytes = own_.part.layout.bytes();
+    const U32 row = *row_;
+    const U32 col = *col_;
     k_.when((row < own_.row_count) & (col < at_.cols), [&] {
-      const Bytes tile = own_.tiles + mul_wide((own_.first_row + row) * at_.cols + col, layout_.bytes());
-      fetch(k_, barriers_[stage], stage_memory(stage), tile, layout_.bytes());
+      fetch(k_, landed_[stage], memory(stage), own_.tiles + mul_wide((own_.first_row + row) * at_.cols + col, bytes),
+            bytes);
     });
     const Bool wraps = row + at_.down >= own_.row_count;
-    fetch_row_.set(select(wraps, first_row_, row + at_.down));
-    fetch_col_.set(select(wraps, col + at_.across, col));
+    row_.set(select(wraps, k_.warp() / at_.across, row + at_.down));
+    col_.set(select(wraps, col + at_.across, col));
   }
 
-  Vals<float> output_factors() {
-    if (!p_.norm) return {own_.scale, own_.scale};
-    const int strips = ceil_div(p_.cols, kStrip);
-    Vals<float> factors(2);
-    for (int first = 0; first < strips; first += 8) {
-      const U32 strip = k_.lane() / 4 + first;
-      const Vals<float> squares = of_own_tokens("squares", min(strip, strips - 1));
-      for (int i = 0; i < 2; ++i) factors[i] = factors[i] + select(strip < strips, squares[i], F32(0.0F));
-    }
-    for (F32& factor : factors) {
-      const F32 squares = warp_sum(factor, {8, 4});
-      factor = own_.scale * rsqrt(fma(squares, 1 / static_cast<float>(p_.cols), k_.scalar<float>("eps")));
-    }
-    return factors;
+  KernelBuilder& k_;
+  const OwnPart& own_;
+  const Geometry& at_;
+  Bytes ring_;
+  Mbarrier landed_;
+  RingCursor cursor_;
+  Var<uint32_t> row_;  // of the next tile to fetch
+  Var<uint32_t> col_;
+};
+
+/// The activations of one column of tiles, as they were loaded.
+class Column {
+ public:
+  struct Scaled {
+    std::vector<FragmentB> steps;
+    Vals<float> factors;  // of the lane's two columns of C
+  };
+
+  Column(KernelBuilder& k, const PackFormat& format)
+      : k_(k),
+        format_(format),
+        words_(k.variables<uint32_t>(format.tile_cols / 8)),
+        factors_(k.variables<uint32_t>(format.runs_a_span() / 2)) {}
+
+  /// Lanes past the last row repeat it, which costs no traffic.
+  void load(U32 col) const {
+    const FragmentLane lane(k_.lane());
+    const PackedRef x(k_, "x", format_);
+    const U32 row = min(lane.line, k_.scalar<uint32_t>("rows") - 1);
+    const U32 span = lane.quarter * (format_.tile_cols / 4);
+    const int runs = format_.runs_a_span();
+    const Ptr<uint32_t> first = x.pair(row, span) + col * format_.words_a_tile();
+    assign(factors_, (first + runs * kFragmentWords).load(runs / 2));
+    for (int run = 0; run < runs; ++run) assign(slice(words_, 4 * run, 4), (first + run * kFragmentWords).load(4));
   }
 
-  void multiply(const RingCursor& cursor, const Vals<uint32_t>& b, const Vals<float>& b_factors, U32 row) {
-    const Ptr<float> total = partial(row, first_col_);
-    const RowScales scales =
-        own_.part.has_row_scales ? RowScales(own_.row_scales, own_.first_row + row, k_.lane()) : RowScales();
-    const U32 stage = cursor.stage();
-    barriers_[stage].await(cursor.parity());
-    TileReader reader(layout_, stage_memory(stage), k_.lane(), context_);
-    std::array<Vals<float>, 2> c{Vals<float>(4), Vals<float>(4)};  // two chains, to hide the mma's latency
-    for (int step = 0; step < layout_.span() / 4; ++step) {
-      const Vals<uint32_t> a = reader.fragment(step, ir::MmaKind::f16, scales, k_.scalar<uint32_t>("exponents"));
-      c[step % 2] = mma(a, slice(b, 2 * step, 2), c[step % 2]);
+  /// Brings each row's runs to the factor of its largest.
+  [[nodiscard]] Scaled scaled() const {
+    Vals<float> factors;
+    for (int i = 0; i < 2 * std::ssize(factors_); ++i) factors.push_back(unpack_bf16(*factors_[i / 2], i % 2));
+    const F32 largest = warp_max(maximum(factors), kLanesOfRow);
+    const F32 inverse = bitcast<float>((2 * 127 << 23) - bitcast<uint32_t>(largest));  // of a power of two
+    Scaled result;
+    for (int i = 0; i < std::ssize(words_); i += 2) {
+      const F32 ratio = factors[i / 4] * inverse;
+      const auto word = [&](int j) {
+        return bitcast<uint32_t>(bitcast<HalfPair>(*words_[j]) * pack_f16(ratio, ratio));
+      };
+      result.steps.emplace_back(Vals<uint32_t>{word(i), word(i + 1)});
     }
-    Vals<float> sums = total.load(4);
-    k_.sync_warp();
-    fetch_next(stage);
-    cursor.advance();
-    for (int i = 0; i < 4; ++i) sums[i] = fma(c[0][i] + c[1][i], b_factors[i % 2] * scales.inverse(i / 2), sums[i]);
-    total.store(sums);
+    const U32 own = FragmentLane(k_.lane()).column();
+    result.factors = {shuffle(largest, FragmentLane::at(own)), shuffle(largest, FragmentLane::at(own + 1))};
+    return result;
   }
 
-  void finish(U32 row, const Vals<float>& factors) {
-    const Epilogue& epilogue = p_.epilogue;
-    Vals<float> sums(4);
-    for (int warp = 0; warp < at_.across; ++warp) {
-      const Vals<float> values = partial(row, warp).load(4);
-      for (int i = 0; i < 4; ++i) sums[i] = fma(values[i], factors[i % 2], sums[i]);
+ private:
+  KernelBuilder& k_;
+  const PackFormat& format_;
+  Vars<uint32_t> words_;
+  Vars<uint32_t> factors_;
+};
+
+/// Of row `k.warp()`.
+F32 sum_of_row_squares(KernelBuilder& k, const PackFormat& format) {
+  const Ptr<float> first = PackedRef(k, "x", format).squares(min(k.warp(), k.scalar<uint32_t>("rows") - 1));
+  const int count = format.padded_cols() / kSquaresCols;
+  F32 total = 0.0F;
+  for (int i = 0; i < count; i += 4 * kWarpSize) {
+    const U32 at = k.lane() * 4 + i;
+    total = total + select(at < count, sum((first + min(at, count - 4)).load(4)), F32(0.0F));
+  }
+  return warp_sum(total);
+}
+
+/// The lane's cells of y in one row of tiles.
+class Outputs {
+ public:
+  Outputs(KernelBuilder& k, const Problem& p, const OwnPart& own, U32 row_tile)
+      : k_(k),
+        p_(p),
+        own_(own),
+        lane_(k.lane()),
+        next_(k, "next", p.next),
+        first_((own.first_row + row_tile) * p.epilogue.outputs_a_tile() + lane_.row()) {}
+
+  /// What packing needs from memory: y as it was, as a fragment, and the gains of the two rows.
+  [[nodiscard]] Vals<float> load_for_packing() const {
+    Vals<float> values(kEarlyFloats);
+    for (const Cell cell : cells()) {
+      if (p_.epilogue.accumulate) values[cell.row / 4 + cell.column] = y(cell).load();
+      if (cell.column == 0) values[4 + cell.row / 8] = next_.gains(column(cell), 1)[0];
     }
-    for (int half = 0; half < epilogue.outputs_a_tile() / 8; ++half) {
-      const U32 output = (own_.first_row + row) * epilogue.outputs_a_tile() + k_.lane() / 4 + 8 * half;
-      const U32 column = min(output, own_.part.outputs - 1) + own_.part.first_output;
-      const F32 bias = epilogue.load_bias(k_, column);
-      for (int i = 0; i < 2; ++i) {
-        const U32 token = k_.lane() % 4 * 2 + i;
-        const F32 value = epilogue.apply(sums[2 * half + i], sums[2 + i], bias);
-        k_.when((output < own_.part.outputs) & (token < k_.scalar<uint32_t>("rows")),
-                [&] { epilogue.write(TensorRef(k_, "y", epilogue.y).row(token) + column, value); });
-      }
+    return values;
+  }
+
+  void write(const FragmentC<>& sums) const {
+    for (const Cell cell : cells()) {
+      const F32 value = finished(sums, cell);
+      k_.when(has_token(cell.column) & (first_ + cell.row < own_.part.outputs),
+              [&] { p_.epilogue.write(y(cell), value); });
     }
+  }
+
+  /// All the shuffles come before the first branch, so that their latencies overlap.
+  void write_and_pack(const FragmentC<>& sums, const Vals<float>& loaded) const {
+    const FragmentC<> old(slice(loaded, 0, 4));
+    FragmentC<> values = old;
+    FragmentC<> scaled = old;
+    FragmentC<> factors = old;
+    Vals<float> squares(2);
+    for (const Cell cell : cells()) {
+      values[cell] = finished(sums, cell) + old[cell];
+      squares[cell.column] = fma(values[cell], values[cell], squares[cell.column]);
+      const F32 weighed = values[cell] * loaded[4 + cell.row / 8];
+      const HalfRange range(warp_max(bitcast<uint32_t>(abs(weighed)), kLanesOfColumn));
+      scaled[cell] = weighed * range.scale;
+      factors[cell] = range.factor;
+    }
+    for (F32& total : squares) total = warp_sum(total, kLanesOfColumn);
+
+    for (int i = 0; i < 2; ++i) {
+      const U32 token = lane_.column() + i;
+      k_.when(has_token(i), [&] {
+        // Lanes with the same result for one address may as well all store it.
+        if (p_.next.norm) next_.squares(token, first_).store(squares[i]);
+        for (int row = 0; row < p_.epilogue.outputs_a_tile(); row += 8) {
+          const Cell cell{row, i};
+          y(cell).store(values[cell]);
+          const U32 half = bitcast<uint32_t>(pack_f16(scaled[cell], scaled[cell]));
+          (next_.pair(token, first_ + row).as<uint16_t>() + first_ % 2).store(half);
+          next_.store_factor(token, first_ + row, factors[cell]);
+        }
+      });
+    }
+  }
+
+ private:
+  [[nodiscard]] std::vector<Cell> cells() const {
+    return slice(FragmentC<>::zeros(kBatchRows).cells(), 0, p_.epilogue.outputs_a_tile() / 4);
+  }
+  [[nodiscard]] Bool has_token(int i) const { return lane_.column() + i < k_.scalar<uint32_t>("rows"); }
+  /// Cells past the end stand for the last one.
+  [[nodiscard]] U32 column(Cell cell) const {
+    return min(first_ + cell.row, own_.part.outputs - 1) + own_.part.first_output;
+  }
+  [[nodiscard]] TensorRef y(Cell cell) const {
+    const U32 token = min(lane_.column() + cell.column, k_.scalar<uint32_t>("rows") - 1);
+    return TensorRef(k_, "y", p_.epilogue.y).row(token) + column(cell);
+  }
+  [[nodiscard]] F32 finished(const FragmentC<>& sums, Cell cell) const {
+    return p_.epilogue.apply(sums[cell], sums[{8, cell.column}], p_.epilogue.load_bias(k_, column(cell)));
   }
 
   KernelBuilder& k_;
   const Problem& p_;
-  OwnPart own_;
-  TileLayout layout_;
-  Geometry at_;
-  Bytes shared_;
-  Mbarrier barriers_;
-  U32 first_row_;
-  U32 first_col_;
-  Var<uint32_t> fetch_row_;
-  Var<uint32_t> fetch_col_;
-  DecodeContext context_;
+  const OwnPart& own_;
+  FragmentLane lane_;
+  PackedRef next_;
+  U32 first_;  // the lane's upper output
 };
+
+void multiply_part(KernelBuilder& k, const Problem& p, const OwnPart& own, Bytes shared) {
+  const Geometry at(p, own.part);
+  const U32 first_col = k.warp() % at.across;
+  const auto for_own_rows = [&](const std::function<void(U32)>& body) {
+    k.loop(k.warp() / at.across, own.row_count, at.down, body);
+  };
+  // A C fragment for each row of tiles and each warp across it.
+  constexpr int kSums = kTileRows * kBatchRows;
+  const Ptr<float> partials = (shared + at.partials_at).as<float>() + k.lane() * 4;
+  const Ptr<float> own_partials = partials + first_col * kSums;
+  const auto own_partial = [&](U32 row) { return own_partials + row * (at.across * kSums); };
+  const Ptr<float> row_factors = (shared + at.factors_at).as<float>();
+
+  // Start on the weights while the previous kernel runs.
+  const TileStream tiles(k, own, at, shared);
+  const int early_stages = std::min(most_early_stages(own.part.layout), own.part.stages);
+  tiles.fill(0, early_stages);
+  for_own_rows([&](U32 row) { own_partial(row).store(Vals<float>(4)); });
+  const Format& format = own.part.layout.format();
+  const DecodeContext context = DecodeContext::with_staged_codebook(k, format, shared + at.codebook_at);
+  if (format.code.codebook != nullptr) k.sync_block();
+  k.await_previous_kernel();
+
+  // Ask at once for all else that has to come from memory.
+  const Column column(k, p.x);
+  column.load(min(first_col, at.cols - 1));
+  const Ptr<float> early = (shared + at.early_at).as<float>() + k.thread_index() * kEarlyFloats;
+  const F32 norm = p.x.norm ? PackedRef(k, "x", p.x).norm_factor(sum_of_row_squares(k, p.x)) : 1.0F;
+  k.when(k.lane() == 0, [&] { (row_factors + k.warp()).store(norm * own.scale); });
+  if (p.next) k.when(k.warp() < own.row_count, [&] { early.store(Outputs(k, p, own, k.warp()).load_for_packing()); });
+  tiles.fill(early_stages, own.part.stages);
+
+  // Multiply, a column of tiles at a time.
+  k.loop(first_col, at.cols, at.across, [&](U32 col) {
+    const Column::Scaled x = column.scaled();
+    k.when(col + at.across < at.cols, [&] { column.load(col + at.across); });
+    for_own_rows([&](U32 row) {
+      const RowScales scales =
+          own.part.has_row_scales ? RowScales(own.row_scales, own.first_row + row, k.lane()) : RowScales();
+      TileReader reader(own.part.layout, tiles.await(), k.lane(), context);
+      std::array c{FragmentC<>::zeros(kBatchRows), FragmentC<>::zeros(kBatchRows)};  // two, to hide the mma's latency
+      for (int step = 0; step < std::ssize(x.steps); ++step) {
+        const FragmentA a(reader.fragment(step, ir::MmaKind::f16, scales, k.scalar<uint32_t>("exponents")));
+        c[step % 2] = mma(a, x.steps[step], c[step % 2]);
+      }
+      const FragmentC<> sums(own_partial(row).load(4));
+      tiles.release();
+      const auto add = [&](Cell cell, F32 total) {
+        return fma(c[0][cell] + c[1][cell], x.factors[cell.column] * scales.inverse(cell.row / 8), total);
+      };
+      own_partial(row).store(sums.map(add).registers());
+    });
+  });
+  k.sync_block();
+
+  // Add up the warps' sums, a row of tiles for each warp.
+  const Vals<float> factors = (row_factors + FragmentLane(k.lane()).column()).load(2);
+  k.loop(k.warp(), own.row_count, kWarps, [&](U32 row) {
+    FragmentC<> sums = FragmentC<>::zeros(kBatchRows);
+    for (int warp = 0; warp < at.across; ++warp) {
+      const FragmentC<> part((partials + row * (at.across * kSums) + warp * kSums).load(4));
+      sums = sums.map([&](Cell cell, F32 total) { return fma(part[cell], factors[cell.column], total); });
+    }
+    const Outputs outputs(k, p, own, row);
+    if (!p.next) return outputs.write(sums);
+    const Vars<float> loaded = k.variables<float>(kEarlyFloats);
+    k.when(
+        own.part.most_rows() <= kWarps ? Bool(true) : row < kWarps, [&] { assign(loaded, early.load(kEarlyFloats)); },
+        [&] { assign(loaded, outputs.load_for_packing()); });
+    outputs.write_and_pack(sums, read(loaded));
+  });
+}
 
 Kernel batch_matmul(const Problem& p, const Target& target) {
   KernelBuilder k("batch_matmul", target, {kWarps * kWarpSize, kChainBlocksPerSm});
@@ -244,32 +342,32 @@ Kernel batch_matmul(const Problem& p, const Target& target) {
   for (const Part& part : p.parts) bytes = std::max(bytes, Geometry(p, part).shared_bytes);
   const Bytes shared = k.shared<uint8_t>(bytes, 128);
   k.release_next_kernel();
-  in_own_part(k, p.parts, [&](const OwnPart& own) { BatchProgram(k, p, own, shared).run(); });
-  claim_half_of_sm(k, total_blocks(p.parts) == target.sm_count);
+  in_own_part(k, p.parts, [&](const OwnPart& own) { multiply_part(k, p, own, shared); });
+  claim_half_of_sm(k, p.exclusive);
   return k.finish();
 }
 
 }  // namespace
 
-void lower_batch(const Matmul& op, std::span<const Segment> segments, Plan& plan) {
+void lower_batch(const Matmul& op, std::span<const Segment> segments, const Packed& packed, const PackFormat& wanted,
+                 Plan& plan) {
   const Target& target = plan.target();
-  const int cols = static_cast<int>(op.x.cols);
-  const int64_t strips = ceil_div(cols, kStrip);
+  const bool gated = segments[0].gated;
   Args args;
-  args.tensor("x", op.x).tensor("y", op.y).tensor("norm", op.norm.weight).real("eps", op.norm.eps);
-  args.pointer("bias", op.bias.data).integer("rows", op.x.rows).integer("exponents", TileReader::kExponents);
-  args.pointer("fragments", plan.scratch(strips * kStrip * kBatchRows * 2));
-  for (const char* name : {"factors", "squares"}) args.pointer(name, plan.scratch(strips * kBatchRows * 4));
-  plan.launch(make_fragments, {cols, segments[0].tiles->cols(), op.x, op.norm.weight},
-              {round_up(strips, target.sm_count)}, args);
-
-  Problem p{make_parts(segments, 1, target.sm_count, args), cols, bool(op.norm), {op, segments[0].gated}};
+  Problem p{make_parts(segments, 1, target.sm_count, args), packed.format, {op, gated}};
+  // A warp packs one row of tiles, which must hold all the columns whose squares a norm sums.
+  if (wanted.form == PackedForm::fragments && segments.size() == 1 && !(gated && wanted.norm)) p.next = wanted;
   for (Part& part : p.parts) {
     part.has_row_scales = segments[&part - p.parts.data()].row_scales != nullptr;
     part.stages = std::clamp(kRingBytes / (kWarps * part.layout.bytes()), 2, 8);
     while (part.stages > 1 && Geometry(p, part).shared_bytes > chain_shared_bytes(target)) --part.stages;
   }
   const int blocks = total_blocks(p.parts);
+  p.exclusive = plan.follows_idle_blocks() && blocks == target.sm_count;
+  packed.pass(args, "x");
+  pack_for_next_op(p.next, plan).pass(args, "next");
+  args.tensor("y", op.y).pointer("bias", op.bias.data);
+  args.integer("rows", op.x.rows).integer("exponents", TileReader::kExponents);
   plan.launch(batch_matmul, std::move(p), {blocks}, std::move(args));
 }
 

@@ -3,14 +3,14 @@
 
 #include <span>
 
+#include "gpu/kernels/matmul/packed.h"
 #include "gpu/kernels/tiles/weights.h"
-#include "ops/ops.h"
 
 namespace bitmill::gpu {
 
-constexpr int kBatchRows = 8;
-
-/// The segments' tiles have one width, and the op has no expert ids.
-void lower_batch(const Matmul& op, std::span<const Segment> segments, Plan& plan);
+/// Reads x from `packed`, which holds fragments. The op has no expert ids. If the next op wants fragments of y, this
+/// makes them where it can.
+void lower_batch(const Matmul& op, std::span<const Segment> segments, const Packed& packed, const PackFormat& wanted,
+                 Plan& plan);
 
 }  // namespace bitmill::gpu

@@ -1,158 +1,251 @@
-// One block a row. A thread takes one step of each of a tile's four spans, which is one mma's 16 values of k.
-#include <bit>
+#include "gpu/kernels/matmul/pack.h"
+
+#include <algorithm>
 
 #include "gpu/kernels/common/chain.h"
 #include "gpu/kernels/common/math.h"
-#include "gpu/kernels/common/tensor_ref.h"
-#include "gpu/kernels/matmul/packed.h"
-#include "gpu/lang/async.h"
 
 namespace bitmill::gpu {
 namespace {
 
 constexpr int kMostThreads = 512;
+// The kernel that adds and packs fits beside any matmul of a chain with these threads and a third of the registers.
+constexpr int kSummingThreads = 256;
+constexpr int kMostSummedRuns = 4;  // of one thread, which keeps them in registers
+constexpr int kMostSummedLoads = 20;
+constexpr int64_t kMostIdsCounted = 1 << 21;  // by all blocks together, beyond which a sort is faster
 
-struct PackProblem {
-  PackFormat format;
-  int cols = 0;
-  TensorKind x;
-  TensorKind norm;
-  bool grouped = false;
-  TensorKind y;  // grouped, and to be zeroed for a bad id
-  int y_cols = 0;
+/// Kernels are chosen by this and not by the rows, so that they change only where a matmul's do: a warm-up knows those.
+int64_t rounded_rows(const Rows& rows) {
+  return rows.count <= kBatchRows ? rows.count : round_up<int64_t>(rows.count, 8);
+}
+
+struct SpreadProblem {
+  RowSource source;
+  PackFormat format;  // fragments, or none
+  int threads = 0;
   bool in_chain = false;
 
-  auto operator<=>(const PackProblem&) const = default;
-  [[nodiscard]] int steps() const { return round_up(cols, format.tile_cols) / 16; }
-  [[nodiscard]] int steps_a_thread() const { return steps() > kMostThreads && !norm ? 2 : 1; }
-  [[nodiscard]] int threads() const {
-    return std::min(kMostThreads, round_up(ceil_div(steps(), steps_a_thread()), kWarpSize));
-  }
-  [[nodiscard]] bool one_pass() const { return steps() <= steps_a_thread() * threads(); }
+  auto operator<=>(const SpreadProblem&) const = default;
+  [[nodiscard]] int cols() const { return format ? format.padded_cols() : source.cols; }
+  [[nodiscard]] int blocks_a_row() const { return ceil_div(cols(), threads * kRun); }
 };
 
-/// [span][4]. Zeros past the row's end.
-Vals<float> load_step(const PackProblem& p, const TensorRef& row, U32 step) {
-  const int steps_a_tile = p.format.tile_cols / 16;
-  const U32 first = step / steps_a_tile * p.format.tile_cols + step % steps_a_tile * 4;
-  const bool all_inside = p.steps() * 16 == p.cols && p.steps() % (p.steps_a_thread() * p.threads()) == 0;
-  Vals<float> values;
-  for (int span = 0; span < 4; ++span) {
-    const int offset = span * p.format.tile_cols / 4;
-    for (const F32& v : all_inside ? (row + first + offset).load(4) : row.load_within(first + offset, 4, p.cols)) {
-      values.push_back(v);
-    }
-  }
-  return values;
-}
-
-void store_step(KernelBuilder& k, const PackProblem& p, U32 place, U32 step, const Vals<float>& values, F32 scale) {
-  const int tokens = p.format.block_tokens;
-  const U32 token = place % tokens;
-  const U32 line = (place / tokens * (p.steps() / 4) + step / 4) * tokens + token;
-  for (int i = 0; i < 2; ++i) {
-    Vals<uint32_t> pairs;
-    for (int span = 0; span < 4; ++span) {
-      const F32 low = values[4 * span + 2 * i] * scale;
-      const F32 high = values[4 * span + 2 * i + 1] * scale;
-      pairs.push_back(p.format.kind == ir::MmaKind::bf16 ? pack_bf16(low, high)
-                                                         : bitcast<uint32_t>(pack_f16(low, high)));
-    }
-    const U32 chunk = (step % 4 * 2 + i) ^ token % 8;
-    (k.global<uint8_t>("values") + mul_wide(line, SwizzledTile::kRowBytes) + chunk * 16).as<uint32_t>().store(pairs);
-  }
-}
-
-using Steps = std::vector<Vals<float>>;
-
-Steps load_steps(KernelBuilder& k, const PackProblem& p, const TensorRef& row, U32 first) {
-  Steps steps;
-  for (int i = 0; i < p.steps_a_thread(); ++i) steps.push_back(load_step(p, row, first + i * k.threads()));
-  return steps;
-}
-
-Steps load_gains(KernelBuilder& k, const PackProblem& p, U32 first) {
-  if (!p.norm) return {static_cast<size_t>(p.steps_a_thread()), Vals<float>(16, 1.0F)};
-  return load_steps(k, p, TensorRef(k, "norm", p.norm, ir::Cache::constant), first);
-}
-
-// A row that takes one pass stays in registers; a longer one is read twice.
-void pack_row(KernelBuilder& k, const PackProblem& p, U32 row, const Steps& early_gains) {
-  const U32 place = p.grouped ? (k.global<uint32_t>("places") + row).load() : row;
-  const TensorRef x = TensorRef(k, "x", p.x).row(p.grouped ? row / k.scalar<uint32_t>("pairs_a_row") : row);
-  const Var<float> squares = k.variable<float>();
-  const Var<float> largest = k.variable<float>();
-  const auto load = [&](U32 first) {
-    Steps steps = load_steps(k, p, x, first);
-    const Steps gains = p.one_pass() ? early_gains : load_gains(k, p, first);
-    for (size_t s = 0; s < steps.size(); ++s) {
-      squares.add(sum_of_squares(steps[s]));
-      for (int i = 0; i < 16; ++i) steps[s][i] = steps[s][i] * gains[s][i];
-      largest.set(max(*largest, max_magnitude(steps[s])));
-    }
-    return steps;
-  };
-  const int stride = p.steps_a_thread() * k.threads();
-  const Steps kept = p.one_pass() ? load(k.thread_index()) : Steps();
-  if (!p.one_pass()) k.loop(k.thread_index(), p.steps(), stride, load);
-
-  const F32 first_squares = *squares;
-  const HalfRange range(bitcast<uint32_t>(block_max(k, *largest)));
-  k.when(
-      p.grouped ? place != ~0U : Bool(true),
-      [&] {
-        k.loop(k.thread_index(), p.steps(), stride, [&](U32 first) {
-          const Steps steps = p.one_pass() ? kept : load(first);
-          for (int i = 0; i < std::ssize(steps); ++i) {
-            const U32 step = first + i * k.threads();
-            k.when(step < p.steps(), [&] { store_step(k, p, place, step, steps[i], range.scale); });
-          }
-        });
-      },
-      [&] {
-        if (!p.y) return;
-        const TensorRef y = TensorRef(k, "y", p.y).row(row);
-        k.loop(k.thread_index(), p.y_cols, k.threads(), [&](U32 column) { (y + column).store(0.0F); });
-      });
-  const F32 mean = p.norm ? block_sum(k, first_squares) * (1 / static_cast<float>(p.cols)) : 0.0F;
-  const F32 factor = p.norm ? range.factor * rsqrt(mean + k.scalar<float>("eps")) : range.factor;
-  k.when((k.thread_index() == 0) & (place != ~0U), [&] { (k.global<float>("factors") + place).store(factor); });
-}
-
-Kernel pack(const PackProblem& p, const Target& target) {
-  KernelBuilder k("pack", target, {p.threads(), kChainBlocksPerSm});
+// Nothing here depends on a whole row, so a row is spread over several blocks, with one run for each thread.
+Kernel spread(const SpreadProblem& p, const Target& target) {
+  KernelBuilder k(p.source.terms > 0 ? "add_terms" : "make_fragments", target, {p.threads, kChainBlocksPerSm});
   k.release_next_kernel();
-  const Steps gains = p.one_pass() ? load_gains(k, p, k.thread_index()) : Steps();
+  const PackedRef packed(k, "packed", p.format);
+  const U32 row = k.block_index() / p.blocks_a_row();
+  const U32 column = (k.block_index() % p.blocks_a_row() * p.threads + k.thread_index()) * kRun;
+  const Vals<float> gains = packed.gains(column, kRun);
   k.await_previous_kernel();
-  k.when(k.block_index() < k.scalar<uint32_t>("rows"), [&] { pack_row(k, p, k.block_index(), gains); });
+
+  k.when(row < k.scalar<uint32_t>("rows"), [&] {
+    const Vals<float> values = p.source.load(k, row, column, p.source.cols == p.blocks_a_row() * p.threads * kRun);
+    p.source.store(k, row, column, values);
+    if (p.format) packed.store_runs(row, column, values, gains, column < p.cols());
+  });
   if (p.in_chain) claim_half_of_sm(k);
   return k.finish();
 }
 
+void launch_spread(const Rows& rows, const Packed& packed, bool in_chain, Plan& plan) {
+  const int sm_count = plan.target().sm_count;
+  SpreadProblem p{rows.source, packed.format, kMostThreads / 2};
+  if (in_chain && rounded_rows(rows) * p.blocks_a_row() > sm_count) p.threads = kMostThreads;
+  p.in_chain = in_chain && rounded_rows(rows) * p.blocks_a_row() <= sm_count;
+  const int64_t blocks = rows.count * p.blocks_a_row();
+  Args args = rows.args;
+  packed.pass(args, "packed");
+  plan.launch(spread, p, {p.in_chain ? sm_count : blocks}, std::move(args.integer("rows", rows.count)));
+  plan.note_idle_blocks();
+}
+
+/// A "unit" is one run of each of `spans()` spans. All four make a step, which is one mma's 16 values of k.
+struct PackProblem {
+  RowSource source;
+  PackFormat format;
+  int copies = 0;    // of a row, one for each pair that uses it; 0 without experts
+  SortProblem sort;  // if the kernel places the pairs itself
+  TensorKind results;
+  int result_cols = 0;
+  bool in_chain = false;
+
+  auto operator<=>(const PackProblem&) const = default;
+  /// Sums take many loads, which more threads have in flight at once. Otherwise whole steps make wide stores.
+  [[nodiscard]] int spans() const { return source.terms > 0 ? 1 : 4; }
+  [[nodiscard]] int units() const {
+    return round_up(format.padded_cols() / (kRun * spans()), spans() == 1 ? kWarpSize : 1);
+  }
+  /// Whether the threads' runs are exactly those of the padded row.
+  [[nodiscard]] bool exact() const { return format.padded_cols() % (units_a_pass() * spans() * kRun) == 0; }
+  [[nodiscard]] int units_a_thread() const {
+    if (source.terms > 0) return ceil_div(units(), kSummingThreads);
+    return units() > kMostThreads && !format.norm ? 2 : 1;
+  }
+  [[nodiscard]] int threads() const {
+    const int fewest = sort.experts > 0 ? kMostThreads / 2 : kWarpSize;
+    return std::clamp(round_up(ceil_div(units(), units_a_thread()), kWarpSize), fewest, kMostThreads);
+  }
+  [[nodiscard]] int units_a_pass() const { return units_a_thread() * threads(); }
+
+  /// Of the runs that the thread takes in the pass in which its first unit is `first`.
+  [[nodiscard]] Vals<uint32_t> columns(U32 first) const {
+    const int steps_a_tile = format.tile_cols / 16;
+    Vals<uint32_t> all;
+    for (int i = 0; i < units_a_thread(); ++i) {
+      const U32 unit = first + i * threads();
+      // A quarter of a warp reads one whole line of memory.
+      const U32 step = spans() == 1 ? unit / kWarpSize * 8 + unit % 8 : unit;
+      const U32 first_span = spans() == 1 ? unit / 8 % 4 : 0;
+      const int span_cols = format.tile_cols / 4;
+      const U32 column = step / steps_a_tile * format.tile_cols + step % steps_a_tile * kRun + first_span * span_cols;
+      for (int span = 0; span < spans(); ++span) all.push_back(column + span * span_cols);
+    }
+    return all;
+  }
+};
+
+using Runs = std::vector<Vals<float>>;
+
+void store_runs(KernelBuilder& k, const PackProblem& p, U32 place, U32 first, const Runs& runs, F32 scale) {
+  const Vals<uint32_t> columns = p.columns(first);
+  for (int run = 0; run < std::ssize(runs); run += p.spans()) {
+    k.when(p.exact() ? Bool(true) : columns[run] < p.format.padded_cols(), [&] {
+      for (int i = 0; i < kRun; i += 2) {
+        Vals<uint32_t> pairs;
+        for (const Vals<float>& values : slice(runs, run, p.spans())) {
+          const F32 low = values[i] * scale;
+          const F32 high = values[i + 1] * scale;
+          pairs.push_back(p.format.kind == ir::MmaKind::bf16 ? pack_bf16(low, high)
+                                                             : bitcast<uint32_t>(pack_f16(low, high)));
+        }
+        PackedRef(k, "packed", p.format).pair(place, columns[run] + i).store(pairs);
+      }
+    });
+  }
+}
+
+// One block a row. A row that takes one pass stays in registers; a longer one is read twice.
+Kernel pack(const PackProblem& p, const Target& target) {
+  KernelBuilder k(p.source.terms > 0 ? "add_and_pack" : "pack", target,
+                  {p.threads(), p.source.terms > 0 ? 3 : kChainBlocksPerSm});
+  k.release_next_kernel();
+  const PackedRef packed(k, "packed", p.format);
+  const bool one_pass = p.units() <= p.units_a_pass();
+  const bool inside = p.format.cols == p.format.padded_cols() && p.exact();
+  const auto load_gains = [&](U32 first) {
+    Runs gains;
+    for (const U32& column : p.columns(first)) gains.push_back(packed.gains(column, kRun));
+    return gains;
+  };
+  const Runs early_gains = one_pass ? load_gains(k.thread_index()) : Runs();
+  const std::optional<PairPlacer> placer = p.sort.experts > 0 ? std::optional(PairPlacer(k, p.sort)) : std::nullopt;
+  const Ptr<uint32_t> places = k.shared<uint32_t>(std::max(p.copies, 1));
+  k.await_previous_kernel();
+
+  const U32 row = k.block_index();
+  k.when(row < k.scalar<uint32_t>("rows"), [&] {
+    const Var<float> squares = k.variable<float>();
+    const Var<float> largest = k.variable<float>();
+    const auto load = [&](U32 first) {
+      Runs runs;
+      for (const U32& column : p.columns(first)) runs.push_back(p.source.load(k, row, column, inside));
+      return runs;
+    };
+    const auto weigh = [&](U32 first, Runs runs) {
+      const Runs gains = one_pass ? early_gains : load_gains(first);
+      for (size_t r = 0; r < runs.size(); ++r) {
+        p.source.store(k, row, p.columns(first)[r], runs[r]);
+        squares.add(sum_of_squares(runs[r]));
+        for (int i = 0; i < kRun; ++i) runs[r][i] = runs[r][i] * gains[r][i];
+        largest.set(max(*largest, max_magnitude(runs[r])));
+      }
+      return runs;
+    };
+
+    // Read the row, and meanwhile learn where its copies go.
+    Runs kept = one_pass ? load(k.thread_index()) : Runs();
+    if (placer) {
+      placer->place(row * p.copies, p.copies, places);
+    } else if (p.copies > 0) {
+      k.loop(k.thread_index(), p.copies, p.threads(),
+             [&](U32 i) { (places + i).store((k.global<uint32_t>("places") + (row * p.copies + i)).load()); });
+    }
+    if (one_pass) kept = weigh(k.thread_index(), kept);
+    if (!one_pass) k.loop(k.thread_index(), p.units(), p.units_a_pass(), [&](U32 first) { weigh(first, load(first)); });
+
+    // Find its scale.
+    if (p.copies > 0) k.sync_block();
+    const HalfRange range(bitcast<uint32_t>(block_max(k, *largest)));
+    const F32 factor = p.format.norm ? range.factor * packed.norm_factor(block_sum(k, *squares)) : range.factor;
+
+    // Store it.
+    k.loop(std::max(p.copies, 1), [&](U32 copy) {
+      const U32 place = p.copies > 0 ? (places + copy).load() : row;
+      const auto store = [&] {
+        k.loop(k.thread_index(), p.units(), p.units_a_pass(), [&](U32 first) {
+          store_runs(k, p, place, first, one_pass ? kept : weigh(first, load(first)), range.scale);
+        });
+        k.when(k.thread_index() == 0, [&] { packed.row_factor(place).store(factor); });
+      };
+      k.when(p.copies > 0 ? place != kNoPlace : Bool(true), store, [&] {
+        const TensorRef results = TensorRef(k, "results", p.results).row(row * p.copies + copy);
+        k.loop(k.thread_index(), p.result_cols, p.threads(), [&](U32 column) { (results + column).store(0.0F); });
+      });
+    });
+  });
+  if (p.in_chain) claim_half_of_sm(k);
+  return k.finish();
+}
+
+void launch_pack(PackProblem p, const Rows& rows, const Packed& packed, Plan& plan) {
+  const int sm_count = plan.target().sm_count;
+  p.in_chain = rounded_rows(rows) <= sm_count;  // or else the blocks would crowd onto the first SM that has room
+  Args args = rows.args;
+  packed.pass(args, "packed");
+  if (packed.groups) packed.groups->pass(args);
+  plan.launch(pack, p, {p.in_chain && packed.groups ? sm_count : rows.count},
+              std::move(args.integer("rows", rows.count)));
+}
+
 }  // namespace
 
-Packed lower_pack(const Matmul& op, int64_t experts, const PackFormat& format, Plan& plan) {
-  PackProblem p{format, static_cast<int>(op.x.cols), op.x, op.norm.weight};
-  Packed packed{format};
-  const int64_t rows = product_rows(op);
-  const int sm_count = plan.target().sm_count;
-  p.in_chain = packed.in_chain = format.block_tokens <= 32 && rows <= std::max(32, 2 * sm_count);
-  Args args;
-  int64_t blocks = ceil_div(rows, format.block_tokens);
-  if (op.expert_ids) {
-    packed.groups = lower_sort(op.expert_ids, experts, format.block_tokens, p.in_chain, plan);
-    blocks = packed.groups->most_blocks;
-    p.grouped = true;
-    p.y = op.accumulate || op.expert_mix ? Tensor{} : op.y;
-    p.y_cols = static_cast<int>(op.y.cols);
-    args.pointer("places", packed.groups->places).integer("pairs_a_row", rows / op.x.rows).tensor("y", op.y);
+void lower_pack(const Rows& rows, const Packed& packed, Plan& plan) {
+  if (packed.format.form == PackedForm::fragments) return launch_spread(rows, packed, true, plan);
+  launch_pack({rows.source, packed.format}, rows, packed, plan);
+}
+
+void lower_pack_pairs(const Tensor& x, const Packed& packed, bool sorted, const Tensor& results, Plan& plan) {
+  const ExpertGroups& groups = *packed.groups;
+  const int64_t pairs = groups.ids.rows * groups.ids.cols;
+  Rows rows(x);
+  rows.args.tensor("results", results);
+  PackProblem p{.source = rows.source,
+                .format = packed.format,
+                .copies = static_cast<int>(pairs / x.rows),
+                .results = results,
+                .result_cols = results ? static_cast<int>(results.cols) : 0};
+  if (!sorted) {
+    if (pairs <= PairPlacer::kMostPairs && p.copies <= kWarpSize && x.rows * pairs <= kMostIdsCounted) {
+      p.sort = groups.sort;
+    } else {
+      lower_sort(groups, plan);
+    }
   }
-  packed.values = plan.scratch(blocks * format.block_tokens * p.steps() * 32);
-  packed.factors = plan.scratch(blocks * format.block_tokens * 4);
-  args.tensor("x", op.x).tensor("norm", op.norm.weight).real("eps", op.norm.eps);
-  args.pointer("values", packed.values).pointer("factors", packed.factors).integer("rows", rows);
-  plan.launch(pack, p, {p.in_chain ? round_up(rows, sm_count) : rows}, std::move(args));
-  return packed;
+  launch_pack(p, rows, packed, plan);
+}
+
+void lower_sum(const Rows& rows, const PackFormat& wanted, bool in_chain, Plan& plan) {
+  const RowSource& source = rows.source;
+  const int runs = ceil_div(source.cols, kSummingThreads * kRun);
+  const int loads = runs * (source.terms * (source.epilogue.gated ? 2 : 1) + 1);
+  const bool one_block_will_do = runs <= kMostSummedRuns && loads <= kMostSummedLoads;
+  if (wanted.form == PackedForm::fragments || (wanted && one_block_will_do)) {
+    return lower_pack(rows, pack_for_next_op(wanted, plan), plan);
+  }
+  launch_spread(rows, {}, in_chain, plan);
 }
 
 }  // namespace bitmill::gpu

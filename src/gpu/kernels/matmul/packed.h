@@ -1,30 +1,26 @@
-// Activations in the form that the tiled matmul reads, and the kernels that make it.
+// Activations in the 16-bit forms that the batch and tiled matmuls read. Both have k in the order of TileReader's
+// fragments, a norm's gains applied, and values scaled by powers of two so that f16 holds them.
 //
-// Rows are taken in "token blocks". A block is a sequence of SwizzledTiles, each 64 values of k for every token, with
-// k in the order of TileReader's fragments. A row is normalised, and scaled by a power of two so that f16 holds it;
-// the epilogue multiplies by the row's factor to undo that.
+// Fragments, for the batch kernel, are mma B operands as they lie in registers. Every run of eight columns has its own
+// factor, so whichever warp computes a run can pack it without hearing from any other block.
+//
+// Blocks, for the tiled kernel, are sequences of SwizzledTiles, each 64 values of k for every token of the block. The
+// tensor cores read them as they are, so a row has one factor, which includes that of its norm.
 #pragma once
 
 #include <optional>
 
-#include "gpu/kernels/tiles/weights.h"
-#include "gpu/lang/value.h"
+#include "gpu/kernels/common/tensor_ref.h"
+#include "gpu/kernels/matmul/expert_groups.h"
+#include "gpu/kernels/plan.h"
 #include "ops/ops.h"
 
 namespace bitmill::gpu {
 
-/// (token, slot) pairs sorted by expert, into blocks of one expert each. All are device addresses of 32-bit words.
-struct ExpertGroups {
-  int64_t most_blocks = 0;
-  int block_tokens = 0;
-  std::byte* block_count = nullptr;
-  std::byte* blocks = nullptr;  // [block]: its expert, and how many of its places are taken
-  std::byte* pairs = nullptr;   // [place]: the pair there
-  std::byte* places = nullptr;  // [pair]: its place, or -1 if its id is out of range
-  bool reused = false;          // from the op before
-};
-
-ExpertGroups lower_sort(const Tensor& ids, int64_t experts, int block_tokens, bool in_chain, Plan& plan);
+constexpr int kBatchRows = 8;                  // the columns of one mma
+constexpr int kFactorCols = 8;                 // of fragments: the columns that share a factor
+constexpr int kSquaresCols = 16;               // and those whose squares are summed, for a norm
+constexpr int kFragmentWords = 4 * kWarpSize;  // a run of each span, for every row
 
 /// The power of two that takes a magnitude, given as its bits, to between 2^14 and 2^15, and its inverse.
 struct HalfRange {
@@ -38,21 +34,38 @@ struct HalfRange {
   }
 };
 
+enum class PackedForm { none, fragments, blocks };
+
+/// Part of a problem.
 struct PackFormat {
+  PackedForm form = PackedForm::none;
+  int cols = 0;
   int tile_cols = 0;
-  int block_tokens = 0;
+  TensorKind norm;
+  int block_tokens = kBatchRows;
   ir::MmaKind kind = ir::MmaKind::f16;
 
+  explicit operator bool() const { return form != PackedForm::none; }
   auto operator<=>(const PackFormat&) const = default;
+  [[nodiscard]] int padded_cols() const { return round_up(cols, tile_cols); }
+  // For each tile, a lane of fragments has 16 bytes for each run of its span, and then 16 for their factors in bf16.
+  [[nodiscard]] int runs_a_span() const { return tile_cols / 4 / kFactorCols; }
+  [[nodiscard]] int words_a_tile() const { return (runs_a_span() + 1) * kFragmentWords; }
 };
 
+/// In scratch. A "place" is a row of x, or with experts a position in the sorted order.
 struct Packed {
   PackFormat format;
+  RmsScale norm;
   std::byte* values = nullptr;
-  std::byte* factors = nullptr;  // f32 [place]
+  std::byte* by_row = nullptr;  // f32: the factors of blocks, or the sums of squares of fragments
+  int64_t bytes = 0;            // of those two, which lie together
   std::optional<ExpertGroups> groups;
-  /// A decode batch: bound by memory, and so run with the footprint of chain.h.
-  bool in_chain = false;
+
+  Packed() = default;
+  Packed(const PackFormat& its_format, const RmsScale& its_norm, int64_t places, Plan& plan);
+  /// Sets the arguments that a `PackedRef` of this name reads.
+  void pass(Args& args, const std::string& name) const;
 };
 
 /// The rows of the product, before any mix.
@@ -60,11 +73,38 @@ inline int64_t product_rows(const Matmul& op) {
   return op.expert_mix ? op.expert_ids.rows * op.expert_ids.cols : op.y.rows;
 }
 
-/// With expert ids it sorts first. Unless the op has a mix, it sets y's row to zero for a pair whose id is out of
-/// range.
-Packed lower_pack(const Matmul& op, int64_t experts, const PackFormat& format, Plan& plan);
+/// The form in which the next op would pack `y`. None unless it is a matmul of exactly that, with no padding.
+PackFormat format_for_next_op(const Tensor& y, const Plan& plan);
+/// The current op undertakes to fill the result, and the next one then packs nothing. Does nothing for no form.
+Packed pack_for_next_op(const PackFormat& format, Plan& plan);
 
-/// y[t] (+)= the sum over j of mix[t][j] * results[t * k + j], leaving out the pairs whose id is out of range.
-void lower_combine(const Tensor& results, const Packed& packed, const Matmul& op, Plan& plan);
+/// A kernel's view of a `Packed`.
+class PackedRef {
+ public:
+  PackedRef(KernelBuilder& k, std::string name, const PackFormat& format)
+      : k_(&k), name_(std::move(name)), format_(format) {}
+
+  /// The word that holds an even column and the next. In blocks, the other three spans' words follow the first's.
+  [[nodiscard]] Ptr<uint32_t> pair(U32 place, U32 column) const;
+  /// Of blocks.
+  [[nodiscard]] Ptr<float> row_factor(U32 place) const;
+  /// Of the run of fragments that holds `column`. It is a power of two.
+  void store_factor(U32 place, U32 column, F32 factor) const;
+  /// Of fragments with a norm. Those of one row are adjacent.
+  [[nodiscard]] Ptr<float> squares(U32 place, U32 column = 0) const;
+  /// The norm's, or ones. Zeros past the row's end.
+  [[nodiscard]] Vals<float> gains(U32 column, int count) const;
+  /// The norm's factor for a row with this sum of squares.
+  [[nodiscard]] F32 norm_factor(F32 squares) const;
+
+  /// For fragments. Adjacent lanes have adjacent `values` of a row, two or four each, and a whole warp takes part.
+  /// `gains` are theirs. Nothing is stored unless `wanted`.
+  void store_runs(U32 place, U32 column, Vals<float> values, const Vals<float>& gains, Bool wanted) const;
+
+ private:
+  KernelBuilder* k_;
+  std::string name_;
+  PackFormat format_;
+};
 
 }  // namespace bitmill::gpu

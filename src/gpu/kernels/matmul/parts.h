@@ -28,6 +28,10 @@ struct Part {
 /// Sets the arguments that `OwnPart` reads.
 std::vector<Part> make_parts(std::span<const Segment> segments, int copies, int sm_count, Args& args);
 
+/// How many stages of its ring a kernel for several rows fills before the previous kernel has ended. Narrow codes take
+/// longer to decode than to fetch, so more would gain nothing, and only hold up that kernel's loads behind them.
+inline int most_early_stages(const TileLayout& layout) { return layout.format().code.bits() < 8 ? 2 : 8; }
+
 int total_blocks(const std::vector<Part>& parts);
 
 /// A block's share.

@@ -2,18 +2,23 @@
 //
 //   weights        rows    kernels
 //   tiles          1       streaming
-//   tiles          to 8    make fragments, batch
-//   tiles          more    (sort,) pack, tiled (, combine)
+//   tiles          to 8    (make fragments,) batch
+//   tiles          more    (pack,) tiled (, add the splits)
+//   experts' tiles more    (sort,) pack, tiled (, mix)
 //   file layout    few     file matvec
 //   file layout    many    f32: f32 matmul; others: repack a slab into scratch, then as for tiles
 //
-// A batch-invariant op takes one kernel whatever its rows: tiled without a split of K, whose sums are then the same for
-// every block size, or the file matvec.
+// The op before leaves x packed where it can (`format_for_next_op`), and the launch that packs is then left out.
+//
+// A batch-invariant op takes one kernel whatever its rows: tiled with a split of K that the weights alone decide, whose
+// sums are then the same for every block size, or the file matvec.
 #include <algorithm>
+#include <utility>
 
 #include "gpu/kernels/apple/matmul.h"
 #include "gpu/kernels/lower.h"
 #include "gpu/kernels/matmul/batch.h"
+#include "gpu/kernels/matmul/pack.h"
 #include "gpu/kernels/matmul/streaming.h"
 #include "gpu/kernels/matmul/tiled.h"
 #include "gpu/kernels/portable/file_matmul.h"
@@ -30,13 +35,6 @@ Matmul narrowed(Matmul op, int64_t first_output, int64_t outputs) {
   return op;
 }
 
-ir::MmaKind mma_kind(const Matmul& op, const Segment& segment) {
-  const bool all_bf16 = op.x.dtype == DType::bf16 && segment.matrix.format->code.encoding == Encoding::bf16;
-  return all_bf16 ? ir::MmaKind::bf16 : ir::MmaKind::f16;
-}
-
-bool is_tiled(const Segment& segment) { return segment.tiles.has_value(); }
-
 /// Whether the op is one of the two forms of expert matmul that the streaming kernel has, on few enough tokens that
 /// they seldom share an expert.
 bool streams_experts(const Matmul& op, const Segment& segment) {
@@ -47,43 +45,90 @@ bool streams_experts(const Matmul& op, const Segment& segment) {
   return op.x.rows == pairs && !op.norm && !segment.gated && op.activation == Activation::none;
 }
 
-/// Returns false, having planned nothing, unless a streaming kernel can take all the segments in one launch.
-bool lower_few_rows(const Matmul& op, std::span<const Segment> segments, Plan& plan) {
-  if (op.batch_invariant || op.x.rows > kBatchRows || !std::ranges::all_of(segments, is_tiled)) return false;
-  if (op.x.rows == 1 && lower_streaming(op, segments, plan)) return true;
-  const auto width = [](const Segment& segment) { return segment.tiles->cols(); };
-  if (std::ranges::adjacent_find(segments, std::not_equal_to(), width) != segments.end()) return false;
-  lower_batch(op, segments, plan);
-  return true;
+/// The type in which the tensor cores take a segment.
+ir::MmaKind mma_kind(const Matmul& op, const Segment& segment) {
+  const bool all_bf16 = op.x.dtype == DType::bf16 && segment.matrix.format->code.encoding == Encoding::bf16;
+  return all_bf16 ? ir::MmaKind::bf16 : ir::MmaKind::f16;
+}
+
+/// Whether the segments read the same packed activations, and so take one launch.
+bool share_launch(const Matmul& op, std::span<const Segment> segments) {
+  return std::ranges::all_of(segments, [&](const Segment& segment) {
+    return segment.tiles && segment.tiles->cols() == segments[0].tiles->cols() &&
+           mma_kind(op, segment) == mma_kind(op, segments[0]);
+  });
+}
+
+bool is_few_rows(const Matmul& op) { return !op.expert_ids && !op.batch_invariant && op.x.rows <= kBatchRows; }
+
+PackFormat fragments_for(const Matmul& op, const Segment& segment) {
+  return {PackedForm::fragments, static_cast<int>(op.x.cols), segment.tiles->cols(), op.norm.weight};
+}
+
+PackFormat blocks_for(const Matmul& op, const Segment& segment, const TiledShape& shape) {
+  return {PackedForm::blocks, static_cast<int>(op.x.cols), segment.tiles->cols(),
+          op.norm.weight,     shape.block_tokens,          mma_kind(op, segment)};
 }
 
 class MatmulLowering {
  public:
-  explicit MatmulLowering(Plan& plan) : plan_(plan) {}
+  /// `whole` says that a single call of `lower` writes all of the op's y.
+  MatmulLowering(Plan& plan, bool whole) : plan_(plan), whole_(whole) {
+    if (const auto* packed = plan.handed_over<Packed>()) packed_ = *packed;
+  }
 
-  /// The op's y and bias are the segment's own.
-  void lower(const Matmul& op, Segment segment) {
-    segment.first_output = 0;
-    if (!segment.tiles) return from_file_layout(op, segment);
-    if (!op.expert_ids && lower_few_rows(op, {&segment, 1}, plan_)) return;
-    if (op.expert_ids && streams_experts(op, segment) && lower_streaming(op, {&segment, 1}, plan_)) return;
-    tiled(op, segment);
+  /// The segments share a launch, or there is one. The op's y and bias are theirs.
+  void lower(const Matmul& op, std::span<const Segment> segments) {
+    if (!segments[0].tiles) return from_file_layout(op, segments[0]);
+    if (op.expert_ids) {
+      if (!streams_experts(op, segments[0]) || !lower_streaming(op, segments, plan_)) experts(op, segments);
+      return;
+    }
+    if (!is_few_rows(op)) return tiled(op, segments);
+    if (op.x.rows == 1 && lower_streaming(op, segments, plan_)) return;
+    lower_batch(op, segments, packed(op, fragments_for(op, segments[0])), wanted_next(op), plan_);
   }
 
  private:
-  void tiled(const Matmul& op, const Segment& segment) {
-    const ir::MmaKind kind = mma_kind(op, segment);
-    const int cols = segment.tiles->cols();
-    const bool reuse = packed_ && !op.expert_ids && packed_->format.tile_cols == cols && packed_->format.kind == kind;
-    const int64_t pairs = product_rows(op);
-    const TiledShape shape = choose_tiled_shape(op, segment, reuse ? packed_->format.block_tokens : 0, plan_.target());
-    if (!reuse) packed_ = lower_pack(op, segment.experts, {cols, shape.block_tokens, kind}, plan_);
-    if (!op.expert_mix) return lower_tiled(op, segment, *packed_, shape, plan_);
+  [[nodiscard]] PackFormat wanted_next(const Matmul& op) const {
+    return whole_ ? format_for_next_op(op.y, plan_) : PackFormat();
+  }
+
+  const Packed& packed(const Matmul& op, const PackFormat& format) {
+    if (packed_.format != format) {
+      packed_ = Packed(format, op.norm, op.x.rows, plan_);
+      lower_pack(Rows(op.x), packed_, plan_);
+    }
+    return packed_;
+  }
+
+  void tiled(const Matmul& op, std::span<const Segment> segments) {
+    const TiledShape shape = choose_tiled_shape(op, segments, 0, plan_.target());
+    const Packed& x = packed(op, blocks_for(op, segments[0], shape));
+    lower_tiled(op, segments, x, shape, shape.splits > 1 ? wanted_next(op) : PackFormat(), plan_);
+  }
+
+  void experts(const Matmul& op, std::span<const Segment> segments) {
+    const auto* earlier = plan_.handed_over<ExpertGroups>();
+    const TiledShape shape =
+        choose_tiled_shape(op, segments, earlier != nullptr ? earlier->sort.block_tokens : 0, plan_.target());
+    const bool sorted = earlier != nullptr && earlier->sort.block_tokens == shape.block_tokens;
+    const ExpertGroups groups =
+        sorted ? *earlier : ExpertGroups(op.expert_ids, segments[0].experts, shape.block_tokens, plan_);
+    Packed x(blocks_for(op, segments[0], shape), op.norm, groups.most_blocks * shape.block_tokens, plan_);
+    x.groups = groups;
     Matmul each = op;
-    each.y = plan_.scratch_tensor(DType::f32, pairs, op.y.cols);
-    each.accumulate = false;
-    lower_tiled(each, segment, *packed_, shape, plan_);
-    lower_combine(each.y, *packed_, op, plan_);
+    if (op.expert_mix) {
+      each.y = allocate_terms(product_rows(op), op.y.cols, plan_);
+      each.accumulate = false;
+    }
+    lower_pack_pairs(op.x, x, sorted, each.accumulate ? Tensor() : each.y, plan_);
+    lower_tiled(each, segments, x, shape, {}, plan_);
+    if (op.expert_mix) {
+      lower_sum(mixed_rows(each.y, op), wanted_next(op), shape.in_chain, plan_);
+    } else if (whole_) {
+      groups.offer_to_next_op(plan_);
+    }
   }
 
   void from_file_layout(const Matmul& op, const Segment& segment) {
@@ -105,30 +150,47 @@ class MatmulLowering {
     const bool measured = may_need_row_scales(*matrix.format) && mma_kind(op, slab) == ir::MmaKind::f16;
     std::byte* row_scales = measured ? plan_.scratch(row_scale_bytes(slab) + 4) : nullptr;
     slab.row_scales = row_scales;
+    whole_ = whole_ && matrix.rows <= slab_rows;
     for (int64_t first = 0; first < matrix.rows; first += slab_rows) {
       slab.matrix.rows = std::min(matrix.rows - first, slab_rows);
       lower_repack(matrix.row_range(first, slab.matrix.rows), nullptr, *slab.tiles, tiles, plan_);
       if (measured) lower_row_scales(slab, row_scales, plan_);
-      tiled(narrowed(op, first, slab.matrix.rows), slab);
+      tiled(narrowed(op, first, slab.matrix.rows), {&slab, 1});
     }
   }
 
   Plan& plan_;
-  std::optional<Packed> packed_;  // segments share it where they can
+  bool whole_;
+  Packed packed_;  // the op before may have left it, and segments share it where they can
 };
 
 }  // namespace
+
+PackFormat format_for_next_op(const Tensor& y, const Plan& plan) {
+  const Matmul* next = plan.next_matmul();
+  // A norm's sum of squares has another order in each kernel that packs.
+  if (next == nullptr || next->batch_invariant || plan.target().is_apple()) return {};
+  if (!same_view(next->x, y) || y.dtype != DType::f32 || y.rows == 1 || next->expert_ids) return {};
+  const std::vector<Segment>& segments = segments_of(next->w);
+  if (!share_launch(*next, segments) || y.cols % segments[0].tiles->cols() != 0) return {};
+  if (is_few_rows(*next)) return fragments_for(*next, segments[0]);
+  return blocks_for(*next, segments[0], choose_tiled_shape(*next, segments, 0, plan.target()));
+}
 
 void lower(const Matmul& op, Plan& plan) {
   if (plan.target().is_apple()) return apple::lower_matmul(op, plan);
   std::vector<Segment> segments = segments_of(op.w);
   if (!op.expert_ids) {
     for (Segment& segment : segments) segment = segment.expert(op.w.expert);
-    if (lower_few_rows(op, segments, plan)) return;
+    const bool all_tiled = std::ranges::all_of(segments, [](const Segment& s) { return s.tiles.has_value(); });
+    if (op.x.rows == 1 && is_few_rows(op) && all_tiled && lower_streaming(op, segments, plan)) return;
+    if (share_launch(op, segments)) return MatmulLowering(plan, true).lower(op, segments);
   }
-  MatmulLowering lowering(plan);
-  for (const Segment& segment : segments)
-    lowering.lower(narrowed(op, segment.first_output, segment.outputs()), segment);
+  MatmulLowering lowering(plan, segments.size() == 1);
+  for (Segment& segment : segments) {
+    const Matmul own = narrowed(op, std::exchange(segment.first_output, 0), segment.outputs());
+    lowering.lower(own, {&segment, 1});
+  }
 }
 
 }  // namespace bitmill::gpu

@@ -1,4 +1,4 @@
-// Persistent blocks with three roles: one warp fetches weights, one fetches activations, and eight multiply. The
+// Persistent blocks with three roles: one warp fetches weights, one fetches activations, and the rest multiply. The
 // weights are the A operand, so that they go from the decoder's registers straight to the tensor cores and the number
 // of tokens can be any multiple of 8. Hopper multiplies with wgmma and other cards with mma; all else is shared.
 #include "gpu/kernels/matmul/tiled.h"
@@ -7,45 +7,50 @@
 
 #include "gpu/kernels/common/chain.h"
 #include "gpu/kernels/common/ring.h"
-#include "gpu/kernels/matmul/epilogue.h"
+#include "gpu/kernels/matmul/pack.h"
+#include "gpu/kernels/matmul/parts.h"
+#include "gpu/kernels/matmul/tiled_jobs.h"
 #include "gpu/kernels/tiles/reader.h"
+#include "gpu/lang/fragment.h"
 
 namespace bitmill::gpu {
 namespace {
 
-constexpr int kConsumers = kTiledWarps * kWarpSize;
-constexpr int kBandTokens = 1024;
 constexpr int kStepsAPiece = 4;  // of 16 values of k, in one SwizzledTile
+constexpr int kWarpgroup = 4;
 
-struct Problem {
-  TileLayout layout;
-  PackFormat packed;
-  int outputs = 0;
-  int k_tiles = 0;
-  int tiles_a_warp = 1;
-  bool split = false;
-  bool grouped = false;
-  bool transient = false;
-  bool starts_early = false;  // knows which weights to fetch before the previous kernel has ended
-  bool in_chain = false;
-  Epilogue epilogue;
-  bool has_row_scales = false;
+/// A block's shared memory and registers.
+struct Resources {
+  int piece_bytes;
+  int pieces_a_tile;
+  bool x_by_turns;  // a stage of activations is a whole turn along K, and not one piece
+  int x_bytes;      // of a stage
+  int w_bytes = 0;
+  int exchange_floats;  // in which the warps along K add up their sums
+  int x_stages;
+  int w_stages;
+  int steps_at_once;  // that are decoded together. The registers must hold two such batches
 
-  auto operator<=>(const Problem&) const = default;
-
-  [[nodiscard]] int row_tiles() const { return ceil_div(outputs, epilogue.outputs_a_tile()); }
-  [[nodiscard]] int job_tiles() const { return kTiledWarps * tiles_a_warp; }
-  [[nodiscard]] int row_blocks() const { return ceil_div(row_tiles(), job_tiles()); }
-  [[nodiscard]] int sums() const { return packed.block_tokens / 2; }  // of one tile, in each lane
-  [[nodiscard]] int steps_a_tile() const { return layout.cols() / 16; }
-  /// As many as are decoded together. The registers hold two such batches of four fragments.
-  [[nodiscard]] int steps_at_once() const { return kStepsAPiece / tiles_a_warp; }
-  [[nodiscard]] int pieces_a_tile() const { return layout.cols() / 64; }
-  [[nodiscard]] int piece_bytes() const { return packed.block_tokens * SwizzledTile::kRowBytes; }
-  [[nodiscard]] int pieces_a_stage() const { return packed.block_tokens <= 32 ? pieces_a_tile() : 1; }
+  Resources(const std::vector<TiledPart>& parts, int tokens, const WarpGrid& grid, bool in_chain, const Target& target)
+      : piece_bytes(tokens * SwizzledTile::kRowBytes),
+        pieces_a_tile(parts[0].layout.cols() / 64),
+        x_by_turns(tokens <= (target.is_hopper() ? 48 : 32) || grid.depth > 1),
+        x_bytes(piece_bytes * (x_by_turns ? pieces_a_tile * grid.depth : 1)),
+        exchange_floats((grid.depth - 1) * grid.job_tiles() * kTileRows * tokens),
+        steps_at_once(grid.tiles > 1 || (in_chain && tokens > 16 && parts.size() > 1) ? 2 : kStepsAPiece) {
+    int room = (in_chain ? chain_shared_bytes(target) : target.shared_bytes_per_block) - 1024 - 4 * exchange_floats;
+    for (const TiledPart& part : parts) {
+      w_bytes = std::max(w_bytes, grid.job_tiles() * grid.depth * part.layout.bytes());
+      room -= DecodeContext::staged_bytes(part.layout.format());
+    }
+    // The two rings get about the same reach along K; with few tokens the weights, which come from memory, get more.
+    const int even_stages = room / (w_bytes + pieces_a_tile * grid.depth * piece_bytes);
+    w_stages = std::clamp(tokens <= 32 ? std::min(even_stages + 1, (room - 2 * x_bytes) / w_bytes) : even_stages, 2, 8);
+    x_stages = std::min(16, (room - w_stages * w_bytes) / x_bytes);
+  }
 };
 
-/// A ring that one warp fills and the eight that multiply empty.
+/// A ring that one warp fills and those that multiply empty.
 struct Pipe {
   int stages;
   int stage_bytes;
@@ -53,7 +58,7 @@ struct Pipe {
   Mbarrier full;
   Mbarrier free;
 
-  Pipe(KernelBuilder& k, int stage_count, int bytes, int alignment)
+  Pipe(KernelBuilder& k, int stage_count, int bytes, int alignment, int readers)
       : stages(stage_count),
         stage_bytes(bytes),
         memory(k.shared<uint8_t>(stages * bytes, alignment)),
@@ -61,7 +66,7 @@ struct Pipe {
         free(Mbarrier::allocate(k, stages)) {
     k.when(k.thread_index() < stages, [&] {
       full[k.thread_index()].init(fetch_arrivals(k.target()));
-      free[k.thread_index()].init(kTiledWarps);
+      free[k.thread_index()].init(readers);
     });
   }
 
@@ -89,334 +94,361 @@ struct Pipe {
   }
 };
 
-struct Job {
-  U32 output_block;  // numbers the (token block, row block) pairs
-  U32 token_block;
-  U32 first_row_tile;
-  U32 split;
-  U32 first_k_tile;
-  U32 end_k_tile;
-  U32 expert;
-  U32 tokens;
-  std::vector<RowScales> row_scales;  // for each of the warp's tiles
-};
+std::string name_of_part(int index) { return "w" + std::to_string(index); }
 
-class TiledProgram {
+void fetch_weights(KernelBuilder& k, const TiledProblem& p, const Pipe& pipe) {
+  if (!p.starts_early) k.await_previous_kernel();
+  const RingCursor cursor(k, pipe.stages);
+  for_each_job(k, p, [&](const Job& job) {
+    in_part_of(k, p, job, [&](int index) {
+      const int row_tiles = p.row_tiles(p.parts[index]);
+      const int bytes = p.parts[index].layout.bytes();
+      const Bytes tiles =
+          k.global<uint8_t>(name_of_part(index)).with(p.read_once ? ir::Cache::once : ir::Cache::normal);
+      const int job_tiles = p.grid.job_tiles();
+      const U32 first = (job.expert * row_tiles + job.first_row_tile) * p.k_tiles();
+      const U32 count = row_tiles % job_tiles == 0 ? job_tiles : min(row_tiles - job.first_row_tile, job_tiles);
+      const int early_turns = most_early_stages(p.parts[index].layout);
+      k.loop(job.first_turn, job.end_turn, 1, [&](U32 turn) {
+        // Experts are bound by memory, and so go as far ahead as they can.
+        if (!p.grouped) k.when(turn == job.first_turn + early_turns, [&] { k.await_previous_kernel(); });
+        pipe.push(k, cursor, tiles + mul_wide(first + turn * p.grid.depth, bytes), p.grid.depth * bytes, count,
+                  int64_t{p.k_tiles()} * bytes);
+      });
+    });
+  });
+  if (p.starts_early) k.await_previous_kernel();
+}
+
+void fetch_activations(KernelBuilder& k, const TiledProblem& p, const Resources& r, const Pipe& pipe) {
+  k.await_previous_kernel();
+  const RingCursor cursor(k, pipe.stages);
+  const int stages_a_turn = r.x_by_turns ? 1 : r.pieces_a_tile;
+  for_each_job(k, p, [&](const Job& job) {
+    const U32 first = job.token_block * (p.k_tiles() / p.grid.depth * stages_a_turn);
+    k.loop(first + job.first_turn * stages_a_turn, first + job.end_turn * stages_a_turn, 1,
+           [&](U32 index) { pipe.push(k, cursor, k.global<uint8_t>("x") + mul_wide(index, r.x_bytes), r.x_bytes); });
+  });
+}
+
+/// One of the warps that multiply.
+class Consumer {
  public:
-  TiledProgram(KernelBuilder& k, const Problem& p, int x_stages, int w_stages)
+  Consumer(KernelBuilder& k, const TiledProblem& p, const Resources& r, const Pipe& x, const Pipe& w,
+           std::span<const DecodeContext> contexts)
       : k_(k),
         p_(p),
-        x_(k, x_stages, p.pieces_a_stage() * p.piece_bytes(), 1024),
-        w_(k, w_stages, p.job_tiles() * p.layout.bytes(), 128),
-        context_(DecodeContext::with_staged_codebook(k, p.layout.format())) {}
+        r_(r),
+        x_(x),
+        w_(w),
+        contexts_(contexts),
+        x_cursor_(k, x.stages),
+        w_cursor_(k, w.stages),
+        tokens_(p.packed.block_tokens / p.grid.tokens),
+        first_tile_((p.grid.warps() == p.grid.rows ? k.warp() : k.warp() % p.grid.rows) * p.grid.tiles),
+        own_depth_(p.grid.depth > 1 ? k.warp() / p.grid.rows : 0),
+        first_token_(p.grid.tokens > 1 ? k.warp() / p.grid.rows * tokens_ : 0) {}
 
-  void fetch_weights() {
-    if (!p_.starts_early) k_.await_previous_kernel();
-    const RingCursor cursor(k_, w_.stages);
-    const int bytes = p_.layout.bytes();
-    const Bytes tiles =
-        k_.global<uint8_t>("w").with(p_.in_chain && !p_.transient ? ir::Cache::once : ir::Cache::normal);
-    for_each_job([&](const Job& job) {
-      const U32 first = (job.expert * p_.row_tiles() + job.first_row_tile) * p_.k_tiles;
-      const U32 count = min(p_.row_tiles() - job.first_row_tile, p_.job_tiles());
-      k_.loop(job.first_k_tile, job.end_k_tile, 1, [&](U32 k_tile) {
-        w_.push(k_, cursor, tiles + mul_wide(first + k_tile, bytes), bytes, count, int64_t{p_.k_tiles} * bytes);
-      });
-    });
-    if (p_.starts_early) k_.await_previous_kernel();
-  }
-
-  void fetch_activations() {
-    k_.await_previous_kernel();
-    const RingCursor cursor(k_, x_.stages);
-    const int stages_a_tile = p_.pieces_a_tile() / p_.pieces_a_stage();
-    for_each_job([&](const Job& job) {
-      const U32 first = job.token_block * (p_.k_tiles * stages_a_tile);
-      k_.loop(first + job.first_k_tile * stages_a_tile, first + job.end_k_tile * stages_a_tile, 1, [&](U32 index) {
-        x_.push(k_, cursor, k_.global<uint8_t>("x") + mul_wide(index, x_.stage_bytes), x_.stage_bytes);
-      });
-    });
-  }
-
-  void multiply() {
-    k_.await_previous_kernel();
-    if (p_.grouped) k_.release_next_kernel();  // not sooner, so that the next op can read the groups early
-    const RingCursor x_cursor(k_, x_.stages);
-    const RingCursor w_cursor(k_, w_.stages);
-    for_each_job([&](Job job) {
-      job.row_scales = load_row_scales(job);
-      const Vars<float> sums = k_.variables<float>(p_.tiles_a_warp * p_.sums());
-      const Var<uint32_t> x_stage = k_.variable<uint32_t>();
-      const std::vector<Token> tokens = load_tokens(job);
-      k_.loop(job.first_k_tile, job.end_k_tile, 1, [&](U32 k_tile) {
-        multiply_tiles(job, w_.pop(w_cursor), x_cursor, x_stage, k_tile == job.first_k_tile, sums);
-      });
-      if (overlaps()) {
-        await_wgmma(k_, 0);
-        x_.release(k_, *x_stage);
-      }
-      const Bool complete = p_.split ? gather_splits(job, sums) : Bool(true);
-      k_.when(complete, [&] { write(job, read(sums), tokens); });
-    });
+  void run(const Job& job) {
+    std::vector<VarFragmentC> sums;
+    for (int i = 0; i < p_.grid.tiles; ++i) sums.emplace_back(k_, tokens_);
+    const std::vector<Token> tokens = load_tokens(job);
+    in_part_of(k_, p_, job, [&](int index) { multiply(job, index, sums); });
+    if (p_.grid.depth > 1) add_across_depth(sums);
+    k_.when(own_depth_ == 0, [&] { write(job, sums, tokens); });
   }
 
  private:
-  /// Whether fragments are decoded while the tensor cores work on those before them.
-  [[nodiscard]] bool overlaps() const { return k_.target().is_hopper() && p_.steps_a_tile() > p_.steps_at_once(); }
-
-  // Jobs go through all the weights for one band of token blocks, which stays in L2, before the next band.
-  void for_each_job(const std::function<void(const Job&)>& body) {
-    const U32 splits = p_.split ? k_.scalar<uint32_t>("splits") : 1;
-    const U32 token_blocks = p_.grouped ? k_.global<uint32_t>("block_count").with(ir::Cache::coherent).load()
-                                        : k_.scalar<uint32_t>("token_blocks");
-    k_.loop(k_.block_index(), token_blocks * p_.row_blocks() * splits, k_.block_count(), [&](U32 index) {
-      Job job{.output_block = index / splits, .split = index % splits};
-      job.first_k_tile = job.split * p_.k_tiles / splits;
-      job.end_k_tile = (job.split + 1) * p_.k_tiles / splits;
-      if (p_.grouped) {
-        job.token_block = job.output_block / p_.row_blocks();
-        job.first_row_tile = job.output_block % p_.row_blocks() * p_.job_tiles();
-        const Vals<uint32_t> entry =
-            (k_.global<uint32_t>("blocks").with(ir::Cache::coherent) + job.token_block * 2).load(2);
-        job.expert = entry[0];
-        job.tokens = entry[1];
-      } else {
-        const int band = kBandTokens / p_.packed.block_tokens;
-        const U32 first = job.output_block / p_.row_blocks() / band * band;
-        const U32 within = job.output_block - first * p_.row_blocks();
-        const U32 width = min(token_blocks - first, band);
-        job.token_block = first + within % width;
-        job.first_row_tile = within / width * p_.job_tiles();
-        job.tokens =
-            min(k_.scalar<uint32_t>("rows") - job.token_block * p_.packed.block_tokens, p_.packed.block_tokens);
-      }
-      body(job);
-    });
-  }
-
-  /// One stage of weights. `x_stage` carries the stage of activations that is still in use from one call to the next.
-  void multiply_tiles(const Job& job, U32 w_stage, const RingCursor& x_cursor, const Var<uint32_t>& x_stage,
-                      Bool is_first, const Vars<float>& sums) {
-    std::vector<TileReader> readers;
-    for (int i = 0; i < p_.tiles_a_warp; ++i) {
-      const bool all_exist = p_.row_tiles() % p_.job_tiles() == 0;
-      const U32 tile = all_exist ? own_tile(i) : min(own_tile(i), p_.row_tiles() - 1 - job.first_row_tile);
-      readers.emplace_back(p_.layout, w_.at(w_stage) + tile * p_.layout.bytes(), k_.lane(), context_);
-    }
-    const int steps_a_stage = kStepsAPiece * p_.pieces_a_stage();
-    for (int first = 0; first < p_.steps_a_tile(); first += p_.steps_at_once()) {
-      const int end = first + p_.steps_at_once();
-      std::vector<Vals<uint32_t>> fragments;  // [step][tile]
-      for (int step = first; step < end; ++step) {
-        for (int i = 0; i < p_.tiles_a_warp; ++i) {
-          fragments.push_back(
-              readers[i].fragment(step, p_.packed.kind, job.row_scales[i], k_.scalar<uint32_t>("exponents")));
-        }
-      }
-      const bool new_stage = first % steps_a_stage == 0;
-      const U32 previous = *x_stage;
-      if (new_stage) x_stage.set(x_.pop(x_cursor));
-      const Bytes x = x_.at(*x_stage) + first % steps_a_stage / kStepsAPiece * p_.piece_bytes();
-      k_.target().is_hopper() ? multiply_with_wgmma(fragments, x, first % kStepsAPiece, sums)
-                              : multiply_with_mma(fragments, x, sums);
-      if (end == p_.steps_a_tile()) w_.release(k_, w_stage);
-      if (k_.target().is_hopper()) await_wgmma(k_, overlaps() ? 1 : 0);
-      if (overlaps() && new_stage) x_.release(k_, previous, first == 0 ? !is_first : Bool(true));
-      if (!overlaps() && end % steps_a_stage == 0) x_.release(k_, *x_stage);
-    }
-  }
-
-  void multiply_with_wgmma(const std::vector<Vals<uint32_t>>& fragments, Bytes x, int first_step,
-                           const Vars<float>& sums) {
-    const SwizzledTile b(x);
-    fence_wgmma(k_);
-    for (int i = 0; i < std::ssize(fragments); ++i) {
-      wgmma(slice(sums, i % p_.tiles_a_warp * p_.sums(), p_.sums()), fragments[i],
-            b + (first_step + i / p_.tiles_a_warp) * 32, p_.packed.kind);
-    }
-    commit_wgmma(k_);
-  }
-
-  void multiply_with_mma(const std::vector<Vals<uint32_t>>& fragments, Bytes x, const Vars<float>& sums) {
-    const U32 row = k_.lane() % 8;
-    for (int step = 0; step < kStepsAPiece; step += 2) {
-      const Bytes chunk = x + (row * SwizzledTile::kRowBytes + ((k_.lane() / 8 + 2 * step) ^ row) * 16);
-      for (int octet = 0; octet < p_.packed.block_tokens / 8; ++octet) {
-        const Vals<uint32_t> b = load_matrices(chunk + octet * 8 * SwizzledTile::kRowBytes, 4);
-        for (int i = 0; i < 2 * p_.tiles_a_warp; ++i) {
-          const Vars<float> c = slice(sums, i % p_.tiles_a_warp * p_.sums() + 4 * octet, 4);
-          assign(c, mma(fragments[step * p_.tiles_a_warp + i], slice(b, i / p_.tiles_a_warp * 2, 2), read(c),
-                        p_.packed.kind));
-        }
-      }
-    }
-  }
-
-  [[nodiscard]] U32 own_tile(int i) const { return k_.warp() * p_.tiles_a_warp + i; }
-
-  /// Leaves this range's sums in global memory. The last block to do so adds them all, in order, and goes on.
-  Bool gather_splits(const Job& job, const Vars<float>& sums) {
-    const U32 splits = k_.scalar<uint32_t>("splits");
-    const int count = static_cast<int>(sums.size());
-    const auto partial = [&](U32 split, int i) {
-      const U64 first = mul_wide(job.output_block * splits + split, count * kConsumers);
-      return k_.global<float>("partials").with(ir::Cache::coherent) + first + k_.thread_index() * 4 + i * kConsumers;
-    };
-    for (int i = 0; i < count; i += 4) partial(job.split, i).store(read(slice(sums, i, 4)));
-    const Bool last = is_last_to_arrive(k_, k_.global<uint32_t>("arrivals") + job.output_block, splits, kConsumers);
-    k_.when(last, [&] {
-      assign(sums, Vals<float>(count));
-      const int splits_at_once = std::clamp(32 / count, 1, 4);  // so that their loads are in flight together
-      k_.loop(0, splits, splits_at_once, [&](U32 first) {
-        for (int i = 0; i < count; i += 32) {
-          const Vars<float> some = slice(sums, i, std::min(32, count - i));
-          Vals<float> totals = read(some);
-          for (int s = 0; s < splits_at_once; ++s) {
-            for (int j = 0; j < std::ssize(some); j += 4) {
-              const Vals<float> values = partial(s == 0 ? first : min(first + s, splits - 1), i + j).load(4);
-              const Bool exists = s == 0 ? Bool(true) : first + s < splits;
-              for (int e = 0; e < 4; ++e) totals[j + e] = totals[j + e] + select(exists, values[e], F32(0.0F));
-            }
-          }
-          assign(some, totals);
-        }
-      });
-    });
-    return last;
-  }
-
-  std::vector<RowScales> load_row_scales(const Job& job) {
-    std::vector<RowScales> scales(p_.tiles_a_warp);
-    for (int i = 0; p_.has_row_scales && i < p_.tiles_a_warp; ++i) {
-      const U32 row_tile = min(job.first_row_tile + own_tile(i), p_.row_tiles() - 1);
-      scales[i] = {k_.global<float>("row_scales"), job.expert * p_.row_tiles() + row_tile, k_.lane()};
-    }
-    return scales;
-  }
-
   struct Token {
     U32 y_row;
     F32 factor;
   };
 
-  /// The block's tokens, dealt out to the lanes, which hold them through the job and pass them round at its end.
+  /// The warp's tokens, dealt out to the lanes, which hold them through the job and pass them round at its end.
   std::vector<Token> load_tokens(const Job& job) {
     std::vector<Token> tokens;
-    for (int first = 0; first < p_.packed.block_tokens; first += kWarpSize) {
-      const U32 place = job.token_block * p_.packed.block_tokens + min(k_.lane() + first, job.tokens - 1);
+    for (int first = 0; first < tokens_; first += kWarpSize) {
+      const U32 place =
+          job.token_block * p_.packed.block_tokens + min(first_token_ + k_.lane() + first, job.tokens - 1);
       tokens.push_back({p_.grouped ? (k_.global<uint32_t>("pairs") + place).load() : 0,
-                        (k_.global<float>("factors") + place).load()});
+                        PackedRef(k_, "x", p_.packed).row_factor(place).load()});
     }
     return tokens;
   }
 
-  void write(const Job& job, const Vals<float>& sums, const std::vector<Token>& tokens) {
-    const Epilogue& epilogue = p_.epilogue;
-    const int per_tile = epilogue.outputs_a_tile();
-    const U32 first = (job.first_row_tile + own_tile(0)) * per_tile + k_.lane() / 4;
-    const bool all_exist = p_.outputs % (p_.job_tiles() * per_tile) == 0;
-    Vals<float> biases;
-    for (int row = 0; row < p_.tiles_a_warp * per_tile; row += 8) {
-      biases.push_back(epilogue.load_bias(k_, min(first + row, p_.outputs - 1)));
+  void multiply(const Job& job, int part_index, const std::vector<VarFragmentC>& sums) {
+    const TiledPart& part = p_.parts[part_index];
+    const int row_tiles = p_.row_tiles(part);
+    Vals<uint32_t> tiles;  // within the job. A warp past the part's last row of tiles repeats that one
+    std::vector<RowScales> scales(p_.grid.tiles);
+    for (int i = 0; i < p_.grid.tiles; ++i) {
+      const bool exists = row_tiles % p_.grid.job_tiles() == 0;
+      tiles.push_back(exists ? first_tile_ + i : min(first_tile_ + i, row_tiles - 1 - job.first_row_tile));
+      if (!part.has_row_scales) continue;
+      scales[i] = {k_.global<float>(name_of_part(part_index) + "_row_scales"),
+                   job.expert * row_tiles + job.first_row_tile + tiles[i], k_.lane()};
     }
-    const TensorRef y = TensorRef(k_, "y", epilogue.y) + first;
-    for (int i = 0; i < p_.packed.block_tokens / 4; ++i) {
-      const int column = i / 2 * 8 + i % 2;  // of the C fragments, in the lanes with t = 0
-      const U32 index = k_.lane() % 4 * 2 + column;
-      const Token& held = tokens[column / kWarpSize];
-      const F32 factor = shuffle(held.factor * k_.scalar<float>("w_scale"), index % kWarpSize);
-      const U32 y_row =
-          p_.grouped ? shuffle(held.y_row, index % kWarpSize) : job.token_block * p_.packed.block_tokens + index;
-      k_.when(index < job.tokens, [&] {
-        for (int row = 0; row < p_.tiles_a_warp * per_tile; row += 8) {
-          const int upper = row / per_tile * p_.sums() + i / 2 * 4 + i % 2;
-          const RowScales& scales = job.row_scales[row / per_tile];
-          const F32 sum = sums[upper + row % per_tile / 4] * (factor * scales.inverse(row % per_tile / 8));
-          const F32 value = epilogue.apply(sum, sums[upper + 2] * (factor * scales.inverse(1)), biases[row / 8]);
-          k_.when(all_exist ? Bool(true) : first + row < p_.outputs,
-                  [&] { epilogue.write(y.row(y_row) + row, value); });
+
+    const bool hopper = k_.target().is_hopper();
+    const int steps = part.layout.cols() / kFragmentDepth;
+    const int steps_a_stage = r_.x_by_turns ? steps : kStepsAPiece;
+    // Where it can, the warp decodes a batch of steps while the tensor cores work on the batch before. A stage of
+    // activations is then free only once the first batch of the next has begun.
+    const bool overlaps = hopper && steps > r_.steps_at_once;
+    const Var<uint32_t> x_stage = k_.variable<uint32_t>();
+    k_.loop(job.first_turn, job.end_turn, 1, [&](U32 turn) {
+      const U32 w_stage = w_.pop(w_cursor_);
+      std::vector<TileReader> readers;
+      for (const U32& tile : tiles) {
+        readers.emplace_back(part.layout, w_.at(w_stage) + (tile * p_.grid.depth + own_depth_) * part.layout.bytes(),
+                             k_.lane(), contexts_[part_index]);
+      }
+      for (int first = 0; first < steps; first += r_.steps_at_once) {
+        const int end = first + r_.steps_at_once;
+        std::vector<FragmentA> weights;  // [step][tile]
+        for (int step = first; step < end; ++step) {
+          for (int i = 0; i < p_.grid.tiles; ++i) {
+            weights.emplace_back(readers[i].fragment(step, p_.packed.kind, scales[i], k_.scalar<uint32_t>("exponents")),
+                                 p_.packed.kind);
+          }
         }
-      });
+        const bool new_stage = first % steps_a_stage == 0;
+        const U32 previous = *x_stage;
+        if (new_stage) x_stage.set(x_.pop(x_cursor_));
+        const Bytes x = x_.at(*x_stage) + own_depth_ * (r_.pieces_a_tile * r_.piece_bytes);
+        hopper ? multiply_with_wgmma(weights, x, first % steps_a_stage, sums)
+               : multiply_with_mma(weights, x, first % steps_a_stage, sums);
+        if (end == steps) w_.release(k_, w_stage);
+        if (hopper) await_wgmma(k_, overlaps ? 1 : 0);
+        if (overlaps && new_stage) x_.release(k_, previous, first == 0 ? turn != job.first_turn : Bool(true));
+        if (!overlaps && end % steps_a_stage == 0) x_.release(k_, *x_stage);
+      }
+    });
+    if (overlaps) {
+      await_wgmma(k_, 0);
+      x_.release(k_, *x_stage);
+    }
+    for (int i = 0; part.has_row_scales && i < p_.grid.tiles; ++i) {
+      sums[i].set((*sums[i]).map([&](Cell cell, F32 sum) { return sum * scales[i].inverse(cell.row / 8); }));
+    }
+  }
+
+  void multiply_with_wgmma(const std::vector<FragmentA>& weights, Bytes stage, int first_step,
+                           const std::vector<VarFragmentC>& sums) {
+    const SwizzledTile x(stage);
+    fence_wgmma(k_);
+    for (int i = 0; i < std::ssize(weights); ++i) {
+      const int step = first_step + i / p_.grid.tiles;
+      wgmma(sums[i % p_.grid.tiles], weights[i],
+            x + (step / kStepsAPiece * r_.piece_bytes + step % kStepsAPiece * 2 * kFragmentDepth));
+    }
+    commit_wgmma(k_);
+  }
+
+  void multiply_with_mma(const std::vector<FragmentA>& weights, Bytes stage, int first_step,
+                         const std::vector<VarFragmentC>& sums) {
+    const int tiles = p_.grid.tiles;
+    for (int step = 0; step < r_.steps_at_once; step += 2) {
+      for (int token = 0; token < tokens_; token += 8) {
+        const auto at = [&](U32 line, U32 column) {
+          const U32 chunk = (column / 8 + (first_step + step) % kStepsAPiece * 2) ^ line;
+          return stage + ((first_token_ + line) * SwizzledTile::kRowBytes + chunk * 16) +
+                 ((first_step + step) / kStepsAPiece * r_.piece_bytes + token * SwizzledTile::kRowBytes);
+        };
+        const std::array<FragmentB, 2> x = load_two_b(k_.lane(), at, p_.packed.kind);
+        for (int i = 0; i < 2 * tiles; ++i) {
+          const VarFragmentC c = sums[i % tiles].column_range(token, 8);
+          c.set(mma(weights[step * tiles + i], x[i / tiles], *c));
+        }
+      }
+    }
+  }
+
+  /// Into the warps of depth 0, in a fixed order.
+  void add_across_depth(const std::vector<VarFragmentC>& sums) {
+    constexpr int kBarrier = 1;
+    const int threads = p_.grid.warps() * kWarpSize;
+    const Ptr<float> exchange = k_.shared<float>(r_.exchange_floats);
+    const auto for_each_block = [&](U32 depth, const std::function<void(const VarFragmentC&, Ptr<float>)>& body) {
+      const Ptr<float> first =
+          exchange + (((depth - 1) * p_.grid.job_tiles() + first_tile_) * (kTileRows * tokens_) + k_.lane() * 4);
+      for (int i = 0; i < p_.grid.tiles * tokens_; i += 8) {
+        body(sums[i / tokens_].column_range(i % tokens_, 8), first + i * kTileRows);
+      }
+    };
+    k_.when(own_depth_ > 0, [&] {
+      for_each_block(own_depth_, [](const VarFragmentC& block, Ptr<float> at) { at.store((*block).registers()); });
+    });
+    k_.sync_threads(kBarrier, threads);
+    k_.when(own_depth_ == 0, [&] {
+      for (int depth = 1; depth < p_.grid.depth; ++depth) {
+        for_each_block(depth, [](const VarFragmentC& block, Ptr<float> at) {
+          const FragmentC<> other(at.load(4));
+          block.set((*block).map([&](Cell cell, F32 sum) { return sum + other[cell]; }));
+        });
+      }
+    });
+    k_.sync_threads(kBarrier, threads);
+  }
+
+  void write(const Job& job, const std::vector<VarFragmentC>& sums, const std::vector<Token>& tokens) {
+    const Epilogue& epilogue = p_.epilogue;
+    const FragmentLane lane(k_.lane());
+    const int per_tile = epilogue.outputs_a_tile();
+    const bool all_exist = std::ranges::all_of(
+        p_.parts, [&](const TiledPart& part) { return part.outputs % (p_.grid.job_tiles() * per_tile) == 0; });
+    const U32 outputs = of_part(p_, job, [&](int i) { return U32(p_.parts[i].outputs); });
+    const U32 first_column = of_part(p_, job, [&](int i) { return U32(p_.parts[i].first_output); });
+    const F32 scale = of_part(p_, job, [&](int i) { return k_.scalar<float>(name_of_part(i) + "_scale"); });
+    const U32 first = (job.first_row_tile + first_tile_) * per_tile + lane.row();
+    Vals<float> biases;
+    for (int row = 0; row < p_.grid.tiles * per_tile; row += 8) {
+      biases.push_back(epilogue.load_bias(k_, first_column + min(first + row, outputs - 1)));
+    }
+
+    const U32 first_token = first_token_ + lane.column();
+    TensorRef y = TensorRef(k_, "y", epilogue.y) + (first_column + first);
+    if (p_.split) y = y + job.split * k_.scalar<uint32_t>("split_stride");
+    if (!p_.grouped) y = y.row(job.token_block * p_.packed.block_tokens + first_token);
+    // Only the stores are conditional. With a branch around each token's arithmetic, its latencies would add up.
+    for (const int column : sums[0].cell_columns()) {
+      const Token& held = tokens[column / kWarpSize];
+      const U32 holder = lane.column() + column % kWarpSize;
+      const F32 factor = shuffle(held.factor * scale, holder);
+      const TensorRef y_row = y.row(p_.grouped ? shuffle(held.y_row, holder) : column);
+      const Bool has_token = first_token + column < job.tokens;
+      for (int row = 0; row < p_.grid.tiles * per_tile; row += 8) {
+        const VarFragmentC& tile = sums[row / per_tile];
+        const F32 value =
+            epilogue.apply(*tile[{row % per_tile, column}] * factor, *tile[{8, column}] * factor, biases[row / 8]);
+        k_.when(all_exist ? has_token : has_token & (first + row < outputs),
+                [&] { epilogue.write(y_row + row, value); });
+      }
     }
   }
 
   KernelBuilder& k_;
-  const Problem& p_;
-  Pipe x_;
-  Pipe w_;
-  DecodeContext context_;
+  const TiledProblem& p_;
+  const Resources& r_;
+  const Pipe& x_;
+  const Pipe& w_;
+  std::span<const DecodeContext> contexts_;  // for each part
+  RingCursor x_cursor_;
+  RingCursor w_cursor_;
+  int tokens_;      // of this warp
+  U32 first_tile_;  // these three within the job
+  U32 own_depth_;
+  U32 first_token_;
 };
 
-Kernel tiled_matmul(const Problem& p, const Target& target) {
-  // Registers can move only between groups of four warps, so a big job pays for two idle ones.
-  const bool trades_registers = target.is_hopper() && !p.in_chain;
-  const int threads = kConsumers + (trades_registers ? 4 : 2) * kWarpSize;
-  KernelBuilder k("tiled_matmul", target, {threads, target.is_hopper() && p.in_chain ? kChainBlocksPerSm : 1});
+Kernel tiled_matmul(const TiledProblem& p, const Target& target) {
+  const bool in_chain = p.in_chain;
+  const int warps = p.grid.warps();
+  // Registers can move only between warpgroups, so a block that has the SM to itself pays for two idle warps.
+  const bool trades_registers = target.is_hopper() && !in_chain;
+  const int threads = (warps + (trades_registers ? kWarpgroup : 2)) * kWarpSize;
+  KernelBuilder k("tiled_matmul", target, {threads, target.is_hopper() && in_chain ? kChainBlocksPerSm : 1});
 
-  // The two rings get about the same reach along K; in a chain the weights, which come from memory, get more.
-  const int room = (p.in_chain ? chain_shared_bytes(target) : target.shared_bytes_per_block) - 1024 -
-                   DecodeContext::staged_bytes(p.layout.format());
-  const int x_bytes = p.pieces_a_stage() * p.piece_bytes();
-  const int w_bytes = p.job_tiles() * p.layout.bytes();
-  const int even_stages = room / (w_bytes + p.pieces_a_tile() * p.piece_bytes());
-  const int w_stages =
-      std::clamp(p.in_chain ? std::min(even_stages + 1, (room - 2 * x_bytes) / w_bytes) : even_stages, 2, 8);
-  TiledProgram program(k, p, std::min(16, (room - w_stages * w_bytes) / x_bytes), w_stages);
+  // Set up the rings.
+  const Resources r(p.parts, p.packed.block_tokens, p.grid, in_chain, target);
+  const Pipe x(k, r.x_stages, r.x_bytes, 1024, warps);
+  const Pipe w(k, r.w_stages, r.w_bytes, 128, warps);
+  std::vector<DecodeContext> contexts;
+  for (const TiledPart& part : p.parts)
+    contexts.push_back(DecodeContext::with_staged_codebook(k, part.layout.format()));
   publish_barriers(k);
   k.sync_block();
   if (!p.grouped) k.release_next_kernel();
 
-  k.when(
-      k.warp() < kTiledWarps,
-      [&] {
-        if (trades_registers) raise_register_count(k, 232);
-        program.multiply();
-      },
-      [&] {
-        if (trades_registers) lower_register_count(k, 40);
-        k.when(
-            k.warp() == kTiledWarps, [&] { program.fetch_weights(); },
-            [&] {
-              k.when(
-                  k.warp() == kTiledWarps + 1, [&] { program.fetch_activations(); },
-                  [&] { k.await_previous_kernel(); });
-            });
-      });
-  if (p.in_chain) claim_half_of_sm(k, true);
+  // Take up the roles.
+  const auto consume = [&] {
+    if (trades_registers) raise_register_count(k, warps == 8 ? 232 : 112);
+    k.await_previous_kernel();
+    if (p.grouped) k.release_next_kernel();  // not sooner, so that the next op can read the groups early
+    Consumer consumer(k, p, r, x, w, contexts);
+    for_each_job(k, p, [&](const Job& job) { consumer.run(job); });
+  };
+  const auto produce = [&] {
+    if (trades_registers) lower_register_count(k, warps == 8 ? 40 : 32);
+    const auto other_warps = [&] {
+      k.when(k.warp() == warps + 1, [&] { fetch_activations(k, p, r, x); }, [&] { k.await_previous_kernel(); });
+    };
+    k.when(k.warp() == warps, [&] { fetch_weights(k, p, w); }, other_warps);
+  };
+  k.when(k.warp() < warps, consume, produce);
+  if (in_chain) claim_half_of_sm(k, true);
   return k.finish();
+}
+
+std::vector<TiledPart> parts_of(std::span<const Segment> segments, bool bare) {
+  std::vector<TiledPart> parts;
+  for (const Segment& segment : segments) {
+    const int64_t outputs = bare && segment.gated ? segment.row_tiles() * kTileRows : segment.outputs();
+    parts.push_back({*segment.tiles, static_cast<int>(outputs), static_cast<int>(segment.first_output),
+                     segment.row_scales != nullptr});
+  }
+  return parts;
 }
 
 }  // namespace
 
-void lower_tiled(const Matmul& op, const Segment& segment, const Packed& packed, const TiledShape& shape, Plan& plan) {
-  const Problem p{.layout = *segment.tiles,
-                  .packed = packed.format,
-                  .outputs = static_cast<int>(segment.outputs()),
-                  .k_tiles = segment.tiles->k_tiles(segment.matrix.cols),
-                  .tiles_a_warp = shape.tiles_a_warp,
-                  .split = shape.splits > 1,
-                  .grouped = packed.groups.has_value(),
-                  .transient = segment.transient,
-                  .starts_early = packed.groups ? packed.groups->reused : !segment.transient,
-                  .in_chain = packed.in_chain,
-                  .epilogue = {op, segment.gated},
-                  .has_row_scales = segment.row_scales != nullptr && packed.format.kind == ir::MmaKind::f16};
-  const int64_t token_blocks = packed.groups ? packed.groups->most_blocks : ceil_div(op.y.rows, shape.block_tokens);
-  const int64_t output_blocks = token_blocks * p.row_blocks();
+std::vector<TiledShape> tiled_shapes(std::span<const Segment> segments, const Target& target) {
+  const std::vector<TiledPart> parts = parts_of(segments, false);
+  std::vector<TiledShape> shapes;
+  const bool has_codebook =
+      std::ranges::any_of(parts, [](const TiledPart& part) { return part.layout.format().code.codebook != nullptr; });
+  const int k_tiles = segments[0].tiles->k_tiles(segments[0].matrix.cols);
+  for (const int tokens : {8, 16, 32, 48, 64, 96, 128, 192, 256}) {
+    const auto offer = [&](const WarpGrid& grid, bool in_chain) {
+      const bool fits = k_tiles % grid.depth == 0 && Resources(parts, tokens, grid, in_chain, target).x_stages >= 2;
+      if (fits) shapes.push_back({tokens, grid, 1, in_chain});
+      return fits;
+    };
+    if (!target.is_hopper()) {
+      // With two tiles a warp, each fragment of x that it loads serves two mma; with one, shared memory sets the pace.
+      const bool paired = tokens >= 64 && (tokens < 128 || !has_codebook);  // whose decoder needs more registers
+      if (tokens <= 128) offer(paired ? WarpGrid{.tiles = 2, .rows = 4, .tokens = 2} : WarpGrid{}, false);
+      continue;
+    }
+    if (tokens > 32 || !offer({}, true)) offer({}, false);
+    if (tokens <= 16) offer({.rows = 4, .depth = 2}, true);
+    if (tokens <= 16) offer({.depth = 2}, false);
+    if (tokens <= 128) offer(tokens <= 64 ? WarpGrid{.rows = 16} : WarpGrid{.tiles = 2}, false);
+  }
+  return shapes;
+}
+
+void lower_tiled(const Matmul& op, std::span<const Segment> segments, const Packed& packed, const TiledShape& shape,
+                 const PackFormat& wanted, Plan& plan) {
+  const bool split = shape.splits > 1;
+  const bool gated = segments[0].gated;
+  const int64_t term_cols = gated ? segments[0].row_tiles() * kTileRows : op.y.cols;
+  const Tensor y = split ? allocate_terms(op.y.rows * shape.splits, term_cols, plan) : op.y;
+  TiledProblem p{.parts = parts_of(segments, split),
+                 .packed = packed.format,
+                 .grid = shape.grid,
+                 .in_chain = shape.in_chain,
+                 .split = split,
+                 .grouped = packed.groups.has_value(),
+                 .read_once = !segments[0].transient &&
+                              (packed.groups ? shape.block_tokens <= 64 : op.y.rows <= shape.block_tokens),
+                 .starts_early = packed.groups ? packed.groups->reused : !segments[0].transient,
+                 .epilogue = split ? Epilogue({.y = y}, false) : Epilogue(op, gated)};
+  p.packed.norm = {};  // it is in the factors
   Args args;
-  args.pointer("w", segment.matrix.streams[0]).real("w_scale", segment.matrix.scale).pointer("bias", op.bias.data);
-  args.pointer("x", packed.values).pointer("factors", packed.factors).tensor("y", op.y);
-  args.integer("exponents", TileReader::kExponents).pointer("row_scales", segment.row_scales);
-  args.integer("rows", op.y.rows).integer("token_blocks", token_blocks).integer("splits", shape.splits);
-  if (packed.groups) {
-    args.pointer("block_count", packed.groups->block_count).pointer("blocks", packed.groups->blocks);
-    args.pointer("pairs", packed.groups->pairs);
+  for (int i = 0; i < std::ssize(segments); ++i) {
+    const Matrix& matrix = segments[i].matrix;
+    args.pointer(name_of_part(i), matrix.streams[0]).real(name_of_part(i) + "_scale", matrix.scale);
+    args.pointer(name_of_part(i) + "_row_scales", segments[i].row_scales);
+    if (packed.format.kind != ir::MmaKind::f16) p.parts[i].has_row_scales = false;
   }
-  if (p.split) {
-    args.pointer("partials", plan.scratch(output_blocks * shape.splits * p.tiles_a_warp * p.sums() * kConsumers * 4));
-    args.pointer("arrivals", plan.counters(output_blocks));
-  }
-  plan.launch(tiled_matmul, p, {plan.target().sm_count}, std::move(args));
+  packed.pass(args, "x");
+  if (packed.groups) packed.groups->pass(args);
+  args.pointer("y", y.data).integer("y_stride", y.stride * shape.splits).integer("split_stride", y.stride);
+  args.pointer("bias", op.bias.data).integer("exponents", TileReader::kExponents);
+  args.integer("rows", op.y.rows).integer("splits", shape.splits);
+  plan.launch(tiled_matmul, std::move(p), {plan.target().sm_count}, std::move(args));
+  if (split) lower_sum(Rows(y, op, gated), wanted, shape.in_chain, plan);
 }
 
 }  // namespace bitmill::gpu

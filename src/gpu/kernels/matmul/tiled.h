@@ -1,23 +1,43 @@
-// The matmul for more than one row: tiles are decoded into registers and multiplied on the tensor cores.
+// The matmul for more than a few rows: tiles are decoded into registers and multiplied on the tensor cores.
 #pragma once
 
+#include <span>
+
 #include "gpu/kernels/matmul/packed.h"
+#include "gpu/kernels/tiles/weights.h"
 
 namespace bitmill::gpu {
 
-constexpr int kTiledWarps = 8;  // that multiply; each has its own rows of tiles
+/// How the warps that multiply share out a job.
+struct WarpGrid {
+  int tiles = 1;   // rows of tiles for each warp
+  int rows = 8;    // warps with different rows
+  int depth = 1;   // warps with the same rows, which take every other tile along K
+  int tokens = 1;  // warps with the same rows, which take different tokens
 
-/// A job is `kTiledWarps * tiles_a_warp` rows of tiles by one token block, over one of `splits` ranges of K.
-struct TiledShape {
-  int block_tokens = 0;
-  int tiles_a_warp = 1;
-  int splits = 1;
+  auto operator<=>(const WarpGrid&) const = default;
+  [[nodiscard]] int warps() const { return rows * depth * tokens; }
+  [[nodiscard]] int job_tiles() const { return tiles * rows; }
 };
 
-/// The shape that should be fastest. `block_tokens`, if not 0, is already decided.
-TiledShape choose_tiled_shape(const Matmul& op, const Segment& segment, int block_tokens, const Target& target);
+/// A job is `grid.job_tiles()` rows of tiles by one token block, over one of `splits` ranges of K.
+struct TiledShape {
+  int block_tokens = 0;
+  WarpGrid grid;
+  int splits = 1;
+  bool in_chain = false;  // has the footprint of chain.h
+};
 
-/// Reads x from `packed`. The op's y and bias are the segment's own, and its mix is ignored.
-void lower_tiled(const Matmul& op, const Segment& segment, const Packed& packed, const TiledShape& shape, Plan& plan);
+/// All that the kernel can take for these segments, whose tiles have one width.
+std::vector<TiledShape> tiled_shapes(std::span<const Segment> segments, const Target& target);
+
+/// The shape that should be fastest. It has `block_tokens` if some shape does.
+TiledShape choose_tiled_shape(const Matmul& op, std::span<const Segment> segments, int block_tokens,
+                              const Target& target);
+
+/// Reads x from `packed`, and ignores the op's mix. If K is split, the launch that adds the sums may pack y as
+/// `wanted`.
+void lower_tiled(const Matmul& op, std::span<const Segment> segments, const Packed& packed, const TiledShape& shape,
+                 const PackFormat& wanted, Plan& plan);
 
 }  // namespace bitmill::gpu

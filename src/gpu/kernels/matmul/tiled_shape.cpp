@@ -1,5 +1,6 @@
-// Picks the tiled matmul's shape by estimating, in cycles, when the busiest SM would finish.
+// Picks the tiled matmul's shape by estimating, in nanoseconds, when the busiest SM would finish.
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 
@@ -8,15 +9,23 @@
 namespace bitmill::gpu {
 namespace {
 
-// Rates of one SM of an H100, for each cycle. Other cards differ, but rank the shapes much the same.
-constexpr double kMultiplies = 2100;
-constexpr double kDecodingInTokens = 26;  // what decoding a weight adds to the time of multiplying by it
-constexpr double kDecodedWeights = 40;
-constexpr double kBytesFromL2 = 35;
-constexpr double kBytesFromMemory = 13;  // when every SM reads
-constexpr double kBytesStored = 24;
-constexpr double kCyclesToStartJob = 500;
-constexpr double kCyclesToMeet = 3000;  // of the blocks that split K
+// Fitted to timelines of one SM of an H200 on Q4_K. Other cards and formats differ, but rank the shapes much the same.
+constexpr double kTileWeights = kTileRows * 256;  // for which the next four times are
+constexpr double kToken = 1.2;                    // multiplying by one token
+constexpr double kDecoding = 95;                  // with eight warps, which cannot hide its latencies
+constexpr double kDecodingTwoTiles = 80;          // if each has two tiles at once
+constexpr double kDecodingSixteenWarps = 70;
+constexpr double kTwoPlanes = 1.3;       // times as long, for codes of 3, 5 or 6 bits
+constexpr double kBytesFromL2 = 60;      // each nanosecond
+constexpr double kBytesFromMemory = 27;  // when every SM reads
+constexpr double kBytesStored = 48;
+constexpr double kJob = 300;
+constexpr double kExchange = 150;      // of sums between the warps along K
+constexpr double kShortLaunch = 1100;  // that adds the splits' sums
+constexpr double kLostOverlap = 2500;  // with the kernels before and after, if a block takes a whole SM
+
+constexpr int kMostSplits = 8;
+constexpr int kMostInvariantSplits = 4;
 
 /// Token blocks, when `pairs` fall at random on `experts`: each one's count is taken as Poisson, or normal if large.
 double expected_blocks(double pairs, double experts, int block_tokens) {
@@ -28,47 +37,72 @@ double expected_blocks(double pairs, double experts, int block_tokens) {
   return experts * blocks;
 }
 
-double estimate(const Segment& segment, double token_blocks, bool experts, const TiledShape& shape, int sm_count) {
-  const TileLayout& layout = *segment.tiles;
-  const int tiles = kTiledWarps * shape.tiles_a_warp;
-  const double weights = tiles * kTileRows * layout.cols();
-  const double weight_bytes = tiles * layout.bytes();
-  const double k_tile =
-      std::max({weights * (shape.block_tokens + kDecodingInTokens) / kMultiplies, weights / kDecodedWeights,
-                (weight_bytes + 2.0 * shape.block_tokens * layout.cols()) / kBytesFromL2});
+double decoding_time(const TileLayout& layout, const WarpGrid& grid) {
+  const double planes = std::has_single_bit(static_cast<unsigned>(layout.format().code.bits())) ? 1 : kTwoPlanes;
+  if (grid.warps() > 8) return planes * kDecodingSixteenWarps;
+  return planes * (grid.tiles > 1 ? kDecodingTwoTiles : kDecoding);
+}
+
+double estimate(std::span<const Segment> segments, double token_blocks, bool experts, const TiledShape& shape,
+                int sm_count) {
+  const TileLayout& layout = *segments[0].tiles;
+  const int tiles = shape.grid.job_tiles();
+  double row_blocks = 0;
+  double bytes = 0;
+  for (const Segment& segment : segments) {
+    row_blocks += static_cast<double>(ceil_div(segment.row_tiles(), tiles));
+    bytes += static_cast<double>(segment.expert_tile_bytes());
+  }
+  const WarpGrid& grid = shape.grid;
+  // Decoding and multiplying overlap, but not wholly.
+  const double tile =
+      std::hypot(decoding_time(layout, grid), kToken * shape.block_tokens) * kTileRows * layout.cols() / kTileWeights;
+  const double turn_bytes = tiles * layout.bytes() + 2.0 * shape.block_tokens * layout.cols();
+  const double turn = grid.depth * std::max(tiles * tile, turn_bytes / kBytesFromL2);
   const double result_bytes = 4.0 * tiles * kTileRows * shape.block_tokens;
-  double job = ceil_div(layout.k_tiles(segment.matrix.cols), shape.splits) * k_tile + kCyclesToStartJob +
-               result_bytes / kBytesStored;
-  if (shape.splits > 1) job += kCyclesToMeet + result_bytes * (1 / kBytesStored + shape.splits / kBytesFromL2);
-  const double jobs = token_blocks * static_cast<double>(ceil_div(segment.row_tiles(), tiles) * shape.splits);
-  const double from_memory = static_cast<double>(segment.expert_tile_bytes()) * (experts ? token_blocks : 1);
+  const double job = ceil_div(layout.k_tiles(segments[0].matrix.cols) / grid.depth, shape.splits) * turn + kJob +
+                     (grid.depth > 1 ? kExchange : 0) + result_bytes / kBytesStored;
+  const double jobs = token_blocks * row_blocks * shape.splits;
+  // How many experts have tokens varies, so the last round of jobs is half empty on average.
+  const double busiest = (experts && jobs > sm_count ? jobs / sm_count + 0.5 : std::ceil(jobs / sm_count)) * job;
+  const double from_memory = bytes * (experts ? token_blocks : 1) / sm_count / kBytesFromMemory;
+  const double adding = shape.splits > 1 ? kShortLaunch + jobs * result_bytes / sm_count / kBytesFromL2 : 0;
+  const double lost =
+      shape.in_chain ? 0 : kLostOverlap / (experts ? 2 : 1);  // gate and up must wait for the ids anyway
   // Among shapes that memory holds back alike, the one with the least work of its own wins.
-  const double busiest = std::ceil(jobs / sm_count) * job;
-  return std::max(busiest, from_memory / sm_count / kBytesFromMemory + (shape.splits > 1 ? kCyclesToMeet : 0)) +
-         busiest / 16;
+  return std::max(busiest, from_memory) + busiest / 16 + adding + lost;
+}
+
+/// The order of a sum may not depend on the rows, so this is what suits one block of them.
+int invariant_splits(std::span<const Segment> segments, int k_tiles, int sm_count) {
+  int64_t row_blocks = 0;
+  for (const Segment& segment : segments) row_blocks += ceil_div(segment.row_tiles(), WarpGrid().job_tiles());
+  return std::clamp(static_cast<int>(sm_count / row_blocks), 1, std::min(kMostInvariantSplits, k_tiles));
 }
 
 }  // namespace
 
-TiledShape choose_tiled_shape(const Matmul& op, const Segment& segment, int block_tokens, const Target& target) {
+TiledShape choose_tiled_shape(const Matmul& op, std::span<const Segment> segments, int block_tokens,
+                              const Target& target) {
   const int64_t rows = product_rows(op);
   const bool experts = static_cast<bool>(op.expert_ids);
   TiledShape best;
   double least = std::numeric_limits<double>::infinity();
-  const int most_splits = std::min(experts || op.batch_invariant ? 1 : 16, segment.tiles->k_tiles(segment.matrix.cols));
-  for (const int tokens : {8, 16, 32, 64, 96, 128, 192, 256}) {
-    if (block_tokens != 0 && tokens != block_tokens) continue;
-    if (tokens > 128 && !target.is_hopper()) continue;
-    const double token_blocks =
-        experts ? expected_blocks(static_cast<double>(rows), static_cast<double>(segment.experts), tokens)
-                : static_cast<double>(ceil_div(rows, tokens));
-    for (int tiles_a_warp = 1; tiles_a_warp <= (target.is_hopper() && tokens > 32 && tokens <= 128 ? 2 : 1);
-         ++tiles_a_warp) {
-      for (int splits = 1; splits <= most_splits; ++splits) {
-        const TiledShape shape{tokens, tiles_a_warp, splits};
-        const double cycles = estimate(segment, token_blocks, experts, shape, target.sm_count);
-        if (cycles < least) std::tie(best, least) = std::pair(shape, cycles);
-      }
+  const int k_tiles = segments[0].tiles->k_tiles(segments[0].matrix.cols);
+  const int fewest_splits = op.batch_invariant && !experts ? invariant_splits(segments, k_tiles, target.sm_count) : 1;
+  const std::vector<TiledShape> shapes = tiled_shapes(segments, target);
+  const bool decided = std::ranges::find(shapes, block_tokens, &TiledShape::block_tokens) != shapes.end();
+  for (TiledShape shape : shapes) {
+    if (decided && shape.block_tokens != block_tokens) continue;
+    if (op.batch_invariant && shape.grid.depth > 1) continue;
+    const int most_splits =
+        experts || op.batch_invariant ? fewest_splits : std::min(kMostSplits, k_tiles / shape.grid.depth);
+    const double token_blocks = experts ? expected_blocks(static_cast<double>(rows),
+                                                          static_cast<double>(segments[0].experts), shape.block_tokens)
+                                        : static_cast<double>(ceil_div(rows, shape.block_tokens));
+    for (shape.splits = fewest_splits; shape.splits <= most_splits; ++shape.splits) {
+      const double time = estimate(segments, token_blocks, experts, shape, target.sm_count);
+      if (time < least) std::tie(best, least) = std::pair(shape, time);
     }
   }
   return best;

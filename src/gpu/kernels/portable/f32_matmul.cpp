@@ -1,6 +1,6 @@
 // True f32 matmul for many rows. Both operands go to shared memory as they lie, K along a row, through a ring of
 // asynchronous copies; a thread reads four values of K at a time and keeps up to 8x8 sums. Where large tiles would
-// leave SMs idle, a block's warps share out K instead of the tile.
+// leave SMs idle, a block's warps share out K instead of the tile, and then several blocks do, as for a router.
 #include <array>
 
 #include "base/sizes.h"
@@ -8,6 +8,7 @@
 #include "gpu/kernels/common/math.h"
 #include "gpu/kernels/common/tensor_ref.h"
 #include "gpu/kernels/lower.h"
+#include "gpu/kernels/matmul/pack.h"
 #include "gpu/kernels/portable/file_matmul.h"
 #include "gpu/lang/async.h"
 
@@ -17,6 +18,9 @@ namespace {
 constexpr int kLanesM = 4;
 constexpr int kLanesN = 8;
 constexpr int kChunk = 4;  // floats in one copy or shared load
+
+constexpr int kMostRanges = 8;
+constexpr int64_t kAddingCost = 30'000'000;  // of the launch that adds the ranges' sums, in Tiling's unit
 
 struct Tiling {
   int thread_m, thread_n;
@@ -40,7 +44,7 @@ constexpr std::array kTilings{Tiling{8, 8, 4, 2, 1, 16, 100}, Tiling{8, 8, 2, 1,
 
 struct GemmProblem {
   Tiling tiling;
-  int64_t cols = 0;
+  int64_t cols = 0;  // of the range of K that a block takes; the grid's y counts the ranges
   TensorKind x, w, y;
   bool bias = false;
   bool gated = false;
@@ -65,7 +69,8 @@ class StageLoader {
     column_ = k.thread_index() % per_row * kChunk;
     place_ = row * p.tiling.pitch() + column_;
     row_step_ = k.threads() / per_row;
-    for (int r = 0; r < rows; r += row_step_) sources_.push_back(tensor.row(source_row(row + r)));
+    for (int r = 0; r < rows; r += row_step_)
+      sources_.push_back(tensor.row(source_row(row + r)) + k.block_index(1) * p.cols);
   }
 
   void load(Ptr<float> stage, U32 start) const {
@@ -126,7 +131,7 @@ void store_tile(KernelBuilder& k, const GemmProblem& p, Ptr<float> sums, int pit
       };
       F32 result = activate(p.activation, total(0) + bias);
       if (p.gated) result = result * total(p.outputs());
-      const TensorRef y = TensorRef(k, "y", p.y).row(first_row + row) + output;
+      const TensorRef y = TensorRef(k, "y", p.y).row((first_row + row) * k.block_count(1) + k.block_index(1)) + output;
       y.store(p.accumulate ? y.load() + result : result);
     });
   });
@@ -215,23 +220,34 @@ void lower_f32_matmul(const Matmul& op, const FileWeights& weights, Plan& plan) 
   const Tensor w{std::bit_cast<void*>(matrix.streams[0]), DType::f32, matrix.rows, matrix.cols};
   const Tensor x = prepare_x(op, plan);
 
+  const int sm_count = plan.target().sm_count;
   const auto tiles = [&](const Tiling& t) { return ceil_div(x.rows, t.m()) * ceil_div(matrix.rows, t.n()); };
+  const auto ranges_of = [&](const Tiling& t) {
+    int ranges = weights.gated ? 1 : kMostRanges;
+    while (ranges > 1 && (ranges * tiles(t) > sm_count || matrix.cols % (ranges * t.depth) != 0)) ranges /= 2;
+    return ranges;
+  };
   const Tiling tiling = std::ranges::min(kTilings, {}, [&](const Tiling& t) {
-    return ceil_div(tiles(t), plan.target().sm_count) * t.m() * t.n() * t.cost;
+    const int ranges = ranges_of(t);
+    return ceil_div(tiles(t), sm_count) * t.m() * t.n() * t.cost * (matrix.cols / ranges) +
+           (ranges > 1 ? kAddingCost : 0);
   });
-  const GemmProblem problem{tiling,
-                            matrix.cols,
-                            x,
-                            w,
-                            op.y,
-                            static_cast<bool>(op.bias),
-                            weights.gated,
-                            op.accumulate,
-                            op.activation,
-                            tiles(tiling) <= plan.target().sm_count};
+  const int ranges = ranges_of(tiling);
+  const Matmul own = ranges > 1 ? Matmul{.y = allocate_terms(x.rows * ranges, op.y.cols, plan)} : op;
+  const GemmProblem problem{.tiling = tiling,
+                            .cols = matrix.cols / ranges,
+                            .x = x,
+                            .w = w,
+                            .y = own.y,
+                            .bias = static_cast<bool>(own.bias),
+                            .gated = weights.gated,
+                            .accumulate = own.accumulate,
+                            .activation = own.activation,
+                            .one_wave = tiles(tiling) <= sm_count};
   Args args;
-  args.tensor("x", x).tensor("w", w).tensor("y", op.y).tensor("bias", op.bias).real("scale", matrix.scale);
-  plan.launch(f32_matmul, problem, {tiles(tiling)}, args.integer("rows", x.rows).integer("outputs", op.y.cols));
+  args.tensor("x", x).tensor("w", w).tensor("y", own.y).tensor("bias", own.bias).real("scale", matrix.scale);
+  plan.launch(f32_matmul, problem, {tiles(tiling), ranges}, args.integer("rows", x.rows).integer("outputs", op.y.cols));
+  if (ranges > 1) lower_sum(Rows(own.y, op, false), {}, false, plan);
 }
 
 }  // namespace bitmill::gpu
