@@ -57,7 +57,8 @@ std::vector<WeightView> Stage::weights(const WeightSpec& spec, bool in_place, in
     const selftest::RandomWeights host(spec, random_);
     Copies fresh;
     for (int64_t i = 0; i < copies; ++i) {
-      fresh.weights.push_back(in_place ? lend(host.source(), fresh.lent) : device_.prepare(host.source()));
+      fresh.weights.push_back(in_place ? place_and_borrow(host.source(), fresh.borrowed)
+                                       : device_.prepare(host.source()));
     }
     made = std::move(fresh);
   }
@@ -66,7 +67,7 @@ std::vector<WeightView> Stage::weights(const WeightSpec& spec, bool in_place, in
   return views;
 }
 
-std::unique_ptr<Weights> Stage::lend(WeightSource source, std::vector<Buffer>& buffers) {
+std::unique_ptr<Weights> Stage::place_and_borrow(WeightSource source, std::vector<Buffer>& buffers) {
   for (int s = 0; s < kMaxStreams; ++s) {
     const int64_t bytes = source.parts[0].rows * source.parts[0].row_bytes(s);
     if (bytes == 0) continue;

@@ -31,11 +31,11 @@ class Stage {
 
  private:
   struct Copies {
-    std::vector<Buffer> lent;
+    std::vector<Buffer> borrowed;
     std::vector<std::unique_ptr<Weights>> weights;
   };
 
-  std::unique_ptr<Weights> lend(WeightSource source, std::vector<Buffer>& buffers);
+  std::unique_ptr<Weights> place_and_borrow(WeightSource source, std::vector<Buffer>& buffers);
 
   Device& device_;
   int64_t cold_bytes_;
