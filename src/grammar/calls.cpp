@@ -62,7 +62,7 @@ std::string block_rule(Rules& rules, const ReplyFormat& format, std::string_view
     bodies.push_back(rules.add(body_of(format.calls, tool.name, arguments)));
   }
   if (bodies.empty()) fail(ErrorKind::invalid_argument, "the required tool `{}` is not among the tools", only_tool);
-  const std::string body = rules.add(any_of(bodies));
+  std::string body = rules.add(any_of(bodies));
   const auto more = [&](const char* separator) {
     return format.single_call || !only_tool.empty() ? "" : fmt::format("({} {})*", literal(separator), body);
   };

@@ -198,14 +198,15 @@ class Writer {
 
     Expression members;    // one or more of those from here on
     bool optional = true;  // whether all of them may be left out
-    for (auto name = names.rbegin(); name != names.rend(); ++name) {
-      const bool needed = required.contains(*name);
-      const Expression content = rule(schema.property(*name), within(notation));
+    std::ranges::reverse(names);
+    for (const std::string& name : names) {
+      const bool needed = required.contains(name);
+      const Expression content = rule(schema.property(name), within(notation));
       if (!content && needed) return std::nullopt;
       if (!content) continue;
-      const std::string key = notation == Notation::json    ? json_text(*name)
-                              : notation == Notation::gemma ? gemma_key(*name)
-                                                            : *name;
+      const std::string key = notation == Notation::json    ? json_text(name)
+                              : notation == Notation::gemma ? gemma_key(name)
+                                                            : name;
       std::string body = member(literal(key), *content, notation);
       if (members) body += fmt::format(" ({} {}){}", comma(notation), *members, optional ? "?" : "");
       if (members && !needed) body += " | " + *members;

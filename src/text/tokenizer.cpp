@@ -159,10 +159,6 @@ std::string Tokenizer::decode(std::span<const int32_t> ids) const {
 
 int32_t Tokenizer::vocab_size() const { return impl_->spec.vocabulary->size(); }
 
-std::optional<int32_t> Tokenizer::bos() const { return impl_->spec.bos; }
-
-std::optional<int32_t> Tokenizer::eos() const { return impl_->spec.eos; }
-
 std::span<const int32_t> Tokenizer::end_tokens() const { return impl_->spec.end_tokens; }
 
 bool Tokenizer::is_control(int32_t id) const {

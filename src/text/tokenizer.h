@@ -38,8 +38,6 @@ class Tokenizer {
 
   /// One more than the highest id. A model may have more embedding rows than this.
   [[nodiscard]] int32_t vocab_size() const;
-  [[nodiscard]] std::optional<int32_t> bos() const;
-  [[nodiscard]] std::optional<int32_t> eos() const;
   /// The ids that end an answer, sorted: those that any of the files lists, and those with a well-known name.
   [[nodiscard]] std::span<const int32_t> end_tokens() const;
   [[nodiscard]] bool is_control(int32_t id) const;
