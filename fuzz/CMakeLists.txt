@@ -33,8 +33,8 @@ endmacro()
 # Instrumenting takes most of the compiler's time and of a run's, so what no input reaches goes without.
 bitmill_precompile(plain_headers)
 bitmill_precompile(checked_headers <nlohmann/json.hpp>)
-fuzz_library(fuzz_io checked_headers src/io/*.cpp src/base/error.cpp src/base/printable.cpp src/quant/matrix.cpp
-  src/quant/format.cpp)
+fuzz_library(fuzz_io checked_headers src/io/*.cpp src/io/packed/*.cpp src/base/error.cpp src/base/printable.cpp
+  src/quant/matrix.cpp src/quant/format.cpp)
 fuzz_library(fuzz_text checked_headers src/text/tokenizer.cpp src/text/settings.cpp src/text/unicode.cpp
   src/text/marked_text.cpp src/text/markers.cpp src/text/tokenizer/*.cpp src/text/jinja/*.cpp)
 fuzz_library(fuzz_models checked_headers src/models/*.cpp src/models/families/*.cpp)
@@ -53,7 +53,7 @@ foreach(source ${targets})
   target_precompile_headers(fuzz_${name} REUSE_FROM checked_headers)
   # The checked libraries come first, so that theirs are the inline functions that stay.
   target_link_libraries(fuzz_${name} PRIVATE -Wl,--start-group ${${name}_uses} fuzz_plain -Wl,--end-group
-    fmt::fmt bitmill::md)
+    fmt::fmt bitmill::md bitmill::utf8proc)
   list(APPEND checked fuzz_${name})
 endforeach()
 foreach(target ${checked})

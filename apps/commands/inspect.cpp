@@ -160,7 +160,7 @@ void export_tensor(const Checkpoint& checkpoint, const StoredTensor& tensor, con
   const int64_t step = 1 + (1 << 22) / std::max<int64_t>(whole.cols, 1);
   for (int64_t first = 0; first < whole.rows && whole.cols > 0; first += step) {
     const Matrix stored = whole.row_range(first, std::min(step, whole.rows - first));
-    const OwnedMatrix part = format != whole.format ? quantize(stored, *format, threads) : OwnedMatrix{stored};
+    const OwnedMatrix part = format != whole.format ? quantize(stored, *format, threads) : checkpoint.unpack(stored);
     for (int64_t i = 0; i < stored.rows; ++i) {
       decode_row(part.matrix, i, row);
       out.write(row);

@@ -20,7 +20,9 @@ class Tokenize final : public Command {
 
   void run() override {
     const std::string text = read_text(file_);
-    const Tokenizer tokenizer(open_checkpoint(model_, /*weights=*/false));
+    const Checkpoint checkpoint = open_checkpoint(model_, /*weights=*/false);
+    const Tokenizer tokenizer(checkpoint);
+    checkpoint.require_intact();
     const auto ids = tokenizer.encode(text, {.add_special = !no_special_, .parse_special = !no_special_});
     print(fmt::format("[{}]\n", fmt::join(ids, ", ")));
   }

@@ -65,10 +65,32 @@ def safetensors_file(tensors: Mapping[str, tuple[str, list[int]]]) -> bytes:
     header: dict[str, object] = {}
     offset = 0
     for name, (kind, shape) in tensors.items():
-        size = math.prod(shape) * int(kind.lstrip("BFIU")) // 8
+        size = math.prod(shape) * int(kind.lstrip("BFIU").split("_")[0]) // 8
         header[name] = {"dtype": kind, "shape": shape, "data_offsets": [offset, offset + size]}
         offset += size
     return sized(compact(header)) + bytes(offset + 16)
+
+
+def packed_seeds() -> Iterator[bytes]:
+    """One layer of [8, 32], or for FP8 [2, 128], in each layout of io/packed."""
+    qweight = {"qzeros": ("I32", [1, 1]), "scales": ("F16", [1, 8])}
+    fp4 = {"weight_scale": ("F8_E4M3", [8, 2])}
+    layers: list[tuple[str, dict[str, tuple[str, list[int]]]]] = [
+        ("gptq", {"qweight": ("I32", [4, 8]), "g_idx": ("I32", [32]), "bias": ("F16", [8]), **qweight}),
+        ("awq", {"qweight": ("I32", [32, 1]), **qweight}),
+        ("fp8", {"weight": ("F8_E4M3", [2, 128]), "weight_scale_inv": ("F32", [1, 1])}),
+        ("modelopt", {"weight": ("U8", [8, 16]), "weight_scale_2": ("F32", []), **fp4}),
+        ("compressed-tensors", {"weight_packed": ("U8", [8, 16]), "weight_scale": ("U8", [8, 1])}),
+        ("compressed-tensors", {"weight": ("I8", [8, 32]), "weight_scale": ("BF16", [8, 1])}),
+    ]
+    words = {"weight_shape": ("I64", [2]), "weight_packed": ("I32", [8, 4]), "weight_scale": ("F16", [8, 1])}
+    layers.append(("compressed-tensors", words | {"weight_zero_point": ("I32", [1, 1])}))
+    for method, arrays in layers:
+        data = bytearray(safetensors_file({f"w.{name}": array for name, array in arrays.items()}))
+        if "weight_shape" in arrays:  # which is the first array
+            struct.pack_into("<qq", data, 8 + int.from_bytes(data[:8], "little"), 8, 32)
+        config = {"quantization_config": {"quant_method": method, "group_size": 32, "weight_block_size": [128, 128]}}
+        yield bundle({"model.safetensors": bytes(data), "config.json": config})
 
 
 def safetensors_seeds() -> Iterator[bytes]:
@@ -88,8 +110,17 @@ def safetensors_seeds() -> Iterator[bytes]:
         index = {"weight_map": dict(zip(("w1", "w2"), shards, strict=True))}
         awq = {"quantization_config": {"quant_method": "awq"}}
         yield bundle({**shards, "model.safetensors.index.json": index, "config.json": awq})
+    yield from packed_seeds()
     yield from (bundle({"open.safetensors": data}) for _, data in BAD_SAFETENSORS if len(data) < 1000)
 
 
 def safetensors_words() -> list[str]:
-    return [*literals("io/safetensors.cpp", "io/mlx.cpp"), "w.weight", "w.scales", "w.biases", "../x", "I64", "F8_E4M3"]
+    return [
+        *literals("io/safetensors.cpp", "io/mlx.cpp", "io/packed/scheme.cpp", "io/packed/describe.cpp"),
+        "w.weight",
+        "w.scales",
+        "w.biases",
+        "../x",
+        "I64",
+        "F8_E4M3",
+    ]

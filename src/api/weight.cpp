@@ -2,11 +2,14 @@
 
 #include <array>
 #include <cmath>
+#include <map>
+#include <mutex>
 
 #include "api/access.h"
 #include "base/error.h"
 #include "base/sizes.h"
 #include "io/checkpoint.h"
+#include "quant/encode.h"
 
 namespace bitmill {
 namespace {
@@ -63,6 +66,8 @@ WeightSource source_of(std::span<const WeightData> parts, Join join) {
 
 struct BITMILL_HIDDEN WeightFile::State {
   Checkpoint checkpoint;
+  mutable std::mutex mutex;
+  mutable std::map<const StoredTensor*, OwnedMatrix> unpacked;  // kept, since views of a file last as long as it does
 };
 
 WeightFile::WeightFile(std::string_view path) : state_(new State{Checkpoint(path)}) {}
@@ -74,10 +79,12 @@ std::vector<std::string> WeightFile::names() const {
 }
 
 WeightData WeightFile::operator[](std::string_view name) const {
-  const Checkpoint& checkpoint = Access::alive(state_)->checkpoint;
-  checkpoint.require_intact();
-  const StoredTensor& tensor = checkpoint.tensor(name);
-  const Matrix& matrix = tensor.matrix;
+  const State& file = *Access::alive(state_);
+  const StoredTensor& tensor = file.checkpoint.tensor(name);
+  const std::scoped_lock lock(file.mutex);
+  if (!file.unpacked.contains(&tensor)) file.unpacked[&tensor] = file.checkpoint.unpack(tensor.matrix, usable_cores());
+  file.checkpoint.require_intact();
+  const Matrix& matrix = file.unpacked[&tensor].matrix;
   const int64_t rows = tensor.shape.size() < 2 ? 1 : tensor.shape[tensor.shape.size() - 2];
   const auto array = [&](int s) { return std::span(matrix.streams[s], matrix.rows * matrix.row_bytes(s)); };
   return {matrix.format->name, rows == 0 ? 1 : matrix.rows / rows, rows, matrix.cols, array(0), array(1), array(2),

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "io/limits.h"
 #include "io/mlx.h"
+#include "io/packed/layers.h"
 #include "io/safetensors.h"
 #include "io/shards.h"
 
@@ -44,7 +45,8 @@ struct Checkpoint::State {
   GgufMetadata metadata;
   Json config = Json::object();
   std::vector<StoredTensor> tensors;
-  std::vector<StoredTensor> parts;  // MLX scales and biases: found by name, but not listed
+  std::vector<StoredTensor> parts;  // scales, biases and zeros: found by name, but not listed
+  packed::Layers packed;
   std::map<std::string_view, const StoredTensor*> by_name;
 
   explicit State(fs::path opened) : path(std::move(opened)) {
@@ -93,6 +95,7 @@ struct Checkpoint::State {
     if (kind == CheckpointKind::safetensors) {
       read_config();
       parts = join_mlx_layers(tensors, config);
+      packed.join(tensors, parts, config);
     }
     index();
   }
@@ -235,12 +238,14 @@ const StoredTensor& Checkpoint::tensor(std::string_view name) const {
     fail(ErrorKind::bad_file, "{} holds no weights in GGUF or safetensors form, so no tensor {}", path().string(),
          name);
   }
-  const auto quantization = config().find("quantization_config");
-  if (quantization != config().end() && quantization->contains("quant_method")) {
-    fail(ErrorKind::unsupported, "{} has no tensor {}: it is quantized by {}, which is not supported; use GGUF or MLX",
-         path().string(), name, quantization->at("quant_method").dump());
+  if (const std::string refusal = packed::read_scheme(config()).refusal; !refusal.empty()) {
+    fail(ErrorKind::unsupported, "{} has no tensor {}: it {}", path().string(), name, refusal);
   }
   fail(ErrorKind::bad_file, "{} has no tensor {}", path().string(), name);
+}
+
+OwnedMatrix Checkpoint::unpack(const Matrix& matrix, int threads) const {
+  return state_->packed.unpack(matrix, threads);
 }
 
 void Checkpoint::release(const Matrix& matrix) const {

@@ -15,6 +15,8 @@
 
 namespace bitmill {
 
+struct OwnedMatrix;
+
 enum class CheckpointKind {
   gguf,         // one file, or all the shards of a split one
   safetensors,  // an MLX or Hugging Face folder
@@ -24,7 +26,8 @@ enum class CheckpointKind {
 /// or tensors that cannot be decoded. Views into it live as long as it does, across moves too.
 ///
 /// An MLX layer's `weight`, `scales` and `biases` appear as one tensor, under the name of the `weight`, with its
-/// format resolved and its shape in weights.
+/// format resolved and its shape in weights. So do the arrays of GPTQ, AWQ, compressed-tensors, FP8 and NVFP4, but
+/// their bytes can be read only through `unpack`.
 class Checkpoint {
  public:
   /// `path` is a GGUF file (any shard), a safetensors file, or a folder. `resolve_model` turns a hub name into one.
@@ -58,6 +61,9 @@ class Checkpoint {
   /// The same, but an absent tensor is a `bad_file` error.
   [[nodiscard]] const StoredTensor& tensor(std::string_view name) const;
 
+  /// Some rows of a tensor, in their format's layout. Most lie so in the file, and come back as they are, with no
+  /// storage. Safe from any thread.
+  [[nodiscard]] OwnedMatrix unpack(const Matrix& matrix, int threads = 1) const;
   /// For `WeightSource::consumed`: gives back the pages under `matrix`, which stays readable. Ignores a matrix that
   /// lies elsewhere. Safe from any thread.
   void release(const Matrix& matrix) const;

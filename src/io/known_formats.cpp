@@ -1,23 +1,26 @@
 #include "io/known_formats.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "io/packed/scheme.h"
 
 namespace bitmill {
 
-void require_known_formats(const Checkpoint& outline) {
-  for (const StoredTensor& tensor : outline.tensors()) {
-    const auto tables = {"I8", "I16", "I32", "I64", "F64"};  // never weights
-    if (std::ranges::count(tables, tensor.type) == 0) static_cast<void>(outline.find(tensor.name));
+void require_known_formats(const Checkpoint& checkpoint) {
+  const packed::Scheme scheme = packed::read_scheme(checkpoint.config());
+  for (const StoredTensor& tensor : checkpoint.tensors()) {
+    // A model that is here whole may have tensors that cannot be decoded, as long as it does not need them.
+    const auto tables = {"I8", "I16", "I32", "I64", "F64"};  // never weights in GGUF
+    const bool is_due = checkpoint.is_outline() ? std::ranges::count(tables, tensor.type) == 0
+                                                : !scheme.refusal.empty() && tensor.refusal == scheme.refusal;
+    if (is_due) static_cast<void>(checkpoint.find(tensor.name));  // whose error names the tensor
   }
-  const Json& config = outline.config();
-  const auto section = config.find("quantization_config");
-  // mlx-lm keeps that section of the model that it converted, beside its own.
-  if (section == config.end() || !section->contains("quant_method") || config.contains("quantization")) return;
-  fail(ErrorKind::unsupported, "{} is quantized by {}, which is not supported; use GGUF or MLX",
-       outline.path().string(), section->at("quant_method").dump());
+  if (!scheme.refusal.empty()) fail(ErrorKind::unsupported, "{} {}", checkpoint.path().string(), scheme.refusal);
+  if (checkpoint.is_outline() && scheme.reorders_columns) {
+    fail(ErrorKind::unsupported, "{} has its columns in activation order (desc_act), which is not supported",
+         checkpoint.path().string());
+  }
 }
 
 }  // namespace bitmill

@@ -1,11 +1,11 @@
-// Whether a model's weights can be decoded, from its outline alone.
+// Whether a model's weights can be decoded, as far as its config and an outline tell.
 #pragma once
 
 #include "io/checkpoint.h"
 
 namespace bitmill {
 
-/// Throws `unsupported` for a `quant_method` that is not read, or a GGUF tensor in a block format that is not.
-void require_known_formats(const Checkpoint& outline);
+/// Throws `unsupported` for a way of quantizing that is not read, and for an outline's GGUF tensor in such a format.
+void require_known_formats(const Checkpoint& checkpoint);
 
 }  // namespace bitmill

@@ -45,8 +45,8 @@ bool are_equal(const Checkpoint& checkpoint, const Matrix& a, const Matrix& b) {
   if (a.format != b.format || a.rows != b.rows || a.cols != b.cols || a.scale != b.scale) return false;
   constexpr int64_t kStep = 1024;
   for (int64_t first = 0; first < a.rows && a.streams != b.streams; first += kStep) {
-    const Matrix left = a.row_range(first, std::min(kStep, a.rows - first));
-    const Matrix right = b.row_range(first, left.rows);
+    const auto [left, left_copy] = checkpoint.unpack(a.row_range(first, std::min(kStep, a.rows - first)));
+    const auto [right, right_copy] = checkpoint.unpack(b.row_range(first, left.rows));
     for (int s = 0; s < kMaxStreams; ++s) {
       const int64_t bytes = left.rows * left.row_bytes(s);
       if (bytes > 0 && std::memcmp(left.streams[s], right.streams[s], bytes) != 0) return false;
@@ -218,7 +218,8 @@ void Builder::gather(const std::string& single, const std::string& stack, const 
 }
 
 std::vector<float> Builder::floats(const std::string& name, const std::vector<int64_t>& shape) {
-  std::vector<float> values = StoredTensor{.matrix = take(name, shape).parts[0]}.to_floats();
+  std::vector<float> values =
+      StoredTensor{.matrix = checkpoint_->unpack(take(name, shape).parts[0]).matrix}.to_floats();
   if (is_rewritten(Change::less_one, name)) std::ranges::for_each(values, [](float& value) { value += 1; });
   if (is_rewritten(Change::log_of_negated, name))
     std::ranges::for_each(values, [](float& value) { value = -std::exp(value); });

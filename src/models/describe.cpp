@@ -18,7 +18,7 @@ Quantization parse_quantization(std::string_view name) {
 
 void require_supported(const Checkpoint& checkpoint) {
   const Settings settings(checkpoint);
-  if (checkpoint.is_outline()) require_known_formats(checkpoint);
+  require_known_formats(checkpoint);
   // Such weights have the usual names and shapes, but expect each input to be rotated first.
   if (checkpoint.metadata().contains("prism.hadamard.version")) {
     fail(ErrorKind::unsupported, "{}: weights with a Hadamard rotation folded in (prism.hadamard) are not supported",

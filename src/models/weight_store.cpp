@@ -144,7 +144,7 @@ void WeightStore::load(const Checkpoint& checkpoint, Device& device, const LoadO
 }
 
 void WeightStore::prepare(Entry& entry, const Checkpoint& checkpoint, int threads) try {
-  const WeightRecipe recipe = std::move(entry.recipe);
+  WeightRecipe recipe = std::move(entry.recipe);
   WeightSource source{.experts = recipe.experts, .gated = recipe.gated};
   source.consumed = [&checkpoint](const Matrix& matrix) { checkpoint.release(matrix); };
   std::vector<OwnedMatrix> copies;
@@ -152,6 +152,9 @@ void WeightStore::prepare(Entry& entry, const Checkpoint& checkpoint, int thread
     checkpoint.release(std::exchange(part, copy.matrix));
     copies.push_back(std::move(copy));
   };
+  for (WeightPart& part : recipe.parts) {
+    if (OwnedMatrix copy = checkpoint.unpack(part.matrix, threads); copy.storage) replace(part.matrix, std::move(copy));
+  }
   for (const WeightPart& part : recipe.joined ? join(recipe.parts, checkpoint, copies) : recipe.parts) {
     Matrix& matrix = source.parts.emplace_back(part.matrix);
     if (part.transposed) replace(matrix, transpose(matrix));

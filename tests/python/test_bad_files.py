@@ -193,7 +193,7 @@ def test_bad_folder(refusal, tmp_path, cause, files):
         ("7 bits in groups of 64 by config.json, which is not supported", {"quantization": {"bits": 7}}, None),
         ("biases absent", {"quantization": {"bits": 4}}, "w.biases"),
         ("w.scales is missing", {"quantization": {"bits": 4}}, "w.scales"),
-        ('quantized by "awq"', {"quantization_config": {"quant_method": "awq", "bits": 4}}, "w.weight"),
+        ('quantized by "hqq"', {"quantization_config": {"quant_method": "hqq", "bits": 4}}, "w.weight"),
     ],
 )
 def test_bad_mlx_layer(refusal, tmp_path, cause, config, dropped):

@@ -43,14 +43,16 @@ def large_gguf(path, architecture):
     return path.read_bytes()
 
 
-@pytest.mark.parametrize("command", [["pull"], ["run", "-p", "Hi", "--device", "cpu"]])
+@pytest.mark.parametrize(
+    "command", [["pull", REPO], ["run", REPO, "-p", "Hi"], ["quantize", REPO, "out", "--format", "Q8_0"]]
+)
 @pytest.mark.parametrize(
     ("change", "cause"),
     [({"model_type": "finch"}, "finch"), ({"quantization_config": {"quant_method": "finch"}}, "finch")],
 )
-def test_a_config_is_refused_before_the_weights(bitmill, hub, command, change, cause):
+def test_a_config_is_refused_before_the_weights(bitmill, hub, tmp_path, command, change, cause):
     hub.files["config.json"] = json.dumps(json.loads(hub.files["config.json"]) | change).encode()
-    assert cause in bitmill.error(*command, REPO)
+    assert cause in bitmill.error(*command, cwd=tmp_path)
     assert hub.bytes_sent == 0
 
 

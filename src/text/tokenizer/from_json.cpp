@@ -273,7 +273,9 @@ TokenizerSpec read_json_tokenizer(const Checkpoint& checkpoint) {
   const std::filesystem::path config_path = checkpoint.folder() / "tokenizer_config.json";
   const Json config = std::filesystem::exists(config_path) ? read_json_file(config_path) : Json();
   TokenizerSpec spec;
-  reading_json("tokenizer.json", [&] { spec = Reader().read(checkpoint, TokenizerFile(path), config); });
+  const TokenizerFile file(path);
+  reading_json("tokenizer.json", [&] { spec = Reader().read(checkpoint, file, config); });
+  file.require_intact();
   return spec;
 }
 

@@ -20,6 +20,8 @@ class TokenizerFile {
  public:
   /// Throws `bad_file` unless the file is valid JSON and the two lists are well formed.
   explicit TokenizerFile(const std::filesystem::path& path);
+  /// Call it once the lists have been used, since they point into the file.
+  void require_intact() const { file_.require_intact(); }
 
   Json tree;  // here `model.vocab` is empty if it is an object, and `model.merges` if it is an array
   std::vector<std::pair<std::string_view, int64_t>> vocabulary;

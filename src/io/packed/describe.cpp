@@ -1,0 +1,254 @@
+// From a layer's arrays to its format. Every size is checked here, so that unpacking need check none.
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "base/error.h"
+#include "base/sizes.h"
+#include "io/packed/layer.h"
+
+namespace bitmill::packed {
+namespace {
+
+template <class T>
+T element(const StoredTensor& array, int64_t index) {
+  T value;
+  std::memcpy(&value, array.matrix.streams[0] + index * sizeof(T), sizeof(T));
+  return value;
+}
+
+int64_t count_of(const StoredTensor& array) { return array.matrix.rows * array.matrix.cols; }
+
+class Describer {
+ public:
+  Describer(const Arrays& arrays, const Scheme& scheme) : arrays_(arrays), scheme_(scheme) {}
+
+  Layer describe() {
+    const char* name = arrays_("qweight") != nullptr         ? "qweight"
+                       : arrays_("weight_packed") != nullptr ? "weight_packed"
+                                                             : "weight";
+    const StoredTensor& codes = array(name);
+    require(codes.shape.size() == 2 && count_of(codes) > 0, codes);
+    layer_.matrix = codes.matrix;
+    if (arrays_("qweight") != nullptr) {
+      describe_qweight(codes);
+    } else if (codes.type == "I32") {
+      describe_words(codes);
+    } else if (codes.type == "U8") {
+      describe_fp4();
+    } else if (codes.type == "I8") {
+      describe_int8();
+    } else {
+      require(codes.type == "F8_E4M3", codes);
+      describe_fp8();
+    }
+    return layer_;
+  }
+
+ private:
+  [[nodiscard]] const StoredTensor& array(const char* name) const {
+    if (const StoredTensor* found = arrays_(name)) return *found;
+    fail(ErrorKind::bad_file, "is quantized, but its {} is missing", name);
+  }
+
+  static void require(bool fits, const StoredTensor& array) {
+    if (fits) return;
+    fail(ErrorKind::bad_file, "is quantized, but its {} is {} {}, which does not fit the layer",
+         array.name.substr(array.name.rfind('.') + 1), array.type, array.shape_text());
+  }
+
+  [[nodiscard]] int64_t rows() const { return layer_.matrix.rows; }
+  [[nodiscard]] int64_t cols() const { return layer_.matrix.cols; }
+
+  void describe_qweight(const StoredTensor& codes) {
+    if (scheme_.qweight == Qweight::unknown) {
+      fail(ErrorKind::bad_file, "is a qweight, but config.json has no quantization_config that says GPTQ or AWQ");
+    }
+    const bool is_awq = scheme_.qweight == Qweight::awq;
+    const StoredTensor& scales = array("scales");
+    const StoredTensor& zeros = array("qzeros");
+    const int64_t groups = scales.matrix.rows;
+    require(codes.type == "I32", codes);
+    layer_.matrix.rows = codes.matrix.cols * (is_awq ? 8 : 1);
+    require(scales.matrix.format != nullptr && scales.shape.size() == 2 && scales.matrix.cols == rows() && groups > 0,
+            scales);
+    const int64_t bits = zeros.matrix.cols * 32 / rows();
+    require(zeros.type == "I32" && zeros.matrix.rows == groups && bits * rows() == zeros.matrix.cols * 32, zeros);
+    require(bits == 4 || (!is_awq && (bits == 2 || bits == 3 || bits == 8)), zeros);
+    require(is_awq || codes.matrix.rows % bits == 0, codes);
+    layer_.matrix.cols = is_awq ? codes.matrix.rows : codes.matrix.rows * 32 / bits;
+    layer_.codes = is_awq ? Codes::awq : Codes::gptq;
+    layer_.scales = {
+        scales.matrix.streams[0], scales.matrix.format->code.encoding, 1, group_width(scales, groups), 1, rows()};
+    layer_.zeros = {zeros.matrix.streams[0], 1, zeros.matrix.cols, scheme_.qweight == Qweight::gptq_zero_less_one};
+    check_column_order("g_idx");
+    choose_affine(bits, Encoding::f32);
+    if (is_symmetric(zeros, bits)) {
+      layer_.zeros = {};
+      choose_affine(bits, layer_.scales.encoding);
+    }
+  }
+
+  /// By the data, since a config's `sym` may be overridden for single layers. 32 zeros fill `bits` words.
+  [[nodiscard]] bool is_symmetric(const StoredTensor& zeros, int64_t bits) const {
+    for (int64_t row = 0; row < std::min<int64_t>(rows(), 32); ++row) {
+      if (zero_of(layer_, row, 0) != 1 << (bits - 1)) return false;
+    }
+    const int64_t period = 4 * std::min(bits, zeros.matrix.cols);
+    return std::memcmp(zeros.matrix.streams[0], zeros.matrix.streams[0] + period, zeros.bytes - period) == 0;
+  }
+
+  /// compressed-tensors' integers, which hold each value plus the middle code.
+  void describe_words(const StoredTensor& codes) {
+    const StoredTensor& shape = array("weight_shape");
+    require((shape.type == "I64" || shape.type == "I32") && count_of(shape) == 2, shape);
+    const auto size = [&](int axis) {
+      return shape.type == "I64" ? element<int64_t>(shape, axis) : element<int32_t>(shape, axis);
+    };
+    const int64_t width = size(1);
+    require(size(0) == rows() && width > 0 && codes.matrix.cols * 32 % width == 0, codes);
+    const int64_t bits = codes.matrix.cols * 32 / width;
+    layer_.matrix.cols = width;
+    layer_.codes = Codes::rows;
+    const StoredTensor& scales = array("weight_scale");
+    read_scales(scales);
+    check_column_order("weight_g_idx");
+    const StoredTensor* zeros = arrays_("weight_zero_point");
+    choose_affine(bits, zeros != nullptr ? Encoding::f32 : layer_.scales.encoding);
+    if (zeros == nullptr) return;
+    const int64_t groups = ceil_div(cols(), layer_.scales.cols);
+    require(zeros->type == "I32" && zeros->shape == std::vector{ceil_div(rows() * bits, int64_t{32}), groups}, *zeros);
+    layer_.zeros = {zeros->matrix.streams[0], groups, 1};
+  }
+
+  void describe_int8() {
+    layer_.codes = Codes::int8;
+    read_scales(array("weight_scale"));
+    refuse_zeros();
+    check_column_order("weight_g_idx");
+    choose_affine(8, layer_.scales.encoding);
+  }
+
+  void describe_fp4() {
+    const StoredTensor& scales = array("weight_scale");
+    layer_.matrix.cols *= 2;
+    view_as(scales.type == "F8_E4M3" ? "mlx-nvfp4" : "mlx-mxfp4", scales);
+    if (scales.type != "F8_E4M3") return;
+    const bool divides = arrays_("weight_packed") != nullptr;  // compressed-tensors; ModelOpt's multiplies
+    const StoredTensor& global = array(divides ? "weight_global_scale" : "weight_scale_2");
+    require(global.matrix.format != nullptr && count_of(global) == 1, global);
+    const float value = global.to_floats()[0];
+    layer_.matrix.scale = divides ? 1 / value : value;
+    if (!std::isfinite(layer_.matrix.scale) || layer_.matrix.scale <= 0)
+      fail(ErrorKind::bad_file, "has the global scale {}", value);
+  }
+
+  void describe_fp8() {
+    const StoredTensor& scales = array(arrays_("weight_scale_inv") != nullptr ? "weight_scale_inv" : "weight_scale");
+    refuse_zeros();
+    if (is_exponents(scales) && scales.shape == std::vector{rows(), cols() / 32}) return view_as("mlx-mxfp8", scales);
+    layer_.codes = Codes::rows;
+    read_scales(scales);
+    choose(
+        [](const Format& format) {
+          return format.code.encoding == Encoding::e4m3 && format.scale.encoding == Encoding::f32;
+        },
+        "FP8");
+  }
+
+  static bool is_exponents(const StoredTensor& scales) { return scales.type == "U8" || scales.type == "F8_E8M0"; }
+
+  void view_as(const char* name, const StoredTensor& scales) {
+    const Format* format = find_format(name);
+    const bool right_type = format->scale.encoding == Encoding::e4m3 || is_exponents(scales);
+    require(right_type && cols() % format->group == 0 && scales.shape == std::vector{rows(), cols() / format->group},
+            scales);
+    layer_.matrix.format = format;
+    layer_.matrix.streams[1] = scales.matrix.streams[0];
+  }
+
+  void refuse_zeros() const {
+    const StoredTensor* zeros = arrays_("weight_zero_point");
+    if (zeros == nullptr || std::all_of(zeros->matrix.streams[0], zeros->matrix.streams[0] + zeros->bytes,
+                                        [](std::byte byte) { return byte == std::byte{0}; })) {
+      return;
+    }
+    fail(ErrorKind::unsupported, "has 8-bit weights with a weight_zero_point, which is not supported");
+  }
+
+  /// One for the matrix, one for each group of a row, or one for each block.
+  void read_scales(const StoredTensor& scales) {
+    require(
+        (scales.matrix.format != nullptr || is_exponents(scales)) && scales.shape.size() <= 2 && count_of(scales) > 0,
+        scales);
+    const int64_t down = scales.shape.empty() ? 1 : scales.shape[0];
+    const int64_t across = count_of(scales) / down;
+    layer_.scales = {scales.matrix.streams[0],
+                     is_exponents(scales) ? Encoding::e8m0 : scales.matrix.format->code.encoding};
+    layer_.scales.row_stride = across;
+    layer_.scales.col_stride = 1;
+    if (down == rows() || count_of(scales) == 1) {
+      layer_.scales.rows = rows() / down;
+      layer_.scales.cols = group_width(scales, across);
+      return;
+    }
+    require(down == ceil_div(rows(), scheme_.block_rows) && across == ceil_div(cols(), scheme_.block_cols), scales);
+    layer_.scales.rows = scheme_.block_rows;
+    layer_.scales.cols = scheme_.block_cols;
+  }
+
+  [[nodiscard]] int64_t group_width(const StoredTensor& scales, int64_t groups) const {
+    if (scheme_.group > 0 && scheme_.group < cols() && ceil_div(cols(), scheme_.group) == groups) return scheme_.group;
+    require(cols() % groups == 0, scales);
+    return cols() / groups;
+  }
+
+  void check_column_order(const char* name) const {
+    const StoredTensor* order = arrays_(name);
+    if (order == nullptr) return;
+    require(order->type == "I32" && count_of(*order) == cols(), *order);
+    const int64_t groups = ceil_div(cols(), layer_.scales.cols);
+    bool in_order = true;
+    for (int64_t k = 0; k < cols(); ++k) {
+      const auto group = element<int32_t>(*order, k);
+      if (group < 0 || group >= groups)
+        fail(ErrorKind::bad_file, "has a {} of {} for column {}, but only {} groups", name, group, k, groups);
+      in_order &= group == k / layer_.scales.cols;
+    }
+    if (!in_order)
+      fail(ErrorKind::unsupported, "has its columns in activation order (desc_act, in {}), which is not supported",
+           name);
+  }
+
+  void choose_affine(int64_t bits, Encoding scales) {
+    choose(
+        [&](const Format& format) {
+          return format.min.stream == 2 && format.code.bits() == bits && format.scale.encoding == scales;
+        },
+        fmt::format("{}-bit", bits));
+  }
+
+  /// The widest group that lies within one of the file's. A wider one of the file's is repeated.
+  void choose(const std::function<bool(const Format&)>& suits, std::string_view kind) {
+    const Format* best = nullptr;
+    for (const Format& format : all_formats()) {
+      const bool fits = cols() % format.block == 0 && layer_.scales.cols % format.group == 0;
+      if (fits && suits(format) && (best == nullptr || format.group > best->group)) best = &format;
+    }
+    if (best == nullptr) {
+      fail(ErrorKind::unsupported, "has {} weights in rows of {} and groups of {}, which is not supported", kind,
+           cols(), layer_.scales.cols);
+    }
+    layer_.matrix.format = best;
+  }
+
+  const Arrays& arrays_;
+  const Scheme& scheme_;
+  Layer layer_;
+};
+
+}  // namespace
+
+Layer describe_layer(const Arrays& arrays, const Scheme& scheme) { return Describer(arrays, scheme).describe(); }
+
+}  // namespace bitmill::packed

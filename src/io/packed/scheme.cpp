@@ -1,0 +1,110 @@
+#include "io/packed/scheme.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "io/json_number.h"
+#include "io/limits.h"
+
+namespace bitmill::packed {
+namespace {
+
+class SchemeReader {
+ public:
+  explicit SchemeReader(const Json& section) : section_(section) {}
+
+  Scheme read() {
+    const std::string method = word(section_, "quant_method");
+    if (method == "gptq") {
+      const std::string format =
+          allow("checkpoint_format", {"", "gptq", "gptq_v2"}) + allow("format", {"", "gptq", "gptq_v2"});
+      scheme_.qweight = format.ends_with("v2") ? Qweight::gptq : Qweight::gptq_zero_less_one;
+    } else if (method == "awq") {
+      for (const char* key : {"version", "checkpoint_format", "format"}) allow(key, {"", "gemm"});
+      scheme_.qweight = Qweight::awq;
+    } else if (method == "auto-round") {
+      const std::string format = allow(
+          "packing_format", {"auto_round", "auto_round:gptqmodel", "auto_round:auto_gptq", "auto_round:auto_awq"});
+      scheme_.qweight = format.ends_with("awq")    ? Qweight::awq
+                        : format.ends_with("gptq") ? Qweight::gptq_zero_less_one
+                                                   : Qweight::gptq;
+    } else if (method == "compressed-tensors") {
+      read_compressed_tensors();
+    } else if (method != "fp8" && method != "modelopt") {
+      refuse(fmt::format("is quantized by {}, which is not supported", section_["quant_method"].dump()));
+    }
+    for (const char* key : {"transform_config", "rotation", "rotation_config"}) {
+      if (is_set(section_, key))
+        refuse(fmt::format("expects its input to be rotated ({}), which is not supported", key));
+    }
+    if (is_set(section_, "group_size") && section_["group_size"].is_number())
+      scheme_.group = whole_number(section_["group_size"]);
+    read_block(section_, "weight_block_size");
+    scheme_.reorders_columns = is_set(section_, "desc_act") && !is_set(section_, "static_groups") && scheme_.group > 0;
+    return scheme_;
+  }
+
+ private:
+  static bool is_set(const Json& object, const char* key) {
+    return object.contains(key) && !object[key].empty() && object[key] != false;
+  }
+
+  static std::string word(const Json& object, const char* key) {
+    return is_set(object, key) ? lowercase(object[key].get<std::string>()) : "";
+  }
+
+  void refuse(std::string why) {
+    if (scheme_.refusal.empty()) scheme_.refusal = std::move(why);
+  }
+
+  std::string allow(const char* key, std::initializer_list<std::string_view> known, const Json* object = nullptr) {
+    std::string value = word(object != nullptr ? *object : section_, key);
+    if (std::ranges::count(known, value) == 0) {
+      refuse(fmt::format("is quantized by {} with the {} \"{}\", which is not supported",
+                         section_["quant_method"].dump(), key, value));
+    }
+    return value;
+  }
+
+  void read_block(const Json& object, const char* key) {
+    if (!is_set(object, key)) return;
+    scheme_.block_rows = std::clamp<int64_t>(whole_number(object[key].at(0)), 1, limits::kElements);
+    scheme_.block_cols = std::clamp<int64_t>(whole_number(object[key].at(1)), 1, limits::kElements);
+  }
+
+  void read_compressed_tensors() {
+    const auto allow_format_of = [&](const Json& object) {
+      allow("format",
+            {"", "dense", "mixed-precision", "pack-quantized", "int-quantized", "float-quantized", "naive-quantized",
+             "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"},
+            &object);
+    };
+    allow_format_of(section_);
+    if (!is_set(section_, "config_groups")) return;
+    for (const Json& group : section_["config_groups"]) {
+      allow_format_of(group);
+      if (is_set(group, "weights")) read_block(group["weights"], "block_structure");
+    }
+  }
+
+  const Json& section_;
+  Scheme scheme_;
+};
+
+}  // namespace
+
+Scheme read_scheme(const Json& config) {
+  Scheme scheme;
+  // mlx-lm keeps the section of the model that it converted, beside its own.
+  if (config.contains("quantization")) return scheme;
+  const Json& holder =
+      config.contains("quantization_config") || !config.contains("text_config") ? config : config["text_config"];
+  const auto section = holder.find("quantization_config");
+  if (section == holder.end() || !section->contains("quant_method")) return scheme;
+  reading_json("the quantization_config in config.json", [&] { scheme = SchemeReader(*section).read(); });
+  return scheme;
+}
+
+}  // namespace bitmill::packed

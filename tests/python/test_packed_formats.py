@@ -1,0 +1,214 @@
+"""GPTQ, AutoRound, AWQ, compressed-tensors, FP8 and NVFP4 in safetensors: values, logits and refusals."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from model_zoo import Example, logits, on_every_device
+from packed_files import awq, by_compressed_tensors, by_hand, fp8_blocks, gptq, modelopt_nvfp4, write_folder
+from program import ROOT
+from safetensors.torch import load_file
+from stored import assert_same_weights, decoded
+from tiny_models import Oracle, config_of, write_published, write_weights
+
+GPTQ = {"quant_method": "gptq", "group_size": 128}
+AWQ = {"quant_method": "awq", "version": "GEMM", "group_size": 128}
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+TENSORS = {"quant_method": "compressed-tensors"}
+SIZES = {"hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 1}
+
+
+def auto_round(packing):
+    return {"quant_method": "auto-round", "packing_format": packing}
+
+
+def one_layer(folder, section, arrays):
+    return write_folder(folder / "m", {"quantization_config": section}, {f"w.{k}": v for k, v in arrays.items()})
+
+
+def random_weight(cols=384):
+    torch.manual_seed(0)
+    return torch.randn(160, cols)  # a block of 128 rows, and part of another
+
+
+def format_of(bitmill, model, name):
+    tensors = json.loads(bitmill("inspect", model, "--json", "--device", "ref"))["tensors"]
+    return next(tensor["format"] for tensor in tensors if tensor["name"] == name)
+
+
+@pytest.mark.parametrize(
+    ("section", "quantize", "options", "expected"),
+    [
+        *[(GPTQ, gptq, {"bits": bits}, f"mlx-{bits}-g128-f16") for bits in (2, 3, 4, 8)],
+        *[(GPTQ, gptq, {"bits": bits, "zeros": (0, 1 << bits)}, f"mlx-{bits}-g128-f32") for bits in (2, 4, 8)],
+        (GPTQ, gptq, {"bits": 3, "zeros": (1, 8)}, "mlx-3-g128-f32"),
+        (GPTQ, gptq, {"group": 32}, "mlx-4-g32-f16"),
+        (GPTQ, gptq, {"cols": 320}, "mlx-4-g64-f16"),  # whose last group is short
+        (GPTQ | {"group_size": -1, "desc_act": True}, gptq, {"group": 384}, "mlx-4-g128-f16"),
+        (
+            GPTQ | {"checkpoint_format": "gptq_v2"},
+            gptq,
+            {"bits": 3, "zeros": (0, 8), "less_one": False},
+            "mlx-3-g128-f32",
+        ),
+        (auto_round("auto_round:auto_gptq"), gptq, {}, "mlx-4-g128-f16"),
+        (auto_round("auto_round"), gptq, {"less_one": False}, "mlx-4-g128-f16"),
+        (auto_round("auto_round:auto_awq"), awq, {"zeros": None}, "mlx-4-g128-f16"),
+        (AWQ, awq, {"group": 64}, "mlx-4-g64-f32"),
+        (FP8, fp8_blocks, {}, "FP8"),
+        (FP8, fp8_blocks, {"exponents": True}, "FP8"),
+        ({"quant_method": "modelopt"}, modelopt_nvfp4, {}, "mlx-nvfp4"),
+    ],
+)
+def test_a_layer_decodes_to_its_weights(bitmill, tmp_path, section, quantize, options, expected):
+    options = dict(options)
+    arrays, values = quantize(random_weight(options.pop("cols", 384)), **options)
+    model = one_layer(tmp_path, section, arrays)
+    assert format_of(bitmill, model, "w.weight") == expected
+    assert_same_weights(decoded(bitmill, model, "w.weight"), values.numpy())
+
+
+def test_a_tensor_that_is_read_in_pieces(bitmill, tmp_path):
+    """`inspect` takes four million weights at a time, so here its pieces start within one of AWQ's words."""
+    torch.manual_seed(0)
+    arrays, values = awq(torch.randn(1040, 4096))
+    np.testing.assert_array_equal(decoded(bitmill, one_layer(tmp_path, AWQ, arrays), "w.weight"), values.numpy())
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return write_published(tmp_path_factory.mktemp("llama"), config_of("llama", **SIZES), torch.float32)
+
+
+def example_of(source, folder, weights):
+    config = json.loads((source / "config.json").read_text())
+    floats = write_weights(folder.parent / "floats", config, {name: array.numpy() for name, array in weights.items()})
+    return Example(folder, Oracle(floats))
+
+
+@pytest.mark.parametrize(
+    "preset",
+    [
+        "W4A16",
+        "W4A16_ASYM",
+        "W3A16",
+        "W8A16",
+        "W8A8",
+        "FP8",
+        "FP8_DYNAMIC",
+        "FP8_BLOCK",
+        "NVFP4A16",
+        "MXFP4A16",
+        "MXFP8A16",
+    ],
+)
+def test_what_compressed_tensors_writes(bitmill, llama, tmp_path, preset):
+    weights = by_compressed_tensors(llama, tmp_path / "m", {preset: ["Linear"]})
+    name = "model.layers.0.mlp.down_proj.weight"
+    assert_same_weights(decoded(bitmill, tmp_path / "m", name), weights[name].numpy())
+    example_of(llama, tmp_path / "m", weights).check(bitmill, "ref")
+
+
+@pytest.fixture(scope="module", params=["compressed-tensors", "gptq", "awq", "modelopt"])
+def mixed(request, llama, tmp_path_factory):
+    """Checkpoints whose layers differ in bits or in kind, most of them with experts."""
+    folder = tmp_path_factory.mktemp(request.param)
+    if request.param == "compressed-tensors":
+        presets = {"FP8_DYNAMIC": ["re:.*[qk]_proj"], "W4A16": ["re:.*[vo]_proj"], "NVFP4A16": ["re:.*mlp.*_proj"]}
+        return example_of(llama, folder / "m", by_compressed_tensors(llama, folder / "m", presets))
+    config = config_of("qwen3_moe", **SIZES, moe_intermediate_size=128)
+    source = write_published(folder / "source", config, torch.float32)
+    section, quantize = {
+        "gptq": (GPTQ, lambda name, weight: gptq(weight, bits=8 if "v_proj" in name else 4)),
+        "awq": (AWQ, lambda _, weight: awq(weight, zeros=(6, 10))),
+        "modelopt": (
+            {"quant_method": "modelopt"},
+            lambda name, w: (modelopt_nvfp4 if "mlp" in name else fp8_blocks)(w),
+        ),
+    }[request.param]
+    return example_of(source, folder / "m", by_hand(source, folder / "m", section, quantize))
+
+
+@on_every_device
+def test_logits(bitmill, mixed, device):
+    mixed.check(bitmill, device, length=12)
+
+
+def test_a_tied_head_that_is_stored_and_quantized(bitmill, llama, tmp_path):
+    """The loader compares it with the embedding, which has to unpack both."""
+    arrays = load_file(llama / "model.safetensors")
+    table, _ = gptq(arrays.pop("model.embed_tokens.weight"))
+    del arrays["lm_head.weight"]
+    arrays |= {f"{name}.{key}": table[key].clone() for name in ("model.embed_tokens", "lm_head") for key in table}
+    config = json.loads((llama / "config.json").read_text()) | {"quantization_config": GPTQ}
+    folders = [
+        write_folder(tmp_path / f"{tied}", config | {"tie_word_embeddings": tied}, arrays) for tied in (True, False)
+    ]
+    np.testing.assert_array_equal(*(logits(bitmill, folder, [1, 2], "--device", "ref") for folder in folders))
+
+
+def test_the_library_gives_a_layer_as_a_weight(tmp_path):
+    from package import bitmill
+
+    arrays, values = gptq(random_weight())
+    weight = bitmill.open(one_layer(tmp_path, GPTQ, arrays))["w.weight"]
+    np.testing.assert_array_equal(bitmill.dequantize(weight.to("ref")), values.numpy())
+
+
+def changing(name, change):
+    return lambda arrays: {key: change(array) if key == name else array for key, array in arrays.items()}
+
+
+def without(name):
+    return lambda arrays: {key: array for key, array in arrays.items() if key != name}
+
+
+@pytest.mark.parametrize(
+    ("section", "quantize", "damage", "cause"),
+    [
+        ({"quant_method": "finch"}, gptq, dict, 'is quantized by "finch", which is not supported'),
+        (None, gptq, dict, "no quantization_config"),
+        (GPTQ | {"checkpoint_format": "marlin"}, gptq, dict, 'checkpoint_format "marlin"'),
+        (AWQ | {"version": "gemv"}, awq, dict, 'version "gemv"'),
+        (TENSORS | {"transform_config": {"config_groups": {"u": {}}}}, fp8_blocks, dict, "rotated (transform_config)"),
+        (TENSORS | {"format": "marlin-24"}, fp8_blocks, dict, 'format "marlin-24"'),
+        (GPTQ, gptq, without("scales"), "its scales is missing"),
+        (GPTQ, gptq, changing("scales", lambda array: array[:, 1:]), "its scales is F16 [3, 159]"),
+        (GPTQ, gptq, changing("scales", lambda array: array * np.nan), "has the scale nan"),
+        (GPTQ, gptq, changing("qzeros", lambda array: array[1:]), "its qzeros is I32 [2, 20]"),
+        (GPTQ, gptq, changing("g_idx", lambda order: order + 1), "a g_idx of 3 for column 256, but only 3 groups"),
+        (GPTQ, gptq, changing("g_idx", lambda order: order - 1), "a g_idx of -1"),
+        (GPTQ, gptq, changing("g_idx", lambda order: order.flip(0)), "desc_act"),
+        (GPTQ, lambda weight: gptq(weight, group=16), dict, "groups of 16, which is not supported"),
+        (AWQ, awq, changing("qweight", lambda array: array[:, 1:]), "does not fit"),
+        (FP8, fp8_blocks, without("weight_scale_inv"), "its weight_scale is missing"),
+        (FP8, fp8_blocks, changing("weight_scale_inv", lambda array: array.T), "its weight_scale_inv is F32 [3, 2]"),
+        (FP8, modelopt_nvfp4, without("weight_scale_2"), "its weight_scale_2 is missing"),
+        (FP8, modelopt_nvfp4, changing("weight_scale_2", torch.zeros_like), "the global scale 0"),
+    ],
+)
+def test_a_bad_layer_is_named_with_its_cause(bitmill, tmp_path, section, quantize, damage, cause):
+    model = one_layer(tmp_path, section, damage(quantize(random_weight())[0]))
+    message = bitmill.error("inspect", model, "--tensor", "w.weight", "-o", tmp_path / "out.npy")
+    assert "tensor w.weight" in message
+    assert cause in message
+
+
+def test_floats_that_expect_a_rotation_do_not_run(bitmill, llama, tmp_path):
+    config = json.loads((llama / "config.json").read_text())
+    (tmp_path / "config.json").write_text(
+        json.dumps(config | {"quantization_config": TENSORS | {"transform_config": [1]}})
+    )
+    (tmp_path / "model.safetensors").symlink_to(llama / "model.safetensors")
+    assert "rotated" in bitmill.error("logits", tmp_path, "--ids", 1, "-o", tmp_path / "out.npy", "--device", "ref")
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("gptq", "mlx-4-g128-f16"), ("fp8", "FP8"), ("nvfp4", "mlx-nvfp4")])
+def test_a_synthetic_folder_runs(bitmill, tmp_path, kind, expected):
+    cuts = ["--layers", "1", "--vocab", "512"]
+    subprocess.run([sys.executable, ROOT / "bench/synth_hf.py", "qwen3-0.6b", kind, tmp_path / "m", *cuts], check=True)
+    assert format_of(bitmill, tmp_path / "m", "model.layers.0.mlp.up_proj.weight") == expected
+    assert 0.5 < logits(bitmill, tmp_path / "m", [5, 300, 17], "--device", "cpu").std() < 3
