@@ -406,8 +406,8 @@ std::vector<TiledShape> tiled_shapes(std::span<const Segment> segments, const Ta
     };
     if (!target.is_hopper()) {
       // With two tiles a warp, each fragment of x that it loads serves two mma; with one, shared memory sets the pace.
-      const bool paired = tokens >= 64 && (tokens < 128 || !has_codebook);  // whose decoder needs more registers
-      if (tokens <= 128) offer(paired ? WarpGrid{.tiles = 2, .rows = 4, .tokens = 2} : WarpGrid{}, false);
+      const int most_tokens = has_codebook ? 96 : 128;  // its decoder leaves fewer registers for sums
+      if (tokens <= most_tokens) offer(tokens >= 64 ? WarpGrid{.tiles = 2, .rows = 4, .tokens = 2} : WarpGrid{}, false);
       continue;
     }
     if (tokens > 32 || !offer({}, true)) offer({}, false);
