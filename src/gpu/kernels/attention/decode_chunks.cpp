@@ -150,8 +150,8 @@ Bytes DecodeChunks::landed_at(KvPage::Side side, U32 chunk, U32 token, int first
 /// Up to `kBytesAtOnce` columns of an int8 chunk through ldmatrix, as pairs of bytes; values transposed. Each 16
 /// columns give a register of tokens 0 to 7 and one of the rest.
 Vals<uint32_t> DecodeChunks::load_bytes(KvPage::Side side, U32 chunk, int first) const {
-  // No load moves up past this. Otherwise ptxas starts so many at once that it spills.
-  if (side == KvPage::keys && first > 0 && first % (2 * kBytesAtOnce) == 0) k_.sync_warp();
+  // No load moves up past this. Otherwise ptxas starts so many of a wide head's at once that it spills.
+  if (side == KvPage::keys && page_.head_dim > 128 && first > 0 && first % (2 * kBytesAtOnce) == 0) k_.sync_warp();
   const int count = first + RowTile::kUnitBytes < page_.head_dim ? 4 : 2;
   const U32 unit = count == 4 ? k_.lane() / kChunkTokens : U32(0);
   const Bytes row = landed_at(side, chunk, k_.lane() % kChunkTokens, first, unit * RowTile::kUnitBytes);
