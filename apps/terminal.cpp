@@ -87,6 +87,7 @@ bool more_is_waiting() {
 
 std::optional<std::string> read_turn() {
   constexpr std::string_view kQuotes = R"(""")";
+  constexpr size_t kLineModeBytes = 4095;  // all that Linux keeps of a line, if no editor reads it as it comes
   static const Editor editor = open_editor();
   CtrlC::reset();
   std::optional<std::string> turn;
@@ -97,6 +98,11 @@ std::optional<std::string> read_turn() {
     if (!line || CtrlC::pressed()) std::fputc('\n', stderr);
     if (CtrlC::pressed()) return "";
     if (!line) break;
+    if (editor.read == nullptr && line->size() >= kLineModeBytes) {
+      tcflush(STDIN_FILENO, TCIFLUSH);
+      note("error: the terminal has cut this line short; give a text of this length on standard input");
+      return "";
+    }
     if (editor.remember != nullptr && !line->empty() && !line->starts_with(' ')) {
       editor.remember(line->c_str());
       add_to_history(*line);

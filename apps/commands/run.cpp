@@ -26,12 +26,14 @@ void converse(Chat& chat) {
     try {
       if (word == "/system") {
         chat.set_system(std::string(rest));
-      } else if (!rest.empty() || !word.starts_with('/')) {
-        if (!trimmed(*turn).empty()) chat.say(*turn);
-      } else if (word == "/bye") {
+      } else if (trimmed(*turn) == "/bye") {
         return;
-      } else {
-        word == "/clear" ? chat.clear() : note(kHelp);
+      } else if (trimmed(*turn) == "/clear") {
+        chat.clear();
+      } else if (trimmed(*turn) == "/help") {
+        note(kHelp);
+      } else if (!trimmed(*turn).empty()) {
+        chat.say(*turn);
       }
     } catch (const Error& error) {  // a message that is too long should not cost the conversation
       if (error.kind() != ErrorKind::invalid_argument) throw;

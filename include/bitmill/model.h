@@ -26,7 +26,7 @@ struct ModelOptions {
   std::function<void(std::string_view task, int64_t done, int64_t total)> on_progress;
   std::function<void(std::string_view note)> on_note;
   bool deterministic = false;  // results are the same to the bit, whatever is cached, guessed or batched with them
-  int speculate = 0;           // guess up to this many tokens ahead, at most 15, and check them in one step
+  int speculate = 0;           // guess up to this many tokens ahead, at most 15; -1: as many as pay
   std::string draft;           // a small model that makes the guesses, 4 by default; empty: they come from the context
 };
 

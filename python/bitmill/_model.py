@@ -129,21 +129,20 @@ class Model:
         return message
 
     def generate(
-        self, prompt: str | Messages | Sequence[int], *, raw: bool = False, **settings: Unpack[Generating]
+        self, prompt: str | Messages | Sequence[int], *, raw: bool = False, **settings: Unpack[Chatting]
     ) -> Generator[str, None, None]:
         """Yields the answer's text as it comes. Closing or dropping the iterator cancels the rest.
 
         A string is the user's message, or is continued as it is if `raw` or if the model has no chat template.
         The answer to a message comes without its reasoning, which `chat` gives.
         """
-        options = options_of(settings, Generating)
         if isinstance(prompt, str):
             is_chat = not raw and self._model.has_chat_template()
             prompt = [{"role": "user", "content": prompt}] if is_chat else self.tokenize(prompt)
         if len(prompt) == 0 or not isinstance(prompt[0], Mapping):
-            tokens = list(cast(Sequence[int], prompt))
+            tokens, options = list(cast(Sequence[int], prompt)), options_of(settings, Generating)
             return stream(lambda on_text: self._model.generate(tokens, options, on_text))
-        request = request_of(cast(Messages, prompt), {})
+        request, options = request_of(cast(Messages, prompt), settings), options_of(settings)
         self._model.chat_prompt(request)  # so that a bad conversation raises here, and not at the first `next`
         return stream(
             lambda on_text: self._model.chat(

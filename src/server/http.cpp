@@ -38,8 +38,6 @@ using Head = http::response<http::empty_body>;
 constexpr size_t kMaxHeaderBytes = 32 << 10;
 constexpr size_t kMaxUnsentEvents = 16 << 20;  // bytes that a stream's client may fall behind
 constexpr size_t kBytesAtOnce = 64 << 10;      // of a body in pieces
-constexpr int64_t kMaxBodyBytesInAll = 256 << 20;
-constexpr int64_t kSmallBodyBytes = 64 << 10;  // are taken even then, so that large uploads shut nobody out
 constexpr auto kSweep = std::chrono::milliseconds(250);
 constexpr auto kGrace = std::chrono::seconds(5);
 constexpr auto kNever = Clock::time_point::max();
@@ -191,7 +189,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (!std::exchange(begun_, true)) deadline_ = Clock::now() + hub_->options.idle_timeout;
     error_code error;
     received_.erase(0, parser_->put(asio::buffer(received_), error));
-    if (request_.charge) charge(std::ssize(parser_->get().body()));
+    if (request_.charge) request_.charge->hold(std::ssize(parser_->get().body()));
     if (error == http::error::need_more && received_.size() <= kMaxHeaderBytes) return false;
     if (error == http::error::need_more || error == http::error::header_limit) {
       throw ApiError(431, fmt::format("the request's headers are over the limit of {} bytes", kMaxHeaderBytes));
@@ -216,13 +214,6 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (chunked_ && boost::beast::iequals(head[http::field::expect], "100-continue")) {
       send("HTTP/1.1 100 Continue\r\n\r\n");
     }
-  }
-
-  void charge(int64_t bytes) const {
-    if (request_.charge->set(bytes) <= kMaxBodyBytesInAll || bytes <= kSmallBodyBytes) return;
-    throw ApiError(429,
-                   fmt::format("the bodies of all requests together are over the limit of {} MiB; try again shortly",
-                               kMaxBodyBytesInAll >> 20));
   }
 
   [[noreturn]] void refuse_body() const {

@@ -1,6 +1,8 @@
 // A request as the HTTP layer hands it on.
 #pragma once
 
+#include <fmt/core.h>
+
 #include <atomic>
 #include <cstdint>
 #include <map>
@@ -9,9 +11,11 @@
 #include <utility>
 #include <vector>
 
+#include "server/api_error.h"
+
 namespace bitmill::server {
 
-/// A body's share of the bytes that all bodies hold together, from its first byte until a worker has read it.
+/// A body's share of the bytes that all bodies hold together, from its first byte for as long as any of it is kept.
 class BodyCharge {
  public:
   using Total = std::shared_ptr<std::atomic<int64_t>>;
@@ -21,10 +25,19 @@ class BodyCharge {
   BodyCharge(const BodyCharge&) = delete;
   BodyCharge& operator=(const BodyCharge&) = delete;
 
-  /// Returns the new total.
-  int64_t set(int64_t bytes) { return *total_ += bytes - std::exchange(bytes_, bytes); }
+  /// Throws a 429 beyond the limit. Small ones are taken even then, so that large uploads shut nobody out.
+  void hold(int64_t bytes) {
+    const int64_t more = bytes - std::exchange(bytes_, bytes);
+    if ((*total_ += more) <= kMaxTotal || bytes <= kSmall || more <= 0) return;
+    throw ApiError(429,
+                   fmt::format("the bodies of all requests together are over the limit of {} MiB; try again shortly",
+                               kMaxTotal >> 20));
+  }
 
  private:
+  static constexpr int64_t kMaxTotal = 256 << 20;
+  static constexpr int64_t kSmall = 64 << 10;
+
   Total total_;
   int64_t bytes_ = 0;
 };

@@ -73,7 +73,7 @@ size_t Jobs::choose_model(const JsonField& name, const std::vector<ModelCard>& m
 void Jobs::read(const OrderPtr& order) {
   RequestBody body(order->request.body);
   const std::vector<ModelCard> models = parts_.registry->cards();
-  const size_t model = choose_model(body["model"], models);
+  const size_t model = choose_model(body[order->route->list != nullptr && !body["model"] ? "name" : "model"], models);
   if (order->route->list != nullptr) {
     return then(order, [this, json = order->route->list(models, models[model].name)](Job& job) { respond(job, json); });
   }
@@ -87,7 +87,9 @@ void Jobs::read(const OrderPtr& order) {
   const Session& session = order->model->session();
   const int64_t most = std::min(session.slots() + parts_.options->max_queue, kMaxInputs);
   order->work = order->route->read(body, {session, models[model].name, order->request.client, most, responses_});
-  order->request = {};
+  const auto* generating = std::get_if<Generating>(&order->work);
+  std::string().swap(order->request.body);
+  order->request.charge->hold(generating != nullptr ? generating->held_bytes : 0);
   if (std::holds_alternative<Embedding>(order->work)) return order->model->post(stage(order, &Jobs::embed_some));
   then(order, [this](Job& job) {
     auto* json = std::get_if<std::string>(&job.order->work);
@@ -158,7 +160,7 @@ void Jobs::deliver(const StepReport& report) {
 
 void Jobs::take_token(Job& job, size_t choice, const Drawn& drawn) {
   const ExchangeId id = job.order->id;
-  auto& [choices, stream, writer, prompt_tokens, tokens_left] = *job.generating;
+  auto& [choices, stream, writer, prompt_tokens, held_bytes, tokens_left] = *job.generating;
   Answer& answer = choices.answers[choice];
   if (answer.stop()) return;  // at a stop string, which the engine has yet to hear of
   if (!std::exchange(job.has_token, true)) parts_.metrics->first_token.add(seconds_since(job.arrival));

@@ -35,8 +35,10 @@ void Answer::push(const Drawn& drawn) {
   count_token(drawn);
   const bool ends = drawn.finish == Finish::end_token;
   const bool last = drawn.finish != Finish::not_yet;
-  if (setup_->logprobs && !ends)
+  // Those who score an echoed prompt find its end by counting back the tokens that they asked for.
+  if (setup_->logprobs && (!ends || setup_->echo)) {
     held_.emplace_back(bytes_, ScoredToken{drawn.token, drawn.logprob, drawn.top, characters_});
+  }
   std::string text = ends ? "" : decode(drawn.token);
   if (last) text += decoder_.finish();
   bytes_ += text.size();
@@ -59,7 +61,7 @@ void Answer::push(const Drawn& drawn) {
   if (reply_.reasoning.size() > earlier_reasoning) usage_.reasoning_tokens = usage_.generated_tokens;
 
   // A token is listed if it starts before the stop string.
-  const bool all = stop_ && parser_.stopped() == nullptr;
+  const bool all = stop_ && (parser_.stopped() == nullptr || setup_->echo);
   for (; !held_.empty() && (all || held_.front().first < parser_.settled()); held_.pop_front()) {
     scored_.push_back(std::move(held_.front().second));
   }

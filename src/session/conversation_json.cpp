@@ -23,7 +23,6 @@ ToolCall read_call(const JsonField& call) {
 
 Message read_message(const JsonField& field) {
   Message message{field["role"].text(), read_text(field["content"])};
-  if (!field["content"] && !is_among(message.role, {"assistant", "tool"})) field["content"].refuse("is missing");
   for (const auto& [key, value] : field.members()) {
     // Beside those that are read above: what clients keep of a response, and hints about caching.
     if (value.is_empty() || is_among(key, {"role", "content", "id", "type", "status", "annotations", "parsed", "prefix",

@@ -6,6 +6,7 @@
 #include <array>
 #include <charconv>
 #include <map>
+#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "base/error.h"
@@ -34,6 +35,31 @@ bool is_system(const Message& message) { return message.role == "system" || mess
 void append_paragraph(std::string& text, std::string_view more) {
   if (!text.empty() && !more.empty()) text += "\n\n";
   text += more;
+}
+
+/// Text that cannot close the tag around it.
+std::string as_json(const std::string& text) {
+  std::string json;
+  for (const char c : nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace)) {
+    json += c == '/' && json.ends_with('<') ? "\\/" : std::string(1, c);
+  }
+  return json;
+}
+
+/// Most templates write no ids, so the order is all that pairs a result with its call.
+void sort_results(Messages& messages) {
+  for (auto calling = messages.begin(); calling != messages.end(); ++calling) {
+    if (calling->tool_calls.size() < 2) continue;
+    std::map<std::string_view, size_t> places;
+    for (const ToolCall& call : calling->tool_calls) places.try_emplace(call.id, places.size());
+    const auto end = std::find_if(calling + 1, messages.end(), [](auto& message) { return message.role != "tool"; });
+    std::multimap<size_t, Message> sorted;
+    for (auto result = calling + 1; result != end; ++result) {
+      const auto place = places.find(result->tool_call_id);
+      sorted.emplace(place != places.end() ? place->second : places.size(), *result);
+    }
+    std::ranges::transform(sorted, calling + 1, [](auto& entry) { return std::move(entry.second); });
+  }
 }
 
 struct Losses {
@@ -72,10 +98,16 @@ Losses find_losses(const Messages& messages, const Renderer& render) {
   } catch (const Error&) {
     return {};  // a template that checks what the texts say is also one that reads them
   }
+  size_t latest_message = 0;
   for (size_t at = prompt.find(kTag); at != std::string::npos; at = prompt.find(kTag, at + 1)) {
     size_t index = unless_found.size();
     std::from_chars(prompt.data() + at + kTag.size(), prompt.data() + prompt.size(), index);
-    if (index < unless_found.size()) unless_found[index].faults = 0;
+    if (index >= unless_found.size()) continue;
+    // Gemma 4's template puts a preamble behind the results of its calls, and then closes the turn.
+    const bool misplaced =
+        unless_found[index].faults == kLostPreamble && latest_message > unless_found[index].first_message;
+    if (!misplaced) unless_found[index].faults = 0;
+    latest_message = unless_found[index].first_message;
   }
   Losses all;
   for (const Losses& one : unless_found) {
@@ -157,11 +189,11 @@ Messages spell_out_calls(const Messages& messages) {
   Messages spelled = messages;
   for (Message& message : spelled) {
     for (const ToolCall& call : std::exchange(message.tool_calls, {})) {
-      append_paragraph(
-          message.content,
-          fmt::format("<tool_call>\n{{\"name\": \"{}\", \"arguments\": {}}}\n</tool_call>", call.name, call.arguments));
+      append_paragraph(message.content, fmt::format("<tool_call>\n{{\"name\": {}, \"arguments\": {}}}\n</tool_call>",
+                                                    as_json(call.name), call.arguments));
     }
-    if (message.role == "tool") message = {"user", "<tool_response>\n" + message.content + "\n</tool_response>"};
+    if (message.role == "tool")
+      message = {"user", "<tool_response>\n" + as_json(message.content) + "\n</tool_response>"};
   }
   return join_turns(spelled);
 }
@@ -183,6 +215,16 @@ Messages separate_preambles(const Messages& messages) {
     separated.push_back(std::move(message));
   }
   return separated;
+}
+
+/// For templates that have no place for one.
+Messages move_preambles_to_results(const Messages& messages) {
+  Messages moved = messages;
+  for (size_t i = 0; i + 1 < moved.size(); ++i) {
+    if (moved[i].tool_calls.empty() || trimmed(moved[i].content).empty() || moved[i + 1].role != "tool") continue;
+    append_paragraph(moved[i + 1].content, "(Before the call, you wrote: " + std::exchange(moved[i].content, {}) + ")");
+  }
+  return moved;
 }
 
 Messages spell_out_names(const Messages& messages) {
@@ -209,6 +251,8 @@ constexpr std::array kRemedies{
     Remedy{kRejected | kLostCall | kLostResult, spell_out_calls},
     Remedy{kRejected | kLostSystem, give_system_text_to_user},
     Remedy{kLostPreamble, separate_preambles},
+    Remedy{kLostPreamble, move_preambles_to_results},
+    Remedy{kLostPreamble, spell_out_calls},
     Remedy{kLostName, spell_out_names},
 };
 
@@ -239,6 +283,7 @@ struct Attempt {
 }  // namespace
 
 MarkedText render_whole(std::vector<Message> messages, const Renderer& render) {
+  sort_results(messages);
   Attempt best(std::move(messages), render);
   const std::string first_rejection = best.rejection;
   for (const auto& [faults, apply] : kRemedies) {
@@ -248,13 +293,14 @@ MarkedText render_whole(std::vector<Message> messages, const Renderer& render) {
     if (Attempt next(std::move(changed), render); best.rejected() || !next.rejected()) best = std::move(next);
   }
   if (best.rejected()) throw Error(ErrorKind::invalid_argument, first_rejection);
-  // Mistral's templates have no place for a preamble. The model wrote it itself, and its calls must come back.
-  if ((best.losses.faults & ~kLostPreamble) != 0) fail_to_render(best.messages[best.losses.first_message]);
+  if (best.losses.faults != 0) fail_to_render(best.messages[best.losses.first_message]);
   return std::move(best.prompt);
 }
 
 Messages with_tools_explained(const Messages& messages, std::span<const std::string> tools) {
-  Messages explained = spell_out_calls(messages);
+  Messages explained = messages;
+  sort_results(explained);
+  explained = spell_out_calls(explained);
   if (!is_system(explained[0])) explained.insert(explained.begin(), Message{"system"});
   std::string lesson = "You can call these tools:\n";
   for (const std::string& tool : tools) lesson += tool + "\n";

@@ -40,6 +40,8 @@ def test_every_dialect_follows_a_schema(server):
     form = {"type": "json_schema", "name": "sack", "schema": SCHEMA}
     texts = [one["message"]["content"] for one in choices(server, response_format=form | {"json_schema": form})]
     assert len(set(texts)) > 1
+    finished = [*MESSAGES, {"role": "assistant", "content": "Rye."}]
+    texts.append(choices(server, messages=finished, json_schema=SCHEMA)[0]["message"]["content"])
     texts.append(
         server.answer("/v1/responses", {"input": "Hi", "text": {"format": form}})["output"][0]["content"][0]["text"]
     )
@@ -94,6 +96,7 @@ def test_what_cannot_be_enforced_is_refused_by_name(server):
     for request, word in [
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json_schema": SCHEMA, "grammar": GRAMMAR}, "only one"),
+        ({"json_schema": SCHEMA, "response_format": {"type": "json_object"}}, "contradicts"),
         ({"tools": [{"function": FUNCTIONS[0]}], "tool_choice": {"type": "function", "name": "bake"}}, "bake"),
     ]:
         assert word in error_of(*server.request(CHAT, {"messages": MESSAGES} | request), 400)[0]

@@ -72,6 +72,8 @@ def test_responses(server, history_tokens):
     for asker, id in (client, resent.id), (server.client("b"), whole.id):
         with pytest.raises(openai.BadRequestError, match="no response that is still stored"):
             asker.responses.create(model="m", input="And?", previous_response_id=id)
+    with pytest.raises(openai.BadRequestError, match="256 bytes"):
+        client.responses.create(model="m", input="Hi", tools=[{"type": "namespace", "name": "x" * 257, "tools": []}])
     with pytest.raises(openai.BadRequestError, match=r"tools\[0\].type"):
         client.responses.create(model="m", input="Hi", tools=[{"type": "file_search", "vector_store_ids": []}])
 
@@ -124,6 +126,7 @@ def test_ollama(server, history_tokens):
     assert (cut.done_reason, cut.prompt_eval_count) == ("length", history_tokens)
     assert client.generate("m", "Rain?", options={"stop": [" look"]}).response == "I will"
     assert client.generate("m", "Rain?", raw=True, options={"num_predict": 2}).prompt_eval_count == 5
+    assert client.chat("m", [{"role": "system", "content": ""}, QUESTION]).done
     assert client.generate("m").done_reason == "load"
 
     assert [model.model for model in client.list().models] == [model.model for model in client.ps().models] == ["m"]

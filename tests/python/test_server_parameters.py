@@ -76,6 +76,9 @@ def test_min_tokens_control_tokens_and_filling_in(tmp_path):
             return answer["choices"][0]["text"], answer["usage"]["prompt_tokens"], answer["usage"]["completion_tokens"]
 
         assert complete() == ("a1b1c1", 1, 8)
+        scoring = {"echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}  # as lm-eval asks
+        for request in {"prompt": "xc1"}, {"prompt": "xy", "stop": "a"}:  # the token that follows ends the answer
+            assert len(server.answer(COMPLETIONS, scoring | request)["choices"][0]["logprobs"]["tokens"]) == 3
         assert complete(skip_special_tokens=False, max_tokens=2) == ("a1<|fim_prefix|>", 1, 2)
         assert complete(min_tokens=12)[2] > 12
         assert complete(suffix="<|fim_middle|>") == ("b1", 3 + 1 + len("<|fim_middle|>"), 2)

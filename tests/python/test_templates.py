@@ -112,8 +112,8 @@ def assert_same_prompt(bitmill, model, oracle, path, request):
     expected = expected_prompt(oracle, path.read_text(), request)
     actual = render(bitmill, model, request, "--template", path)
     if actual is not None:
-        assert lost_words(request, actual) <= {"Wait"}, (path.name, request)  # Mistral has no place for that
-    if expected is None or lost_words(request, expected):
+        assert not lost_words(request, actual), (path.name, request)
+    if expected is None or lost_words(request, expected) or 0 <= expected.find("flour") < expected.find("Wait"):
         return actual
     if actual != expected:  # a template may print the date, and midnight may have passed
         assert actual == expected_prompt(oracle, path.read_text(), request), (path.name, request)
@@ -241,13 +241,13 @@ def test_where_the_template_and_its_tokens_come_from(bitmill, tmp_path):
     tokenizer = v.byte_level("qwen2")
     named = [
         {"name": "default", "template": "plain{{ bos_token }}"},
-        {"name": "tool_use", "template": "{{ eos_token }}"},
+        {"name": "tool_use", "template": "{{ eos_token if tools }}"},
     ]
     gguf = v.write_vocabulary(tmp_path / "v.gguf", v.gguf_keys(tokenizer, "gpt2", pre="qwen2"), named)
     assert prompts(gguf) == ["plain" + BOS, EOS]
     folder = v.write_folder(tmp_path / "m", tokenizer, chat_template=named, eos_token={"content": TURN})
     assert prompts(folder) == ["plain" + BOS, TURN]
-    (folder / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfone\r\n{% if true %}\r\ntwo{% endif %}\r\n")
+    (folder / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfone\r\n{% if tools or true %}\r\ntwo{% endif %}\r\n")
     assert prompts(folder) == ["one\ntwo"] * 2
 
 

@@ -38,6 +38,10 @@ void read_turn(const JsonField& turn, std::vector<Message>& messages) {
     const std::string& type = block["type"].text();
     if (type == "text") {
       append_line(message.content, block["text"].text());
+    } else if (type == "document" && block["source"]["type"].text() == "text") {
+      for (const JsonField& text : {block["title"], block["context"], block["source"]["data"]}) {
+        if (text) append_line(message.content, text.text());
+      }
     } else if (type == "thinking") {
       append_line(message.reasoning, block["thinking"].text());
     } else if (type == "tool_use") {

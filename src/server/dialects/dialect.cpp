@@ -127,6 +127,13 @@ void read_response_format(const JsonField& format, GenerateOptions& options) {
   options.json_schema = schema || format["type"].text() == "json_schema" ? read_schema(schema) : kAnyJsonObject;
 }
 
+void start_anew_if_constrained(Query& query) {
+  auto& conversation = std::get<Conversation>(query.input);
+  const GenerateOptions& options = query.options;
+  const bool has_form = !options.json_schema.empty() || !options.regex.empty() || !options.grammar.empty();
+  if (has_form || conversation.call_required) conversation.continue_last = false;
+}
+
 std::string function_tool(const std::string& name, const JsonField& tool, const JsonField& parameters) {
   return fmt::format(R"({{"type":"function","function":{{"name":{},"description":{},"parameters":{}{}}}}})",
                      json_string(name), json_string(tool["description"].text_or_empty()),

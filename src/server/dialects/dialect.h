@@ -37,6 +37,7 @@ struct Generating {
   bool stream = false;
   std::unique_ptr<Writer> writer;
   int64_t prompt_tokens = 0;
+  int64_t held_bytes = 0;              // of the request, that its writer keeps
   std::optional<int64_t> tokens_left;  // that it may hold for its whole response
 };
 
@@ -87,6 +88,9 @@ constexpr const char* kAnyJsonObject = R"({"type":"object"})";
 std::string read_schema(const JsonField& schema);
 /// OpenAI's `text`, `json_object` or `json_schema`, in the form of either of its routes.
 void read_response_format(const JsonField& format, GenerateOptions& options);
+
+/// A whole answer of a given form cannot also be the rest of the assistant's last message.
+void start_anew_if_constrained(Query& query);
 
 /// For `Conversation::tools`, with the `description` and `strict` of `tool`.
 std::string function_tool(const std::string& name, const JsonField& tool, const JsonField& parameters);

@@ -2,6 +2,7 @@
 #include <fmt/core.h>
 
 #include <cmath>
+#include <map>
 #include <numeric>
 
 #include "server/dialects/json_text.h"
@@ -43,14 +44,25 @@ std::string read_effort(const JsonField& think) {
   return think.boolean(false) ? "medium" : "none";
 }
 
-/// Its clients send no ids, and give the results in the order of the calls.
+/// Most of its clients send no ids. A result then answers the first open call of its tool's name, or of any.
 void pair_results(std::vector<Message>& messages) {
   int64_t calls = 0;
-  int64_t results = 0;
+  std::multimap<std::string, std::string> ids_by_name;
+  std::vector<std::string> ids;
+  size_t results = 0;
   for (Message& message : messages) {
-    if (!message.tool_calls.empty()) results = calls;
-    for (ToolCall& call : message.tool_calls) call.id = fmt::format("call{:05x}", calls++);
-    if (message.role == "tool") message.tool_call_id = fmt::format("call{:05x}", results++);
+    if (!message.tool_calls.empty()) {
+      ids_by_name.clear();
+      results = ids.size();
+    }
+    for (ToolCall& call : message.tool_calls) {
+      if (call.id.empty()) call.id = fmt::format("call{:05x}", calls++);
+      ids_by_name.emplace(call.name, ids.emplace_back(call.id));
+    }
+    if (message.role != "tool" || results++ >= ids.size() || !message.tool_call_id.empty()) continue;
+    const auto named = ids_by_name.lower_bound(message.name);
+    const bool by_name = named != ids_by_name.end() && named->first == message.name;
+    message.tool_call_id = by_name ? ids_by_name.extract(named).mapped() : ids[results - 1];
   }
 }
 
@@ -106,7 +118,7 @@ Work read_generate(RequestBody& body, const Target& target) {
 
 Work read_embed(RequestBody& body, const Target& target) {
   const JsonField inputs = body["input"];
-  const int64_t keep = body["truncate"].boolean(true) ? target.session.context() : INT64_MAX;
+  const int64_t keep = body["truncate"].boolean(false) ? target.session.context() : INT64_MAX;
   body["dimensions"].allow_only({std::to_string(target.session.embedding_width())},
                                 "the model's vectors have that many");
   body.ignore({"model", "options", "keep_alive"});

@@ -31,15 +31,20 @@ std::vector<TokenBias> read_biases(const JsonField& field, int32_t vocab) {
 void read_constraint(RequestBody& body, GenerateOptions& options) {
   read_response_format(body["response_format"], options);
   JsonFields structured(body["structured_outputs"]);
+  const auto take = [](const JsonField& field, std::string source, std::string& chosen) {
+    if (!chosen.empty() && chosen != source) field.refuse("contradicts another field of the request");
+    chosen = std::move(source);
+  };
   for (const JsonField& schema : {structured["json"], body["guided_json"], body["json_schema"]}) {
-    if (schema) options.json_schema = schema.is_text() ? schema.text() : read_schema(schema);
+    if (schema) take(schema, schema.is_text() ? schema.text() : read_schema(schema), options.json_schema);
   }
-  if (structured["json_object"].boolean(false)) options.json_schema = kAnyJsonObject;
+  if (const JsonField any = structured["json_object"]; any.boolean(false))
+    take(any, kAnyJsonObject, options.json_schema);
   for (const JsonField& regex : {structured["regex"], body["guided_regex"]}) {
-    if (regex) options.regex = regex.text();
+    if (regex) take(regex, regex.text(), options.regex);
   }
   for (const JsonField& grammar : {structured["grammar"], body["guided_grammar"], body["grammar"]}) {
-    if (grammar) options.grammar = grammar.text();
+    if (grammar) take(grammar, grammar.text(), options.grammar);
   }
   structured.refuse_unread();
 }
@@ -111,7 +116,10 @@ Work read_chat(RequestBody& body, const Target& target) {
   for (const JsonField& message : body["messages"].items()) {
     message["role"].allow_only({R"("system")", R"("developer")", R"("user")", R"("assistant")", R"("tool")"},
                                "there is no other");
+    const bool needs_content = message["role"].text() != "assistant" && message["role"].text() != "tool";
+    if (needs_content && !message["content"]) message["content"].refuse("is missing");
   }
+  if (!body["continue_final_message"]) start_anew_if_constrained(query);
   const int64_t top = body["top_logprobs"].integer(0, kMaxTopLogprobs).value_or(0);
   if (body["logprobs"].boolean(false)) query.logprobs = top;
   if (top > 0 && !query.logprobs) body["top_logprobs"].refuse("needs `logprobs` to be true");
@@ -120,7 +128,7 @@ Work read_chat(RequestBody& body, const Target& target) {
   CompletionShape shape{.chat = true};
   Generating work = read_shape(body, query, 1, target, shape);
   add_choices(work, query, body["messages"], target);
-  work.writer = make_completion_writer(std::move(shape), work.stream, target);
+  work.writer = make_completion_writer(shape, work.stream, target);
   return work;
 }
 
@@ -148,7 +156,7 @@ Work read_completion(RequestBody& body, const Target& target) {
     }
     add_choices(work, query, input, target);
   }
-  work.writer = make_completion_writer(std::move(shape), work.stream, target);
+  work.writer = make_completion_writer(shape, work.stream, target);
   return work;
 }
 

@@ -28,7 +28,7 @@ std::string_view finish_json(const std::optional<StopReason>& stop) {
 class CompletionWriter final : public Writer {
  public:
   CompletionWriter(CompletionShape shape, bool stream, const Target& target)
-      : shape_(std::move(shape)), stream_(stream), tokenizer_(target.session.text().tokenizer()) {
+      : shape_(shape), stream_(stream), tokenizer_(target.session.text().tokenizer()) {
     const char* object = !shape_.chat ? "text_completion" : stream ? "chat.completion.chunk" : "chat.completion";
     head_ = fmt::format(R"({{"id":"{}cmpl-{}","object":"{}","created":{},"model":{},"choices":[)",
                         shape_.chat ? "chat" : "", random_id(), object, std::time(nullptr), json_string(target.model));
@@ -119,7 +119,7 @@ class CompletionWriter final : public Writer {
 }  // namespace
 
 std::unique_ptr<Writer> make_completion_writer(CompletionShape shape, bool stream, const Target& target) {
-  return std::make_unique<CompletionWriter>(std::move(shape), stream, target);
+  return std::make_unique<CompletionWriter>(shape, stream, target);
 }
 
 std::string error_json(const ApiError& error) {

@@ -1,9 +1,8 @@
 #include "server/dialects/response_store.h"
 
 namespace bitmill::server {
-namespace {
 
-int64_t bytes_of(const std::vector<Message>& messages) {
+int64_t ResponseStore::bytes_of(const std::vector<Message>& messages) {
   constexpr size_t kBookkeeping = 512;
   size_t bytes = kBookkeeping + messages.capacity() * sizeof(Message);
   for (const Message& message : messages) {
@@ -14,8 +13,6 @@ int64_t bytes_of(const std::vector<Message>& messages) {
   }
   return static_cast<int64_t>(bytes);
 }
-
-}  // namespace
 
 void ResponseStore::add(const std::string& client, const std::string& id, std::vector<Message> messages) {
   const int64_t bytes = bytes_of(messages);

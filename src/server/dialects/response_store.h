@@ -19,6 +19,7 @@ class ResponseStore {
   using History = std::shared_ptr<const std::vector<Message>>;
   static constexpr int64_t kMaxBytes = 128 << 20;
 
+  static int64_t bytes_of(const std::vector<Message>& messages);
   void add(const std::string& client, const std::string& id, std::vector<Message> messages);
   /// Null if it is unknown, or another client's.
   [[nodiscard]] History find(const std::string& client, const std::string& id) const;

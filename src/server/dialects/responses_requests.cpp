@@ -10,6 +10,8 @@
 namespace bitmill::server::responses {
 namespace {
 
+constexpr size_t kMaxNameBytes = 256;
+
 std::string full_name(const std::string& space, const std::string& name) {
   return space.empty() ? name : space + "__" + name;
 }
@@ -63,6 +65,10 @@ std::vector<Message> read_history(RequestBody& body, const Target& target) {
 
 void read_tool(const JsonField& tool, const std::string& space, Conversation& conversation, ResponseShape& shape) {
   if (is_web_search(tool)) return;
+  // A namespace's name is repeated for each of its tools.
+  if (tool["name"].text_or_empty().size() > kMaxNameBytes) {
+    tool["name"].refuse(fmt::format("may have at most {} bytes", kMaxNameBytes));
+  }
   if (space.empty() && tool["type"].text() == "namespace") {
     for (const JsonField& member : tool["tools"].items()) read_tool(member, tool["name"].text(), conversation, shape);
     return;
@@ -126,6 +132,8 @@ Work read_response(RequestBody& body, const Target& target) {
   query.options.max_tokens = read_max_tokens(body["max_output_tokens"]);
   read_response_format(body["text"]["format"], query.options);
   Generating work{.stream = body["stream"].boolean(false)};
+  work.held_bytes = 2 * std::ssize(shape.settings) + (shape.history ? ResponseStore::bytes_of(*shape.history) : 0);
+  start_anew_if_constrained(query);
   read_the_rest(body);
   add_choices(work, query, body["input"], target);
   work.writer = make_writer(std::move(shape), target);

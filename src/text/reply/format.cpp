@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/strings.h"
 #include "text/markers.h"
 #include "text/reply/literal.h"
 #include "text/unicode.h"
@@ -72,10 +73,17 @@ bool is_reply_marker(std::string_view text) {
 
 MarkedText mark_assistant_text(std::string_view text) {
   const std::string valid = unicode::repaired(text);
+  const std::string_view start = trimmed(valid);
   MarkedText result;
   for (std::string_view rest = valid; !rest.empty();) {
     const std::string_view marker = rest.substr(0, text::marker_length(rest));
-    const bool own = is_reply_marker(marker);
+    // Within a sentence, and with nothing to close, it is only spoken of. A template would drop all before it.
+    const auto closes = [&](const Markers& markers) {
+      return marker == markers.close && !start.starts_with(markers.open);
+    };
+    const bool spoken_of = result.size() > 0 && std::string_view(" `\"'(").find(result.str().back()) != kNowhere &&
+                           std::ranges::any_of(kReasoning, closes);
+    const bool own = is_reply_marker(marker) && !spoken_of;
     const size_t length = own ? marker.size() : std::min(rest.find_first_of("<[", 1), rest.size());
     result.append(rest.substr(0, length), /*marked=*/!own);
     rest.remove_prefix(length);
