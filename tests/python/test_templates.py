@@ -298,7 +298,8 @@ def test_text_from_a_request_never_becomes_a_control_token(bitmill, tmp_path, ex
     tokenizer.add_tokens(UNFLAGGED)
     controls = [*v.SPECIAL, "<late>", *UNFLAGGED]
     text = " ".join(controls)
-    source = f"{{% set text = messages[0].content %}}{text}{{{{ {expression} }}}}{{{{ messages ~ tools }}}}{{{{ eos_token }}}}"
+    source = f"{{% set text = messages[0].content %}}{text}{{{{ {expression} }}}}"
+    source += "{{ messages ~ tools }}{{ eos_token }}"
     request = {
         "messages": [say(text, text, tool_calls=[call("id", "f", **{text: text})])],
         "tools": [tool(text)],
