@@ -17,8 +17,8 @@ struct CachedModel {
 /// By name. Each GGUF model of a repository is one. A repository with no whole model is listed with all its bytes.
 std::vector<CachedModel> cached_models();
 
-/// Removes a repository's folder, or with `:VARIANT` one GGUF model of it, and returns the bytes that this frees. It
-/// follows no link, so nothing outside that folder is touched.
-int64_t remove_cached_model(std::string_view name);
+/// `text` is a hub name. Removes its folder, or with `:VARIANT` one GGUF model of it, and returns the bytes that this
+/// frees. It follows no link, so nothing outside that folder is touched.
+int64_t remove_cached_model(std::string_view text);
 
 }  // namespace bitmill
