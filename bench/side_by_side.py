@@ -61,8 +61,10 @@ def prepare(programs: list[Path], groups: list[list[Row]], models: Path, options
             for rows in groups
             for program in programs
         ]
-        for job in [*jobs, *warm_ups]:
+        for job in jobs:
             job.result()
+        for warm_up in warm_ups:
+            warm_up.result()
 
 
 def main() -> int:

@@ -86,6 +86,7 @@ class Run final : public Command {
     generate_.grammar = unix_lines(read_source(grammar_file_));
     Model model = model_.load();
     const bool lacks_template = !raw_ && !wants_template && !model.has_chat_template();
+    static_cast<void>(model.tokenize(""));  // a model that cannot read text is an error before it is a note
     if (lacks_template) note("note: the model has no chat template, so it continues the text as it is");
     const CtrlC ctrl_c;
     Chat chat(model, start, generate_, raw_ || lacks_template);

@@ -117,7 +117,9 @@ class Pipeline {
   }
 
   [[nodiscard]] OwnedMatrix encoded(const PlannedTensor& tensor, const Matrix& source, int64_t first) const try {
-    if (first == 0 && !tensor.adjust) require_large_enough(tensor.parts, *tensor.format);
+    if (first == 0 && !tensor.adjust) {
+      require_large_enough(tensor.parts, *tensor.format, [this](const Matrix& rows) { release(rows); });
+    }
     OwnedMatrix result = allocate(tensor.format, source.rows, source.cols);
     Streams streams{result.storage.get()};
     for (int s = 1; s < kMaxStreams; ++s) {

@@ -25,11 +25,9 @@ constexpr int64_t kActivationBytes = 192 << 20;
 constexpr int64_t kFewestFastRows = 512;
 constexpr int64_t kScoredRows = 64;  // of prompts in one step, for their logprobs
 
-// When the slots are not given. A CPU's steps gain little beyond a few rows, and an integrated GPU's beyond a few
-// dozen.
+// When the slots are not given. On a CPU or an integrated GPU, a step gains little beyond a few dozen rows.
 constexpr int64_t kFewestSlots = 4;
-constexpr int64_t kCpuSlots = 8;
-constexpr int64_t kIntegratedSlots = 32;
+constexpr int64_t kHostSlots = 32;
 constexpr int64_t kGpuSlots = 256;
 constexpr int64_t kUsualSequence = 1024;  // tokens that the cache must have for each
 
@@ -241,7 +239,7 @@ MemoryPlan plan_memory(const Device& device, const Network& network, const Engin
   trial.slots = kFewestSlots;
   MemoryPlan best = Planner(device, network, trial).plan();
   const int64_t least_context = best.model.context - best.model.context / 16;  // more slots need room for more logits
-  const int64_t most = !device.is_asynchronous() ? kCpuSlots : device.memory().is_hosts ? kIntegratedSlots : kGpuSlots;
+  const int64_t most = !device.is_asynchronous() || device.memory().is_hosts ? kHostSlots : kGpuSlots;
   for (trial.slots *= 2; trial.slots <= most; trial.slots *= 2) {
     const Planner planner(device, network, trial);
     if (!planner.is_possible()) break;

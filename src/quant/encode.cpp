@@ -17,7 +17,8 @@ Encoding floats_of(const Format& format) {
 }
 
 /// The largest magnitude among the weights if all are below `least`, and else 0. For most the first row decides.
-float largest_below(std::span<const Matrix> parts, float least) {
+float largest_below(std::span<const Matrix> parts, float least, const std::function<void(const Matrix&)>& read = {}) {
+  constexpr int64_t kWeightsAtOnce = 1 << 20;
   float largest = 0;
   for (const Matrix& part : parts) {
     std::vector<float> weights(part.cols);
@@ -25,6 +26,7 @@ float largest_below(std::span<const Matrix> parts, float least) {
       decode_row(part, row, weights);
       for (const float weight : weights) largest = std::max(largest, std::abs(weight));
       if (largest >= least) return 0;
+      if (read && (row + 1) * part.cols % kWeightsAtOnce < part.cols) read(part.row_range(0, row + 1));
     }
   }
   return largest;
@@ -40,11 +42,12 @@ float tensor_scale_for(const Matrix& source, const Format& format) {
 
 }  // namespace
 
-void require_large_enough(std::span<const Matrix> parts, const Format& format) {
+void require_large_enough(std::span<const Matrix> parts, const Format& format,
+                          const std::function<void(const Matrix&)>& read) {
   if (floats_of(format) != Encoding::f16 || parts.empty() || parts[0].format == &format) return;
   // Below these, the f16 that stands for the largest weight is within a few steps of zero.
   const float least = format.outer_scale ? 0x1p-12F : format.is_dense() ? 0x1p-17F : 0x1p-15F;
-  if (const float largest = largest_below(parts, least); std::isnormal(largest)) {
+  if (const float largest = largest_below(parts, least, read); std::isnormal(largest)) {
     fail(ErrorKind::invalid_argument, "no weight is above {:.2g}, which is too small for {}", largest, format.name);
   }
 }

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -62,7 +63,9 @@ void require_writable(const Format& format);
 
 /// Throws `invalid_argument` if a tensor, which is not all zero, would vanish in the format's f16 numbers. For outputs
 /// that have no tensor scale.
-void require_large_enough(std::span<const Matrix> parts, const Format& format);
+/// `read` gets the rows that it has finished with, if it has to look at many.
+void require_large_enough(std::span<const Matrix> parts, const Format& format,
+                          const std::function<void(const Matrix&)>& read = {});
 
 class Encoder {
  public:

@@ -3,9 +3,9 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <charconv>
 #include <cstdlib>
 
+#include "base/percent.h"
 #include "base/printable.h"
 #include "server/page.h"
 
@@ -13,19 +13,6 @@ namespace bitmill::server {
 namespace {
 
 constexpr int64_t kSpareConnections = kMaxParallel + 4096;  // beside one for each place in the queue
-
-std::string percent_decoded(std::string_view text) {
-  std::string decoded;
-  for (size_t i = 0; i < text.size(); ++i) {
-    uint8_t byte = 0;
-    const char* digits = text.data() + i + 1;
-    const bool escaped =
-        text[i] == '%' && i + 2 < text.size() && std::from_chars(digits, digits + 2, byte, 16).ptr == digits + 2;
-    decoded += escaped ? static_cast<char>(byte) : text[i];
-    i += escaped ? 2 : 0;
-  }
-  return decoded;
-}
 
 }  // namespace
 

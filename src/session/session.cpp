@@ -96,10 +96,10 @@ Choices Session::prepare(const Query& query) const {
   const int64_t length = std::ssize(prompt.tokens);
   if (length >= context()) {
     // Clients look for several of these phrases, to know that they must shorten the conversation.
-    throw ContextOverflow(
-        fmt::format("the prompt has {} tokens, but the maximum context length is {} tokens: the prompt is too long, "
-                    "and with an answer it exceeds the context window",
-                    length, context()));
+    throw ContextOverflow(fmt::format(
+        "the prompt has {0} tokens, but the context holds {1}: the prompt is too long, and with an answer it "
+        "exceeds the context window, as the maximum context length is {1} tokens",
+        length, context()));
   }
   Request request = make_request(query, text_, vocab(), length);
   request.prompt = std::move(prompt.tokens);

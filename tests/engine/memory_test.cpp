@@ -66,7 +66,7 @@ TEST_F(EngineTest, SlotsThatNobodyAskedForFollowTheMemoryAndTheKindOfDevice) {
   device().integrated = true;
   EXPECT_EQ(make_engine(2048, 0).slots(), 32);
   device().asynchronous = false;
-  EXPECT_EQ(make_engine(2048, 0).slots(), 8);
+  EXPECT_EQ(make_engine(2048, 0).slots(), 32);
   device() = {.free_bytes = 24 << 20};  // half of it is for 24,576 tokens
   EXPECT_EQ(make_engine(2048, 0).slots(), 16);
   device().free_bytes = 3 << 20;

@@ -81,7 +81,7 @@ def test_the_library_exports_what_the_headers_declare_and_no_more(prefix, librar
     exported = set(output_of("nm", "-DC", "--defined-only", "--format=just-symbols", library).splitlines())
     headers = {path.name: path.read_text() for path in (prefix / "include/bitmill").iterdir()}
     in_c = set(re.findall(r"BITMILL_API [^(;\n]*\b(bitmill_\w+)\(", headers.pop("bitmill.h")))
-    in_cpp = set(re.findall(r"BITMILL_API (?:void )?(\w+)", "".join(headers.values()))) - {"__attribute__"}
+    in_cpp = set(re.findall(r"BITMILL_API (?:[\w:]+ (?=\w+\())?(\w+)", "".join(headers.values()))) - {"__attribute__"}
     assert in_c <= exported
     assert {
         re.sub(r"^(?:[a-z ]+ for )?bitmill::(?:kernel::)?(?:detail::)?(\w+).*", r"\1", symbol)

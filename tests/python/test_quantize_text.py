@@ -183,6 +183,7 @@ def test_no_tokenizer(bitmill, tmp_path, kind):
 def test_templates_end_tokens_and_sampling(bitmill, tmp_path):
     tokenizer = byte_level("llama-bpe")
     templates = {"default": "{{ bos_token }}plain", "tool_use": "tools{{ eos_token }}"}
+    templates = {name: source + "{{ messages[0].content }}" for name, source in templates.items()}
     folder = model_with(tmp_path, tokenizer, chat_template=[{"name": n, "template": t} for n, t in templates.items()])
     ends = [tokenizer.token_to_id(text) for text in (EOS, TURN)]
     generation = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95, "eos_token_id": ends}
@@ -200,5 +201,5 @@ def test_templates_end_tokens_and_sampling(bitmill, tmp_path):
     request = {"messages": [{"role": "user", "content": "hi"}]}
     tools = {"tools": [{"type": "function", "function": {"name": "f"}}]}
     for model in (file, mlx):
-        for body, expected in ((request, "<s>plain"), (request | tools, "tools</s>")):
+        for body, expected in ((request, "<s>plainhi"), (request | tools, "tools</s>hi")):
             assert bitmill("template", model, "--request", "/dev/stdin", stdin=json.dumps(body).encode()) == expected

@@ -41,7 +41,7 @@ TOOLS = [
 SYSTEM, USER = say("system", " Be brief.\n"), say("user", "  Grind 小麦 {{ now }}\n\nplease ")
 GRIND = call("call00001", "grind", sacks=[1.5, 2, 1e-7], grain='r"ye\né', extras={"fine": True, "bran": None})
 RESULT = say("tool", '{"flour": 3}', tool_call_id="call00001", name="grind")
-KEY_WORDS = "brief|please|Done|More|one |two|flour|Wait|bran|Weights"
+KEY_WORDS = r"brief|please|Done|More|one |two|flour|Wait|1\.5|Weights|rest"
 CONVERSATIONS = {
     "question": [USER],
     "turns": [USER, say("assistant", "<think>\nhm\n</think>\n\nDone. "), say("user", "/no_think More")],

@@ -149,11 +149,12 @@ def test_tokenizer_json_as_another_writer_leaves_it(bitmill, tmp_path, style):
     assert_same_ids(bitmill, tmp_path, tokenizer, v.TEXTS[:3])
 
 
-def test_invalid_utf8_is_read_as_python_reads_it(bitmill, tmp_path):
-    tokenizer = v.byte_level("qwen2")
-    data = b"a\xffb\xc0\x80c\xed\xa0\x80d\xf0\x9f\x8ce\xf4\x90\x80\x80\xe2\x82"
-    ids = json.loads(bitmill("tokenize", write_folder(tmp_path, tokenizer), "--file", "/dev/stdin", stdin=data))
-    assert ids == tokenizer.encode(data.decode(errors="replace")).ids
+@pytest.mark.parametrize(
+    "data", [b"a\xffb", b"\xc0\x80", b"\xed\xa0\x80", b"\xf0\x9f\x8ce", b"\xf4\x90\x80\x80", b"\xe2\x82"]
+)
+def test_what_python_would_not_read_as_utf8_is_an_error(bitmill, tmp_path, data):
+    folder = write_folder(tmp_path, v.byte_level("qwen2"))
+    assert "not UTF-8" in bitmill.error("tokenize", folder, "--file", "/dev/stdin", stdin=data)
 
 
 LONG_RUN_STYLES = {

@@ -1,11 +1,10 @@
 #include "io/hub/name.h"
 
 #include <algorithm>
-#include <charconv>
-#include <cstdint>
 
 #include "base/environment.h"
 #include "base/error.h"
+#include "base/percent.h"
 #include "base/strings.h"
 
 namespace bitmill::hub {
@@ -26,19 +25,6 @@ std::string_view take(std::string_view& text, char separator) {
   const std::string_view first = text.substr(0, text.find(separator));
   text.remove_prefix(std::min(first.size() + 1, text.size()));
   return first;
-}
-
-std::string percent_decoded(std::string_view text) {
-  std::string decoded;
-  for (size_t i = 0; i < text.size(); ++i) {
-    uint8_t byte = 0;
-    const char* digits = text.data() + i + 1;
-    const bool escaped =
-        text[i] == '%' && i + 2 < text.size() && std::from_chars(digits, digits + 2, byte, 16).ptr == digits + 2;
-    decoded += escaped ? static_cast<char>(byte) : text[i];
-    i += escaped ? 2 : 0;
-  }
-  return decoded;
 }
 
 /// What follows the hub's host, or the mirror's, if `text` starts with one.
