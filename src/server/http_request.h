@@ -28,7 +28,8 @@ class BodyCharge {
   /// Throws a 429 beyond the limit. Small ones are taken even then, so that large uploads shut nobody out.
   void hold(int64_t bytes) {
     const int64_t more = bytes - std::exchange(bytes_, bytes);
-    if ((*total_ += more) <= kMaxTotal || bytes <= kSmall || more <= 0) return;
+    const int64_t total = *total_ += more;
+    if (total <= kMaxTotal || bytes <= kSmall || more <= 0) return;
     throw ApiError(429,
                    fmt::format("the bodies of all requests together are over the limit of {} MiB; try again shortly",
                                kMaxTotal >> 20));

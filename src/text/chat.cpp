@@ -29,7 +29,7 @@ constexpr std::array<std::string_view, 7> kEfforts = {"none", "minimal", "low", 
 /// Follows the text that is to be continued. Whether its space survives shows whether the template trims that text.
 constexpr std::string_view kContinueHere = "zq7continue ";
 
-const std::string& checked(const std::string& text) {
+std::string checked(std::string text) {
   require_utf8(text, "a message");
   return text;
 }
