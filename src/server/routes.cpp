@@ -26,7 +26,7 @@ constexpr std::array kRoutes{
     Route{"/api/embeddings", ollama::error_json, ollama::read_one_embedding},
     Route{"/api/tags", ollama::error_json, nullptr, ollama::list_models},
     Route{"/api/ps", ollama::error_json, nullptr, ollama::list_loaded},
-    Route{"/api/show", ollama::error_json, nullptr, ollama::show_model, /*takes_post=*/true},
+    Route{"/api/show", ollama::error_json, nullptr, ollama::show_model, /*lists_by_post=*/true},
     Route{"/api/version", ollama::error_json, nullptr, ollama::version},
     Route{"/tokenize", openai::error_json, tokenize},
     Route{"/detokenize", openai::error_json, detokenize},

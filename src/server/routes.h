@@ -12,7 +12,9 @@ struct Route {
   ErrorWriter* write_error;
   Reader* read = nullptr;
   Lister* list = nullptr;  // with neither, the service answers by itself
-  bool takes_post = read != nullptr;
+  bool lists_by_post = false;
+
+  [[nodiscard]] bool takes_post() const { return read != nullptr || lists_by_post; }
 };
 
 /// An unknown path gives `kNoRoute`.

@@ -43,8 +43,8 @@ void Service::handle(ExchangeId id, HttpRequest request) {
   try {
     if (&route == &kNoRoute) throw ApiError(404, fmt::format("there is no route {}", printable(request.path)));
     if (request.method == "OPTIONS") return http_.respond(id, 200, "text/plain", {});
-    if (route.takes_post ? request.method != "POST" : request.method != "GET" && request.method != "HEAD") {
-      throw ApiError(405, fmt::format("{} takes {}", route.path, route.takes_post ? "POST" : "GET"));
+    if (route.takes_post() ? request.method != "POST" : request.method != "GET" && request.method != "HEAD") {
+      throw ApiError(405, fmt::format("{} takes {}", route.path, route.takes_post() ? "POST" : "GET"));
     }
     if (route.path == "/metrics") {
       metrics_.connections = http_.connections();
@@ -54,7 +54,7 @@ void Service::handle(ExchangeId id, HttpRequest request) {
     } else {
       if (failure_) throw ApiError(*failure_);
       if (!open_) throw ApiError(503, "the model is loading");
-      if (route.takes_post) return jobs_.start(id, route, std::move(request));
+      if (route.takes_post()) return jobs_.start(id, route, std::move(request));
       const std::string name = percent_decoded(request.path.substr(route.path.size() - 1));
       http_.respond(id, 200, kJsonType,
                     route.list != nullptr ? route.list(registry_->cards(), name) : R"({"status":"ok"})");

@@ -44,18 +44,25 @@ TEST(JsonCall, MayLackOrRepeatMarkersAndBraces) {
   const std::string call = R"({"name": "weather", "arguments": {"city": "Bern"}})";
   const std::string open = "<tool_call>\n";
   const std::string close = "\n</tool_call>";
-  for (const std::string& text :
-       {open + call, call + close, call, open + open + call + close + close, open + call + "}" + close,
-        open + "{" + call + "}" + close, open + call.substr(0, call.size() - 1) + close,
-        open + call.substr(0, call.size() - 2) + close, open + "```json\n" + call + "\n```" + close,
-        open + R"({"type": "function", "function": )" + call + "}" + close,
-        open + R"({"name": "functions.weather", "city": "Bern"})" + close}) {
+  const std::vector<std::string> single{open + call,
+                                        call + close,
+                                        call,
+                                        open + open + call + close + close,
+                                        open + call + "}" + close,
+                                        open + "{" + call + "}" + close,
+                                        open + call.substr(0, call.size() - 1) + close,
+                                        open + call.substr(0, call.size() - 2) + close,
+                                        open + "```json\n" + call + "\n```" + close,
+                                        open + R"({"type": "function", "function": )" + call + "}" + close,
+                                        open + R"({"name": "functions.weather", "city": "Bern"})" + close};
+  for (const std::string& text : single) {
     expect_calls(CallForm::tagged_json, text, {bern()});
   }
   const std::string other = R"({"arguments": null, "name": "now"})";
   const std::string opened = open + call;
-  for (const std::string& text : {opened + "\n" + other + close, opened + ", " + other + close,
-                                  opened + open + other + close, open + "[" + call + "," + other + "]" + close}) {
+  const std::vector<std::string> several{opened + "\n" + other + close, opened + ", " + other + close,
+                                         opened + open + other + close, open + "[" + call + "," + other + "]" + close};
+  for (const std::string& text : several) {
     expect_calls(CallForm::tagged_json, text, {bern(), now()});
   }
   expect_reply(with_tools(CallForm::tagged_json), "Wait.\n" + call + close, {"", "Wait.", {bern()}});
@@ -122,11 +129,17 @@ TEST(XmlCall, GetsTheTypesOfItsSchema) {
 
 TEST(XmlCall, AValueMayHoldAnyTag) {
   const std::string example = xml_call("now", xml_parameter("zip", "1") + xml_parameter("b", "2"));
-  for (const std::string& value : std::vector<std::string>{
-           "  two\n</tool_call>\n", "<a>\n  <parameter name=\"p\">8</parameter>\n</a>", "ends in </parameter>",
-           "<function>\n<parameter>8</parameter>\n</function>", "</function>\n</tool_call>\nmore",
-           "use <parameter=zip> or <function=now> in <tool_call>", "</think>", xml_parameter("other", "1"), example,
-           example + "\n" + example}) {
+  const std::vector<std::string> values{"  two\n</tool_call>\n",
+                                        "<a>\n  <parameter name=\"p\">8</parameter>\n</a>",
+                                        "ends in </parameter>",
+                                        "<function>\n<parameter>8</parameter>\n</function>",
+                                        "</function>\n</tool_call>\nmore",
+                                        "use <parameter=zip> or <function=now> in <tool_call>",
+                                        "</think>",
+                                        xml_parameter("other", "1"),
+                                        example,
+                                        example + "\n" + example};
+  for (const std::string& value : values) {
     const std::string city = xml_parameter("city", value);
     const std::string start = R"({"city":)" + json_text(value);
     expect_calls(CallForm::tagged_xml, xml_call("weather", city) + xml_call("now"), {{"weather", start + "}"}, now()});

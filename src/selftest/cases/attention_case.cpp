@@ -67,8 +67,8 @@ Tensor make_inputs(Rig& rig, const AttentionSpec& s, int64_t rows, int64_t q_wid
   std::vector<float> values = rig.random().normals(rows * (widths[0] + widths[1] + widths[2]), 1, 0);
   for (auto next = values.begin(); s.magnitudes != Magnitudes::ordinary && next != values.end();) {
     const std::array<float, 3> exponents = draw_exponents(rig.random(), s.magnitudes);
-    for (size_t part = 0; part < widths.size(); ++part) {
-      next = std::for_each_n(next, widths[part], [factor = std::exp2(exponents[part])](float& v) { v *= factor; });
+    for (const float* exponent = exponents.data(); const auto width : widths) {
+      next = std::for_each_n(next, width, [factor = std::exp2(*exponent++)](float& v) { v *= factor; });
     }
   }
   return rig.floats(s.type, rows, values);
