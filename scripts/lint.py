@@ -39,9 +39,10 @@ class Tidy:
         self.setup.append(digest_of(ROOT / "python/requirements.txt"))  # for nanobind's headers
 
     def command_of(self, file: str) -> list[str]:
-        """What the build does not compile uses the public headers alone."""
+        """What the build does not compile uses the public headers alone, unless it is a test."""
         compiler = ["cc", "-std=c11"] if file.endswith(".c") else ["c++", "-std=c++20"]
-        return self.flags.get(ROOT / file, [*compiler, "-Wall", "-Wextra", f"-I{ROOT}/include"])
+        inner = [f"-I{ROOT}/src"] if file.startswith("tests/") else []
+        return self.flags.get(ROOT / file, [*compiler, "-Wall", "-Wextra", f"-I{ROOT}/include", *inner])
 
     def key_of(self, file: str) -> str:
         return key_of_source(ROOT / file, *self.setup, *self.command_of(file))

@@ -19,8 +19,6 @@
 namespace bitmill {
 namespace {
 
-namespace fs = std::filesystem;
-
 std::string digest_of(Digest::Kind kind, const std::string& piece, int repeats = 1) {
   Digest digest(kind);
   for (int i = 0; i < repeats; ++i) digest.update(piece);
