@@ -144,7 +144,7 @@ class Pipeline {
   std::vector<const MappedFile*> inputs_;
   const std::vector<PlannedTensor>& tensors_;
   const StagedFile& file_;
-  std::map<const Format*, Encoder> encoders_;
+  std::map<const Format*, WeightEncoder> encoders_;
   std::vector<Chunk> chunks_;
   std::vector<std::atomic<int64_t>> chunks_left_;
 };

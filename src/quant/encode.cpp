@@ -72,7 +72,7 @@ OwnedMatrix quantize(const Matrix& source, const Format& format, int threads) {
   result.matrix.scale = tensor_scale_for(source, format);
   Matrix scaled = source;
   scaled.scale /= result.matrix.scale;
-  const Encoder encoder(format);
+  const WeightEncoder encoder(format);
   const int64_t rows_per_task = ceil_div<int64_t>(1 << 16, source.cols);
   const auto encode_rows = [&](int64_t task) {
     const int64_t first = task * rows_per_task;

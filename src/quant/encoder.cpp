@@ -62,9 +62,9 @@ EncodeBlocks fastest_block_encoder() {
   return encode_blocks_plain;
 }
 
-Encoder::Encoder(const Format& format, EncodeBlocks blocks) : plan_(format), blocks_(blocks) {}
+WeightEncoder::WeightEncoder(const Format& format, EncodeBlocks blocks) : plan_(format), blocks_(blocks) {}
 
-void Encoder::encode(const Matrix& source, const Streams& out, int64_t first_row) const {
+void WeightEncoder::encode(const Matrix& source, const Streams& out, int64_t first_row) const {
   const Format& format = plan_.format;
   const int64_t per_row = source.cols / format.block;
   if (source.format->is_dense() && source.scale == 1 &&

@@ -67,9 +67,9 @@ void require_writable(const Format& format);
 void require_large_enough(std::span<const Matrix> parts, const Format& format,
                           const std::function<void(const Matrix&)>& read = {});
 
-class Encoder {
+class WeightEncoder {
  public:
-  explicit Encoder(const Format& format, EncodeBlocks blocks = fastest_block_encoder());
+  explicit WeightEncoder(const Format& format, EncodeBlocks blocks = fastest_block_encoder());
 
   /// Fills `out` with the rows of `source`, which may be in any format. Throws `invalid_argument` at a weight that
   /// cannot be stored; the message counts rows from `first_row`. Safe from any thread.

@@ -20,7 +20,7 @@ std::string encoded(const std::vector<T>& weights, const char* from, const Forma
   std::string bytes(result.bytes(), 'x');
   Streams streams{reinterpret_cast<std::byte*>(bytes.data())};
   for (int s = 1; s < kMaxStreams; ++s) streams[s] = streams[s - 1] + result.row_bytes(s - 1);
-  Encoder(to, blocks).encode(source, streams);
+  WeightEncoder(to, blocks).encode(source, streams);
   return bytes;
 }
 
@@ -29,7 +29,7 @@ std::string bytes_of(const std::vector<T>& values) {
   return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)};
 }
 
-TEST(Encoder, EveryInstructionSetWritesTheSameBytes) {
+TEST(WeightEncoder, EveryInstructionSetWritesTheSameBytes) {
   if (fastest_block_encoder() == encode_blocks_plain) GTEST_SKIP() << "this processor has only the portable encoder";
   std::mt19937 random(1);
   std::vector<float> weights(11 * 256);  // which leaves lanes to spare
@@ -42,7 +42,7 @@ TEST(Encoder, EveryInstructionSetWritesTheSameBytes) {
   }
 }
 
-TEST(Encoder, ConvertsFloatsAsTheScalarCodeDoes) {
+TEST(WeightEncoder, ConvertsFloatsAsTheScalarCodeDoes) {
   std::vector<uint16_t> halves, rounded, rounded_to_bf16;
   std::vector<float> widened, between;
   for (uint32_t bits = 0; bits < 1U << 16; ++bits) {

@@ -72,7 +72,7 @@ class HashedConstraint final : public TokenConstraint {
   }
 
   void fill_mask(std::span<uint32_t> mask) override {
-    for (int32_t token = 0; token < RandomLlama::kVocab; ++token) {
+    for (int32_t token = 0; token < std::min<int64_t>(RandomLlama::kVocab, 32 * std::ssize(mask)); ++token) {
       if (!allows(answer_, token)) mask[token / 32] ^= 1U << token % 32;
     }
   }

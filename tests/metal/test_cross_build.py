@@ -42,6 +42,7 @@ def clang(tmp_path_factory):
     command = [ZIG, "clang", "-target", "arm64-apple-macosx13.3", "-std=c++20", "-nostdinc", "-isystem", folder]
     command += [word for i, flag in enumerate(words) if flag in ("-isystem", "-D") for word in words[i : i + 2]]
     command += [f"-I{ROOT}", f"-I{ROOT}/src", f"-I{ROOT}/include", '-DBITMILL_VERSION="0"']
+    command += [f"-I{BUILD}/src/server"]  # the chat page's files
     subprocess.run([*command, "-x", "c++-header", folder / "usual.h", "-o", folder / "usual.pch"], check=True)
     command += ["-include-pch", folder / "usual.pch"]
     return lambda *args: subprocess.run([*command, *args], capture_output=True, text=True, check=False)
