@@ -38,13 +38,13 @@ std::byte* span_of(const Handle& handle, uint64_t offset, uint64_t bytes) {
   return storage->data + offset;
 }
 
-class WeightEncoder : public Object {
+class Encoder : public Object {
  public:
-  explicit WeightEncoder(std::shared_ptr<Work> work) : work_(std::move(work)) {
+  explicit Encoder(std::shared_ptr<Work> work) : work_(std::move(work)) {
     require(!work_->encoding && work_->status == kNotEnqueued, "a command buffer cannot take another encoder now");
     work_->encoding = true;
   }
-  ~WeightEncoder() override { require(ended_, "an encoder was released without endEncoding"); }
+  ~Encoder() override { require(ended_, "an encoder was released without endEncoding"); }
 
   Reply receive(Message& message) override {
     if (message != "endEncoding") return Object::receive(message);
@@ -64,8 +64,8 @@ class WeightEncoder : public Object {
   bool ended_ = false;
 };
 
-struct BlitEncoder final : WeightEncoder {
-  using WeightEncoder::WeightEncoder;
+struct BlitEncoder final : Encoder {
+  using Encoder::Encoder;
 
   Reply receive(Message& message) override {
     if (message == "fillBuffer:range:value:") {
@@ -83,15 +83,15 @@ struct BlitEncoder final : WeightEncoder {
       require((from_offset | to_offset | bytes) % 4 == 0 && bytes > 0, "a copy is not of whole words");
       add([=] { std::memcpy(span_of(to, to_offset, bytes), span_of(from, from_offset, bytes), bytes); });
     } else {
-      return WeightEncoder::receive(message);
+      return Encoder::receive(message);
     }
     return {};
   }
 };
 
-class ComputeEncoder final : public WeightEncoder {
+class ComputeEncoder final : public Encoder {
  public:
-  using WeightEncoder::WeightEncoder;
+  using Encoder::Encoder;
 
   Reply receive(Message& message) override {
     if (message == "useResources:count:usage:") {
@@ -110,7 +110,7 @@ class ComputeEncoder final : public WeightEncoder {
     } else if (message == "dispatchThreadgroups:threadsPerThreadgroup:") {
       dispatch(message);
     } else {
-      return WeightEncoder::receive(message);
+      return Encoder::receive(message);
     }
     return {};
   }
