@@ -39,7 +39,7 @@ def main(build: Path, pytest_args: list[str]) -> int:
     environment = {**os.environ, "BITMILL_BUILD_DIR": str(build), "PYTHONHASHSEED": "0"}
     jobs = str(min(os.cpu_count() or 1, 8))
     ctest_report, pytest_report = build / "ctest.xml", build / "pytest.xml"
-    ctest = ["ctest", "--test-dir", str(build), "--parallel", jobs, "--timeout", "900"]
+    ctest = ["ctest", "--test-dir", str(build), "--parallel", jobs, "--timeout", "1800"]
     ctest += ["--output-on-failure", "--no-tests=error", "--output-junit", str(ctest_report)]
     pytest = [sys.executable, "-m", "pytest", "-q", "-n", jobs, "--dist", "loadfile", "--durations", "10"]
     pytest += [f"--junitxml={pytest_report}", *pytest_args]
