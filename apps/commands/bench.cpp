@@ -8,6 +8,7 @@
 #include "apps/model_options.h"
 #include "apps/output.h"
 #include "base/error.h"
+#include "base/sizes.h"
 #include "session/loaded_model.h"
 
 namespace bitmill::cli {

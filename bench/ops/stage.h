@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "ops/device.h"
+#include "ops/ops.h"
 #include "selftest/random.h"
 
 namespace bitmill::bench {

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/sizes.h"
 #include "ops/operands.h"
+#include "ops/ops.h"
 
 namespace bitmill {
 namespace {

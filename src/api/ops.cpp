@@ -3,6 +3,7 @@
 
 #include "api/access.h"
 #include "base/error.h"
+#include "ops/ops.h"
 
 namespace bitmill {
 namespace {

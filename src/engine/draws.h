@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "engine/request.h"
+#include "ops/device.h"
 
 namespace bitmill {
 

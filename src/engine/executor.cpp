@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "models/graph.h"
 
 namespace bitmill {
 namespace {
@@ -66,6 +67,11 @@ void fail_not_finite() {
        "the model's outputs are NaN or infinite: its weights are damaged, or its activations overflow; "
        "download or convert it again");
 }
+
+struct Executor::Emitted {
+  std::vector<Op> ops;
+  Outputs outputs;
+};
 
 Executor::Executor(Device& device, const Network& network, const KvPool& pool, const StepLimits& limits,
                    bool batch_invariant)

@@ -70,10 +70,7 @@ class Executor {
     int64_t most = 0;  // that a step which draws can need; `compute_logits` and embeddings go beyond
   };
 
-  struct Emitted {
-    std::vector<Op> ops;
-    Outputs outputs;
-  };
+  struct Emitted;
   struct Queued {
     std::unique_ptr<Readback> readback;
     int64_t top_logprobs = 0;

@@ -19,6 +19,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/sizes.h"
 #include "engine/kv_pool.h"
 #include "engine/lru_pool.h"
 #include "engine/transcript.h"

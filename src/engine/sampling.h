@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "io/checkpoint.h"
-#include "ops/ops.h"
+#include "ops/sampling.h"
 
 namespace bitmill {
 

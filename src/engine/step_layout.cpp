@@ -7,6 +7,9 @@
 #include <numeric>
 #include <utility>
 
+#include "base/sizes.h"
+#include "models/graph.h"
+
 namespace bitmill {
 namespace {
 

@@ -8,9 +8,11 @@
 #include <vector>
 
 #include "engine/transcript.h"
-#include "models/graph.h"
+#include "models/network.h"
 
 namespace bitmill {
+
+struct Step;
 
 /// One sequence's share of a step. The views need last only until the step is queued.
 struct Segment {

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "models/builder.h"
+#include "models/graph.h"
 #include "models/rotary.h"
 
 namespace bitmill {

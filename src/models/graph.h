@@ -29,11 +29,6 @@ struct Step {
   bool batch_invariant = false;    // a row's bits must not depend on the other rows, nor on how its prompt was cut
 };
 
-struct RmsWeight {
-  VectorId weight;
-  float eps = 0;
-};
-
 /// The same elements of a tensor with no gaps, `cols` in each row.
 inline Tensor in_rows_of(const Tensor& tensor, int64_t cols) {
   return {tensor.data, tensor.dtype, tensor.rows * tensor.cols / cols, cols};

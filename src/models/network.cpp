@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "models/graph.h"
 
 namespace bitmill {
 namespace {

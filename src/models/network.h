@@ -7,10 +7,12 @@
 #include <string_view>
 #include <vector>
 
-#include "models/graph.h"
 #include "models/pooling.h"
+#include "models/weight_store.h"
 
 namespace bitmill {
+
+class Graph;
 
 /// What a block touches beside its rows. One that keeps to them can run on any subset of a step.
 enum class Reach { own_row, reads_cache, writes_cache };

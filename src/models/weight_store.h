@@ -25,6 +25,11 @@ struct VectorId {
   explicit operator bool() const { return size > 0; }
 };
 
+struct RmsWeight {
+  VectorId weight;
+  float eps = 0;
+};
+
 /// A matrix of the checkpoint, and the format in which it reaches the device.
 struct WeightPart {
   Matrix matrix;

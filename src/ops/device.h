@@ -10,9 +10,13 @@
 #include <string>
 #include <vector>
 
-#include "ops/ops.h"
+#include "ops/batch.h"
+#include "ops/weights.h"
 
 namespace bitmill {
+
+struct Op;
+struct DeltaShape;
 
 /// Device memory, aligned to 256 bytes, with unspecified contents. It must not outlive its device.
 using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;

@@ -4,6 +4,7 @@
 
 #include "ops/device.h"
 #include "ops/operands.h"
+#include "ops/ops.h"
 
 namespace bitmill {
 namespace {
@@ -246,7 +247,7 @@ void validate(const DeltaShape& s) {
 void validate(const Op& op, const Device& device, Addresses addresses) {
   constexpr std::array kNames{"matmul", "embed",     "gather_rows", "elementwise", "norm",          "softmax", "route",
                               "rope",   "attention", "delta_net",   "sample",      "change_logits", "logprobs"};
-  static_assert(kNames.size() == std::variant_size_v<Op>);
+  static_assert(kNames.size() == std::variant_size_v<Op::variant>);
   Operands in(kNames[op.index()], device, addresses);
   std::visit([&](const auto& one) { check(one, in); }, op);
 }

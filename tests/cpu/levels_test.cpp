@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "cpu/same_bits.h"
 #include "ops/expect_cases.h"
+#include "ops/ops.h"
 #include "selftest/compare.h"
 #include "selftest/random.h"
 

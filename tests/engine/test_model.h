@@ -8,6 +8,7 @@
 #include "engine/engine.h"
 #include "engine/random_llama.h"
 #include "engine/watched_device.h"
+#include "models/graph.h"
 
 namespace bitmill {
 

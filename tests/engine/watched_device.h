@@ -9,6 +9,7 @@
 
 #include "backends/ref/ref_device.h"
 #include "base/error.h"
+#include "ops/ops.h"
 
 namespace bitmill {
 

@@ -8,6 +8,7 @@
 
 #include "backends/sim/sim_device.h"
 #include "ops/issued.h"
+#include "ops/ops.h"
 #include "selftest/rig.h"
 
 namespace bitmill::selftest {

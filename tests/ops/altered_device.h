@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "ops/device.h"
+#include "ops/ops.h"
 
 namespace bitmill {
 

@@ -6,6 +6,7 @@
 #include "gpu/kernels/matmul/tiled.h"
 #include "ops/altered_device.h"
 #include "ops/expect_cases.h"
+#include "ops/ops.h"
 #include "selftest/cases/matmul_case.h"
 
 namespace bitmill::selftest {

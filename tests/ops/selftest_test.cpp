@@ -3,6 +3,7 @@
 
 #include "backends/ref/ref_device.h"
 #include "ops/altered_device.h"
+#include "ops/ops.h"
 #include "selftest/cases/matmul_case.h"
 
 namespace bitmill::selftest {

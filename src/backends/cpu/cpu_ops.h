@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cpu/context.h"
+#include "ops/ops.h"
 
 namespace bitmill::cpu {
 

@@ -6,7 +6,9 @@
 #include <span>
 
 #include "backends/cpu/tile_format.h"
-#include "ops/ops.h"
+#include "ops/attention.h"
+#include "ops/recurrent.h"
+#include "quant/matrix.h"
 
 namespace bitmill::cpu {
 

@@ -6,6 +6,7 @@
 
 #include "gpu/ir/ir.h"
 #include "ops/device.h"
+#include "ops/ops.h"
 
 namespace bitmill::gpu {
 

@@ -4,6 +4,7 @@
 #include "gpu/kernels/common/kv_page.h"
 #include "gpu/kernels/lower.h"
 #include "ops/operands.h"
+#include "ops/ops.h"
 
 namespace bitmill::gpu {
 namespace {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "ops/ops.h"
 #include "quant/encode.h"
 
 namespace bitmill::metal {

@@ -6,7 +6,8 @@
 #include <span>
 #include <vector>
 
-#include "ops/ops.h"
+#include "ops/attention.h"
+#include "ops/rows.h"
 
 namespace bitmill::ref {
 

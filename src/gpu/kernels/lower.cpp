@@ -1,5 +1,7 @@
 #include "gpu/kernels/lower.h"
 
+#include "ops/ops.h"
+
 namespace bitmill::gpu {
 
 void lower(std::span<const Op> ops, Plan& plan) {

@@ -4,7 +4,23 @@
 #include <span>
 
 #include "gpu/kernels/plan.h"
-#include "ops/ops.h"
+
+namespace bitmill {
+struct Op;
+struct Matmul;
+struct Embed;
+struct GatherRows;
+struct Elementwise;
+struct Norm;
+struct Softmax;
+struct Route;
+struct Rope;
+struct Attention;
+struct DeltaNet;
+struct Sample;
+struct ChangeLogits;
+struct Logprobs;
+}  // namespace bitmill
 
 namespace bitmill::gpu {
 

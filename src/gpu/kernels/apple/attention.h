@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpu/kernels/attention/attention.h"
-#include "ops/ops.h"
+#include "ops/attention.h"
 
 namespace bitmill::gpu::apple {
 

@@ -8,6 +8,7 @@
 #include "gpu/kernels/common/tensor_ref.h"
 #include "gpu/kernels/matmul/packed.h"
 #include "gpu/kernels/plan.h"
+#include "ops/attention.h"
 
 namespace bitmill::gpu {
 

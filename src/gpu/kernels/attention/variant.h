@@ -6,7 +6,7 @@
 
 #include "gpu/kernels/plan.h"
 #include "gpu/lang/builder.h"
-#include "ops/ops.h"
+#include "ops/attention.h"
 
 namespace bitmill::gpu {
 

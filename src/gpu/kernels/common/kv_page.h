@@ -9,7 +9,7 @@
 #include <compare>
 
 #include "gpu/kernels/common/row_tile.h"
-#include "ops/ops.h"
+#include "ops/batch.h"
 
 namespace bitmill::gpu {
 

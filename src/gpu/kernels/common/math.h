@@ -4,9 +4,9 @@
 #include <limits>
 #include <numbers>
 
+#include "bitmill/activation.h"
 #include "gpu/lang/builder.h"
 #include "gpu/lang/warp.h"
-#include "ops/ops.h"
 
 namespace bitmill::gpu {
 

@@ -4,7 +4,7 @@
 #include <compare>
 
 #include "gpu/lang/builder.h"
-#include "ops/ops.h"
+#include "ops/route.h"
 
 namespace bitmill::gpu {
 

@@ -9,6 +9,7 @@
 #include "gpu/kernels/common/math.h"
 #include "gpu/kernels/common/tensor_ref.h"
 #include "gpu/kernels/plan.h"
+#include "ops/recurrent.h"
 
 namespace bitmill::gpu {
 

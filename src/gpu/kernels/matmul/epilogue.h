@@ -5,6 +5,7 @@
 
 #include "gpu/kernels/common/math.h"
 #include "gpu/kernels/common/tensor_ref.h"
+#include "ops/matmul.h"
 
 namespace bitmill::gpu {
 

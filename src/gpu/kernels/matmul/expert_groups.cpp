@@ -2,6 +2,7 @@
 
 #include "gpu/kernels/common/chain.h"
 #include "gpu/kernels/common/math.h"
+#include "ops/matmul.h"
 
 namespace bitmill::gpu {
 namespace {

@@ -13,7 +13,7 @@
 #include "gpu/kernels/common/tensor_ref.h"
 #include "gpu/kernels/matmul/expert_groups.h"
 #include "gpu/kernels/plan.h"
-#include "ops/ops.h"
+#include "ops/matmul.h"
 
 namespace bitmill::gpu {
 

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "gpu/kernels/tiles/weights.h"
-#include "ops/ops.h"
+#include "ops/matmul.h"
 
 namespace bitmill::gpu {
 

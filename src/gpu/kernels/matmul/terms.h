@@ -4,6 +4,7 @@
 
 #include "gpu/kernels/matmul/epilogue.h"
 #include "gpu/kernels/plan.h"
+#include "ops/matmul.h"
 
 namespace bitmill::gpu {
 

@@ -11,6 +11,7 @@
 #include "gpu/kernels/matmul/pack.h"
 #include "gpu/kernels/portable/file_matmul.h"
 #include "gpu/lang/async.h"
+#include "ops/matmul.h"
 
 namespace bitmill::gpu {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpu/kernels/plan.h"
-#include "ops/ops.h"
+#include "ops/matmul.h"
 
 namespace bitmill::gpu {
 

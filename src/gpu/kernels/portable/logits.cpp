@@ -2,6 +2,7 @@
 // result does not depend on the others.
 #include "gpu/kernels/common/choice.h"
 #include "gpu/kernels/lower.h"
+#include "ops/sampling.h"
 
 namespace bitmill::gpu {
 namespace {

@@ -3,6 +3,7 @@
 #include "gpu/kernels/common/math.h"
 #include "gpu/kernels/lower.h"
 #include "gpu/kernels/portable/row_sweep.h"
+#include "ops/rows.h"
 
 namespace bitmill::gpu {
 namespace {

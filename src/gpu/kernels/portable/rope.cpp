@@ -3,6 +3,7 @@
 #include "gpu/kernels/common/math.h"
 #include "gpu/kernels/common/tensor_ref.h"
 #include "gpu/kernels/lower.h"
+#include "ops/attention.h"
 
 namespace bitmill::gpu {
 namespace {

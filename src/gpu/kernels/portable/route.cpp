@@ -1,4 +1,5 @@
 // The router's choice of experts, one warp a token.
+#include "ops/route.h"
 #include "base/sizes.h"
 #include "gpu/kernels/common/chain.h"
 #include "gpu/kernels/common/math.h"

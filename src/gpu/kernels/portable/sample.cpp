@@ -10,6 +10,7 @@
 #include "gpu/kernels/common/radix_select.h"
 #include "gpu/kernels/lower.h"
 #include "gpu/kernels/portable/row_sweep.h"
+#include "ops/sampling.h"
 
 namespace bitmill::gpu {
 namespace {

@@ -5,6 +5,7 @@
 #include "gpu/kernels/tiles/reader.h"
 #include "gpu/kernels/tiles/weights.h"
 #include "gpu/kernels/weights/file_row.h"
+#include "ops/matmul.h"
 
 namespace bitmill::gpu {
 namespace {
