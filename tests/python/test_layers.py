@@ -12,6 +12,7 @@ MAY_USE = {
     "io": ["quant"],
     "ops": ["quant"],
     "text": ["io"],
+    "media": [],
     "grammar": ["text", "io", "engine"],  # of the engine only the interface that it implements
     "gpu/ir": [],
     "gpu/lang": ["gpu/ir"],
@@ -29,7 +30,7 @@ MAY_USE = {
     "models": ["ops", "io", "quant"],
     "convert": ["models", "text", "io", "quant"],
     "engine": ["models", "text", "ops", "io"],
-    "session": ["engine", "grammar", "models", "text", "io", "backends"],
+    "session": ["engine", "grammar", "media", "models", "text", "io", "backends"],
     "selftest": ["ops", "quant", "backends/ref"],
     "api": ["quant", "io", "ops", "text", "gpu", "backends", "session"],
     "server": ["session", "engine", "text"],
