@@ -2,9 +2,9 @@
 
     check_widths.py build/bitmill [MODEL...]
 
-A model of published_widths.py gets random weights, is saved in bf16, and runs in float32 under transformers. The program
-reads the same tokens as a prompt and one by one. The error is the relative L2 distance, over the rows at which no router
-of the oracle nearly ties: rounding may settle such a tie either way. Exits with 1 if a model passes the limit.
+A model of published_widths.py gets random weights, is saved in bf16, and runs in float32 under transformers. The
+program reads the same tokens as a prompt and one by one. The error is the relative L2 distance, over the rows at which
+no router of the oracle nearly ties: rounding may settle such a tie either way. Exits with 1 if an error passes 1e-2.
 """
 
 import argparse
