@@ -142,6 +142,11 @@ void check_variant(Operands& in, const AttentionVariant& v, int64_t heads) {
   in.require(v.window >= 0, "window is {}, and must not be negative", v.window);
   in.require(std::isfinite(v.soft_cap) && v.soft_cap >= 0, "soft_cap is {}, and must not be negative", v.soft_cap);
   if (heads > 0) in.optional_input("sinks", v.sinks, {f32, 1, heads});
+  in.require(!v.two_sided || (v.window > 0 && !v.causal), "two_sided needs a window, and cannot be causal");
+  if (heads == 0 || !v.relative_bias) return;
+  in.input("relative_bias", v.relative_bias, {f32, heads, kAny});
+  in.require(v.relative_bias.cols % 2 == 1 && v.relative_bias.cols < (1 << 24),
+             "relative_bias has {} columns, and must have an odd number below 2^24", v.relative_bias.cols);
 }
 
 void check(const Attention& op, Operands& in) {

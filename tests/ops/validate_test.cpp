@@ -158,6 +158,8 @@ TEST_P(Refused, Attentions) {
                     CHANGE("v is missing", op.v = {}),
                     CHANGE("starts is [1, 1], and must be [1, 2]", op.batch.starts.cols = 1),
                     CHANGE("window is -1", op.variant.window = -1),
+                    CHANGE("two_sided needs a window", op.variant.two_sided = true),
+                    CHANGE("relative_bias has 2 columns", op.variant.relative_bias = in(4, 2)),
                     CHANGE("sinks is [1, 2], and must be [1, 4]", op.variant.sinks = in(1, 2)),
                     CHANGE("rotary_positions is [1, 2], and must be [1, 1]", op.batch.rotary_positions = in(1, 2, i32)),
                     CHANGE("scale is inf", op.scale = INFINITY),

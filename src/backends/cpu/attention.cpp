@@ -195,7 +195,10 @@ class AttentionRun {
                              .maxima = partial.maxima,
                              .totals = partial.totals,
                              .scores = scratch.scores,
-                             .widened = scratch.widened};
+                             .widened = scratch.widened,
+                             .group = s_.group,
+                             .first_head = head_of(whole) * s_.group,
+                             .position = block.position};
     const int64_t pages = block.end_page - block.first_page;
     const int64_t end = block.first_page + pages * (split + 1) / splits_;
     for (int64_t index = block.first_page + pages * split / splits_; index < end; ++index) {

@@ -97,6 +97,9 @@ struct QueryBlock {
   float* totals;   // [rows][kMaxLanes], to be summed
   float* scores;   // scratch, [rows][kPageTokens]
   float* widened;  // scratch, [kPageTokens * dim]
+  int64_t group;   // row i is head `first_head + i % group` of the token at `position + i / group`
+  int64_t first_head;
+  int64_t position;
 };
 
 /// One head of a `DeltaNet`, and a tile of consecutive tokens. A row of channels is the head's own q, k and v.

@@ -65,6 +65,8 @@ void attend(const Sequence& sequence, int64_t row, int64_t last_position) {
     for (size_t i = 0; i < slots.size(); ++i) {
       const double score = op.scale * dot(std::span(q).subspan(head * dim, dim), std::span(slots[i] + kv_first, dim));
       scores[i] = variant.soft_cap == 0 ? score : variant.soft_cap * std::tanh(score / variant.soft_cap);
+      if (variant.relative_bias)
+        scores[i] += variant.bias(head, variant.first_key(position) + static_cast<int64_t>(i) - position);
     }
     if (variant.sinks) scores.back() = sinks[head];
     softmax(scores);

@@ -123,6 +123,8 @@ void run_life(Rig& rig, const AttentionSpec& s) {
                .scale = 1.5F / std::sqrt(static_cast<float>(s.head_dim)),
                .variant = {s.causal, s.window, s.soft_cap ? 3.0F : 0.0F}};
   if (s.sinks) op.variant.sinks = rig.normal(DType::f32, 1, s.kv_heads * s.group, 3, 4);
+  op.variant.two_sided = s.two_sided;
+  if (s.bias_reach > 0) op.variant.relative_bias = rig.normal(DType::f32, s.kv_heads * s.group, 2 * s.bias_reach + 1);
   if (s.norms) op.q_norm = rig.rms_scale(s.head_dim);
   if (s.norms) op.k_norm = rig.rms_scale(s.head_dim);
   if (s.pairs > 0) op.rotation = rig.rotation(s.pairs, s.adjacent, 2 * s.pairs < s.head_dim ? 1.1F : 1);
@@ -139,9 +141,10 @@ std::string name_of(const AttentionSpec& s) {
   return fmt::format("attention/{}/s{}/at{}/m{}/h{}x{}/d{}/{}/", mode, s.sequences.size(), last.history, last.rows,
                      s.kv_heads, s.group, s.head_dim, bitmill::name_of(s.type)) +
          tag(s.kv == KvType::int8, "int8") + tag(!s.causal, "bidirectional") + tag("window", s.window) +
-         tag(s.soft_cap, "cap") + tag(s.sinks, "sinks") + tag(s.norms, "norms") + tag("rope", s.pairs) +
-         tag(s.adjacent, "adjacent") + tag(s.rotary_apart, "apart") + tag(s.separate, "separate") +
-         tag(!s.hint, "unhinted") + kMagnitudes.at(static_cast<size_t>(s.magnitudes)) + tag(s.placement);
+         tag(s.soft_cap, "cap") + tag(s.sinks, "sinks") + tag(s.two_sided, "two_sided") + tag("bias", s.bias_reach) +
+         tag(s.norms, "norms") + tag("rope", s.pairs) + tag(s.adjacent, "adjacent") + tag(s.rotary_apart, "apart") +
+         tag(s.separate, "separate") + tag(!s.hint, "unhinted") + kMagnitudes.at(static_cast<size_t>(s.magnitudes)) +
+         tag(s.placement);
 }
 
 }  // namespace

@@ -31,6 +31,8 @@ struct AttentionSpec {
   int64_t window = 0;
   bool soft_cap = false;
   bool sinks = false;
+  bool two_sided = false;
+  int64_t bias_reach = 0;  // if not 0, of a relative bias
   bool norms = false;
   int64_t pairs = 0;  // of the rotation
   bool adjacent = false;

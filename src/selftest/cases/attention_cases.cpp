@@ -79,6 +79,11 @@ void add_lengths(Specs& specs) {
   specs.push_back({.sequences = mixed, .norms = true, .pairs = 32});
   specs.push_back({.sequences = mixed, .kv = kInt8, .window = 24});
   specs.push_back({.sequences = mixed, .causal = false, .hint = false});
+  specs.push_back({.sequences = mixed, .causal = false, .window = 9, .two_sided = true});
+  specs.push_back(
+      {.sequences = {{0, 300}}, .kv_heads = 1, .group = 1, .causal = false, .window = 70, .two_sided = true});
+  specs.push_back({.sequences = mixed, .causal = false, .bias_reach = 20});
+  specs.push_back({.sequences = {{0, 140}}, .group = 1, .causal = false, .bias_reach = 128});
   specs.push_back({.sequences = decode_batch(40, 44), .kv_heads = 1});
 
   // With as many sequences as SMs, a block takes several KV heads.

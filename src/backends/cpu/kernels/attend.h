@@ -39,9 +39,17 @@ inline F change_score(const AttentionVariant& variant, F score) {
   return variant.soft_cap == 0 ? score : variant.soft_cap * activate_rarer(Activation::tanh, score / variant.soft_cap);
 }
 
+/// What a row adds to its scores for the page whose first key is `page_start`.
+inline void load_biases(const QueryBlock& block, int64_t row, int64_t page_start, float* biases) {
+  const int64_t head = block.first_head + row % block.group;
+  const int64_t distance = page_start - block.position - row / block.group;
+  for (int64_t i = 0; i < kPageTokens; ++i) biases[i] = block.variant->bias(head, distance + i);
+}
+
 /// Turns a row's scores into weights for the values, of which it sees tokens [first, end), and moves its softmax on.
 /// The other tokens may hold NaN, so they are selected away, never multiplied by zero.
-inline void weigh(const QueryBlock& block, int64_t row, const HeadPage& page, int32_t first, int32_t end) {
+inline void weigh(const QueryBlock& block, int64_t row, const HeadPage& page, int64_t page_start, int32_t first,
+                  int32_t end) {
   float* scores = block.scores + row * kPageTokens;
   const bool sees_all = first == 0 && end == kPageTokens;
   const auto seen = [&](int v, F value, float otherwise) __attribute__((always_inline)) {
@@ -49,11 +57,15 @@ inline void weigh(const QueryBlock& block, int64_t row, const HeadPage& page, in
     const U token = U(lane_numbers() + (v * kLanes - first));
     return token < static_cast<uint32_t>(end - first) ? value : splat(otherwise);
   };
+  const bool is_biased = block.variant->relative_bias.data != nullptr;
+  float biases[kPageTokens];
+  if (is_biased) load_biases(block, row, page_start, biases);
   F values[kPageVectors];
   F highest = splat(block.maxima[row]);
   BITMILL_UNROLL for (int v = 0; v < kPageVectors; ++v) {
     const F score = load<F>(scores + v * kLanes) * block.scale * load<F>(page.key_scales + v * kLanes);
-    values[v] = seen(v, change_score(*block.variant, score), -kInfinity);
+    const F changed = change_score(*block.variant, score);
+    values[v] = seen(v, is_biased ? changed + load<F>(biases + v * kLanes) : changed, -kInfinity);
     highest = larger(values[v], highest);
   }
   highest = max_across(highest);
@@ -98,7 +110,7 @@ inline void attend(const QueryBlock& block, const HeadPage& page, int64_t page_s
                    .fetch_ahead = page.next},
                   rows, kPageTokens, type, block.widened);
   for (int64_t row = first_row; row < end_row; ++row) {
-    weigh(block, row, page, token(block.first_keys[row]), token(block.end_keys[row]));
+    weigh(block, row, page, page_start, token(block.first_keys[row]), token(block.end_keys[row]));
   }
   const int32_t first = token(block.first_keys[first_row]);
   multiply_cached({.a = scores + first,

@@ -103,7 +103,7 @@ class Flash {
     const Ptr<float> own = scores_ + (row * scores_pitch_ + part * count);
     Vals<float> weights = own.load(count);
     for (int i = 0; i < count; ++i) {
-      const F32 score = p_.variant.score(k_, weights[i]);
+      const F32 score = block_.score(k_.thread_index() / 4, first_key + part * count + i, weights[i]);
       weights[i] = select(seen.has(first_key + part * count + i), score, -kInfinity);
     }
     const F32 factor = softmax.advance(weights);

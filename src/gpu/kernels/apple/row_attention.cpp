@@ -75,7 +75,8 @@ class RowAttention {
     const int step = p_.slices() * p_.turn();
     const U32 length = ceil_div(ceil_div(keys.last + 1 - keys.first, pieces), step) * step;
     const U32 begin = keys.first + piece * length;
-    k_.loop(begin, min(begin + length, keys.last + 1), step, [&](U32 start) { attend(sequence, start, keys.last); });
+    k_.loop(begin, min(begin + length, keys.last + 1), step,
+            [&](U32 start) { attend(sequence, position, start, keys.last); });
     for (int h = 0; h < p_.heads(); ++h) write(h, piece);
   }
 
@@ -88,7 +89,7 @@ class RowAttention {
   };
 
   /// A token past the last reads the last one's key and value, and gets no weight.
-  void attend(U32 sequence, U32 start, U32 last) const {
+  void attend(U32 sequence, U32 position, U32 start, U32 last) const {
     const auto token = [&](int i) { return start + slice_ + i * p_.slices(); };
     std::vector<Bytes> pages;
     for (int i = 0; i < p_.turn(); ++i)
@@ -102,8 +103,12 @@ class RowAttention {
       for (int h = 0; h < p_.heads(); ++h) {
         F32 score = 0.0F;
         for (int c = 0; c < p_.run(); ++c) score = fma(key.numbers[c], heads_[h].query[c], score);
-        score = warp_sum(score, {p_.lanes()}) * key.factor;
-        weights[h].push_back(select(token(i) <= last, p_.flash.variant.score(k_, score), -kInfinity));
+        score = p_.flash.variant.score(k_, warp_sum(score, {p_.lanes()}) * key.factor);
+        if (p_.flash.variant.is_biased()) {
+          const U32 head = kv_head_ * p_.flash.group + min(first_head_ + h, U32(p_.flash.group - 1));
+          score = Variant::with_bias(k_, score, head, position, token(i));
+        }
+        weights[h].push_back(select(token(i) <= last, score, -kInfinity));
       }
     }
     std::vector<ScaledRun> values;

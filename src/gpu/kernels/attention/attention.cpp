@@ -48,7 +48,7 @@ PackFormat fragments_for_next_op(const Attention& op, const Plan& plan) {
 }  // namespace
 
 void lower(const Attention& op, Plan& plan) {
-  if (op.batch_invariant && op.batch.single_rows > 0) {
+  if ((op.batch_invariant || op.variant.relative_bias) && op.batch.single_rows > 0) {
     // Flash attention meets the keys in the same tiles wherever a row stands; the decode kernel's split varies.
     Attention as_prompts = op;
     as_prompts.batch.single_rows = 0;

@@ -61,6 +61,13 @@ KeyRange FlashBlock::keys_of(U32 row) const {
   return p_.variant.keys(k_, position, last_position_);
 }
 
+F32 FlashBlock::score(U32 row, U32 key, F32 scaled) const {
+  const F32 changed = p_.variant.score(k_, scaled);
+  if (!p_.variant.is_biased()) return changed;
+  const U32 head = kv_head_ * p_.group + query_of(row) % p_.group;
+  return Variant::with_bias(k_, changed, head, query_of(row) / p_.group + position_shift_, key);
+}
+
 Bytes FlashBlock::queries() const {
   const int pitch = PackedQuery::pitch(p_.page.head_dim);
   return k_.global<uint8_t>("queries") + mul_wide(kv_head_ * k_.scalar<uint32_t>("rows"), p_.group * pitch) +

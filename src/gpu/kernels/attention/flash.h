@@ -36,6 +36,8 @@ class FlashBlock {
   /// Rows past the sequence's end repeat its last one, and are not written.
   [[nodiscard]] U32 real_row(U32 row) const { return min(row, end_ - 1 - first_); }
   [[nodiscard]] KeyRange keys_of(U32 row) const;
+  /// What the variant makes of a row's scaled score for a key.
+  [[nodiscard]] F32 score(U32 row, U32 key, F32 scaled) const;
 
   /// What a row's sums are multiplied by once it has met all its keys.
   [[nodiscard]] F32 output_factor(U32 row, const OnlineSoftmax& softmax) const;

@@ -48,7 +48,9 @@ FlashRows::PerRow FlashRows::weigh(const VarFragmentC& scores, PerRow units, con
   };
   if (p_.variant.changes_scores()) {
     k_.when(exponents.any(), apply_keys);
-    scores.set((*scores).map([&](Cell cell, F32 score) { return p_.variant.score(k_, score * units[cell.row / 8]); }));
+    scores.set((*scores).map([&](Cell cell, F32 score) {
+      return block_.score(row_ + cell.row, first_key + lane_.column() + cell.column, score * units[cell.row / 8]);
+    }));
     units.fill(F32(&k_.recorder(), F32(1.0F).raw()));
   }
   k_.when(exponents.any(), [&] {

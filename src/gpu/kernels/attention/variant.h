@@ -33,8 +33,11 @@ class Variant {
   /// The mask, for a query in a sequence that ends at `last_position`. Neither bound falls as the position rises.
   [[nodiscard]] KeyRange keys(KernelBuilder& k, U32 position, U32 last_position) const;
 
-  [[nodiscard]] bool changes_scores() const { return capped_; }
+  [[nodiscard]] bool changes_scores() const { return capped_ || biased_; }
   [[nodiscard]] F32 score(KernelBuilder& k, F32 scaled) const;
+  /// If so, `with_bias` follows `score`. The decode kernel knows no bias, so such rows run as prompts.
+  [[nodiscard]] bool is_biased() const { return biased_; }
+  [[nodiscard]] static F32 with_bias(KernelBuilder& k, F32 score, U32 head, U32 position, U32 key);
 
   /// The share of a query head's softmax that goes to the keys, given the logarithm of the sum of all their weights.
   /// It multiplies the finished output, so it counts once however the context was split.
@@ -44,6 +47,8 @@ class Variant {
   bool windowed_ = false;
   bool capped_ = false;
   bool has_sinks_ = false;
+  bool two_sided_ = false;
+  bool biased_ = false;
 };
 
 }  // namespace bitmill::gpu
