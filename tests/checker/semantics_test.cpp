@@ -87,6 +87,13 @@ TEST(Semantics, ConversionsRoundToEvenAndSaturate) {
   EXPECT_EQ(ON(uint32_t, unpack_f16(a, 0) * unpack_f16(a, 1), 0xC0000001), bits(-0x1p-23F));
 }
 
+TEST(Semantics, E4m3RoundsToEvenAndSaturates) {
+  EXPECT_EQ(ON(float, pack_e4m3(a, b), bits(1.0625F), bits(-1.1875F)), 0xBA38U);
+  EXPECT_EQ(ON(float, pack_e4m3(a, b), bits(448), bits(-1e9F)), 0xFE7EU);
+  EXPECT_EQ(ON(float, pack_e4m3(a, b), bits(0x1p-10F), bits(0x3p-10F)), 0x0200U);
+  EXPECT_EQ(ON(float, pack_e4m3(a, b), bits(0xFp-10F), 0x7FC00000), 0x7F08U);
+}
+
 TEST(Semantics, HalfPairs) {
   EXPECT_EQ(ON(HalfPair, a * b - c, 0x42004000, 0x4000C000, 0x3C003C00), 0x4500C500U);  // (2, 3) (-2, 2) - 1
   EXPECT_EQ(ON(HalfPair, max(-a, b) + min(abs(b), a), 0x42004000, 0x4000C000), 0x44000000U);

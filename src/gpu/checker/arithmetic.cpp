@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "base/half.h"
+#include "gpu/checker/e4m3.h"
 #include "gpu/checker/lanes.h"
 
 namespace bitmill::gpu::checker {
@@ -171,6 +172,7 @@ LaneFunction f32_op(Op op) {
     case Op::cos: return each<T>([](T a) { return std::cos(a); });
     case Op::pack_f16: return each<T>([](T a, T b) { return pack_halves(a, b); });
     case Op::pack_bf16: return each<T>([](T a, T b) { return to_bf16(a) | to_bf16(b) << 16; });
+    case Op::pack_e4m3: return each<T>([](T a, T b) { return float_to_e4m3(a) | float_to_e4m3(b) << 8; });
     default: return comparison<T>(op);
   }
 }

@@ -208,6 +208,10 @@ bool Block::execute(const Current& at) {
     case Op::mbarrier_expect: mbarrier_arrive(at); break;
     case Op::mbarrier_await: return mbarrier_await(at);
     case Op::bulk_copy: bulk_copy(at); break;
+    case Op::bulk_prefetch:
+      for_each_lane(warp.active,
+                    [&](int lane) { global_history(lane, get_lane<uint64_t>(at.src(0), lane), at.src(1)[lane], 16); });
+      break;
     case Op::fence_async_proxy:
       for_each_lane(warp.active, [&](int lane) { shared_.fence_async_proxy(at.by(lane).thread, ordering_.now()); });
       ordering_.tick();

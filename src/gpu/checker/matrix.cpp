@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "base/half.h"
+#include "gpu/checker/e4m3.h"
 #include "gpu/checker/lanes.h"
 
 namespace bitmill::gpu::checker {
@@ -16,13 +17,15 @@ constexpr int kColumns = 8;
 template <MmaKind kKind>
 struct Elements {
   static constexpr bool kInteger = kKind == MmaKind::u8_s8;
-  static constexpr int kPerWord = kInteger ? 4 : 2;
+  static constexpr int kPerWord = kInteger || kKind == MmaKind::e4m3 ? 4 : 2;
   using Number = std::conditional_t<kInteger, uint32_t, float>;  // integer sums wrap
 
   template <bool kSigned>
   static Number unpack(uint32_t word, int index) {
     if constexpr (kInteger) {
       return kSigned ? static_cast<int32_t>(word << (24 - 8 * index)) >> 24 : word >> 8 * index & 0xFFU;
+    } else if constexpr (kKind == MmaKind::e4m3) {
+      return e4m3_to_float(word >> 8 * index & 0xFFU);
     } else {
       const auto half = static_cast<uint16_t>(word >> 16 * index);
       return kKind == MmaKind::f16 ? f16_to_float(half) : bf16_to_float(half);
@@ -87,9 +90,9 @@ void multiply_tiles(const Fragment& a, const ProductTile* tiles, int count) {
 }  // namespace
 
 void multiply(MmaKind kind, const Fragment& a, const ProductTile* tiles, int count) {
-  static const std::array kFunctions{Vectorised<&multiply_tiles<MmaKind::f16>>::best(),
-                                     Vectorised<&multiply_tiles<MmaKind::bf16>>::best(),
-                                     Vectorised<&multiply_tiles<MmaKind::u8_s8>>::best()};
+  static const std::array kFunctions{
+      Vectorised<&multiply_tiles<MmaKind::f16>>::best(), Vectorised<&multiply_tiles<MmaKind::bf16>>::best(),
+      Vectorised<&multiply_tiles<MmaKind::u8_s8>>::best(), Vectorised<&multiply_tiles<MmaKind::e4m3>>::best()};
   kFunctions[static_cast<int>(kind)](a, tiles, count);
 }
 

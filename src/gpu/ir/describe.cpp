@@ -12,12 +12,12 @@ namespace {
 constexpr std::string_view kNames =
     "add sub mul div rem min max fma neg abs bit_and bit_or bit_xor bit_not shl shr permute count_bits "
     "count_leading_zeros equal not_equal less less_equal select convert bitcast mul_wide round exp2 log2 reciprocal "
-    "rsqrt sqrt sin cos pack_f16 pack_bf16 unpack_f16 thread_index block_index block_count shared_base parameter "
-    "read load load_matrix shuffle_xor shuffle ballot warp_add warp_min warp_max mma simd_load simd_multiply "
+    "rsqrt sqrt sin cos pack_f16 pack_bf16 pack_e4m3 unpack_f16 thread_index block_index block_count shared_base "
+    "parameter read load load_matrix shuffle_xor shuffle ballot warp_add warp_min warp_max mma simd_load simd_multiply "
     "assign store atomic_add simd_store fence "
     "begin_if begin_else end_if begin_loop end_loop sync_warp barrier copy_async commit_copies await_copies "
     "mbarrier_init mbarrier_arrive mbarrier_arrive_after_copies mbarrier_await mbarrier_expect bulk_copy "
-    "fence_async_proxy wgmma wgmma_fence wgmma_commit wgmma_await set_register_count "
+    "bulk_prefetch fence_async_proxy wgmma wgmma_fence wgmma_commit wgmma_await set_register_count "
     "release_next_kernel await_previous_kernel ";
 static_assert(std::ranges::count(kNames, ' ') == static_cast<int>(Op::await_previous_kernel) + 1);
 

@@ -65,6 +65,7 @@ enum class Op : uint8_t {
   cos,
   pack_f16,    // (low f32, high f32) to f16x2
   pack_bf16,   // (low f32, high f32) to u32
+  pack_e4m3,   // Hopper only: (low f32, high f32) to the low half of a u32. Rounds to nearest even, and saturates
   unpack_f16,  // f32 from half `imm` of an f16x2
   thread_index,
   block_index,  // along axis `imm`, 0 or 1
@@ -119,10 +120,11 @@ enum class Op : uint8_t {
   // Hopper only.
   mbarrier_expect,    // (at, bytes): arrives, and makes the phase also wait for that many bytes
   bulk_copy,          // (mbarrier at, shared to, global from, bytes), all multiples of 16; `mode` is a Cache
+  bulk_prefetch,      // (global at, bytes) into L2, both multiples of 16
   fence_async_proxy,  // makes this thread's shared stores and mbarrier_init visible to bulk_copy and wgmma
   /// wgmma m64nNk16 with N = 2 * dst.size(): dst, f32 variables, += A B, or = A B where src[5] is false. A is the four
   /// registers src[0..3]; src[4] is the u64 descriptor of B, with the 128-byte swizzle, K-major unless `imm` is 1.
-  /// `mode` is an MmaKind.
+  /// `mode` is an MmaKind. E4M3 is k32, and always K-major.
   wgmma,
   wgmma_fence,
   wgmma_commit,
@@ -146,6 +148,7 @@ enum class MmaKind : uint8_t {
   f16,    // m16n8k16 into f32
   bf16,   // likewise
   u8_s8,  // m16n8k32, A unsigned and B signed, into s32
+  e4m3,   // wgmma alone: k32 into f32, whose sums keep only about 14 bits
 };
 
 struct Inst {

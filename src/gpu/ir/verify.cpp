@@ -65,7 +65,8 @@ Signature signature(const Inst& inst) {
     case Op::sin:
     case Op::cos: return {"f", "f"};
     case Op::pack_f16: return {"h", "ff"};
-    case Op::pack_bf16: return {"u", "ff"};
+    case Op::pack_bf16:
+    case Op::pack_e4m3: return {"u", "ff"};
     case Op::unpack_f16: return {"f", "h"};
     case Op::thread_index:
     case Op::block_index:
@@ -98,6 +99,7 @@ Signature signature(const Inst& inst) {
     case Op::mbarrier_arrive_after_copies: return {"", "u"};
     case Op::copy_async: return {"", "udp"};
     case Op::bulk_copy: return {"", "uudu"};
+    case Op::bulk_prefetch: return {"", "du"};
     case Op::wgmma: return {std::string(inst.dst.size(), 'f'), "uuuudp"};
     default: return {};
   }
@@ -143,7 +145,9 @@ bool has_valid_fields(const Inst& inst, const Kernel& kernel) {
     case Op::mma: return inst.mode <= static_cast<int>(MmaKind::u8_s8);
     case Op::wgmma:
       return !inst.dst.empty() && inst.dst.size() % 4 == 0 && inst.dst.size() <= 128 &&
-             inst.mode <= static_cast<int>(MmaKind::bf16) && kernel.threads >= 4 * kWarpSize;
+             kernel.threads >= 4 * kWarpSize &&
+             (inst.mode <= static_cast<int>(MmaKind::bf16) ||
+              (inst.mode == static_cast<int>(MmaKind::e4m3) && inst.imm == 0));
     case Op::simd_load:
     case Op::simd_store: return inst.imm2 >= 8 && inst.mode <= (inst.op == Op::simd_load ? 1 : 0);
     case Op::await_copies:
@@ -154,7 +158,7 @@ bool has_valid_fields(const Inst& inst, const Kernel& kernel) {
   }
 }
 
-bool needs_hopper(Op op) { return op >= Op::mbarrier_expect && op <= Op::set_register_count; }
+bool needs_hopper(Op op) { return op == Op::pack_e4m3 || (op >= Op::mbarrier_expect && op <= Op::set_register_count); }
 
 bool needs_apple(Op op) { return op == Op::simd_load || op == Op::simd_multiply || op == Op::simd_store; }
 

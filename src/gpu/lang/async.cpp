@@ -36,6 +36,10 @@ void Mbarrier::bulk_copy(Bytes to, Bytes from, U32 bytes, Where where) const {
   emit(Op::bulk_copy, {to.address().value(), from.address().value(), bytes.raw()}, where, from.address().cache);
 }
 
+void bulk_prefetch(Bytes at, U32 bytes, Where where) {
+  at.address().recorder->append({.op = Op::bulk_prefetch, .src = {at.address().value(), bytes.raw()}, .where = where});
+}
+
 void fence_async_proxy(KernelBuilder& k, Where where) { k.effect(Op::fence_async_proxy, {}, 0, where); }
 
 // A descriptor counts in 16 bytes: the address from bit 0, the "leading" offset from bit 16, and the distance between

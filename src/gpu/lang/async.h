@@ -39,6 +39,9 @@ class Mbarrier {
 
 // The rest is for Hopper alone.
 
+/// Asks L2 for a multiple of 16 aligned bytes of global memory. Nothing waits for them.
+void bulk_prefetch(Bytes at, U32 bytes, Where where = Where::current());
+
 /// Between this thread's writes to shared memory and the barrier after which a bulk copy or wgmma touches them.
 void fence_async_proxy(KernelBuilder& k, Where where = Where::current());
 
@@ -63,6 +66,7 @@ class SwizzledTile {
 
 /// Four warps add a (64x16) times b (16xN) to `sums`, or overwrite them unless `accumulate`. Warp w has rows 16 w on.
 /// `a` is an mma A fragment and `sums` N / 8 mma C fragments. Neither may be touched until `await_wgmma`.
+/// E4M3 operands are twice as deep.
 void wgmma(const Vars<float>& sums, const Vals<uint32_t>& a, const SwizzledTile& b, ir::MmaKind kind = ir::MmaKind::f16,
            Bool accumulate = true, Where where = Where::current());
 /// Between writing the registers that a wgmma uses and the wgmma.

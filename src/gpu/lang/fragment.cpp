@@ -6,7 +6,7 @@ namespace {
 using ir::MmaKind;
 
 U32 pack(F32 low, F32 high, MmaKind kind) {
-  invariant(kind != MmaKind::u8_s8, "sums round to 16-bit operands only");
+  invariant(kind <= MmaKind::bf16, "sums round to 16-bit operands only");
   return kind == MmaKind::bf16 ? pack_bf16(low, high) : bitcast<uint32_t>(pack_f16(low, high));
 }
 
@@ -78,7 +78,7 @@ FragmentB transposed_to_b(const FragmentC<>& c, int row, MmaKind kind) {
 }
 
 FragmentC<> to_c(const FragmentA& a) {
-  invariant(a.kind() != MmaKind::u8_s8, "bytes do not lie as sums do");
+  invariant(a.kind() <= MmaKind::bf16, "bytes do not lie as sums do");
   Vals<float> values;
   for (const U32& pair : a.registers()) {
     for (const int half : {0, 1}) values.push_back((a.kind() == MmaKind::bf16 ? unpack_bf16 : unpack_f16)(pair, half));

@@ -132,6 +132,8 @@ inline F32 cos(F32 v) { return record<float>(ir::Op::cos, v); }
 
 inline F16x2 pack_f16(F32 low, F32 high) { return record<HalfPair>(ir::Op::pack_f16, low, high); }
 inline U32 pack_bf16(F32 low, F32 high) { return record<uint32_t>(ir::Op::pack_bf16, low, high); }
+/// In the low 16 bits. For Hopper alone.
+inline U32 pack_e4m3(F32 low, F32 high) { return record<uint32_t>(ir::Op::pack_e4m3, low, high); }
 inline F32 unpack_bf16(U32 pair, int half) { return bitcast<float>(half == 0 ? pair << 16 : pair & 0xFFFF0000U); }
 inline F32 unpack_f16(U32 pair, int half) {
   Recorder* recorder = pair.recorder();

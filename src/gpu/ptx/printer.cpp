@@ -81,6 +81,7 @@ std::string_view pattern(const Inst& inst) {
     case Op::cos: return "cos.approx.ftz.f32 $d, $0";
     case Op::pack_f16: return "cvt.rn.f16x2.f32 $d, $1, $0";
     case Op::pack_bf16: return "cvt.rn.bf16x2.f32 $d, $1, $0";
+    case Op::pack_e4m3: return "{ .reg .b16 h; cvt.rn.satfinite.e4m3x2.f32 h, $1, $0; cvt.u32.u16 $d, h; }";
     case Op::unpack_f16: return "{ .reg .b16 h<2>; mov.b32 {h0, h1}, $0; cvt.f32.f16 $d, h$i; }";
     case Op::thread_index: return "mov.u32 $d, %tid.x";
     case Op::block_index: return "mov.u32 $d, %ctaid.$x";
@@ -106,6 +107,7 @@ std::string_view pattern(const Inst& inst) {
                  ? "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [$1], [$2], $3, "
                    "$a, %evict_first"
                  : "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$1], [$2], $3, $a";
+    case Op::bulk_prefetch: return "cp.async.bulk.prefetch.L2.global [$0], $1";
     case Op::fence_async_proxy: return "fence.proxy.async.shared::cta";
     case Op::wgmma_fence: return "wgmma.fence.sync.aligned";
     case Op::wgmma_commit: return "wgmma.commit_group.sync.aligned";
@@ -221,9 +223,11 @@ class Printer {
   }
 
   void wgmma(const Inst& inst) {
-    const char* type = static_cast<MmaKind>(inst.mode) == MmaKind::bf16 ? "bf16" : "f16";
-    expand(fmt::format("wgmma.mma_async.sync.aligned.m64n{}k16.f32.{}.{} $D, {}, $4, $5, 1, 1, $i", 2 * inst.dst.size(),
-                       type, type, braces(std::span(inst.src).first(4))),
+    const auto kind = static_cast<MmaKind>(inst.mode);
+    const bool bytes = kind == MmaKind::e4m3;
+    const char* type = bytes ? "e4m3" : kind == MmaKind::bf16 ? "bf16" : "f16";
+    expand(fmt::format("wgmma.mma_async.sync.aligned.m64n{}k{}.f32.{}.{} $D, {}, $4, $5, 1, 1{}", 2 * inst.dst.size(),
+                       bytes ? 32 : 16, type, type, braces(std::span(inst.src).first(4)), bytes ? "" : ", $i"),
            inst);
   }
 
