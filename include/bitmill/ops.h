@@ -17,7 +17,7 @@ namespace bitmill {
 struct MatmulOptions {
   Tensor norm_weight;  // f32 [1, K]: x goes through RMSNorm first
   float norm_eps = 1e-5F;
-  Tensor bias;  // f32 [1, N]; not with experts or `Join::gate_up`
+  Tensor bias;  // f32 [1, N], or with `expert_ids` a row for each expert; not with `Join::gate_up`
   Activation activation = Activation::none;
   bool accumulate = false;  // add to y, which must be f32
   /// i32 [T, k]: the experts of each token. x then has T rows, shared by a token's experts, or T * k; y has T * k.

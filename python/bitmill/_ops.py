@@ -12,7 +12,10 @@ from . import _native
 from ._arrays import A, Array, empty, result, shape_of, writable
 from ._weight import Weight, checked
 
-Activation: TypeAlias = Literal["silu", "gelu_erf", "gelu_tanh", "sigmoid", "tanh"] | None
+Activation: TypeAlias = (
+    Literal["silu", "gelu_erf", "gelu_tanh", "gelu_sigmoid", "sigmoid", "tanh", "relu", "relu_squared", "softplus"]
+    | None
+)
 
 
 def matmul(

@@ -24,13 +24,23 @@ struct Cache {
 
 Activation activation_named(std::optional<std::string_view> name) {
   using enum Activation;
-  constexpr std::array<std::pair<std::string_view, Activation>, 5> kAll{
-      {{"silu", silu}, {"gelu_erf", gelu_erf}, {"gelu_tanh", gelu_tanh}, {"sigmoid", sigmoid}, {"tanh", tanh}}};
+  constexpr std::array<std::pair<std::string_view, Activation>, 9> kAll{{{"silu", silu},
+                                                                         {"gelu_erf", gelu_erf},
+                                                                         {"gelu_tanh", gelu_tanh},
+                                                                         {"sigmoid", sigmoid},
+                                                                         {"tanh", tanh},
+                                                                         {"gelu_sigmoid", gelu_sigmoid},
+                                                                         {"relu", relu},
+                                                                         {"relu_squared", relu_squared},
+                                                                         {"softplus", softplus}}};
   if (!name) return none;
   for (const auto& [known, activation] : kAll) {
     if (known == *name) return activation;
   }
-  fail(ErrorKind::invalid_argument, "unknown activation '{}'; use silu, gelu_erf, gelu_tanh, sigmoid or tanh", *name);
+  fail(ErrorKind::invalid_argument,
+       "unknown activation '{}'; use silu, gelu_erf, gelu_tanh, gelu_sigmoid, sigmoid, tanh, "
+       "relu, relu_squared or softplus",
+       *name);
 }
 
 /// The library trusts a batch's values, but from Python a wrong one in host memory must not end the process.

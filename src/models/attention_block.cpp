@@ -107,7 +107,7 @@ Branch attention(Builder& model, const AttentionConfig& config, const AttentionW
                  .k_norm = g[w.k_norm],
                  .rotation = {g[config.rotary.frequencies], config.rotary.adjacent, config.rotary.magnitude},
                  .variant = {.causal = config.causal, .window = config.window}};
-    if (config.query_gain) g.add(Elementwise{.a = op.q, .b = g.layer_inputs(), .y = op.q});
+    if (config.query_gain) g.add(Elementwise{.a = g.layer_inputs(), .b = op.q, .y = op.q, .a_repeat = q_width});
     if (config.has_kv) {
       const Tensor values = config.v_norm ? normalized_heads(g, projected, config.heads.dim, w.k_norm.eps) : projected;
       op.k = projected.col_range(config.gated ? 2 * q_width : q_width, kv_width);

@@ -79,7 +79,7 @@ struct AttentionConfig {
   bool v_norm = false;          // an RMSNorm with no weight on each head
   bool v_is_k = false;          // V has no projection: it is K before its norm and rotation
   bool gated = false;           // each head of Q's matrix is followed by a gate, whose sigmoid multiplies the result
-  bool query_gain = false;      // Q is multiplied by `Graph::layer_inputs`
+  bool query_gain = false;      // Q is multiplied by the one column of `Graph::layer_inputs`
   bool has_kv = true;           // if not, the layer only reads what an earlier one left in `cache`
   std::optional<size_t> cache;  // an earlier layer's, instead of a new one
 };
@@ -106,6 +106,8 @@ struct MlpConfig {
   RmsWeight norm;
   int64_t width = 0;
   Activation activation = Activation::silu;
+  bool gated = true;  // if not, there is no gate, and the activation applies to up
+  GateClamp clamp;
 };
 
 MlpConfig read_mlp_config(Builder& model, const std::string& norm = "ffn_norm",
@@ -113,17 +115,33 @@ MlpConfig read_mlp_config(Builder& model, const std::string& norm = "ffn_norm",
 
 /// down(activation(gate(n)) * up(n)), where n = norm(x).
 Branch gated_mlp(Builder& model, const MlpConfig& config);
-/// The same with a gate and an up that the family has found itself.
+/// down(activation(up(n))), for a config that is not gated.
+Branch plain_mlp(Builder& model, const MlpConfig& config);
+/// `gated_mlp` with a gate and an up that the family has found itself.
 Branch gated_mlp(Builder& model, const MlpConfig& config, const WeightPart& gate, const WeightPart& up);
 
+/// Most of it as in `Route`.
 struct RouterConfig {
   bool renormalize = true;
   RmsWeight norm;            // if absent, the experts'
   VectorId expert_scales;    // optional
-  int64_t shared_width = 0;  // if not 0, of an expert that every row gets, times the sigmoid of a gate of its own
+  int64_t shared_width = 0;  // if not 0, of an expert that every row gets
+  bool shared_gated = true;  // that expert is weighted by the sigmoid of a gate of its own
+  bool sigmoid = false;
+  VectorId choice_bias;
+  int64_t groups = 1;
+  int64_t chosen_groups = 1;
+  float scale = 1;
+  float epsilon = 0;
+  float soft_cap = 0;        // if not 0, a logit l becomes cap * tanh(l / cap)
+  int64_t latent_width = 0;  // if not 0, the routed experts work on a projection of this width
 };
 
-/// The same, as a weighted sum over the experts that a softmax router picks for each row.
+/// DeepSeek V3's, which many have taken over: sigmoid scores, a bias that only chooses (if the layer has one), groups,
+/// a factor on the weights, and no weight on the shared expert. The caller sets `shared_width`.
+RouterConfig read_sigmoid_router(Builder& model);
+
+/// An MLP as a weighted sum over the experts that a router picks for each row.
 Branch expert_mlp(Builder& model, const MlpConfig& config, const RouterConfig& router = {});
 /// Whether the config gives this layer of a model with experts a plain MLP instead.
 bool is_dense_layer(Builder& model, int64_t layer);

@@ -24,6 +24,9 @@ std::vector<Setting> common_settings() {
       {"expert_feed_forward_length", "moe_intermediate_size"},
       {"expert_shared_feed_forward_length", "shared_expert_intermediate_size"},
       {"", "norm_topk_prob", true, kFixedInGguf}, {"", "decoder_sparse_step", 1}, {"", "mlp_only_layers"},
+      {"expert_gating_func", "scoring_func"}, {"expert_weights_scale", "routed_scaling_factor", 1.0},
+      {"expert_weights_norm", "norm_topk_prob", true},
+      {"expert_group_count", "n_group"}, {"expert_group_used_count", "topk_group"},
       {"attention.head_count", "num_attention_heads", {}, kByLayer},
       {"attention.head_count_kv", "num_key_value_heads", {}, kByLayer},
       {"attention.key_length", "head_dim"}, {"attention.value_length", ""},
@@ -58,6 +61,8 @@ std::vector<TensorName> common_tensors() {
       {"ffn_gate.#", "mlp.experts.#.gate_proj"}, {"ffn_gate_exps", "mlp.switch_mlp.gate_proj"},
       {"ffn_up.#", "mlp.experts.#.up_proj"}, {"ffn_up_exps", "mlp.switch_mlp.up_proj"},
       {"ffn_down.#", "mlp.experts.#.down_proj"}, {"ffn_down_exps", "mlp.{switch_mlp,experts}.down_proj"},
+      {"exp_probs_b.bias", "mlp.gate.e_score_correction_bias"}, {"ffn_gate_shexp", "mlp.shared_experts.gate_proj"},
+      {"ffn_up_shexp", "mlp.shared_experts.up_proj"}, {"ffn_down_shexp", "mlp.shared_experts.down_proj"},
   };
 }
 // clang-format on

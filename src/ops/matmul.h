@@ -1,6 +1,8 @@
 // The ops that read weight matrices.
 #pragma once
 
+#include <compare>
+
 #include "bitmill/activation.h"
 #include "bitmill/tensor.h"
 #include "ops/rows.h"
@@ -8,7 +10,16 @@
 
 namespace bitmill {
 
-/// y = activation(norm(x) W^T + bias), or for gated weights activation(gate) * up.
+/// Turns activation(gate) * up into activation(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset).
+struct GateClamp {
+  float limit = 0;  // 0: no clamp, and no offset
+  float up_offset = 0;
+
+  explicit operator bool() const { return limit != 0; }
+  auto operator<=>(const GateClamp&) const = default;
+};
+
+/// y = activation(norm(x) W^T + bias), or for gated weights activation(gate + bias) * (up + up_bias).
 ///
 /// With `expert_ids` [T, k], pair (t, j) uses expert `expert_ids[t][j]`. x has T rows, shared by a token's slots, or
 /// T * k, one for each pair. y has T * k rows; or, with `expert_mix`, T rows, each the sum over j of
@@ -18,12 +29,14 @@ struct Matmul {
   WeightView w;
   Tensor y;  // float [M, w.outputs()]
   RmsScale norm;
-  Tensor bias;  // f32 [1, N]; not with gated weights or expert ids
+  Tensor bias;  // f32 [1, w.outputs()], or with expert ids a row for each expert
   Activation activation = Activation::none;
   bool accumulate = false;  // add to y, which must be f32
   Tensor expert_ids;        // i32 [T, k]
   Tensor expert_mix;        // f32 [T, k]
   bool batch_invariant = false;
+  Tensor up_bias;   // like `bias`; gated weights have both or neither
+  GateClamp clamp;  // only with gated weights
 };
 
 /// y[i] = scale * row `ids[i]` of the table, decoded; without `ids`, every row in order. The table has one part.

@@ -1,6 +1,9 @@
 // The ops that work on each row alone, with no weight matrix.
 #pragma once
 
+#include <cstdint>
+#include <limits>
+
 #include "bitmill/activation.h"
 #include "bitmill/tensor.h"
 
@@ -31,6 +34,10 @@ struct Elementwise {
   Activation activation = Activation::none;
   float scale = 1;
   float input_scale = 1;
+  /// 1, or a multiple of 16: each element of a stands for this many adjacent columns, as a gate does for a head.
+  int64_t a_repeat = 1;
+  float lowest = -std::numeric_limits<float>::infinity();  // the result is clamped to these
+  float highest = std::numeric_limits<float>::infinity();
 };
 
 /// s = x + addend * addend_scale; sum = s; y = normalised(s) * weight + bias. All but x and y are optional.

@@ -1,5 +1,6 @@
 // The rules of ops.h, checked on the host before anything is launched.
 #include <array>
+#include <bit>
 #include <cmath>
 
 #include "ops/device.h"
@@ -13,12 +14,14 @@ using enum Operands::Type;
 constexpr int64_t kAny = Operands::kAny;
 constexpr int64_t kMaxExperts = 1024;
 constexpr int64_t kMaxChosenExperts = 32;
+constexpr int64_t kMaxExpertGroups = 32;
+constexpr int64_t kMaxRepeatedCols = 1 << 30;
 constexpr int64_t kMaxHeadDim = 512;
 constexpr int64_t kMaxKvHeads = 65535;
 constexpr int64_t kMaxDeltaHeads = 4096;
 
 void check_activation(const Operands& in, Activation activation) {
-  in.require(activation >= Activation::none && activation <= Activation::tanh, "activation {} is unknown",
+  in.require(activation >= Activation::none && activation <= Activation::softplus, "activation {} is unknown",
              static_cast<int>(activation));
 }
 
@@ -47,7 +50,6 @@ int64_t check_experts(Operands& in, const Matmul& op) {
   in.require(op.x.rows == tokens || op.x.rows == pairs,
              "x has {} rows, and must have {} (one for each token) or {} (one for each of expert_ids)", op.x.rows,
              tokens, pairs);
-  in.require(!op.bias, "bias cannot be used with expert_ids");
   return op.expert_mix ? tokens : pairs;
 }
 
@@ -55,8 +57,13 @@ void check(const Matmul& op, Operands& in) {
   const WeightShape& w = in.weights("w", op.w, !op.expert_ids);
   in.input("x", op.x, {floating, kAny, w.cols});
   check_rms(in, "norm", op.norm, w.cols);
-  in.require(!op.bias || !w.gated, "bias cannot be used with gated weights");
-  in.optional_input("bias", op.bias, {f32, 1, w.rows});
+  in.require(!w.gated || bool(op.bias) == bool(op.up_bias), "one bias cannot be used with gated weights");
+  in.require(w.gated || (!op.up_bias && !op.clamp), "up_bias and clamp need gated weights");
+  in.require(std::isfinite(op.clamp.limit) && op.clamp.limit >= 0 && std::isfinite(op.clamp.up_offset),
+             "clamp has the limit {} and the offset {}", op.clamp.limit, op.clamp.up_offset);
+  const Operands::Spec biases{f32, op.expert_ids ? w.experts : 1, w.outputs()};
+  in.optional_input("bias", op.bias, biases);
+  in.optional_input("up_bias", op.up_bias, biases);
   check_activation(in, op.activation);
   in.require(!op.expert_mix || op.expert_ids, "expert_mix needs expert_ids");
   const int64_t rows = op.expert_ids ? check_experts(in, op) : op.x.rows;
@@ -82,7 +89,10 @@ void check(const GatherRows& op, Operands& in) {
 void check(const Elementwise& op, Operands& in) {
   Operands(in).input("y", op.y, {floating});  // It gives the shape, so it is checked first.
   const auto spec = [&](const Tensor& t) { return Operands::Spec{floating, t.rows == 1 ? 1 : op.y.rows, op.y.cols}; };
-  in.input("a", op.a, spec(op.a));
+  in.require(op.a_repeat == 1 || (op.a_repeat > 0 && op.a_repeat % 16 == 0 && op.y.cols % op.a_repeat == 0 &&
+                                  op.y.cols <= kMaxRepeatedCols),
+             "a_repeat is {}, and must be 1 or a multiple of 16 that divides the {} columns", op.a_repeat, op.y.cols);
+  in.input("a", op.a, {floating, spec(op.a).rows, op.y.cols / op.a_repeat});
   in.optional_input("b", op.b, spec(op.b));
   in.optional_input("c", op.c, spec(op.c));
   check_activation(in, op.activation);
@@ -108,13 +118,29 @@ void check(const Softmax& op, Operands& in) {
   in.output("y", op.y, {floating, op.x.rows, op.x.cols}, {"x"});
 }
 
+void check_groups(const Operands& in, const Route& op) {
+  in.require(op.groups <= kMaxExpertGroups && std::has_single_bit<uint64_t>(op.groups) && op.groups > 0 &&
+                 op.candidates() % op.groups == 0 && op.candidates() >= 2 * op.groups,
+             "there are {} groups, and must be a power of two up to {} that cuts {} experts into twos or more",
+             op.groups, kMaxExpertGroups, op.candidates());
+  in.require(op.chosen_groups >= 1 && op.chosen_groups <= op.groups &&
+                 op.chosen_groups * (op.candidates() / op.groups) >= op.chosen(),
+             "{} of {} groups cannot give {} experts", op.chosen_groups, op.groups, op.chosen());
+}
+
 void check(const Route& op, Operands& in) {
   in.input("logits", op.logits, {f32});
   in.require(op.logits.cols <= kMaxExperts, "logits has {} experts, more than {}", op.logits.cols, kMaxExperts);
   if (op.scales) in.input("scales", op.scales, {f32, 1, op.candidates()});
+  in.optional_input("choice_bias", op.choice_bias, {f32, 1, op.candidates()});
+  in.require(op.sigmoid || !op.ranks_by_score(), "choice_bias and groups need sigmoid");
+  in.require(std::isfinite(op.scale), "scale is {}", op.scale);
+  check_eps(in, "the weights' sum", op.epsilon);
+  in.require(op.sigmoid || op.epsilon == 0, "epsilon needs sigmoid");
   in.output("ids", op.ids, {i32, op.logits.rows, kAny});
   in.require(op.ids.cols <= kMaxChosenExperts, "ids asks for {} experts, more than {}", op.ids.cols, kMaxChosenExperts);
-  in.require(op.ids.cols <= op.logits.cols, "ids asks for {} experts of only {}", op.ids.cols, op.logits.cols);
+  in.require(op.chosen() <= op.candidates(), "ids asks for {} experts of only {}", op.chosen(), op.candidates());
+  if (op.groups != 1) check_groups(in, op);
   in.require(op.chosen() > 0, "ids has room for the shared expert alone");
   in.output("mix", op.mix, {f32, op.ids.rows, op.ids.cols});
 }

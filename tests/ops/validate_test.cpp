@@ -76,14 +76,16 @@ TEST_P(Refused, Matmuls) {
                     CHANGE("gated weights", op.bias = in(1, 16), op.w = rig().weights({{{"Q4_0", 16}}, 64, 1, true})),
                     CHANGE("norm is [1, 16]", op.norm = {in(1, 16)}),
                     CHANGE("the eps of norm is -1", op.norm = {in(1, 64), -1}),
-                    CHANGE("activation 6 is unknown", op.activation = Activation{6}),
+                    CHANGE("activation 10 is unknown", op.activation = Activation{10}),
                     CHANGE("must be f32 to accumulate", op.accumulate = true, op.y.dtype = f16),
                     CHANGE("expert_mix needs expert_ids", op.expert_mix = in(3, 1)),
                     CHANGE("expert_ids is f32", op.expert_ids = in(3, 1)),
                     CHANGE("x has 3 rows, and must have 2", op.expert_ids = in(2, 2, i32)),
                     CHANGE("y is [3, 16], and must be [6, 16]", op.expert_ids = in(3, 2, i32)),
                     CHANGE("expert_mix is [3, 1]", op.expert_ids = in(3, 2, i32), op.expert_mix = in(3, 1)),
-                    CHANGE("bias cannot be used with expert_ids", op.expert_ids = in(3, 1, i32), op.bias = in(1, 16)),
+                    CHANGE("bias is [1, 16], and must be [2, 16]", op.expert_ids = in(3, 1, i32), op.bias = in(1, 16),
+                           op.w = rig().weights({{{"Q4_0", 16}}, 64, 2})),
+                    CHANGE("up_bias and clamp need gated weights", op.clamp = {7, 1}),
                 });
 }
 
@@ -102,6 +104,7 @@ TEST_P(Refused, RowOps) {
   expect_errors(Elementwise{.a = x, .y = y},
                 {
                     CHANGE("elementwise: b is [2, 8]", op.b = in(2, 8)),
+                    CHANGE("a_repeat is 4", op.a_repeat = 4),
                     CHANGE("y overlaps c without being the very same view", op.c = y.row_range(1, 1)),
                 });
   expect_errors(Norm{x, y}, {
@@ -119,6 +122,9 @@ TEST_P(Refused, RowOps) {
         CHANGE("asks for 9 experts of only 8", op.ids = out(4, 9, i32)),
         CHANGE("asks for 33 experts, more than 32", op.ids = out(4, 33, i32)),
         CHANGE("route: scales is [1, 7]", op.scales = in(1, 7)),
+        CHANGE("choice_bias and groups need sigmoid", op.choice_bias = in(1, 8)),
+        CHANGE("there are 3 groups", op.sigmoid = true, op.groups = 3),
+        CHANGE("5 of 4 groups cannot give 2 experts", op.sigmoid = true, op.groups = 4, op.chosen_groups = 5),
         CHANGE("the shared expert alone", op.shared_id = 7; op.ids.cols = 1),
   });
   expect_errors(Rope{x, y, in(1, 4, i32), 4, rig().rotation(2)},

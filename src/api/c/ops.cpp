@@ -36,7 +36,7 @@ namespace {
 
 static_assert(BITMILL_F16 == static_cast<int>(DType::f16) && BITMILL_I32 == static_cast<int>(DType::i32));
 static_assert(BITMILL_GELU_ERF == static_cast<int>(Activation::gelu_erf) &&
-              BITMILL_TANH == static_cast<int>(Activation::tanh));
+              BITMILL_SOFTPLUS == static_cast<int>(Activation::softplus));
 static_assert(BITMILL_GATE_UP == static_cast<int>(Join::gate_up));
 static_assert(BITMILL_TOKENS_PER_PAGE == PagedCache::kTokensPerPage);
 

@@ -1,5 +1,6 @@
 // The ops that choose: experts for a token, and the next token.
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -16,21 +17,62 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 float ordered(float logit) { return std::isnan(logit) ? -kInfinity : logit; }
 
+double sigmoid(double logit) { return 1 / (1 + std::exp(-logit)); }
+
+/// An insertion sort that keeps the best. An index must be strictly better to pass one that was offered earlier.
+class BestFew {
+ public:
+  explicit BestFew(int64_t count) : count_(count) {}
+
+  void offer(int64_t index, double value) {
+    int64_t place = std::min(offered_++, count_);
+    for (; place > 0 && value > values_[place - 1]; --place) {
+      values_[place] = values_[place - 1];
+      indices_[place] = indices_[place - 1];
+    }
+    values_[place] = value;
+    indices_[place] = static_cast<int32_t>(index);
+  }
+
+  [[nodiscard]] std::span<const int32_t> indices() const { return std::span(indices_).first(count_); }
+  [[nodiscard]] double value(int64_t place) const { return values_[place]; }
+
+ private:
+  static constexpr size_t kPlaces = 32 + 1;  // the last takes what drops out
+  int64_t count_;
+  int64_t offered_ = 0;
+  std::array<double, kPlaces> values_{};
+  std::array<int32_t, kPlaces> indices_{};
+};
+
+BestFew choose_experts(const Route& op, std::span<const float> logits) {
+  const auto rank = [&](int64_t expert) {
+    if (!op.ranks_by_score()) return double{ordered(logits[expert])};
+    return sigmoid(ordered(logits[expert])) + (op.choice_bias ? ordered(element<float>(op.choice_bias, 0, expert)) : 0);
+  };
+  const int64_t size = op.candidates() / op.groups;
+  BestFew groups(op.groups > 1 ? op.chosen_groups : 1);
+  for (int64_t group = 0; group < op.groups; ++group) {
+    BestFew two(2);
+    for (int64_t i = 0; op.groups > 1 && i < size; ++i) two.offer(i, rank(group * size + i));
+    groups.offer(group, two.value(0) + two.value(1));
+  }
+  BestFew experts(op.chosen());
+  for (int64_t group = 0; group < op.groups; ++group) {
+    if (std::ranges::count(groups.indices(), group) == 0) continue;
+    for (int64_t expert = group * size; expert < (group + 1) * size; ++expert) experts.offer(expert, rank(expert));
+  }
+  return experts;
+}
+
 void route(const Route& op, int64_t token) {
   const std::span<const float> logits(&element<float>(op.logits, token, 0), op.candidates());
-  const std::span<int32_t> ids(&element<int32_t>(op.ids, token, 0), op.chosen());
   const std::span<float> mix(&element<float>(op.mix, token, 0), op.mix.cols);
-  // An insertion sort that keeps the best; a later expert must be strictly better to pass an earlier one.
-  for (size_t expert = 0; expert < logits.size(); ++expert) {
-    size_t place = std::min(expert, ids.size());
-    for (; place > 0 && ordered(logits[expert]) > ordered(logits[ids[place - 1]]); --place) {
-      if (place < ids.size()) ids[place] = ids[place - 1];
-    }
-    if (place < ids.size()) ids[place] = static_cast<int32_t>(expert);
-  }
-  const auto sigmoid = [](double logit) { return 1 / (1 + std::exp(-logit)); };
+  const BestFew best = choose_experts(op, logits);
+  const std::span<const int32_t> ids = best.indices();
+  std::ranges::copy(ids, &element<int32_t>(op.ids, token, 0));
   const auto weight = [&](double logit) { return op.sigmoid ? sigmoid(logit) : std::exp(logit - logits[ids[0]]); };
-  double total = op.sigmoid && !op.renormalize ? 1 : 0;
+  double total = op.renormalize ? op.epsilon : op.sigmoid ? 1 : 0;
   if (op.renormalize) {
     for (const int32_t id : ids) total += weight(ordered(logits[id]));
   } else if (!op.sigmoid) {
@@ -38,11 +80,12 @@ void route(const Route& op, int64_t token) {
   }
   for (size_t j = 0; j < ids.size(); ++j) {
     const float scale = op.scales ? element<float>(op.scales, 0, ids[j]) : 1;
-    mix[j] = static_cast<float>(weight(ordered(logits[ids[j]])) / total * scale);
+    mix[j] = static_cast<float>(weight(ordered(logits[ids[j]])) / total * op.scale * scale);
   }
   if (!op.has_shared()) return;
   element<int32_t>(op.ids, token, op.chosen()) = op.shared_id;
-  mix.back() = static_cast<float>(sigmoid(ordered(element<float>(op.logits, token, op.candidates()))));
+  mix.back() =
+      op.shared_gated ? static_cast<float>(sigmoid(ordered(element<float>(op.logits, token, op.candidates())))) : 1;
 }
 
 struct SampleScratch {

@@ -7,6 +7,7 @@
 
 #include "backends/cpu/tile_format.h"
 #include "ops/attention.h"
+#include "ops/matmul.h"
 #include "ops/recurrent.h"
 #include "quant/matrix.h"
 
@@ -67,6 +68,8 @@ struct Epilogue {
   float up_scale;
   bool gated;
   Row bias;
+  Row up_bias;
+  GateClamp clamp;
   Activation activation;
   bool accumulate;
   Row y;

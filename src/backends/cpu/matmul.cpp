@@ -218,7 +218,9 @@ class MatmulRun {
                       .scale = w_.scale(part, segment.expert),
                       .up_scale = w_.scale(part, segment.expert, w_.shape().gated ? 1 : 0),
                       .gated = w_.shape().gated,
-                      .bias = op_.bias ? row_of(op_.bias, 0).from(column) : Row{},
+                      .bias = op_.bias ? row_of(op_.bias, segment.expert).from(column) : Row{},
+                      .up_bias = op_.up_bias ? row_of(op_.up_bias, segment.expert).from(column) : Row{},
+                      .clamp = op_.clamp,
                       .activation = op_.activation,
                       .accumulate = accumulates_at_once()};
     for (int64_t t = 0; t < segment.count; ++t) {

@@ -45,6 +45,35 @@ void perturb(Row& scores, const SampleSettings& settings) {
   }
 }
 
+/// Indices from the highest value down; among equals, the lowest first.
+std::vector<int32_t> ranking(const Row& values) {
+  std::vector<int32_t> order(values.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](int32_t index) { return std::pair(-values[index], index); });
+  return order;
+}
+
+/// The experts of the chosen groups, by score plus bias.
+std::vector<int32_t> rank_by_score(const Route& op, Row scores) {
+  const Row bias = load_row_or(op.choice_bias, 0, op.candidates(), 0);
+  for (size_t i = 0; i < scores.size(); ++i) {
+    scores[i] += bias[i];
+    if (std::isnan(scores[i])) scores[i] = -kInfinity;
+  }
+  std::vector<int32_t> order = ranking(scores);
+  if (op.groups == 1) return order;
+  const int64_t size = op.candidates() / op.groups;
+  Row best_two(op.groups);
+  std::vector<int> counted(op.groups);
+  for (const int32_t expert : order) {
+    if (counted[expert / size]++ < 2) best_two[expert / size] += scores[expert];
+  }
+  std::vector<int32_t> groups = ranking(best_two);
+  groups.resize(op.chosen_groups);
+  std::erase_if(order, [&](int32_t expert) { return std::ranges::count(groups, expert / size) == 0; });
+  return order;
+}
+
 }  // namespace
 
 void execute(const GatherRows& op, Fault& fault) {
@@ -57,10 +86,13 @@ void execute(const GatherRows& op, Fault& fault) {
 void execute(const Elementwise& op) {
   const int64_t cols = op.y.cols;
   for (int64_t i = 0; i < op.y.rows; ++i) {
-    Row y = load_row_or(op.a, i, cols, 0);
+    const Row a = load_row_or(op.a, i, cols, 0);
     const Row b = load_row_or(op.b, i, cols, 1);
     const Row c = load_row_or(op.c, i, cols, 0);
-    for (int64_t d = 0; d < cols; ++d) y[d] = op.scale * activate(op.activation, op.input_scale * y[d]) * b[d] + c[d];
+    Row y(cols);
+    for (int64_t d = 0; d < cols; ++d) {
+      y[d] = op.scale * activate(op.activation, op.input_scale * a[d / op.a_repeat]) * b[d] + c[d];
+    }
     store_row(op.y, i, y);
   }
 }
@@ -107,25 +139,24 @@ void execute(const Route& op) {
     Row scores = load_scores(op.logits, t);
     const double last = scores.back();
     scores.resize(op.candidates());
-    std::vector<int32_t> order(scores.size());
-    std::iota(order.begin(), order.end(), 0);
-    std::ranges::sort(order, [&](int a, int b) { return scores[a] != scores[b] ? scores[a] > scores[b] : a < b; });
+    std::vector<int32_t> order = ranking(scores);
     if (op.sigmoid) {
       for (double& score : scores) score = activate(Activation::sigmoid, score);
     } else {
       softmax(scores);
     }
+    if (op.ranks_by_score()) order = rank_by_score(op, scores);
     Row mix(op.chosen());
     for (int64_t j = 0; j < op.chosen(); ++j) {
       int_at(op.ids, t, j) = order[j];
       mix[j] = scores[order[j]];
     }
-    const double total = op.renormalize ? std::accumulate(mix.begin(), mix.end(), 0.0) : 1;
+    const double total = op.renormalize ? std::accumulate(mix.begin(), mix.end(), double{op.epsilon}) : 1;
     const Row scales = load_row_or(op.scales, 0, op.candidates(), 1);
-    for (int64_t j = 0; j < op.chosen(); ++j) mix[j] = mix[j] / total * scales[order[j]];
+    for (int64_t j = 0; j < op.chosen(); ++j) mix[j] = mix[j] / total * op.scale * scales[order[j]];
     if (op.has_shared()) {
       int_at(op.ids, t, op.chosen()) = op.shared_id;
-      mix.push_back(activate(Activation::sigmoid, last));
+      mix.push_back(op.shared_gated ? activate(Activation::sigmoid, last) : 1);
     }
     store_row(op.mix, t, mix);
   }

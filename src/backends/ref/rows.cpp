@@ -61,6 +61,10 @@ double activate(Activation activation, double x) {
     case Activation::gelu_tanh: return x / 2 * (1 + std::tanh(std::sqrt(2 / pi) * (x + 0.044715 * x * x * x)));
     case Activation::sigmoid: return 1 / (1 + std::exp(-x));
     case Activation::tanh: return std::tanh(x);
+    case Activation::gelu_sigmoid: return x / (1 + std::exp(-1.702 * x));
+    case Activation::relu: return std::max(x, 0.0);
+    case Activation::relu_squared: return x < 0 ? 0 : x * x;
+    case Activation::softplus: return std::max(x, 0.0) + std::log1p(std::exp(-std::abs(x)));
     case Activation::none: break;
   }
   return x;

@@ -1,4 +1,7 @@
 // The ops that read weights.
+#include <algorithm>
+#include <limits>
+
 #include "backends/ref/ref_ops.h"
 #include "backends/ref/ref_weights.h"
 #include "backends/ref/rows.h"
@@ -17,14 +20,22 @@ struct Pair {
 void multiply(const Matmul& op, int64_t expert, std::span<const Pair> pairs) {
   const RefWeights& w = weights_of(op.w);
   const WeightShape& shape = w.shape();
-  const Row bias = load_row_or(op.bias, 0, shape.outputs(), 0);
+  const int64_t bias_row = op.expert_ids ? expert : 0;
+  const Row bias = load_row_or(op.bias, bias_row, shape.outputs(), 0);
+  const Row up_bias = load_row_or(op.up_bias, bias_row, shape.outputs(), 0);
+  const double limit = op.clamp ? op.clamp.limit : std::numeric_limits<double>::infinity();
+  const double up_offset = op.clamp ? op.clamp.up_offset : 0;
   for_each_index(shape.outputs(), std::ssize(pairs) * shape.cols, [&](int64_t n) {
     std::vector<float> scratch;
     const std::span<const float> row = w.row(expert, n, scratch);
-    for (const Pair& pair : pairs) (*pair.result)[n] = activate(op.activation, dot(*pair.x, row) + bias[n]);
+    for (const Pair& pair : pairs) {
+      (*pair.result)[n] = activate(op.activation, std::min(dot(*pair.x, row) + bias[n], limit));
+    }
     if (!shape.gated) return;
     const std::span<const float> up = w.row(expert, shape.outputs() + n, scratch);
-    for (const Pair& pair : pairs) (*pair.result)[n] *= dot(*pair.x, up);
+    for (const Pair& pair : pairs) {
+      (*pair.result)[n] *= std::clamp(dot(*pair.x, up) + up_bias[n], -limit, limit) + up_offset;
+    }
   });
 }
 

@@ -10,9 +10,9 @@ namespace {
 
 constexpr int64_t kMostPositions = 1 << 22;
 
-/// At position p, 1 + beta * log(1 + floor(p / original context)), in each of `width` columns of the layers' input.
+/// At position p, 1 + beta * log(1 + floor(p / original context)), as the layers' input.
 /// Returns false if it is 1 throughout the context.
-bool read_query_gain(Builder& model, int64_t width) {
+bool read_query_gain(Builder& model) {
   const Settings& settings = model.settings();
   const double beta =
       settings.number_or_zero(settings.is_gguf() ? "attention.temperature_scale" : "rope_scaling.llama_4_scaling_beta");
@@ -34,14 +34,9 @@ bool read_query_gain(Builder& model, int64_t width) {
     std::fill_n(&gains[first], std::min(original, std::ssize(gains) - first),
                 static_cast<float>(1 + beta * std::log1p(stretch)));
   }
-  network.layer_inputs = [width, table = network.weights.add(gains)](Graph& g, const Tensor& x) {
-    const Tensor gain = g.activation(x.rows, width);
-    g.add(GatherRows{.x = in_rows_of(g[table], 1), .ids = g.step().batch.positions, .y = gain.col_range(0, 1)});
-    // No op spreads a column over a row, so it is doubled, once for all layers.
-    for (int64_t done = 1; done < width; done *= 2) {
-      const int64_t more = std::min(done, width - done);
-      g.add(Elementwise{.a = gain.col_range(0, more), .y = gain.col_range(done, more)});
-    }
+  network.layer_inputs = [table = network.weights.add(gains)](Graph& g, const Tensor& x) {
+    const Tensor gain = g.activation(x.rows, 1);
+    g.add(GatherRows{.x = in_rows_of(g[table], 1), .ids = g.step().batch.positions, .y = gain});
     return gain;
   };
   return true;
@@ -53,7 +48,7 @@ void describe(Builder& model) {
   AttentionConfig config{.heads = read_heads(model),
                          .window = settings.is_gguf() ? 0 : settings.count_or_zero("attention.sliding_window")};
   config.rotary = read_rotary(model, config.heads.dim);
-  config.query_gain = read_query_gain(model, config.heads.queries * config.heads.dim);
+  config.query_gain = read_query_gain(model);
   model.for_each_layer([&](int64_t) {
     model.add(residual(attention(model, config)));
     model.add(residual(gated_mlp(model, read_mlp_config(model))));

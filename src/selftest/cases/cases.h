@@ -35,7 +35,7 @@ Case draw_delta_case(Chooser& choose);
 
 inline DType draw_type(Chooser& choose) { return choose.among({DType::f32, DType::f16, DType::bf16}); }
 inline Placement draw_placement(Chooser& choose) { return static_cast<Placement>(choose.between(0, 2)); }
-inline Activation draw_activation(Chooser& choose) { return static_cast<Activation>(choose.between(0, 5)); }
+inline Activation draw_activation(Chooser& choose) { return static_cast<Activation>(choose.between(0, 9)); }
 
 /// MLX's affine formats are three quarters of the table, and get one draw in three.
 inline const Format& draw_format(Chooser& choose) {
@@ -79,7 +79,8 @@ inline std::string tag(Placement placement) {
 inline std::string tag(Residence residence) { return tag(residence == Residence::borrowed, "borrowed"); }
 
 inline std::string tag(Activation activation) {
-  constexpr std::array kNames{"", "silu/", "gelu_erf/", "gelu_tanh/", "sigmoid/", "tanh/"};
+  constexpr std::array kNames{"",      "silu/",         "gelu_erf/", "gelu_tanh/",    "sigmoid/",
+                              "tanh/", "gelu_sigmoid/", "relu/",     "relu_squared/", "softplus/"};
   return kNames.at(static_cast<size_t>(activation));
 }
 

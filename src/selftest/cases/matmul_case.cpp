@@ -39,8 +39,9 @@ std::string name_of(const MatmulSpec& s) {
   if (s.experts.routing != Routing::none) name += fmt::format("{}of{}/", s.experts.slots, s.experts.count);
   return name + kRoutings.at(static_cast<size_t>(s.experts.routing)) + tag(s.experts.row_per_pair, "pairs") +
          tag(s.experts.mix, "mix") + tag(s.x, s.y) + tag(s.norm, "norm") + tag(s.gated, "gated") + tag(s.bias, "bias") +
-         tag(s.activation) + tag(s.accumulate, "accumulate") + kInputs.at(static_cast<size_t>(s.inputs)) +
-         kSizes.at(static_cast<size_t>(s.sizes)) + tag(s.residence) + tag(s.placement);
+         tag(s.activation) + tag(s.clamp, "clamp") + tag(s.accumulate, "accumulate") +
+         kInputs.at(static_cast<size_t>(s.inputs)) + kSizes.at(static_cast<size_t>(s.sizes)) + tag(s.residence) +
+         tag(s.placement);
 }
 
 std::vector<float> activations(const MatmulSpec& s, int64_t rows, Random& random) {
@@ -109,7 +110,10 @@ void multiply(const MatmulSpec& s, WeightView w, Rig& rig) {
     op.x = rig.floats(s.x, x_rows, activations(s, x_rows, rig.random()));
     op.y = s.accumulate ? rig.writable(rig.normal(s.y, y_rows, outputs, 0.5F)) : rig.output(s.y, y_rows, outputs);
     if (s.norm) op.norm = rig.rms_scale(s.k);
-    if (s.bias) op.bias = rig.normal(DType::f32, 1, outputs, 0.5F);
+    const int64_t bias_rows = has_ids(s) ? s.experts.count : 1;
+    if (s.bias) op.bias = rig.normal(DType::f32, bias_rows, outputs, 0.5F);
+    if (s.bias && s.gated) op.up_bias = rig.normal(DType::f32, bias_rows, outputs, 0.5F);
+    if (s.clamp) op.clamp = {1.25F, 1};
     const std::vector<int32_t> ids = has_ids(s) ? expert_ids(s, rig.random()) : std::vector<int32_t>();
     if (has_ids(s)) op.expert_ids = rig.ints(s.m, ids);
     if (s.experts.mix) op.expert_mix = rig.normal(DType::f32, s.m, s.experts.slots, 0.15F, 0.5F);

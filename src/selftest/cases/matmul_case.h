@@ -50,6 +50,7 @@ struct MatmulVariant {
   Sizes sizes = Sizes::usual;  // of the weights. By column, x makes up for them
   Residence residence = Residence::prepared;
   Placement placement = Placement::plain;
+  bool clamp = false;
 };
 
 struct MatmulSpec : MatmulProblem, MatmulVariant {};

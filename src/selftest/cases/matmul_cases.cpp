@@ -88,7 +88,8 @@ void add_variants(Specs& specs, int64_t m) {
       {{"BF16", m, 72, 320, bf16, f32}},
       {{"BF16", m, 71, 320, f16, bf16}, {.bias = true, .activation = tanh, .placement = misaligned}},
       {{"F32", m, 71, 200}, {.norm = true, .bias = true, .activation = sigmoid, .accumulate = true}},
-      {{"F32", m, 24, 200, bf16}, {.gated = true, .activation = silu, .placement = misaligned}},
+      {{"F32", m, 24, 200, bf16}, {.gated = true, .bias = true, .activation = silu, .placement = misaligned}},
+      {{"Q8_0", m, 24, 1024}, {.gated = true, .bias = true, .activation = gelu_sigmoid, .clamp = true}},
       {{"Q4_K", m, 64, 512}, {.more_parts = {{"Q4_K", 32}, {"Q6_K", 32}}, .norm = true}},
       {{"Q5_0", m, 21, 96}, {.more_parts = {{"Q8_0", 7}, {"F16", 38}}, .norm = true, .bias = true}},
       {{"mlx-nvfp4", m, 24, 64}, {.more_parts = {{kMlx4, 40}}}},
@@ -163,11 +164,12 @@ void add_model_sizes(Specs& specs) {
   specs.push_back({{"F32", 1030, 1100, 1024}});
 }
 
-/// A gate and up projection, and the down projection that combines the experts.
+/// A gate and up projection, and the down projection that combines the experts. With biases, the pair is gpt-oss's.
 void add_expert_pair(Specs& specs, MatmulSpec spec) {
   MatmulSpec up = spec;
   up.norm = up.gated = true;
-  up.activation = silu;
+  up.activation = spec.bias ? gelu_sigmoid : silu;
+  up.clamp = spec.bias;
   specs.push_back(up);
   spec.experts.row_per_pair = spec.experts.mix = spec.accumulate = true;
   specs.push_back(spec);
@@ -188,7 +190,10 @@ void add_experts(Specs& specs) {
     specs.push_back({{"Q8_0", m, 37, 96}, {.experts = {view, 3}}});
     specs.push_back({{kMlx4, m, 37, 64}, {.experts = {view, 3}, .residence = borrowed}});
   }
+  add_expert_pair(specs, {{"MXFP4", 2, 40, 64}, {.bias = true, .experts = {out_of_range, 32, 4}}});
   for (const int64_t m : {1, 40}) {
+    add_expert_pair(specs, {{"MXFP4", m, 40, 192}, {.bias = true, .experts = {scattered, 6, 4}}});
+    add_expert_pair(specs, {{"F32", m, 24, 72}, {.bias = true, .experts = {scattered, 4, 2}}});
     add_expert_pair(specs, {{"NVFP4", m, 32, 128}, {.experts = {scattered, 4, 2}, .sizes = Sizes::by_matrix}});
   }
   specs.push_back({{"mlx-nvfp4", 5, 24, 64}, {.gated = true, .experts = {view, 3}, .sizes = Sizes::by_matrix}});

@@ -42,7 +42,7 @@ void draw_operands(Chooser& choose, MatmulSpec& s) {
   s.accumulate = choose.one_in(4);
   s.y = s.accumulate ? f32 : draw_type(choose);
   s.norm = choose.one_in(3);
-  s.bias = !s.gated && s.experts.routing == Routing::none && choose.one_in(3);
+  s.bias = choose.one_in(3);
   if (choose.one_in(3)) s.activation = draw_activation(choose);
   // Near its knee, an activation of large inputs magnifies any rounding.
   const bool takes_large = s.x != f16 && s.y != f16 && !s.gated && s.activation == Activation::none;

@@ -84,10 +84,15 @@ void add_elementwise(std::vector<Case>& cases) {
   add({6, 40, f16, f16}, "split/", [](Rig& rig, const Shape& s) {
     return Elementwise{.a = rig.normal(s.in, s.rows, 200).col_range(120, s.cols), .y = s.output(rig)};
   });
+  add({3, 240}, "gate_by_head/", [](Rig& rig, const Shape& s) {
+    const Tensor gates = rig.normal(s.in, s.rows, s.cols / 48, 2);
+    return Elementwise{.a = gates, .b = s.input(rig), .y = s.output(rig), .activation = softplus, .a_repeat = 48};
+  });
   add({2, 1000}, "soft_cap/", [](Rig& rig, const Shape& s) {
     return Elementwise{s.input(rig, 10), {}, {}, s.output(rig), tanh, 30, 1.0F / 30};
   });
-  for (const Activation activation : {silu, gelu_erf, gelu_tanh, sigmoid, tanh}) {
+  for (const Activation activation :
+       {silu, gelu_erf, gelu_tanh, sigmoid, tanh, gelu_sigmoid, relu, relu_squared, softplus}) {
     for (const float deviation : {2.0F, 1e5F}) {
       add({3, 512}, tag(activation) + tag(deviation > 2, "large"), [=](Rig& rig, const Shape& s) {
         return Elementwise{s.input(rig, deviation), s.input(rig), {}, s.output(rig), activation};
@@ -187,17 +192,30 @@ struct RouteTraits {
   bool ties = false;
   bool scaled = false;
   bool shared = false;
+  bool biased = false;  // with a factor, an epsilon and no gate on a shared expert, as such routers have
+  int64_t groups = 1;
+  int64_t chosen_groups = 1;
 };
 
 Case route_case(const Shape& shape, int64_t k, RouteTraits t = {}) {
   const std::string variant = tag("top", k) + tag(t.sigmoid, "sigmoid") + tag(t.renormalize, "renormalize") +
-                              tag(t.ties, "ties") + tag(t.scaled, "scaled") + tag(t.shared, "shared");
+                              tag(t.ties, "ties") + tag(t.scaled, "scaled") + tag(t.shared, "shared") +
+                              tag(t.biased, "biased") +
+                              tag(t.groups > 1, fmt::format("groups{}of{}", t.chosen_groups, t.groups));
   return row_case("route", shape, variant, [=](Rig& rig, const Shape& s) {
     std::vector<float> logits = rig.random().normals(s.rows * s.cols, 2, t.sigmoid || t.shared ? 0 : 100);
     for (float& logit : logits) logit = t.ties ? std::round(logit) : logit;
     Route op{rig.floats(f32, s.rows, logits), rig.output(i32, s.rows, k), rig.output(f32, s.rows, k), t.sigmoid,
              t.renormalize};
     if (t.shared) op.shared_id = rig.random().below(s.cols);
+    op.groups = t.groups;
+    op.chosen_groups = t.chosen_groups;
+    if (t.biased) {
+      op.shared_gated = false;
+      op.choice_bias = rig.normal(f32, 1, op.candidates(), 0.3F);
+      op.scale = 2.5F;
+      op.epsilon = 0.01F;
+    }
     if (t.scaled) op.scales = rig.normal(f32, 1, op.candidates());
     rig.run(op);
     rig.expect("ids", op.ids, kExact);
@@ -277,6 +295,12 @@ void add_row_cases(std::vector<Case>& cases) {
   cases.push_back(route_case({3, 128}, 8, {.scaled = true}));
   cases.push_back(route_case({9, 257}, 9, {.shared = true}));
   cases.push_back(route_case({9, 32, f32, f32, strided}, 32, {.renormalize = false, .scaled = true, .shared = true}));
+  cases.push_back(route_case({9, 64}, 5, {.sigmoid = true, .shared = true, .biased = true}));
+  cases.push_back(
+      route_case({9, 256}, 9, {.sigmoid = true, .shared = true, .biased = true, .groups = 8, .chosen_groups = 4}));
+  cases.push_back(route_case({9, 44, f32, f32, misaligned}, 3,
+                             {.sigmoid = true, .renormalize = false, .biased = true, .groups = 4, .chosen_groups = 2}));
+  cases.push_back(route_case({9, 8}, 1, {.sigmoid = true, .groups = 4}));
   cases.push_back(route_case({65600, 8}, 2));
 }
 

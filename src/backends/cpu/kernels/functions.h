@@ -43,11 +43,23 @@ BITMILL_INLINE F normal_cdf(F x) {
   return x < 0.0F ? tail : 1.0F - tail;
 }
 
+/// max(x, 0) + log(1 + e), where e = exp(-|x|). The logarithm is 2 atanh(e / (2 + e)), whose series converges fast.
+BITMILL_INLINE F softplus(F x) {
+  const F e = exp(-magnitude(x), -40);
+  const F s = e / (2.0F + e);
+  const F series = polynomial(s * s, 2.0F / 13, 2.0F / 11, 2.0F / 9, 2.0F / 7, 2.0F / 5, 2.0F / 3, 2.0F);
+  return fma(s, series, larger(F{}, x));
+}
+
 inline F activate_rarer(Activation activation, F x) {
   switch (activation) {
     case Activation::gelu_erf: return x * normal_cdf(x);
     case Activation::gelu_tanh: return gated(x, 1.59576912F * x * fma(x * x, splat(0.044715F), splat(1.0F)));
     case Activation::sigmoid: return gated(splat(1.0F), x);
+    case Activation::gelu_sigmoid: return gated(x, 1.702F * x);
+    case Activation::relu: return larger(F{}, x);
+    case Activation::relu_squared: return x < 0.0F ? F{} : x * x;
+    case Activation::softplus: return softplus(x);
     default: return tanh(x);
   }
 }

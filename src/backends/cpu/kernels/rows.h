@@ -50,7 +50,8 @@ inline void elementwise(const Elementwise& op, int64_t row, int64_t first, int64
   const Row a = row_of(op.a, row), b = row_of(op.b, row), c = row_of(op.c, row), y = row_of(op.y, row);
   const int64_t end = first + count;
   for (int64_t i = first; i < end; i += kLanes) {
-    F v = op.scale * activate(op.activation, op.input_scale * load(a, i, end));
+    const F input = op.a_repeat == 1 ? load(a, i, end) : splat(load(a, i / op.a_repeat, op.a.cols)[0]);
+    F v = op.scale * activate(op.activation, op.input_scale * input);
     if (b) v *= load(b, i, end);
     if (c) v += load(c, i, end);
     store(y, i, end, v);
@@ -167,8 +168,13 @@ inline void finish(const Epilogue& step) {
     const float* sums = e.sums + (tile >> 1) * e.panel_stride + (tile & 1) * kLanes;
     F v = load<F>(sums) * e.scale;
     if (e.bias) v += load(e.bias, i, e.count);
-    v = activate(e.activation, v);
-    if (e.gated) v *= load<F>(sums + kLanes) * e.up_scale;
+    const F limit = splat(e.clamp.limit);
+    v = activate(e.activation, e.clamp ? (v > limit ? limit : v) : v);
+    if (e.gated) {
+      F up = load<F>(sums + kLanes) * e.up_scale;
+      if (e.up_bias) up += load(e.up_bias, i, e.count);
+      v *= e.clamp ? (up > limit ? limit : larger(-limit, up)) + e.clamp.up_offset : up;
+    }
     if (e.accumulate) v += load(e.y, i, e.count);
     store(e.y, i, e.count, v);
   }

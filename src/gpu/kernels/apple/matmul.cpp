@@ -37,7 +37,8 @@ void lower_part(const Matmul& op, std::span<const Segment> sides, int tile_token
     args.pointer("w" + std::to_string(s), first.streams[s]);
     args.pointer("up" + std::to_string(s), last.streams[s]);
   }
-  args.tensor("x", op.x).tensor("y", op.y).tensor("bias", op.bias).tensor("ids", op.expert_ids);
+  args.tensor("x", op.x).tensor("y", op.y).tensor("ids", op.expert_ids);
+  Epilogue::pass(op, args);
   args.real("w_scale", first.scale).pointer("w_scales", sides.front().expert_scales);
   args.real("up_scale", last.scale).pointer("up_scales", sides.back().expert_scales);
   args.integer("experts", op.w.weights->shape().experts);
@@ -65,7 +66,8 @@ void Product::finish(KernelBuilder& k, U32 row, U32 output, F32 sum, F32 up, U32
   };
   const F32 scaled = sum * scale("w");
   const F32 scaled_up = up * scale("up");
-  const F32 value = select(real, epilogue.apply(scaled, scaled_up, epilogue.load_bias(k, output)), 0.0F);
+  const OutputBias bias = epilogue.load_bias(k, output, select(real, expert, 0));
+  const F32 value = select(real, epilogue.apply(scaled, scaled_up, bias), 0.0F);
   const TensorRef y = TensorRef(k, "y", epilogue.y).row(row) + output;
   y.store(epilogue.accumulate ? y.load() + value : value);
 }
@@ -97,9 +99,7 @@ void lower_matmul(const Matmul& op, Plan& plan) {
     std::vector<Segment> sides;
     for (size_t i = first; i < first + at_once; ++i)
       sides.push_back(segments[i].expert(op.expert_ids ? 0 : op.w.expert));
-    Matmul part = product;
-    part.y = product.y.col_range(segments[first].first_output, sides[0].matrix.rows);
-    if (op.bias) part.bias = op.bias.col_range(segments[first].first_output, sides[0].matrix.rows);
+    const Matmul part = narrowed(product, segments[first].first_output, sides[0].matrix.rows);
     lower_part(part, sides, tile_tokens, groups ? &*groups : nullptr, plan);
   }
   if (op.expert_mix) lower_sum(mixed_rows(product.y, op), {}, false, plan);

@@ -19,6 +19,13 @@ F32 normal_cdf(F32 x) {
   return select(x < 0.0F, tail, 1.0F - tail);
 }
 
+F32 softplus(F32 x) {
+  const F32 e = exp(-abs(x));
+  // 1 + e would round a small e away.
+  const F32 series = e * fma(fma(e, 1.0F / 3, -0.5F), e, 1.0F);
+  return max(x, 0.0F) + select(e < 0.015F, series, log2(e + 1.0F) * std::numbers::ln2_v<float>);
+}
+
 /// Pairwise, which keeps the chain of dependent instructions short.
 template <class Combine>
 F32 fold(Vals<float> values, Combine combine) {
@@ -55,6 +62,10 @@ F32 activate(Activation activation, F32 x) {
       return x * sigmoid(x * fma(x * x, 0.044715F * kTwiceRootTwoOverPi, kTwiceRootTwoOverPi));
     case Activation::sigmoid: return sigmoid(x);
     case Activation::tanh: return tanh(x);
+    case Activation::gelu_sigmoid: return x * sigmoid(x * 1.702F);
+    case Activation::relu: return select(x < 0.0F, F32(0.0F), x);
+    case Activation::relu_squared: return select(x < 0.0F, F32(0.0F), x * x);
+    case Activation::softplus: return softplus(x);
   }
   broken_invariant("unknown activation");
 }

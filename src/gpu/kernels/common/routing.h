@@ -3,6 +3,7 @@
 
 #include <compare>
 
+#include "gpu/kernels/plan.h"
 #include "gpu/lang/builder.h"
 #include "ops/route.h"
 
@@ -14,11 +15,23 @@ struct Routing {
   int chosen = 0;
   bool sigmoid = false;
   bool renormalize = true;
+  bool biased = false;
+  int groups = 1;
+  int chosen_groups = 1;
+  float epsilon = 0;
+  bool scaled = false;
+  bool has_shared = false;
+  bool shared_gated = false;
   bool aligned = false;  // every row of logits starts on 16 bytes
 
   Routing() = default;
   explicit Routing(const Route& op);
   auto operator<=>(const Routing&) const = default;
+
+  [[nodiscard]] bool ranks_by_score() const { return biased || groups > 1; }
+  [[nodiscard]] int slots() const { return chosen + (has_shared ? 1 : 0); }
+  /// Sets the arguments that the functions below read.
+  static void pass(const Route& op, Args& args);
 };
 
 struct ChosenExpert {
@@ -26,7 +39,10 @@ struct ChosenExpert {
   F32 mix;
 };
 
-/// Lane j gets the j-th best expert of the row at `logits`. Lanes from `routing.chosen` on get id 0 and any mix.
-ChosenExpert choose_experts(KernelBuilder& k, const Routing& routing, Ptr<float> logits);
+/// The lane's share of the argument "choice_bias", if there is one. It is constant, and so can be loaded early.
+Vals<float> load_choice_bias(KernelBuilder& k, const Routing& routing);
+
+/// Lane j gets slot j for the row at `logits`. Lanes from `routing.slots()` on get any id that exists, and any mix.
+ChosenExpert choose_experts(KernelBuilder& k, const Routing& routing, Ptr<float> logits, const Vals<float>& bias);
 
 }  // namespace bitmill::gpu

@@ -7,13 +7,6 @@ namespace {
 
 constexpr int64_t kFewestChunkedRows = 16;
 
-F32 softplus(F32 x) {
-  const F32 e = exp(-abs(x));
-  // 1 + e would round a small e away.
-  const F32 series = e * fma(fma(e, 1.0F / 3, -0.5F), e, 1.0F);
-  return max(x, 0.0F) + select(e < 0.015F, series, log2(e + 1.0F) * std::numbers::ln2_v<float>);
-}
-
 }  // namespace
 
 DeltaHead::DeltaHead(KernelBuilder& k, const DeltaProblem& problem, U32 sequence, U32 head)
@@ -88,7 +81,9 @@ std::array<F32, 2> DeltaHead::load_gates(U32 row) const {
 }
 
 // The floor keeps sums of these precise, and is as good as zero.
-F32 DeltaHead::log_decay(F32 raw) const { return max(decay_rate_ * softplus(raw + decay_bias_), -64.0F); }
+F32 DeltaHead::log_decay(F32 raw) const {
+  return max(decay_rate_ * activate(Activation::softplus, raw + decay_bias_), -64.0F);
+}
 
 TensorRef DeltaHead::gate(U32 row) const { return TensorRef(k_, "gate", p_.gate).row(row) + head_ * p_.value_dim; }
 

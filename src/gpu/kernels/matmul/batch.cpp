@@ -366,7 +366,8 @@ void lower_batch(const Matmul& op, std::span<const Segment> segments, const Pack
   p.exclusive = plan.follows_idle_blocks() && blocks == target.sm_count;
   packed.pass(args, "x");
   pack_for_next_op(p.next, plan).pass(args, "next");
-  args.tensor("y", op.y).pointer("bias", op.bias.data);
+  Epilogue::pass(op, args);
+  args.tensor("y", op.y);
   args.integer("rows", op.x.rows).integer("exponents", TileReader::kExponents);
   plan.launch(batch_matmul, std::move(p), {blocks}, std::move(args));
 }

@@ -18,6 +18,7 @@
 #include "gpu/kernels/apple/matmul.h"
 #include "gpu/kernels/lower.h"
 #include "gpu/kernels/matmul/batch.h"
+#include "gpu/kernels/matmul/epilogue.h"
 #include "gpu/kernels/matmul/pack.h"
 #include "gpu/kernels/matmul/streaming.h"
 #include "gpu/kernels/matmul/tiled.h"
@@ -28,12 +29,6 @@ namespace bitmill::gpu {
 namespace {
 
 constexpr int64_t kSlabBytes = 128 << 20;
-
-Matmul narrowed(Matmul op, int64_t first_output, int64_t outputs) {
-  op.y = op.y.col_range(first_output, outputs);
-  if (op.bias) op.bias = op.bias.col_range(first_output, outputs);
-  return op;
-}
 
 /// Whether the op is one of the two forms of expert matmul that the streaming kernel has, on few enough tokens that
 /// they seldom share an expert.

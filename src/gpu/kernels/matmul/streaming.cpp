@@ -80,7 +80,8 @@ class PartProgram {
     const int passes = ceil_div(at_.cols * part_.layout.cols(), k_.threads() * TileDot::kRun);
     const int passes_at_once = (p_.norm ? 32 : 64) / kWarps;  // as many as the registers hold
     std::vector<Vals<float>> gains = load_gains(0, std::min(passes, passes_at_once));
-    const Vals<float> biases = load_biases();
+    std::vector<OutputBias> biases;
+    if (!p_.epilogue.bias_by_expert) biases = load_biases();
     const bool starts_early = p_.experts == Experts::none || p_.ids_early;
     if (starts_early) fill_ring();
     k_.await_previous_kernel();
@@ -103,6 +104,7 @@ class PartProgram {
       k_.when(k_.lane() == 0, [&] { (floats_at(at_.squares_at) + k_.warp()).store(total); });
     }
     if (p_.experts != Experts::none) k_.when(!exists_, [&] { report_fault(k_); });
+    if (p_.epilogue.bias_by_expert) biases = load_biases();
     k_.sync_block();
     const F32 factor = output_factor();
     multiply();
@@ -246,15 +248,28 @@ class PartProgram {
     return {row_tile, row, slot, output + part_.first_output, (row_tile < row_count_) & (output < part_.outputs)};
   }
 
-  Vals<float> load_biases() {
-    Vals<float> biases;
-    for (int pass = 0; pass < epilogue_passes(); ++pass) {
-      biases.push_back(p_.epilogue.load_bias(k_, min(output_of(pass).column, part_.first_output + part_.outputs - 1)));
+  [[nodiscard]] OutputBias load_bias(const Output& out) const {
+    const Epilogue& epilogue = p_.epilogue;
+    const U32 column = min(out.column, part_.first_output + part_.outputs - 1);
+    if (!epilogue.bias_by_expert) return epilogue.load_bias(k_, column);
+    if (p_.experts == Experts::stacked) {
+      return epilogue.load_bias(k_, column, shuffle(expert_, min(out.slot, p_.slots - 1)));
     }
+    F32 mixed = 0.0F;
+    for (int slot = 0; slot < p_.slots; ++slot) {
+      const F32 mix = shuffle(select(exists_, mix_, F32(0.0F)), slot);
+      mixed = fma(mix, epilogue.load_bias(k_, column, shuffle(expert_, slot)).sum, mixed);
+    }
+    return {mixed};
+  }
+
+  [[nodiscard]] std::vector<OutputBias> load_biases() const {
+    std::vector<OutputBias> biases;
+    for (int pass = 0; pass < epilogue_passes(); ++pass) biases.push_back(load_bias(output_of(pass)));
     return biases;
   }
 
-  void finish(F32 factor, const Vals<float>& biases) {
+  void finish(F32 factor, const std::vector<OutputBias>& biases) {
     const bool stacked = p_.experts == Experts::stacked;
     const U32 live_slots = stacked ? ballot(exists_) : 1;
     for (int pass = 0; pass < epilogue_passes(); ++pass) {
@@ -320,7 +335,8 @@ bool lower_streaming(const Matmul& op, std::span<const Segment> segments, Plan& 
       .cols = static_cast<int>(op.x.cols), .x = op.x, .norm = op.norm.weight, .epilogue = {op, segments[0].gated}};
   Args args;
   args.tensor("x", op.x).tensor("y", op.y).tensor("norm", op.norm.weight).real("eps", op.norm.eps);
-  args.pointer("bias", op.bias.data).tensor("ids", op.expert_ids).tensor("mix", op.expert_mix);
+  Epilogue::pass(op, args);
+  args.tensor("ids", op.expert_ids).tensor("mix", op.expert_mix);
   if (op.expert_ids) {
     p.experts = op.expert_mix ? Experts::side_by_side : Experts::stacked;
     p.ids_early = plan.may_read_early(op.expert_ids);

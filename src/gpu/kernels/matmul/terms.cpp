@@ -51,7 +51,8 @@ Rows::Rows(const Tensor& terms, const Matmul& op, bool gated)
              bool(op.expert_mix),
              {op, gated}},
       count(op.y.rows) {
-  args.tensor("x", terms).tensor("y", op.y).tensor("mix", op.expert_mix).pointer("bias", op.bias.data);
+  args.tensor("x", terms).tensor("y", op.y).tensor("mix", op.expert_mix);
+  Epilogue::pass(op, args);
 }
 
 Tensor allocate_terms(int64_t rows, int64_t cols, Plan& plan) {

@@ -301,9 +301,9 @@ class Consumer {
     const U32 first_column = of_part(p_, job, [&](int i) { return U32(p_.parts[i].first_output); });
     const F32 scale = of_part(p_, job, [&](int i) { return k_.scalar<float>(name_of_part(i) + "_scale"); });
     const U32 first = (job.first_row_tile + first_tile_) * per_tile + lane.row();
-    Vals<float> biases;
+    std::vector<OutputBias> biases;
     for (int row = 0; row < p_.grid.tiles * per_tile; row += 8) {
-      biases.push_back(epilogue.load_bias(k_, first_column + min(first + row, outputs - 1)));
+      biases.push_back(epilogue.load_bias(k_, first_column + min(first + row, outputs - 1), job.expert));
     }
 
     const U32 first_token = first_token_ + lane.column();
@@ -445,7 +445,8 @@ void lower_tiled(const Matmul& op, std::span<const Segment> segments, const Pack
   packed.pass(args, "x");
   if (packed.groups) packed.groups->pass(args);
   args.pointer("y", y.data).integer("y_stride", y.stride * shape.splits).integer("split_stride", y.stride);
-  args.pointer("bias", op.bias.data).integer("exponents", TileReader::kExponents);
+  Epilogue::pass(op, args);
+  args.integer("exponents", TileReader::kExponents);
   args.integer("rows", op.y.rows).integer("splits", shape.splits);
   plan.launch(tiled_matmul, std::move(p), {plan.target().sm_count}, std::move(args));
   if (split) lower_sum(Rows(y, op, gated), wanted, shape.in_chain, plan);

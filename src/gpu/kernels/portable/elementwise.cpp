@@ -61,6 +61,7 @@ struct ElementwiseProblem {
   int run = 1;
   TensorKind a, b, c, y;
   Activation activation = Activation::none;
+  int a_repeat = 1;
 
   auto operator<=>(const ElementwiseProblem&) const = default;
 };
@@ -73,7 +74,9 @@ Kernel elementwise(const ElementwiseProblem& p, const Target& target) {
     const auto input = [&](const char* name, TensorKind kind, float absent) {
       return kind ? (TensorRef(k, name, kind).row(row) + column).load(p.run) : Vals<float>(p.run, absent);
     };
-    Vals<float> a = input("a", p.a, 0);
+    Vals<float> a = p.a_repeat == 1
+                        ? input("a", p.a, 0)
+                        : Vals<float>(p.run, (TensorRef(k, "a", p.a).row(row) + column / p.a_repeat).load());
     const Vals<float> b = input("b", p.b, 1);
     const Vals<float> c = input("c", p.c, 0);
     for (int i = 0; i < p.run; ++i) {
@@ -107,10 +110,12 @@ Kernel gather_rows(const GatherProblem& p, const Target& target) {
 }  // namespace
 
 void lower(const Elementwise& op, Plan& plan) {
-  const ElementwiseProblem problem{widest_run({op.a, op.b, op.c, op.y}), op.a, op.b, op.c, op.y, op.activation};
+  const int run = widest_run({op.a_repeat == 1 ? op.a : Tensor(), op.b, op.c, op.y});
+  const ElementwiseProblem problem{run, op.a, op.b, op.c, op.y, op.activation, static_cast<int>(op.a_repeat)};
   launch_slabs(plan, elementwise, problem, op.y, [&](const Slab& slab) {
     Args args;
-    args.tensor("a", slab.of(op.a)).tensor("b", slab.of(op.b)).tensor("c", slab.of(op.c));
+    const Slab of_a{slab.row, slab.rows, slab.column / op.a_repeat, slab.columns / op.a_repeat};
+    args.tensor("a", of_a.of(op.a)).tensor("b", slab.of(op.b)).tensor("c", slab.of(op.c));
     return args.real("scale", op.scale).real("input_scale", op.input_scale);
   });
 }

@@ -46,16 +46,13 @@ constexpr std::array kTilings{Tiling{8, 8, 4, 2, 1, 16, 100}, Tiling{8, 8, 2, 1,
 struct GemmProblem {
   Tiling tiling;
   int64_t cols = 0;  // of the range of K that a block takes; the grid's y counts the ranges
-  TensorKind x, w, y;
-  bool bias = false;
-  bool gated = false;
-  bool accumulate = false;
-  Activation activation = Activation::none;
+  TensorKind x, w;
+  Epilogue epilogue;
   bool one_wave = false;  // there is an SM for each block
 
   auto operator<=>(const GemmProblem&) const = default;
 
-  [[nodiscard]] int outputs() const { return gated ? tiling.n() / 2 : tiling.n(); }
+  [[nodiscard]] int outputs() const { return epilogue.gated ? tiling.n() / 2 : tiling.n(); }
 };
 
 /// Copies one operand's rows of a stage, with zeros past the end of K.
@@ -121,7 +118,7 @@ void store_tile(KernelBuilder& k, const GemmProblem& p, Ptr<float> sums, int pit
   const U32 column = k.thread_index() % p.outputs();
   const U32 output = first_output + column;
   k.when(output < k.scalar<uint32_t>("outputs"), [&] {
-    const F32 bias = p.bias ? (k.constant<float>("bias") + output).load() : 0.0F;
+    const OutputBias bias = p.epilogue.load_bias(k, output);
     const U32 rows = min(k.scalar<uint32_t>("rows") - first_row, U32(t.m()));
     k.loop(k.thread_index() / p.outputs(), rows, k.threads() / p.outputs(), [&](U32 row) {
       const auto total = [&](int offset) {
@@ -130,10 +127,10 @@ void store_tile(KernelBuilder& k, const GemmProblem& p, Ptr<float> sums, int pit
           parts.push_back((sums + row * pitch + column + (s * t.m() * pitch + offset)).load());
         return sum(parts) * k.scalar<float>("scale");
       };
-      F32 result = activate(p.activation, total(0) + bias);
-      if (p.gated) result = result * total(p.outputs());
-      const TensorRef y = TensorRef(k, "y", p.y).row((first_row + row) * k.block_count(1) + k.block_index(1)) + output;
-      y.store(p.accumulate ? y.load() + result : result);
+      const F32 result = p.epilogue.apply(total(0), p.epilogue.gated ? total(p.outputs()) : 0.0F, bias);
+      const TensorRef y =
+          TensorRef(k, "y", p.epilogue.y).row((first_row + row) * k.block_count(1) + k.block_index(1)) + output;
+      y.store(p.epilogue.accumulate ? y.load() + result : result);
     });
   });
 }
@@ -155,8 +152,8 @@ Kernel f32_matmul(const GemmProblem& p, const Target& target) {
   // Rows past the end wrap round: if they all repeated the last, every block would queue for the same lines of L2.
   const StageLoader x(k, p, {k, "x", p.x}, p.x, t.m(), [&](U32 r) { return (first_row + r) % rows; });
   const StageLoader w(k, p, {k, "w", p.w, ir::Cache::constant}, p.w, t.n(), [&](U32 r) {
-    return p.gated ? min(first_output + r % p.outputs(), outputs - 1) + r / p.outputs() * outputs
-                   : min(first_output + r, outputs - 1);
+    return p.epilogue.gated ? min(first_output + r % p.outputs(), outputs - 1) + r / p.outputs() * outputs
+                            : min(first_output + r, outputs - 1);
   });
   const auto stage = [&](U32 step) { return memory + step % stages * t.stage_floats(); };
   const int64_t steps = ceil_div(p.cols, t.depth);
@@ -239,14 +236,11 @@ void lower_f32_matmul(const Matmul& op, const FileWeights& weights, Plan& plan) 
                             .cols = matrix.cols / ranges,
                             .x = x,
                             .w = w,
-                            .y = own.y,
-                            .bias = static_cast<bool>(own.bias),
-                            .gated = weights.gated,
-                            .accumulate = own.accumulate,
-                            .activation = own.activation,
+                            .epilogue = {own, weights.gated},
                             .one_wave = tiles(tiling) <= sm_count};
   Args args;
-  args.tensor("x", x).tensor("w", w).tensor("y", own.y).tensor("bias", own.bias).real("scale", matrix.scale);
+  args.tensor("x", x).tensor("w", w).tensor("y", own.y).real("scale", matrix.scale);
+  Epilogue::pass(own, args);
   plan.launch(f32_matmul, problem, {tiles(tiling), ranges}, args.integer("rows", x.rows).integer("outputs", op.y.cols));
   if (ranges > 1) lower_sum(Rows(own.y, op, false), {}, false, plan);
 }

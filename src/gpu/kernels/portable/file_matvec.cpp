@@ -7,6 +7,7 @@
 #include "gpu/kernels/common/chain.h"
 #include "gpu/kernels/common/math.h"
 #include "gpu/kernels/common/tensor_ref.h"
+#include "gpu/kernels/matmul/epilogue.h"
 #include "gpu/kernels/portable/file_matmul.h"
 #include "gpu/kernels/weights/file_unit.h"
 
@@ -16,13 +17,10 @@ namespace {
 constexpr int64_t kInvariantRows = 32;  // what a batch-invariant op is tuned for, since the order of its sums is fixed
 struct MatvecProblem {
   FileLayout layout;
-  TensorKind x, y, norm;
-  bool bias = false;
-  bool gated = false;
-  bool accumulate = false;
+  TensorKind x, norm;
+  Epilogue epilogue;
   bool routed = false;
   bool mixed = false;
-  Activation activation = Activation::none;
 
   int weight_rows = 1;  // of a tile; if gated, half are gate rows and half up rows
   int x_rows = 1;
@@ -32,7 +30,7 @@ struct MatvecProblem {
 
   auto operator<=>(const MatvecProblem&) const = default;
 
-  [[nodiscard]] int outputs() const { return gated ? weight_rows / 2 : weight_rows; }
+  [[nodiscard]] int outputs() const { return epilogue.gated ? weight_rows / 2 : weight_rows; }
 };
 
 /// Lane l gets the sum over the warp of value `l % count`, a power of two. A lane hands half of its values to its
@@ -88,8 +86,8 @@ class Matvec {
     const U32 output = first_output_ + my_output();
     k_.when(has_result() & (row < k_.scalar<uint32_t>("rows")) & (output >= own_output_) & (own_output_ < outputs_),
             [&] {
-              const TensorRef y = TensorRef(k_, "y", p_.y).row(row) + output;
-              y.store(p_.accumulate ? y.load() + result : result);
+              const TensorRef y = TensorRef(k_, "y", p_.epilogue.y).row(row) + output;
+              y.store(p_.epilogue.accumulate ? y.load() + result : result);
             });
   }
 
@@ -108,7 +106,7 @@ class Matvec {
   [[nodiscard]] U32 my_output() const { return k_.thread_index() % p_.outputs(); }
 
   [[nodiscard]] std::vector<RowStreams> weight_rows(U32 expert) const {
-    const U64 first = mul_wide(expert, outputs_ * (p_.gated ? 2 : 1)) + convert<uint64_t>(first_output_);
+    const U64 first = mul_wide(expert, outputs_ * (p_.epilogue.gated ? 2 : 1)) + convert<uint64_t>(first_output_);
     std::vector<RowStreams> rows(p_.weight_rows);
     for (int r = 0; r < p_.weight_rows; ++r) {
       for (int s = 0; s < kMaxStreams; ++s) {
@@ -159,7 +157,7 @@ class Matvec {
     const std::vector<RowStreams> rows = weight_rows(expert);
     const Vars<float> dots = k_.variables<float>(p_.weight_rows * p_.x_rows);
     const Vars<float> squares = k_.variables<float>(p_.x_rows);
-    const F32 bias = p_.bias ? (k_.constant<float>("bias") + first_output_ + my_output()).load() : 0.0F;
+    const OutputBias bias = p_.epilogue.load_bias(k_, first_output_ + my_output(), expert);
     const bool one_turn = p_.layout.units() <= p_.threads * p_.unroll;
     if (!one_turn) before_x();
     k_.loop(0, p_.layout.units(), p_.threads * p_.unroll, [&](U32 start) {
@@ -178,8 +176,8 @@ class Matvec {
         scale = scale * rsqrt(fma((*square)[my_row()], share, k_.scalar<float>("eps")));
       }
       const U32 index = my_row() * p_.weight_rows + my_output();
-      const F32 result = activate(p_.activation, fma(dot[index], scale, bias));
-      return Vals<float>{p_.gated ? result * (dot[index + p_.outputs()] * scale) : result};
+      const F32 up = p_.epilogue.gated ? dot[index + p_.outputs()] * scale : 0.0F;
+      return Vals<float>{p_.epilogue.apply(dot[index] * scale, up, bias)};
     })[0];
   }
 
@@ -242,7 +240,7 @@ int64_t tile_count(const MatvecProblem& p, int64_t outputs, int64_t rows) {
 void choose_tile(MatvecProblem& p, int64_t outputs, int64_t rows, int sm_count) {
   constexpr int kWeightRegisters = 48;
   const int registers = p.layout.unit_registers();
-  const int fewest_rows = p.gated ? 2 : 1;
+  const int fewest_rows = p.epilogue.gated ? 2 : 1;
   const int most_x_rows = p.layout.format->is_dense() ? 8 : 4;
   p.x_rows = p.routed ? 1 : static_cast<int>(std::bit_ceil<uint64_t>(std::min<int64_t>(rows, most_x_rows)));
   p.weight_rows = std::min(8, kWarpSize / p.x_rows);
@@ -277,14 +275,10 @@ void lower_file_matvec(const Matmul& op, const FileWeights& weights, Plan& plan)
   const Matrix& w = weights.first;
   MatvecProblem p{.layout = FileLayout(w),
                   .x = op.x,
-                  .y = op.y,
                   .norm = op.norm.weight,
-                  .bias = static_cast<bool>(op.bias),
-                  .gated = weights.gated,
-                  .accumulate = op.accumulate,
+                  .epilogue = {op, weights.gated},
                   .routed = static_cast<bool>(op.expert_ids),
-                  .mixed = static_cast<bool>(op.expert_mix),
-                  .activation = op.activation};
+                  .mixed = static_cast<bool>(op.expert_mix)};
   const int sm_count = plan.target().sm_count;
   choose_tile(p, op.y.cols, op.batch_invariant ? kInvariantRows : op.y.rows, sm_count);
   p.in_chain = tile_count(p, op.y.cols, op.y.rows) <= sm_count;
@@ -292,12 +286,9 @@ void lower_file_matvec(const Matmul& op, const FileWeights& weights, Plan& plan)
   Args args;
   for (int s = 0; s < kMaxStreams; ++s) args.pointer("w" + std::to_string(s), w.streams[s]);
   args.real("scale", w.scale).integer("experts", weights.experts).integer("outputs", op.y.cols);
-  args.tensor("x", op.x)
-      .tensor("y", op.y)
-      .tensor("bias", op.bias)
-      .tensor("norm", op.norm.weight)
-      .real("eps", op.norm.eps);
+  args.tensor("x", op.x).tensor("y", op.y).tensor("norm", op.norm.weight).real("eps", op.norm.eps);
   args.tensor("ids", op.expert_ids).tensor("mix", op.expert_mix).integer("slots", op.expert_ids.cols);
+  Epilogue::pass(op, args);
   args.integer("x_per_pair", op.x.rows != op.expert_ids.rows ? 1 : 0);
   args.integer("rows", op.y.rows).integer("row_groups", ceil_div(op.y.rows, p.x_rows));
   plan.launch(file_matvec, p, {p.in_chain ? sm_count : tile_count(p, op.y.cols, op.y.rows)}, args);

@@ -2,7 +2,6 @@
 #include "ops/route.h"
 #include "base/sizes.h"
 #include "gpu/kernels/common/chain.h"
-#include "gpu/kernels/common/math.h"
 #include "gpu/kernels/common/routing.h"
 #include "gpu/kernels/lower.h"
 
@@ -14,8 +13,6 @@ constexpr int kWarps = 4;
 struct RouteProblem {
   Routing routing;
   bool in_chain = false;
-  bool scaled = false;
-  bool has_shared = false;
 
   auto operator<=>(const RouteProblem&) const = default;
 };
@@ -30,18 +27,11 @@ Kernel route(const RouteProblem& p, const Target& target) {
   const Ptr<float> logits = k.global<float>("logits") + row_start("logits");
   const Ptr<uint32_t> id = k.global<uint32_t>("ids") + row_start("ids") + k.lane();
   const Ptr<float> mix = k.global<float>("mix") + row_start("mix") + k.lane();
+  const Vals<float> bias = load_choice_bias(k, p.routing);
   k.await_previous_kernel();
   k.when(token < k.scalar<uint32_t>("tokens"), [&] {
-    // Loaded with the other logits, so that the token waits for memory once.
-    const F32 shared_logit = p.has_shared ? max((logits + p.routing.experts).load(), -kInfinity) : F32(0.0F);
-    ChosenExpert chosen = choose_experts(k, p.routing, logits);
-    if (p.scaled) chosen.mix = chosen.mix * (k.global<float>("scales") + chosen.id).load();
-    if (p.has_shared) {
-      const Bool routed = k.lane() < p.routing.chosen;
-      chosen = {select(routed, chosen.id, k.scalar<uint32_t>("shared_id")),
-                select(routed, chosen.mix, activate(Activation::sigmoid, shared_logit))};
-    }
-    k.when(k.lane() < p.routing.chosen + (p.has_shared ? 1 : 0), [&] {
+    const ChosenExpert chosen = choose_experts(k, p.routing, logits, bias);
+    k.when(k.lane() < p.routing.slots(), [&] {
       id.store(chosen.id);
       mix.store(chosen.mix);
     });
@@ -58,9 +48,8 @@ void lower(const Route& op, Plan& plan) {
   const int64_t blocks = std::max(sm_count, ceil_div(tokens, kWarps));
   Args args;
   args.tensor("logits", op.logits).tensor("ids", op.ids).tensor("mix", op.mix).integer("tokens", tokens);
-  args.pointer("scales", op.scales.data).integer("shared_id", std::max(op.shared_id, 0));
-  plan.launch(route, RouteProblem{Routing(op), blocks == sm_count, bool(op.scales), op.has_shared()}, {blocks},
-              std::move(args));
+  Routing::pass(op, args);
+  plan.launch(route, RouteProblem{Routing(op), blocks == sm_count}, {blocks}, std::move(args));
 }
 
 }  // namespace bitmill::gpu
