@@ -34,7 +34,7 @@ struct Batch {
   Tensor starts;            // i32 [1, S + 1]
   Tensor page_table;        // i32 [S, any]
   int64_t single_rows = 0;  // this many leading sequences are known to have exactly one row
-  Tensor state_slots;       // i32 [S, 2], for `DeltaNet` alone: where each sequence's state is, and where it goes
+  Tensor state_slots;       // i32 [S, 2 or more]: where each sequence's state is, and where it goes; see `DeltaNet`
   Tensor rotary_positions;  // i32 [1, M], any values: what a `Rotation` turns each row by; if absent, `positions`
 };
 

@@ -16,6 +16,7 @@
 #include "ops/route.h"
 #include "ops/rows.h"
 #include "ops/sampling.h"
+#include "ops/speculation.h"
 
 namespace bitmill {
 
@@ -31,6 +32,8 @@ struct Op : std::variant<Matmul,        //
                          Attention,     //
                          DeltaNet,      //
                          Sample,        //
+                         Accept,        //
+                         Patch,         //
                          ChangeLogits,  //
                          Logprobs> {
   using variant::variant;

@@ -33,7 +33,9 @@ struct DeltaShape {
 /// and y = norm(o) * silu(gate).
 ///
 /// Sequence s starts from row `state_slots[s][0]` of `states`, or from nothing at position 0, and leaves its state in
-/// row `state_slots[s][1]`. The two may be the same, but no other sequence of the batch reads or writes the second.
+/// row `state_slots[s][1]`. Any further column 1 + j names the row for its state before its last j tokens, or is
+/// negative; so a step may end in guesses, and the next go on from the last that was right. The rows that a sequence
+/// writes differ. One may be the row that it reads, but no other sequence of the batch reads or writes any of them.
 /// The order within a row is the back end's own. No other op of the same program touches `states`. A slot out of range
 /// faults the device. `filter`, the norm's weight and each row of `states` start on 16 bytes, and `filter` has no gaps.
 struct DeltaNet {

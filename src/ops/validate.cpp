@@ -216,7 +216,8 @@ void check(const DeltaNet& op, Operands& in) {
   in.input("decay_bias", op.decay_bias, {f32, 1, s.heads});
   in.require(static_cast<bool>(op.norm), "norm is missing");
   check_rms(in, "norm", op.norm, s.value_dim);
-  in.input("state_slots", op.batch.state_slots, {i32, kAny, 2});
+  in.input("state_slots", op.batch.state_slots, {i32});
+  in.require(op.batch.state_slots.cols >= 2, "state_slots has one column, and must have at least two");
   check_batch(in, op.batch, rows, op.batch.state_slots.rows);
   in.output("states", op.states, {f32, kAny, s.state_floats()});
   in.output("y", op.y, {f32, rows, op.gate.cols});
@@ -232,6 +233,21 @@ void check(const Sample& op, Operands& in) {
   in.optional_input("mask", op.mask, {i32, op.logits.rows, mask_words(op.logits.cols)});
   in.output("tokens", op.tokens, {i32, 1, op.logits.rows});
   if (op.not_finite) in.output("not_finite", op.not_finite, {i32, 1, op.logits.rows});
+}
+
+void check(const Accept& op, Operands& in) {
+  in.input("draws", op.draws, {i32});
+  in.input("guesses", op.guesses, {i32, op.draws.cols, op.draws.rows});
+  in.optional_input("ends", op.ends, {i32, op.draws.rows, kAny});
+  in.optional_input("assumed", op.assumed, {i32, 1, op.draws.rows});
+  in.output("accepted", op.accepted, {i32, 1, op.draws.rows});
+}
+
+void check(const Patch& op, Operands& in) {
+  in.input("patches", op.patches, {i32});
+  in.require(op.patches.cols > 2, "patches has {} columns, and so no values", op.patches.cols);
+  in.input("choices", op.choices, {i32, 1, kAny});
+  in.output("words", op.words, {i32, 1, kAny});
 }
 
 void check(const ChangeLogits& op, Operands& in) {
@@ -276,8 +292,9 @@ void validate(const DeltaShape& s) {
 }
 
 void validate(const Op& op, const Device& device, Addresses addresses) {
-  constexpr std::array kNames{"matmul", "embed",     "gather_rows", "elementwise", "norm",          "softmax", "route",
-                              "rope",   "attention", "delta_net",   "sample",      "change_logits", "logprobs"};
+  constexpr std::array kNames{"matmul",  "embed",  "gather_rows", "elementwise",   "norm",
+                              "softmax", "route",  "rope",        "attention",     "delta_net",
+                              "sample",  "accept", "patch",       "change_logits", "logprobs"};
   static_assert(kNames.size() == std::variant_size_v<Op::variant>);
   Operands in(kNames[op.index()], device, addresses);
   std::visit([&](const auto& one) { check(one, in); }, op);

@@ -148,8 +148,24 @@ TEST_P(Refused, DeltaNets) {
                     CHANGE("qkv is [1, 48]", op.qkv.cols = 48),
                     CHANGE("norm is missing", op.norm = {}),
                     CHANGE("state_slots is missing", op.batch.state_slots = {}),
+                    CHANGE("state_slots has one column", op.batch.state_slots.cols = 1),
                     CHANGE("states is [1, 16]", op.states.cols = 16),
                     CHANGE("y overlaps gate", op.y = op.gate),
+                });
+}
+
+TEST_P(Refused, AcceptsAndPatches) {
+  expect_errors(Accept{.draws = in(2, 3, i32), .guesses = in(3, 2, i32), .accepted = out(1, 2, i32)},
+                {
+                    CHANGE("guesses is [2, 2], and must be [3, 2]", op.guesses.rows = 2),
+                    CHANGE("ends is [1, 4]", op.ends = in(1, 4, i32)),
+                    CHANGE("assumed is [1, 3]", op.assumed = in(1, 3, i32)),
+                    CHANGE("accepted overlaps guesses", op.accepted = op.guesses.row_range(0, 1)),
+                });
+  expect_errors(Patch{rig().ints(1, std::array{0, 0, 5}), rig().ints(1, std::array{0}), out(1, 2, i32)},
+                {
+                    CHANGE("patch: patches has 2 columns", op.patches.cols = 2),
+                    CHANGE("words overlaps choices", op.words = op.choices),
                 });
 }
 

@@ -15,6 +15,8 @@ ScratchSize scratch_size(const Attention& op);
 ScratchSize scratch_size(const DeltaNet& op);
 ScratchSize scratch_size(const Sample& op);
 ScratchSize scratch_size(const Logprobs& op);
+inline ScratchSize scratch_size(const Accept& /*op*/) { return {}; }
+inline ScratchSize scratch_size(const Patch& /*op*/) { return {}; }
 inline ScratchSize scratch_size(const ChangeLogits& /*op*/) { return {}; }
 inline ScratchSize scratch_size(const GatherRows& /*op*/) { return {}; }
 inline ScratchSize scratch_size(const Elementwise& /*op*/) { return {}; }
@@ -31,6 +33,8 @@ void execute(const Rope& op, Context& context);
 void execute(const Attention& op, Context& context);
 void execute(const DeltaNet& op, Context& context);
 void execute(const Sample& op, Context& context);
+void execute(const Accept& op, Context& context);
+void execute(const Patch& op, Context& context);
 void execute(const ChangeLogits& op, Context& context);
 void execute(const Logprobs& op, Context& context);
 

@@ -87,13 +87,21 @@ void execute(const DeltaNet& op, Context& context) {
         !context.check(to, op.states.rows)) {
       return;
     }
-    float* state = &element<float>(op.states, to, head * floats);
-    if (element<int32_t>(batch.positions, 0, first) == 0) {
-      std::fill_n(state, floats, 0.0F);
-    } else if (from != to) {
-      std::copy_n(&element<float>(op.states, from, head * floats), floats, state);
+    // The state moves from slot to slot, and in each runs up to the row after which that slot is to keep it.
+    const float* earlier = &element<float>(op.states, from, head * floats);
+    for (int64_t row = first, column = std::min(batch.state_slots.cols - 1, end - first); column > 0; --column) {
+      const int64_t slot = element<int32_t>(batch.state_slots, s, column);
+      if (slot < 0 || !context.check(slot, op.states.rows)) continue;
+      float* state = &element<float>(op.states, slot, head * floats);
+      if (element<int32_t>(batch.positions, 0, row) == 0) {
+        std::fill_n(state, floats, 0.0F);
+      } else if (earlier != state) {
+        std::copy_n(earlier, floats, state);
+      }
+      context.carve_for_thread<HeadRun>(thread, op).run(context.kernels, head, row, end + 1 - column, state);
+      row = end + 1 - column;
+      earlier = state;
     }
-    context.carve_for_thread<HeadRun>(thread, op).run(context.kernels, head, first, end, state);
   });
 }
 

@@ -79,8 +79,11 @@ void execute(const DeltaNet& op, Fault& fault) {
       continue;
     }
     Row state = int_at(batch.positions, 0, first) == 0 ? Row(op.states.cols) : load_row(op.states, from);
-    for (int64_t row = first; row < end; ++row) advance(op, row, state);
-    store_row(op.states, to, state);
+    for (int64_t row = first; row < end; ++row) {
+      advance(op, row, state);
+      const int64_t slot = end - row < batch.state_slots.cols ? int_at(batch.state_slots, s, end - row) : -1;
+      if (slot >= 0 && fault.check(slot, op.states.rows)) store_row(op.states, slot, state);
+    }
   }
 }
 

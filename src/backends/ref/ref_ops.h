@@ -36,6 +36,8 @@ void execute(const Softmax& op);
 void execute(const Rope& op);
 void execute(const Route& op);
 void execute(const Sample& op);
+void execute(const Accept& op);
+void execute(const Patch& op, Fault& fault);
 void execute(const ChangeLogits& op, Fault& fault);
 void execute(const Logprobs& op, Fault& fault);
 

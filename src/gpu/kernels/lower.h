@@ -18,6 +18,8 @@ struct Rope;
 struct Attention;
 struct DeltaNet;
 struct Sample;
+struct Accept;
+struct Patch;
 struct ChangeLogits;
 struct Logprobs;
 }  // namespace bitmill
@@ -38,6 +40,8 @@ void lower(const Rope& op, Plan& plan);
 void lower(const Attention& op, Plan& plan);
 void lower(const DeltaNet& op, Plan& plan);
 void lower(const Sample& op, Plan& plan);
+void lower(const Accept& op, Plan& plan);
+void lower(const Patch& op, Plan& plan);
 void lower(const ChangeLogits& op, Plan& plan);
 void lower(const Logprobs& op, Plan& plan);
 

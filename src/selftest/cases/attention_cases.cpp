@@ -65,6 +65,9 @@ void add_lengths(Specs& specs) {
   for (const int64_t history : {0, 1, 30, 31, 32, 63, 64, 255, 600}) specs.push_back({{{history, 1}}});
   for (const int64_t rows : {2, 16, 17, 32, 33, 64, 65, 128, 129}) specs.push_back({{{0, rows}}});
   specs.push_back({{{257, 3}}});
+  // Steps that check guesses.
+  specs.push_back({.sequences = {{30, 1}, {94, 4}, {600, 6}}, .kv_heads = 1, .norms = true, .pairs = 16});
+  specs.push_back({.sequences = {{60, 8}, {5, 8}}, .kv = kInt8, .window = 20, .sinks = true});
   specs.push_back({.sequences = {{0, 257}}, .kv_heads = 1, .group = 1});
   specs.push_back({.sequences = {{600, 1}}, .window = 100});
   specs.push_back({.sequences = {{300, 70}}, .window = 64});

@@ -23,6 +23,7 @@ void add_attention_cases(std::vector<Case>& cases);
 void add_delta_cases(std::vector<Case>& cases);
 void add_invariance_cases(std::vector<Case>& cases);
 void add_sample_cases(std::vector<Case>& cases);
+void add_speculation_cases(std::vector<Case>& cases);
 void add_logit_cases(std::vector<Case>& cases);
 void add_chain_cases(std::vector<Case>& cases);
 

@@ -96,6 +96,38 @@ Case delta_case(const DeltaSpec& spec) {
   return {name, cost_of(work), [spec](Rig& rig) { run_steps(rig, spec); }};
 }
 
+/// Each step keeps the states after its last `kept` rows, and the next goes on from one of those, in the same slots.
+Case rollback_case(const DeltaShape& shape, const Rows& rows, int32_t kept) {
+  const auto body = [=](Rig& rig) {
+    const DeltaSpec spec{.shape = shape, .keys = Keys::long_memory};
+    const int64_t sequences = std::ssize(rows);
+    DeltaNet op = make_layer(rig, spec, sequences * kept);
+    Rows fed(sequences);
+    Rows undone(sequences);
+    for (int32_t step = 0; step <= kept; ++step) {
+      std::vector<int32_t> positions;
+      std::vector<int32_t> starts{0};
+      std::vector<int32_t> slots;
+      for (int32_t s = 0; s < sequences; ++s) {
+        for (int32_t i = 0; i < rows[s]; ++i) positions.push_back(fed[s] + i);
+        starts.push_back(starts.back() + rows[s]);
+        slots.push_back(s * kept + undone[s]);
+        for (int32_t j = 0; j < kept; ++j) slots.push_back(j < rows[s] ? s * kept + j : -1);
+        undone[s] = (step + s) % std::min(kept, rows[s]);
+        fed[s] += rows[s] - undone[s];
+      }
+      op.batch = {.positions = rig.ints(1, positions),
+                  .starts = rig.ints(1, starts),
+                  .state_slots = rig.ints(sequences, slots)};
+      add_inputs(rig, spec, starts.back(), op);
+      rig.run(op);
+      rig.expect(fmt::format("y{}", step), op.y, kF32Tolerance);
+    }
+  };
+  return {fmt::format("delta_net/rollback/h{}/d{}/s{}/keep{}/", shape.heads, shape.key_dim, rows.size(), kept),
+          cost_of(4 * shape.state_floats() * std::ssize(rows) * (kept + 1) * rows.back()), body};
+}
+
 void run_bad_slot(Rig& rig, int32_t rows) {
   const DeltaSpec spec{{1, 2, 16, 16, 4}};
   DeltaNet op = make_layer(rig, spec, 2);
@@ -153,6 +185,8 @@ void add_delta_cases(std::vector<Case>& cases) {
        }) {
     cases.push_back(delta_case(spec));
   }
+  cases.push_back(rollback_case(kSmall, {1, 3, 14, 4}, 4));
+  cases.push_back(rollback_case(kWide, {6}, 6));
   for (const int32_t rows : {1, 40}) {
     cases.push_back(
         {fmt::format("delta_net/bad_slot/m{}/", rows), Cost::tiny, [=](Rig& rig) { run_bad_slot(rig, rows); }, true});

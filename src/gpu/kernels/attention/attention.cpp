@@ -45,6 +45,17 @@ PackFormat fragments_for_next_op(const Attention& op, const Plan& plan) {
   return possible ? wanted : PackFormat();
 }
 
+/// Flash attention does not split a context among blocks, so for the few rows that check guesses it would leave most
+/// SMs idle. Such rows go to the decode kernel as if each were a sequence; they share their keys through L2.
+bool goes_row_by_row(const Attention& op) {
+  constexpr int64_t kMostRows = 64;
+  constexpr int64_t kMostRowsEach = 16;
+  const Batch& batch = op.batch;
+  const int64_t longer = batch.page_table.rows - batch.single_rows;
+  return !op.batch_invariant && op.variant.causal && !op.variant.relative_bias &&
+         batch.positions.cols - batch.single_rows <= std::min(kMostRows, kMostRowsEach * longer);
+}
+
 }  // namespace
 
 void lower(const Attention& op, Plan& plan) {
@@ -69,6 +80,15 @@ void lower(const Attention& op, Plan& plan) {
   if (single_rows == rows)
     return launch_decode_attention({in, op.y, variant, may_prefetch, fragments_for_next_op(op, plan)}, rows, args,
                                    plan);
+
+  if (goes_row_by_row(op)) {
+    AttentionInputs stores = in;
+    stores.q = stores.q_norm = in.k = in.v = in.k_norm = {};
+    if (op.k) launch_attention_inputs(stores, rows, args, plan);
+    return launch_decode_attention(
+        {.in = in, .y = op.y, .variant = variant, .next = fragments_for_next_op(op, plan), .row_by_row = true}, rows,
+        args.integer("single_rows", rows), plan);
+  }
 
   // All stores come first, so that a sequence may read a shared prefix that another one fills in this step.
   launch_attention_inputs(in, rows, args, plan);

@@ -184,7 +184,9 @@ Kernel decode_attention(const DecodeAttentionProblem& p, const Target& target) {
   const Var<uint32_t> parity = k.variable<uint32_t>();
   if (!p.may_prefetch) k.await_previous_kernel();
 
-  const auto attend = [&](const ContextPiece& piece) {
+  const auto attend = [&](ContextPiece piece) {
+    if (p.row_by_row) piece.table_row = find_sequence(k, 0, [&](U32, U32 start) { return start <= piece.sequence; });
+
     // Start on the cache, and meanwhile bring this step's rows into shared memory.
     const DecodeChunks chunks(block, piece, parity);
     read_inputs(block, piece);

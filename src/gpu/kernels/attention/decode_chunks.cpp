@@ -77,7 +77,7 @@ OnlineSoftmax DecodeChunks::attend() const {
 }
 
 U32 DecodeChunks::page_of(U32 chunk) const {
-  return block_.cache.page_of(piece_.sequence, min(chunk, piece_.end_chunk - 1) * kChunkTokens);
+  return block_.cache.page_of(piece_.table_row, min(chunk, piece_.end_chunk - 1) * kChunkTokens);
 }
 
 /// The copy takes in slots that may hold anything, and `landed_at` keeps clear of them.

@@ -20,6 +20,7 @@ struct ContextPiece {
   U32 end_chunk;
   U32 first_split;  // the sequence's pieces belong to `count` splits from this one on
   U32 count;
+  U32 table_row = sequence;  // of the page table
 };
 
 struct ContextSplit {

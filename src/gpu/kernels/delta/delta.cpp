@@ -10,22 +10,35 @@ constexpr int64_t kFewestChunkedRows = 16;
 }  // namespace
 
 DeltaHead::DeltaHead(KernelBuilder& k, const DeltaProblem& problem, U32 sequence, U32 head)
-    : k_(k), p_(problem), head_(head) {
+    : k_(k), p_(problem), head_(head), first_slot_(sequence * k.scalar<uint32_t>("slots_stride")) {
   const U32 rows = k.scalar<uint32_t>("rows");
   first_row_ = (k.constant<uint32_t>("starts") + sequence).load();
   end_row_ = (k.constant<uint32_t>("starts") + sequence + 1).load();
-  const Ptr<uint32_t> slots = k.constant<uint32_t>("slots") + sequence * k.scalar<uint32_t>("slots_stride");
+  const Ptr<uint32_t> slots = k.constant<uint32_t>("slots") + first_slot_;
   const U32 from = slots.load();
   const U32 to = (slots + 1).load();
   continues_ = (k.constant<uint32_t>("positions") + min(first_row_, rows - 1)).load() != 0;
   valid_ = (first_row_ < end_row_) & (end_row_ <= rows) & (max(from, to) < k.scalar<uint32_t>("state_count"));
-  const auto state = [&](U32 slot) {
-    return k.global<float>("states") + mul_wide(slot, k.scalar<uint32_t>("states_stride")) + head * p_.state_floats();
-  };
   old_state_ = state(from);
   new_state_ = state(to);
   decay_rate_ = (k.constant<float>("decay_rate") + head).load() * kLog2E;
   decay_bias_ = (k.constant<float>("decay_bias") + head).load();
+}
+
+Ptr<float> DeltaHead::state(U32 slot) const {
+  return k_.global<float>("states") + mul_wide(slot, k_.scalar<uint32_t>("states_stride")) + head_ * p_.state_floats();
+}
+
+U32 DeltaHead::slot_after(U32 row) const {
+  const U32 last = k_.scalar<uint32_t>("slot_columns") - 1;
+  const U32 slot = (k_.constant<uint32_t>("slots") + (first_slot_ + min(end_row_ - row, last))).load();
+  return select(end_row_ - row <= last, slot, U32(UINT32_MAX));
+}
+
+void DeltaHead::in_slot(U32 slot, const std::function<void(Ptr<float>)>& body) const {
+  k_.when(
+      slot < k_.scalar<uint32_t>("state_count"), [&] { body(state(slot)); },
+      [&] { k_.when(slot <= INT32_MAX, [&] { report_fault(k_); }); });
 }
 
 void DeltaHead::if_valid(const KernelBuilder::Body& body) const {
@@ -111,7 +124,8 @@ void lower(const DeltaNet& op, Plan& plan) {
                              op.keys_tiled,
                              op.qkv,
                              op.gate,
-                             op.y};
+                             op.y,
+                             op.batch.state_slots.cols > 2};
   const Batch& batch = op.batch;
   const int64_t sequences = batch.state_slots.rows;
   Args args;
@@ -122,9 +136,11 @@ void lower(const DeltaNet& op, Plan& plan) {
   args.tensor("states", op.states).integer("state_count", op.states.rows).tensor("slots", batch.state_slots);
   args.tensor("positions", batch.positions).tensor("starts", batch.starts).integer("rows", op.y.rows);
   args.integer("sequences", sequences).integer("single_rows", batch.single_rows);
+  args.integer("slot_columns", batch.state_slots.cols);
 
   const int64_t prompt_rows = op.y.rows - batch.single_rows;
-  if (op.batch_invariant || prompt_rows < kFewestChunkedRows || !has_chunked_delta(problem, plan.target())) {
+  if (op.batch_invariant || problem.keeps_earlier || prompt_rows < kFewestChunkedRows ||
+      !has_chunked_delta(problem, plan.target())) {
     return launch_recurrent_delta(problem, sequences, std::move(args), plan);
   }
   if (batch.single_rows > 0) launch_recurrent_delta(problem, batch.single_rows, args, plan);

@@ -21,6 +21,7 @@ struct DeltaProblem {
   int taps = 0;
   bool keys_tiled = false;
   TensorKind qkv, gate, y;
+  bool keeps_earlier = false;  // states, of rows before a sequence's last
 
   auto operator<=>(const DeltaProblem&) const = default;
   /// A head's q, k and v, side by side.
@@ -51,6 +52,9 @@ class DeltaHead {
   /// Of the state that the sequence starts from: runs of `count` floats, at each of `offsets` from `base`.
   [[nodiscard]] Vals<float> old_state(U32 base, const std::vector<int>& offsets, int count) const;
   [[nodiscard]] Ptr<float> new_state() const { return new_state_; }
+  /// With `keeps_earlier`: the slot for the state after a row, and `body` with the head's place there, if it has one.
+  [[nodiscard]] U32 slot_after(U32 row) const;
+  void in_slot(U32 slot, const std::function<void(Ptr<float>)>& body) const;
   [[nodiscard]] U32 history_offset(U32 row, U32 channel) const;
 
   /// `strength` and `decay` as they are in memory.
@@ -64,9 +68,12 @@ class DeltaHead {
   [[nodiscard]] F32 output_factor(F32 squares) const;
 
  private:
+  [[nodiscard]] Ptr<float> state(U32 slot) const;
+
   KernelBuilder& k_;
   const DeltaProblem& p_;
   U32 head_;
+  U32 first_slot_;  // the sequence's first entry of `state_slots`
   U32 first_row_;
   U32 end_row_;
   Bool valid_;

@@ -52,6 +52,16 @@ class Recurrence {
     const U32 from_last = k_.threads() - 1 - k_.thread_index();  // the last threads have the fewest channels
     const U32 output = min(from_last, p_.value_dim - 1);
     const F32 norm = (k_.constant<float>("norm") + output).load();
+    const auto store_state = [&](const Ptr<float>& to) {
+      for (int i = 0; i < std::ssize(offsets); ++i) {
+        (to + own_state + offsets[i]).store(read(slice(state, i * kRun, kRun)));
+      }
+      for (const Channel& c : channels) {
+        k_.when(c.real, [&] {
+          for (int i = 0; i + 1 < p_.taps; ++i) (to + head.history_offset(i, c.index)).store(*c.inputs[i]);
+        });
+      }
+    };
     k_.await_previous_kernel();
 
     // Each token's operands are fetched during the one before.
@@ -79,16 +89,9 @@ class Recurrence {
       const F32 squares = warp_sum(select(k_.lane() * kRun < p_.value_dim, sum_of_squares(some), F32(0.0F)));
       const F32 y = (output_ + output).load() * head.output_factor(squares) * gain;
       k_.when(from_last < p_.value_dim, [&] { (head.y(row) + output).store(y); });
+      if (p_.keeps_earlier) head.in_slot(head.slot_after(row), store_state);
     });
-
-    for (int i = 0; i < std::ssize(offsets); ++i) {
-      (head.new_state() + own_state + offsets[i]).store(read(slice(state, i * kRun, kRun)));
-    }
-    for (const Channel& c : channels) {
-      k_.when(c.real, [&] {
-        for (int i = 0; i + 1 < p_.taps; ++i) (head.new_state() + head.history_offset(i, c.index)).store(*c.inputs[i]);
-      });
-    }
+    if (!p_.keeps_earlier) store_state(head.new_state());
   }
 
  private:
