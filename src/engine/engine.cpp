@@ -31,7 +31,8 @@ void Drawn::throw_if_failed() const {
 struct Engine::Impl {
   Impl(Device& device, const Network& network, const EngineOptions& options, const MemoryPlan& memory)
       : vocab(network.vocab),
-        hidden(network.hidden),
+        input_width(network.input_width()),
+        joint_spans(network.joint_spans),
         plan(memory.model),
         scheduler(device, network, plan, options, make_drafter(device, options, memory.draft)) {}
 
@@ -70,22 +71,30 @@ struct Engine::Impl {
 
   void check_embeddings(const Request& request) const {
     int64_t end = 0;
-    for (const auto& [first, values, positions] : request.embeddings) {
-      const int64_t rows = std::ssize(values) / hidden;
-      if (rows == 0 || std::ssize(values) % hidden != 0 || first < end || first > std::ssize(request.prompt) - rows) {
+    for (const EmbeddingSpan& span : request.embeddings) {
+      const int64_t first = span.first;
+      const int64_t rows = span.rows(input_width);
+      if (rows == 0 || std::ssize(span.values) % input_width != 0 || first < end ||
+          first > std::ssize(request.prompt) - rows) {
         fail(kInvalid, "the embeddings at {} must be whole rows of {} values, in order, within the prompt's {} tokens",
-             first, hidden, request.prompt.size());
+             first, input_width, request.prompt.size());
       }
+      const int64_t positions = std::ssize(span.positions);
       const auto is_inside = [rows](int32_t position) { return position >= 0 && position < rows; };
-      if (!positions.empty() && (std::ssize(positions) != rows || !std::ranges::all_of(positions, is_inside))) {
+      if ((positions != 0 && positions != rows && positions != kPositionAxes * rows) ||
+          !std::ranges::all_of(span.positions, is_inside)) {
         fail(kInvalid, "the embeddings at {} need a position from 0 to {} for each row, or none", first, rows - 1);
+      }
+      if (joint_spans && (rows > plan.limits.rows - plan.limits.sequences || request.prompt_logprobs)) {
+        fail(kInvalid, "the {} embeddings at {} must run in one step, which has no room for them", rows, first);
       }
       end = first + rows;
     }
   }
 
   int64_t vocab;
-  int64_t hidden;
+  int64_t input_width;
+  bool joint_spans;
   NetworkPlan plan;
   Scheduler scheduler;
 };

@@ -29,6 +29,7 @@ struct EngineOptions {
   /// For benchmarks, since the text is then wrong: each guess counts as right with this probability, and a given number
   /// of them is always made.
   std::optional<double> assumed_acceptance;
+  int64_t longest_span = 0;  // of embeddings, which matters where a step must hold one whole: `Network::joint_spans`
 };
 
 struct EngineStats {

@@ -27,7 +27,8 @@ StepShape largest_shape(const StepLimits& limits) {
           .drawing = Drawing::sampled,
           .window_table = true,
           .states = true,
-          .rotary_positions = true};
+          .rotary_positions = true,
+          .rotary_axes = true};
 }
 
 struct Trace {
@@ -42,7 +43,7 @@ Trace trace_largest_step(const Network& network, const StepLimits& limits) {
   const std::vector<Tensor> states(network.states.size());
   StepShape shape = largest_shape(limits);
   shape.rows = std::max(shape.rows, shape.logit_rows + 1);
-  Step step = StepLayout(shape, network.hidden).step(&anywhere);
+  Step step = StepLayout(shape, network.input_width()).step(&anywhere);
   step.caches = caches;
   step.states = states;
   Graph graph(network.weights, step, &anywhere);
@@ -81,7 +82,7 @@ Executor::Executor(Device& device, const Network& network, const KvPool& pool, c
       limits_(limits),
       batch_invariant_(batch_invariant),
       scratch_{.most = scratch_bytes(network, limits)},
-      metadata_{.most = StepLayout(largest_shape(limits), network.hidden).bytes()},
+      metadata_{.most = StepLayout(largest_shape(limits), network.input_width()).bytes()},
       operands_{.most = INT64_MAX},
       result_layout_{limits.draws},
       results_(device.allocate(result_layout_.bytes(limits.draws))) {
@@ -217,7 +218,7 @@ Executor::Outputs Executor::launch(std::span<const Segment> segments, Drawing dr
     if (seen || shape.single_rows == shape.rows) compiled->program = device_->compile(std::exchange(emitted.ops, {}));
   }
   compiled->last_use = ++launches_;
-  StepLayout(shape, network_->hidden).pack(segments, draws.settings(), host_words_);
+  StepLayout(shape, network_->input_width()).pack(segments, draws.settings(), host_words_);
   upload_words(metadata_);  // for which `emit` has made room
   if (compiled->program) {
     compiled->program->run();
@@ -244,7 +245,7 @@ Executor::Compiled& Executor::remember(const StepShape& shape) {
 }
 
 Executor::Emitted Executor::emit(const StepShape& shape) {
-  const StepLayout layout(shape, network_->hidden);
+  const StepLayout layout(shape, network_->input_width());
   reserve(metadata_, layout.bytes());
   Step step = layout.step(metadata_.memory.get());
   step.earlier = {results_.get(), DType::i32, 1, limits_.draws};

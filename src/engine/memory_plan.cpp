@@ -72,7 +72,10 @@ int64_t largest(int64_t least, int64_t most, const Fits& fits) {
 class Sizer {
  public:
   Sizer(const Device& device, const Network& network, const EngineOptions& options, int64_t context)
-      : network_(&network), slots_(options.slots), guesses_(most_guesses(options)) {
+      : network_(&network),
+        slots_(options.slots),
+        guesses_(most_guesses(options)),
+        joint_rows_(network.joint_spans ? options.longest_span : 0) {
     // The logits of many slots must not shorten the steps of one prompt.
     for (rows_ = device.preferred_step_rows(); rows_ > kFewestFastRows; rows_ /= 2) {
       const StepLimits one_prompt{std::min(rows_, context * slots_), 1, pages_for(context), 1};
@@ -98,13 +101,14 @@ class Sizer {
  private:
   [[nodiscard]] StepLimits limits(int64_t context) const {
     const int64_t draws = slots_ + guesses_;
-    const int64_t rows = std::max(std::min(rows_, context * slots_), draws);
+    const int64_t rows = std::max(std::min(rows_, context * slots_), draws + std::min(joint_rows_, context));
     return {rows, slots_, pages_for(context), std::min(std::max(draws, kScoredRows), rows)};
   }
 
   const Network* network_;
   int64_t slots_;
   int64_t guesses_;
+  int64_t joint_rows_;
   int64_t rows_ = 0;
 };
 

@@ -59,6 +59,7 @@ void Scheduler::plan_step() {
       std::ranges::any_of(running_, [](const Sequence* s) { return s->is_answering() && s->wants_rows(); });
   const int64_t rows = answering ? rows_beside_answers(device_->preferred_step_rows(), running) : INT64_MAX;
   spare_rows_ = std::min(rows, plan_.limits.rows) - running;
+  withheld_rows_ = plan_.limits.rows - running - spare_rows_;
   spare_draws_ = plan_.limits.draws - running;
   const int64_t all_spare = spare_rows_;
   const int64_t preemptions = counts_.preemptions;
@@ -77,6 +78,8 @@ bool Scheduler::add_share(Sequence& s) {
   const int64_t fed = s.lease.fed;
   const int64_t most_scored = s.scored < s.prompt_size ? 1 + spare_draws_ : INT64_MAX;
   int64_t rows = std::min({s.unfed(), 1 + spare_rows_, most_scored, cache_.next_stop(s.lease) - fed});
+  if (network_->joint_spans) rows = keep_spans_whole(s, rows);
+  if (rows == 0) return true;
   s.guesses.resize(rows < s.unfed() ? 0
                                     : std::min<int64_t>({std::ssize(s.guesses), 1 + spare_rows_ - rows, spare_draws_}));
   if (!s.guesses.empty() && !cache_.reserve(s.lease, fed + rows + std::ssize(s.guesses), true)) s.guesses.clear();
@@ -86,6 +89,20 @@ bool Scheduler::add_share(Sequence& s) {
   spare_rows_ -= rows - 1;
   shares_.push_back({&s, rows});
   return true;
+}
+
+// A step may start within such a span, whose cached rows have seen all of it, but must not end there. It stops before
+// the span, or takes the rest of it. That may have to wait for a later step, which is what 0 says.
+int64_t Scheduler::keep_spans_whole(const Sequence& s, int64_t rows) {
+  const int64_t fed = s.lease.fed;
+  const auto [first, end] = s.text.span_around(fed + rows);
+  if (first == fed + rows) return rows;
+  if (first > fed) return first - fed;
+  const int64_t more = end - fed - rows;
+  if (more > withheld_rows_) return 0;
+  withheld_rows_ -= more;
+  spare_rows_ += more;
+  return rows + more;
 }
 
 bool Scheduler::admit_next() {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <future>
 #include <memory>
 #include <optional>
 #include <string>
@@ -16,13 +17,28 @@ using RequestId = uint64_t;  // from 1 up, in the order of arrival
 
 constexpr int64_t kMaxTopLogprobs = 20;
 
+constexpr int64_t kPositionAxes = 3;  // time, row and column
+
 /// Rows of a prompt that come as vectors, such as an image's. They replace the embeddings of the tokens there.
 struct EmbeddingSpan {
+  /// Values that are costly to compute. The engine's thread asks for them only if the prefix cache lacks a row.
+  struct Deferred {
+    int64_t rows = 0;
+    std::string digest;  // of all that decides them
+    std::shared_future<std::vector<float>> values;
+  };
+
   int64_t first = 0;          // in the prompt
-  std::vector<float> values;  // [rows, Network::hidden], as the first block takes them
-  /// Each row's rotary position, counted from where the span starts and less than its rows; empty for 0, 1, 2... What
-  /// follows goes on after the largest, so from here on a row's position may differ from its slot in the cache.
+  std::vector<float> values;  // [rows, Network::input_width()], as the first block takes them
+  /// Each row's rotary position, counted from where the span starts and less than its rows: [rows], or
+  /// [kPositionAxes, rows], or empty for 0, 1, 2... What follows goes on after the largest, so from here on a row's
+  /// position may differ from its slot in the cache.
   std::vector<int32_t> positions;
+  Deferred deferred;  // if it has rows, in place of `values`
+
+  [[nodiscard]] int64_t rows(int64_t width) const {
+    return deferred.rows > 0 ? deferred.rows : std::ssize(values) / width;
+  }
 };
 
 /// When the text ends in all but the last of `tokens`, the last gets this bias, before any penalty.

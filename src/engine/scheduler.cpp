@@ -59,7 +59,7 @@ RequestId Scheduler::submit(Request request) {
   Sequence s{.id = ++last_id_,
              .rules = LogitRules(request),
              .text = Transcript(std::exchange(request.prompt, {}), request.cache_scope,
-                                std::exchange(request.embeddings, {}), network_->hidden)};
+                                std::exchange(request.embeddings, {}), network_->input_width())};
   s.prompt_size = s.size();
   s.scored = request.prompt_logprobs ? 1 : s.prompt_size;
   s.end = s.size() + std::min(request.max_tokens, plan_.context - s.size());

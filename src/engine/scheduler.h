@@ -82,6 +82,7 @@ class Scheduler {
   void make_guesses();
   void plan_step();
   bool add_share(Sequence& s);
+  int64_t keep_spans_whole(const Sequence& s, int64_t rows);
   bool admit_next();
   [[nodiscard]] bool would_gain_by_waiting(const Sequence& s, int64_t cached) const;
   void preempt_newest();
@@ -120,8 +121,9 @@ class Scheduler {
 
   // Of one step; kept for their memory.
   std::vector<Share> shares_;
-  int64_t spare_rows_ = 0;   // beyond one for each sequence that runs
-  int64_t spare_draws_ = 0;  // likewise
+  int64_t spare_rows_ = 0;     // beyond one for each sequence that runs
+  int64_t spare_draws_ = 0;    // likewise
+  int64_t withheld_rows_ = 0;  // that the step could hold too, but for the answers that it would delay
   std::vector<Segment> segments_;
   Draws draws_;
   std::vector<Drawn> drawn_;

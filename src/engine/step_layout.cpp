@@ -19,13 +19,26 @@ Tensor words_at(std::byte* metadata, int64_t offset, int64_t rows, int64_t cols,
   return {metadata + offset * size_of(type), type, rows, cols};
 }
 
-int32_t position_of(const Segment& segment, int64_t row) {
+int32_t position_of(const Segment& segment, int64_t row, int64_t axis = 0) {
   const int64_t slot = segment.first_slot + row;
-  return segment.text != nullptr ? segment.text->position(slot) : static_cast<int32_t>(slot);
+  return segment.text != nullptr ? segment.text->position(slot, axis) : static_cast<int32_t>(slot);
 }
 
 std::span<const float> embedding_of(const Segment& segment, int64_t row) {
   return segment.text != nullptr ? segment.text->embedding(segment.first_slot + row) : std::span<const float>();
+}
+
+/// For the last segment that the shape has counted. Deferred embeddings are computed here, before the step is emitted.
+void add_embedded_row(const Segment& segment, int64_t row, StepShape& shape) {
+  const int64_t slot = segment.first_slot + row;
+  if (row == 0 || segment.text->span_around(slot).first == slot) {
+    shape.spans.push_back({shape.sequences - 1, shape.rows - std::ssize(segment.tokens) + row});
+  }
+  ++shape.spans.back().count;
+  ++shape.embedded_rows;
+  for (int64_t axis = 1; axis < kPositionAxes; ++axis) {
+    shape.rotary_axes |= position_of(segment, row, axis) != position_of(segment, row);
+  }
 }
 
 }  // namespace
@@ -44,7 +57,7 @@ StepShape shape_of(std::span<const Segment> segments, int64_t max_pages) {
     shape.window_table |= !segment.window_pages.empty();
     pages = std::max<int64_t>(pages, std::ssize(segment.pages));
     for (int64_t i = 0; i < std::ssize(segment.tokens); ++i) {
-      shape.embedded_rows += embedding_of(segment, i).empty() ? 0 : 1;
+      if (!embedding_of(segment, i).empty()) add_embedded_row(segment, i, shape);
       shape.rotary_positions |= position_of(segment, i) != segment.first_slot + i;
     }
   }
@@ -67,10 +80,11 @@ void StepLayout::pack(std::span<const Segment> segments, std::span<const SampleS
     for (int64_t i = 0; i < std::ssize(segment.tokens); ++i, ++row) {
       base[ids_ + row] = segment.tokens[i];
       base[slots_ + row] = static_cast<int32_t>(segment.first_slot + i);
-      if (shape_.rotary_positions) base[positions_ + row] = position_of(segment, i);
+      for (int64_t axis = 0; axis < axes_; ++axis)
+        base[positions_ + axis * shape_.rows + row] = position_of(segment, i, axis);
       if (shape_.embedded_rows == 0) continue;
       const std::span<const float> vector = embedding_of(segment, i);
-      if (!vector.empty()) std::memcpy(base + inputs_ + embedded * hidden_, vector.data(), vector.size_bytes());
+      if (!vector.empty()) std::memcpy(base + inputs_ + embedded * input_width_, vector.data(), vector.size_bytes());
       base[input_rows_ + row] = vector.empty() ? static_cast<int32_t>(shape_.embedded_rows + row) : embedded++;
     }
     std::ranges::copy(segment.pages, base + page_table_ + s * shape_.table_width);
@@ -81,26 +95,32 @@ void StepLayout::pack(std::span<const Segment> segments, std::span<const SampleS
     draw += segment.logit_rows;
     base[starts_ + s + 1] = row;
   }
+  for (size_t i = 0; i < shape_.spans.size(); ++i)
+    base[span_starts_ + 2 * i + 1] = static_cast<int32_t>(shape_.spans[i].count);
   if (shape_.drawing == Drawing::sampled) std::memcpy(base + settings_, settings.data(), settings.size_bytes());
 }
 
 Step StepLayout::step(std::byte* metadata) const {
   const auto batch = [&](int64_t table) {
-    return Batch{
-        .positions = words_at(metadata, slots_, 1, shape_.rows),
-        .starts = words_at(metadata, starts_, 1, shape_.sequences + 1),
-        .page_table = words_at(metadata, table, shape_.sequences, shape_.table_width),
-        .single_rows = shape_.single_rows,
-        .state_slots = shape_.states ? words_at(metadata, state_slots_, shape_.sequences, 2) : Tensor{},
-        .rotary_positions = shape_.rotary_positions ? words_at(metadata, positions_, 1, shape_.rows) : Tensor{}};
+    return Batch{.positions = words_at(metadata, slots_, 1, shape_.rows),
+                 .starts = words_at(metadata, starts_, 1, shape_.sequences + 1),
+                 .page_table = words_at(metadata, table, shape_.sequences, shape_.table_width),
+                 .single_rows = shape_.single_rows,
+                 .state_slots = shape_.states ? words_at(metadata, state_slots_, shape_.sequences, 2) : Tensor{},
+                 .rotary_positions = axes_ > 0 ? words_at(metadata, positions_, axes_, shape_.rows) : Tensor{}};
   };
   Step step{.ids = words_at(metadata, ids_, 1, shape_.rows),
             .batch = batch(page_table_),
             .window_batch = batch(window_table_),
             .logit_rows = words_at(metadata, logit_rows_, 1, shape_.logit_rows)};
   if (shape_.embedded_rows > 0) {
-    step.inputs = words_at(metadata, inputs_, shape_.embedded_rows + shape_.rows, hidden_, DType::f32);
+    step.inputs = words_at(metadata, inputs_, shape_.embedded_rows + shape_.rows, input_width_, DType::f32);
     step.input_rows = words_at(metadata, input_rows_, 1, shape_.rows);
+  }
+  for (int64_t input = 0; const auto& [sequence, first, count] : shape_.spans) {
+    const Tensor starts = words_at(metadata, span_starts_ + 2 * std::ssize(step.spans), 1, 2);
+    step.spans.push_back({sequence, first, step.inputs.row_range(input, count), starts});
+    input += count;
   }
   return step;
 }

@@ -5,6 +5,7 @@
 #include <compare>
 #include <cstdint>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "engine/transcript.h"
@@ -28,6 +29,15 @@ struct Segment {
 /// What a step's program does with its logits. `later` leaves them to ops of their own; see `Executor::queue_draws`.
 enum class Drawing { none, greedy, sampled, later };
 
+/// A step's share of a span of embeddings.
+struct SpanRows {
+  int64_t sequence = 0;
+  int64_t first = 0;  // in the step
+  int64_t count = 0;
+
+  auto operator<=>(const SpanRows&) const = default;
+};
+
 /// All that a step's ops depend on. Steps of one shape run the same program, and differ only in their metadata.
 struct StepShape {
   int64_t rows = 0;
@@ -41,6 +51,8 @@ struct StepShape {
   bool window_table = false;
   bool states = false;
   bool rotary_positions = false;  // some row's position is not its slot
+  bool rotary_axes = false;       // and some row's differs by axis
+  std::vector<SpanRows> spans;
 
   auto operator<=>(const StepShape&) const = default;
 };
@@ -53,10 +65,12 @@ StepShape shape_of(std::span<const Segment> segments, int64_t max_pages);
 /// Where each array of a step's metadata lies in one buffer of 32-bit words.
 class StepLayout {
  public:
-  StepLayout(const StepShape& shape, int64_t hidden) : shape_(shape), hidden_(hidden) {}
+  StepLayout(StepShape shape, int64_t input_width) : shape_(std::move(shape)), input_width_(input_width) {}
 
   /// On the device. With embeddings that is more than `pack` makes: see `Step::inputs`.
-  [[nodiscard]] int64_t bytes() const { return (words_ + (shape_.embedded_rows > 0 ? shape_.rows * hidden_ : 0)) * 4; }
+  [[nodiscard]] int64_t bytes() const {
+    return (words_ + (shape_.embedded_rows > 0 ? shape_.rows * input_width_ : 0)) * 4;
+  }
   void pack(std::span<const Segment> segments, std::span<const SampleSettings> settings,
             std::vector<int32_t>& words) const;
 
@@ -69,11 +83,12 @@ class StepLayout {
   int64_t place(int64_t words);
 
   StepShape shape_;
-  int64_t hidden_;
+  int64_t input_width_;
+  int64_t axes_ = shape_.rotary_axes ? kPositionAxes : shape_.rotary_positions ? 1 : 0;
   int64_t words_ = 0;
   int64_t ids_ = place(shape_.rows);
   int64_t slots_ = place(shape_.rows);
-  int64_t positions_ = place(shape_.rotary_positions ? shape_.rows : 0);
+  int64_t positions_ = place(axes_ * shape_.rows);
   int64_t starts_ = place(shape_.sequences + 1);
   int64_t logit_rows_ = place(shape_.logit_rows);
   int64_t settings_ = place(shape_.drawing == Drawing::sampled ? shape_.logit_rows * kSampleSettingsWords : 0);
@@ -81,7 +96,8 @@ class StepLayout {
   int64_t page_table_ = place(shape_.sequences * shape_.table_width);
   int64_t window_table_ = shape_.window_table ? place(shape_.sequences * shape_.table_width) : page_table_;
   int64_t input_rows_ = place(shape_.embedded_rows > 0 ? shape_.rows : 0);
-  int64_t inputs_ = place(shape_.embedded_rows * hidden_);
+  int64_t span_starts_ = place(std::ssize(shape_.spans) * 2);
+  int64_t inputs_ = place(shape_.embedded_rows * input_width_);
 };
 
 }  // namespace bitmill

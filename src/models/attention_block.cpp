@@ -27,6 +27,22 @@ Tensor normalized_heads(Graph& g, const Tensor& projected, int64_t head_dim, flo
   return copy;
 }
 
+/// The same attention once more, for a span's rows as a sequence that ends with them and is not causal.
+Attention within_span(Attention op, const StepSpan& span) {
+  const auto own = [&](const Tensor& by_row) {
+    return by_row ? by_row.col_range(span.first_row, span.inputs.rows) : by_row;
+  };
+  op.q = op.q.row_range(span.first_row, span.inputs.rows);
+  op.y = op.y.row_range(span.first_row, span.inputs.rows);
+  op.k = op.v = {};
+  op.batch = {.positions = own(op.batch.positions),
+              .starts = span.starts,
+              .page_table = op.batch.page_table.row_range(span.sequence, 1),
+              .rotary_positions = own(op.batch.rotary_positions)};
+  op.variant.causal = false;
+  return op;
+}
+
 }  // namespace
 
 int64_t read_head_dim(Builder& model, const std::string& key, std::optional<int64_t> fallback) {
@@ -91,6 +107,7 @@ Branch attention(Builder& model, const AttentionConfig& config, const AttentionW
   std::vector<CacheShape>& caches = model.network().caches;
   const size_t cache = config.cache.value_or(caches.size());
   if (!config.cache) caches.push_back({config.heads.kv, config.heads.dim, config.window});
+  model.network().joint_spans |= config.joint_spans;
   const int64_t q_width = config.heads.queries * config.heads.dim;
   const int64_t kv_width = config.heads.kv * config.heads.dim;
 
@@ -113,7 +130,11 @@ Branch attention(Builder& model, const AttentionConfig& config, const AttentionW
       op.k = projected.col_range(config.gated ? 2 * q_width : q_width, kv_width);
       op.v = values.col_range(values.cols - kv_width, kv_width);
     }
+    if (op.batch.rotary_positions.rows > 1) op.rotary_axes = as_integers(g[config.rotary.axes]);
     g.add(op);
+    for (const StepSpan& span : g.step().spans) {
+      if (config.joint_spans) g.add(within_span(op, span));
+    }
     if (config.gated) {
       const Tensor gate = projected.col_range(q_width, q_width);
       g.add(Elementwise{.a = gate, .b = attended, .y = attended, .activation = Activation::sigmoid});

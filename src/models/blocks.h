@@ -75,6 +75,7 @@ struct AttentionConfig {
   std::optional<float> scale;  // by default 1 / sqrt(heads.dim)
   int64_t window = 0;          // 0: none
   bool causal = true;
+  bool joint_spans = false;  // but the rows of an image all see each other
   bool qk_norm = false;
   bool v_norm = false;          // an RMSNorm with no weight on each head
   bool v_is_k = false;          // V has no projection: it is K before its norm and rotation

@@ -14,8 +14,15 @@ namespace bitmill {
 namespace {
 
 /// What may come before a folder's names. A multimodal model nests its text model, in either order.
-constexpr const char* kRoots[] = {
-    "language_model.model.", "model.language_model.", "transformer.", "bert.", "", "model."};
+constexpr const char* kRoots[] = {"language_model.model.",
+                                  "model.language_model.",
+                                  "model.text_model.",
+                                  "text_model.",
+                                  "language_model.",
+                                  "transformer.",
+                                  "bert.",
+                                  "",
+                                  "model."};
 
 struct Rows {
   int64_t first;

@@ -93,7 +93,7 @@ struct Family {
   MlxLm mlx;
   bool (*converted_by_mlx)(const Checkpoint&) = nullptr;  // needed where the rewrites of the two folders differ
   std::string_view gguf_marker;  // where families share an architecture, a count that only this one has
-  std::string_view wrapper;      // a multimodal model_type whose `text_config` says which family it holds
+  Names wrapper;                 // multimodal model_types whose `text_config` says which family it holds
   RopeTensor rope_tensor = RopeTensor::never;
   bool to_gguf = true;
 

@@ -14,13 +14,22 @@
 
 namespace bitmill {
 
+/// Consecutive rows of a step that came as vectors, all from one image or the like.
+struct StepSpan {
+  int64_t sequence = 0;
+  int64_t first_row = 0;
+  Tensor inputs;  // its rows of `Step::inputs`
+  Tensor starts;  // i32 [1, 2], of a batch of these rows alone
+};
+
 /// The inputs of a step, in device memory.
 struct Step {
   Tensor ids;      // i32 [1, M]
   Tensor earlier;  // see `Embed`
   // Only if some rows come as vectors. Those are the first rows of `inputs`; the last M are room for the embedded ids.
-  Tensor inputs;      // f32 [any, hidden]
+  Tensor inputs;      // f32 [any, Network::input_width()]
   Tensor input_rows;  // i32 [1, M]: the row of `inputs` that each row of the step starts from
+  std::vector<StepSpan> spans;
   Batch batch;
   Batch window_batch;  // the same, with the pages of the caches that have a window
   Tensor logit_rows;   // i32 [1, L]: the rows that need logits, in order; L may be 0
@@ -34,11 +43,13 @@ inline Tensor in_rows_of(const Tensor& tensor, int64_t cols) {
   return {tensor.data, tensor.dtype, tensor.rows * tensor.cols / cols, cols};
 }
 
+inline Tensor as_integers(const Tensor& words) { return {words.data, DType::i32, words.rows, words.cols}; }
+
 /// Activations are stacked from `scratch` upwards with no check: the ops may run only if `scratch_bytes()` fits there.
 class Graph {
  public:
-  Graph(const WeightStore& weights, const Step& step, std::byte* scratch)
-      : weights_(&weights), step_(step), scratch_(scratch) {}
+  Graph(const WeightStore& weights, Step step, std::byte* scratch)
+      : weights_(&weights), step_(std::move(step)), scratch_(scratch) {}
 
   [[nodiscard]] const Step& step() const { return step_; }
   [[nodiscard]] WeightView operator[](WeightId id) const { return (*weights_)[id]; }

@@ -42,9 +42,10 @@ Tensor Network::emit(Graph& graph) const {
   const Step& step = graph.step();
   Tensor x = graph.activation(step.ids.cols, hidden);
   const auto run = [&](const Block& block) { graph.scoped([&] { block.emit(graph, x); }); };
-  const Tensor tokens = step.inputs ? step.inputs.row_range(step.inputs.rows - x.rows, x.rows) : x;
+  const Tensor inputs = step.inputs.col_range(0, hidden);
+  const Tensor tokens = inputs ? inputs.row_range(inputs.rows - x.rows, x.rows) : x;
   graph.add(Embed{graph[embedding], step.ids, tokens, embedding_scale, step.earlier});
-  if (step.inputs) graph.add(GatherRows{.x = step.inputs, .ids = step.input_rows, .y = x});
+  if (inputs) graph.add(GatherRows{.x = inputs, .ids = step.input_rows, .y = x});
   if (layer_inputs) graph.layer_inputs() = layer_inputs(graph, x);
 
   // After the last attention, only the rows that need logits matter: a prompt skips the last MLP as well as the head.

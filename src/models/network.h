@@ -47,6 +47,9 @@ struct Network {
   int64_t labels = 0;             // of a classifier
   int64_t context = 0;            // as trained
   bool context_is_limit = false;  // positions are rows of a table
+  // Of rows that come as vectors.
+  int64_t later_inputs = 0;  // each brings this many more, which blocks add to the stream
+  bool joint_spans = false;  // those of a span attend to each other, so no step may end among them
   std::vector<CacheShape> caches;
   std::vector<int64_t> states;  // for each recurrent layer, the floats that a sequence keeps
   WeightStore weights;
@@ -69,6 +72,7 @@ struct Network {
 
   /// Throws `unsupported`, saying what the model is, unless it gives this.
   void require(Output wanted) const;
+  [[nodiscard]] int64_t input_width() const { return hidden * (1 + later_inputs); }
   /// Of a row of the output.
   [[nodiscard]] int64_t output_width() const {
     return output == Output::logits ? vocab : output == Output::score ? labels : hidden;

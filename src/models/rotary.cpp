@@ -2,6 +2,7 @@
 #include "models/rotary.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numbers>
 
@@ -88,6 +89,26 @@ Rotary add_rotary(Builder& model, const Inventory::Rotary& rotary) {
   const bool traditional = model.settings().flag("rope_traditional") && model.flag("rope_traditional");
   return {model.network().weights.add(std::vector<float>(rotary.frequencies.begin(), rotary.frequencies.end())),
           traditional || model.is_rewritten(Change::paired_rows, "attn_q"), static_cast<float>(rotary.magnitude)};
+}
+
+VectorId add_rotary_axes(WeightStore& weights, std::span<const int32_t> axes) {
+  std::vector<float> words(axes.size());  // the store holds 32-bit words of any kind
+  std::ranges::transform(axes, words.begin(), [](int32_t axis) { return std::bit_cast<float>(axis); });
+  return weights.add(words);
+}
+
+void read_rotary_sections(Builder& model, Rotary& rotary, std::vector<int32_t> usual_sections) {
+  std::vector<int32_t> sections = std::move(usual_sections);
+  const std::vector<double> listed =
+      model.settings().numbers(model.settings().is_gguf() ? "rope.dimension_sections" : "rope_scaling.mrope_section");
+  for (size_t i = 0; i < listed.size() && i < sections.size(); ++i) {
+    sections[i] = listed[i] > 0 ? static_cast<int32_t>(std::min(listed[i], 512.0)) : 0;
+  }
+  std::vector<int32_t> axes(rotary.frequencies.size);
+  for (int32_t pair = 0; pair < std::ssize(axes); ++pair) axes[pair] = pair / 3 < sections[pair % 3] ? pair % 3 : 0;
+  rotary.axes = add_rotary_axes(model.network().weights, axes);
+  sections.push_back(0);  // llama.cpp has a fourth axis
+  model.state("rope.dimension_sections", sections);
 }
 
 Rotary read_rotary(Builder& model, int64_t head_dim, bool sliding) {

@@ -70,7 +70,7 @@ const Family& Settings::find_family() const {
   for (const Family& family : all_families()) {
     const Names names = is_gguf() ? family.gguf : family.model_types;
     const std::string marker = fmt::format("{}.{}", family.gguf, family.gguf_marker);
-    const Json* inner = family.wrapper == architecture_ ? find_json("text_config.model_type") : nullptr;
+    const Json* inner = is_among(architecture_, family.wrapper) ? find_json("text_config.model_type") : nullptr;
     if (inner != nullptr && inner->is_string() && is_among(inner->get<std::string>(), names)) return family;
     if (is_among(architecture_, names) &&
         (!is_gguf() || family.gguf_marker.empty() || checkpoint_->metadata().integer(marker).value_or(0) > 0)) {

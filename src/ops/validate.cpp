@@ -156,7 +156,7 @@ void check(const Rope& op, Operands& in) {
 
 void check_batch(Operands& in, const Batch& batch, int64_t rows, int64_t sequences) {
   in.input("positions", batch.positions, {i32, 1, rows});
-  in.optional_input("rotary_positions", batch.rotary_positions, {i32, 1, rows});
+  in.optional_input("rotary_positions", batch.rotary_positions, {i32, kAny, rows});
   in.input("starts", batch.starts, {i32, 1, sequences + 1});
   in.require(sequences <= rows, "the batch has {} sequences, more than the {} rows", sequences, rows);
   in.require(
@@ -198,6 +198,9 @@ void check(const Attention& op, Operands& in) {
   check_rms(in, "q_norm", op.q_norm, head_dim);
   check_rms(in, "k_norm", op.k_norm, head_dim);
   if (op.rotation) check_rotation(in, op.rotation, head_dim);
+  in.require(!op.rotary_axes || (op.rotation && op.batch.rotary_positions),
+             "rotary_axes need a rotation and rotary_positions");
+  in.optional_input("rotary_axes", op.rotary_axes, {i32, 1, op.rotation.frequencies.cols});
   in.require(std::isfinite(op.scale), "scale is {}", op.scale);
   check_variant(in, op.variant, op.q.cols / head_dim);
   if (attends) in.output("y", op.y, {floating, op.q.rows, op.q.cols});

@@ -1,8 +1,11 @@
 // Prompts with spans of embeddings, and rows whose positions are not their slots.
+#include <set>
+
 #include "backends/cpu/cpu_device.h"
 #include "backends/sim/sim_device.h"
 #include "engine/engine_fixture.h"
 #include "engine/transcript.h"
+#include "models/graph.h"
 
 namespace bitmill {
 namespace {
@@ -41,6 +44,49 @@ TEST_F(EngineTest, OnlyTheSameEmbeddingsAtTheSamePositionsAreFoundInTheCache) {
   other = request;
   other.embeddings[0].positions.resize(30);
   EXPECT_EQ(found_after(other), 41);
+}
+
+TEST_F(EngineTest, DeferredEmbeddingsAreComputedOnlyIfTheCacheLacksThem) {
+  const EmbeddingSpan given = model_.embeddings(40, prompt_of(30, 2));
+  int computed = 0;
+  const auto deferred = [&](const char* digest) {
+    const auto compute = [&] {
+      ++computed;
+      return given.values;
+    };
+    return Request{.prompt = prompt_of(100, 1),
+                   .max_tokens = 3,
+                   .embeddings = {{.first = 40, .deferred = {30, digest, std::async(std::launch::deferred, compute)}}}};
+  };
+  Engine engine = make_engine();
+  const Tokens expected =
+      generate(engine, {.prompt = prompt_of(100, 1), .max_tokens = 3, .embeddings = {given}}).tokens;
+  EXPECT_EQ(generate(engine, deferred("a")).tokens, expected);
+  EXPECT_EQ(generate(engine, deferred("a")).cached, 99);
+  EXPECT_EQ(computed, 1);
+  EXPECT_EQ(generate(engine, deferred("b")).cached, 40);
+  EXPECT_EQ(computed, 2);
+}
+
+TEST_F(EngineTest, NoStepEndsWithinASpanWhoseRowsSeeEachOther) {
+  constexpr int64_t kRows = 150;  // more than a step takes beside running answers
+  std::set<int64_t> seen;
+  const auto watch = [&](Graph& g, const Tensor&) {
+    for (const StepSpan& span : g.step().spans) seen.insert(span.inputs.rows);
+  };
+  model_.network().blocks.insert(model_.network().blocks.begin(), {watch});
+  model_.network().joint_spans = true;
+  Engine engine = model_.engine({.context = 384, .slots = 3, .longest_span = kRows});
+  engine.submit({prompt_of(3, 9), 12});
+  engine.step();
+  for (const int64_t first : {0, 9}) {
+    engine.submit({.prompt = prompt_of(first + 2 * kRows + 2, first),
+                   .embeddings = {model_.embeddings(first, prompt_of(kRows, 2)),
+                                  model_.embeddings(first + kRows, prompt_of(kRows, 3))}});
+  }
+  EXPECT_EQ(finish(engine).size(), 3);
+  EXPECT_EQ(seen, std::set{kRows});
+  EXPECT_THROW(engine.check({.prompt = Tokens(300), .embeddings = {model_.embeddings(0, Tokens(290))}}), Error);
 }
 
 TEST(Transcript, GoesOnAfterTheLargestPositionOfASpan) {

@@ -171,22 +171,24 @@ TEST_P(Refused, AcceptsAndPatches) {
 
 TEST_P(Refused, Attentions) {
   const Batch batch{in(1, 1, i32), rig().ints(1, std::array{0, 1}), in(1, 1, i32)};
-  expect_errors(Attention{in(1, 64), in(1, 32), in(1, 32), out(1, 64), rig().cache(1, {2, 16}), batch},
-                {
-                    CHANGE("attention: head_dim is 24", op.cache.layout.head_dim = 24),
-                    CHANGE("there are 0 KV heads", op.cache.layout.heads = 0),
-                    CHANGE("cache is missing", op.cache.data = nullptr),
-                    CHANGE("not whole groups for 2 KV heads of 16", op.q.cols = 48),
-                    CHANGE("v is missing", op.v = {}),
-                    CHANGE("starts is [1, 1], and must be [1, 2]", op.batch.starts.cols = 1),
-                    CHANGE("window is -1", op.variant.window = -1),
-                    CHANGE("two_sided needs a window", op.variant.two_sided = true),
-                    CHANGE("relative_bias has 2 columns", op.variant.relative_bias = in(4, 2)),
-                    CHANGE("sinks is [1, 2], and must be [1, 4]", op.variant.sinks = in(1, 2)),
-                    CHANGE("rotary_positions is [1, 2], and must be [1, 1]", op.batch.rotary_positions = in(1, 2, i32)),
-                    CHANGE("scale is inf", op.scale = INFINITY),
-                    CHANGE("y overlaps q", op.y = op.q),
-                });
+  expect_errors(
+      Attention{in(1, 64), in(1, 32), in(1, 32), out(1, 64), rig().cache(1, {2, 16}), batch},
+      {
+          CHANGE("attention: head_dim is 24", op.cache.layout.head_dim = 24),
+          CHANGE("there are 0 KV heads", op.cache.layout.heads = 0),
+          CHANGE("cache is missing", op.cache.data = nullptr),
+          CHANGE("not whole groups for 2 KV heads of 16", op.q.cols = 48),
+          CHANGE("v is missing", op.v = {}),
+          CHANGE("starts is [1, 1], and must be [1, 2]", op.batch.starts.cols = 1),
+          CHANGE("window is -1", op.variant.window = -1),
+          CHANGE("two_sided needs a window", op.variant.two_sided = true),
+          CHANGE("relative_bias has 2 columns", op.variant.relative_bias = in(4, 2)),
+          CHANGE("sinks is [1, 2], and must be [1, 4]", op.variant.sinks = in(1, 2)),
+          CHANGE("rotary_positions is [1, 2], and must be [any, 1]", op.batch.rotary_positions = in(1, 2, i32)),
+          CHANGE("rotary_axes need a rotation and rotary_positions", op.rotary_axes = in(1, 2, i32)),
+          CHANGE("scale is inf", op.scale = INFINITY),
+          CHANGE("y overlaps q", op.y = op.q),
+      });
 }
 
 TEST_P(Refused, WeightsThatDoNotFitTogether) {

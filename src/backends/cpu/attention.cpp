@@ -148,6 +148,19 @@ class AttentionRun {
     if (op_.rotation) kernels_.rotate(op_.rotation, cosines, cosines + s_.angles, out);
   }
 
+  /// Replaces the angles of the pairs that a further row of the rotary positions turns.
+  void turn_other_axes(int64_t row, float* spare) const {
+    float* angles = shared_.angles + row * 2 * s_.angles;
+    for (int64_t axis = 1; axis < op_.batch.rotary_positions.rows; ++axis) {
+      kernels_.angles(op_.rotation, element<int32_t>(op_.batch.rotary_positions, axis, row), spare, spare + s_.angles);
+      for (int64_t pair = 0; pair < op_.rotary_axes.cols; ++pair) {
+        if (element<int32_t>(op_.rotary_axes, 0, pair) != axis) continue;
+        angles[pair] = spare[pair];
+        angles[s_.angles + pair] = spare[s_.angles + pair];
+      }
+    }
+  }
+
   void store(const Block& block, int thread) const {
     const std::span<float> key(context_.carve_for_thread<ThreadScratch>(thread, s_).widened, s_.dim);
     const std::span<float> value(key.data() + s_.dim, s_.dim);
@@ -157,6 +170,7 @@ class AttentionRun {
       const int64_t position = block.position + t;
       float* cosines = shared_.angles + row * 2 * s_.angles;
       if (op_.rotation) kernels_.angles(op_.rotation, element<int32_t>(rotary, 0, row), cosines, cosines + s_.angles);
+      if (op_.rotary_axes) turn_other_axes(row, key.data());
       for (int64_t head = 0; op_.k && head < s_.kv_heads; ++head) {
         const std::optional<HeadPage> page = find_page(block, position / kPageTokens, head);
         if (!page) break;

@@ -29,7 +29,10 @@ Row load_heads(const Attention& op, const Tensor& tensor, int64_t row, const Rms
   for (int64_t first = 0; first < tensor.cols; first += op.cache.layout.head_dim) {
     const auto head = std::span(x).subspan(first, op.cache.layout.head_dim);
     rms_scale(head, norm);
-    rotate(head, int_at(positions, 0, row), op.rotation);
+    rotate(head, op.rotation, [&](int64_t pair) {
+      const uint32_t axis = op.rotary_axes ? int_at(op.rotary_axes, 0, pair) : 0;
+      return int_at(positions, axis < positions.rows ? axis : 0, row);
+    });
   }
   return x;
 }

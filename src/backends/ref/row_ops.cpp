@@ -128,7 +128,8 @@ void execute(const Rope& op) {
   for (int64_t i = 0; i < op.x.rows; ++i) {
     Row x = load_row(op.x, i);
     for (int64_t first = 0; first < op.x.cols; first += op.head_dim) {
-      rotate(std::span(x).subspan(first, op.head_dim), int_at(op.positions, 0, i), op.rotation);
+      rotate(std::span(x).subspan(first, op.head_dim), op.rotation,
+             [&](int64_t) { return int_at(op.positions, 0, i); });
     }
     store_row(op.y, i, x);
   }

@@ -85,12 +85,12 @@ void rms_scale(std::span<double> x, const RmsScale& norm) {
   for (size_t i = 0; i < x.size(); ++i) x[i] *= weight[i] / rms;
 }
 
-void rotate(std::span<double> head, int32_t position, const Rotation& rotation) {
+void rotate(std::span<double> head, const Rotation& rotation, const std::function<int32_t(int64_t)>& position) {
   if (!rotation) return;
   const auto* frequencies = static_cast<const float*>(rotation.frequencies.data);
   const int64_t pairs = rotation.frequencies.cols;
   for (int64_t i = 0; i < pairs; ++i) {
-    const double angle = static_cast<float>(position) * frequencies[i];
+    const double angle = static_cast<float>(position(i)) * frequencies[i];
     double& a = head[rotation.adjacent ? 2 * i : i];
     double& b = head[rotation.adjacent ? 2 * i + 1 : i + pairs];
     const double turned_a = a * std::cos(angle) - b * std::sin(angle);

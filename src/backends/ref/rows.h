@@ -27,7 +27,7 @@ double activate(Activation activation, double x);
 void softmax(std::span<double> x);
 /// Each does nothing if its step is absent.
 void rms_scale(std::span<double> x, const RmsScale& norm);
-void rotate(std::span<double> head, int32_t position, const Rotation& rotation);
+void rotate(std::span<double> head, const Rotation& rotation, const std::function<int32_t(int64_t)>& position);
 
 /// Calls `body` for each index, on several threads if `cost`, the multiplications of one call, makes that worthwhile.
 void for_each_index(int64_t count, int64_t cost, const std::function<void(int64_t)>& body);

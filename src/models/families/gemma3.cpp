@@ -23,7 +23,7 @@ float read_scale(Builder& model, const Heads& heads) {
 
 void describe(Builder& model) {
   const Settings& settings = model.settings();
-  AttentionConfig config{.heads = read_heads(model), .qk_norm = true};
+  AttentionConfig config{.heads = read_heads(model), .joint_spans = true, .qk_norm = true};
   config.scale = read_scale(model, config.heads);
   std::vector<bool> sliding;
   model.for_each_layer([&](int64_t layer) {

@@ -35,6 +35,9 @@ AttentionConfig read_attention(Builder& model, int64_t layer, int64_t usual_kv) 
                          .qk_norm = true,
                          .v_norm = true};
   config.rotary = read_rotary(model, config.heads.dim, window > 0);
+  // GGUF does not say which models attend both ways within an image: those with no inputs for each layer do.
+  config.joint_spans = window > 0 && (settings.is_gguf() ? !model.network().layer_inputs
+                                                         : settings.text("use_bidirectional_attention") == "vision");
   config.v_is_k = window == 0 && (settings.is_gguf() ? !model.has("attn_v.weight") && !model.has("attn_qkv.weight")
                                                      : settings.flag("attention_k_eq_v"));
   return config;
@@ -229,6 +232,7 @@ std::vector<Family> gemma4_families() {
   unified.model_types = "gemma4_unified{_text,}";
   unified.settings.push_back({"attention.sliding_window", "sliding_window", 1024});
   unified.settings.push_back({"embedding_length_per_layer_input", "hidden_size_per_layer_input", 0});
+  unified.settings.push_back({"", "use_bidirectional_attention", "vision", 0, "{vision,false}"});
   return {gemma4, unified};
 }
 

@@ -38,6 +38,7 @@ std::vector<Family> llama_families() {
       .settings = {{"", "attention_bias"}, {"", "mlp_bias"}},
       .rewrites = {{kGguf, Change::paired_rows, "attn_{q,k}"}},
       .mlx = {"llama", "LlamaForCausalLM"},
+      .wrapper = "{idefics3,smolvlm}",
       .rope_tensor = RopeTensor::if_no_key_fits,
   };
 
@@ -48,6 +49,7 @@ std::vector<Family> llama_families() {
 
   Family mixtral = llama;
   mixtral.model_types = "mixtral";
+  mixtral.wrapper = {};
   mixtral.gguf_marker = "expert_count";
   mixtral.settings.push_back({"expert_count", "num_local_experts"});
   mixtral.settings.push_back({"rope.freq_base", "rope_theta", 1e6, kAmongRope});

@@ -21,18 +21,10 @@ Branch feed_forward(Builder& model, int64_t layer) {
                     {.renormalize = renormalize, .shared_width = model.count("expert_shared_feed_forward_length")});
 }
 
-/// RoPE's pairs are shared out among time, height and width. Text has the same position on all three.
-void state_sections(Builder& model) {
-  std::vector<int32_t> sections{11, 11, 10, 0};
-  const std::vector<double> listed = model.settings().numbers("rope_scaling.mrope_section");
-  for (size_t i = 0; i < listed.size() && i < 3; ++i)
-    sections[i] = static_cast<int32_t>(std::clamp(listed[i], 0.0, 512.0));
-  model.state("rope.dimension_sections", sections);
-}
-
 void describe(Builder& model) {
   AttentionConfig config{.heads = read_heads(model), .qk_norm = true, .gated = true};
   config.rotary = read_rotary(model, config.heads.dim);
+  read_rotary_sections(model, config.rotary, {11, 11, 10});
   std::vector<bool> recurrent;
   model.for_each_layer([&](int64_t layer) {
     recurrent.push_back(kLayerKinds.is_local(model.settings(), layer));
@@ -41,7 +33,6 @@ void describe(Builder& model) {
   });
   read_head(model);
   kLayerKinds.state(model, recurrent);
-  state_sections(model);
 }
 
 /// The one sign of it: filters that are [channels, taps, 1] and not [channels, 1, taps].

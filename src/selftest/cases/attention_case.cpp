@@ -37,7 +37,10 @@ Batch make_batch(Rig& rig, const AttentionSpec& spec, std::span<const Stretch> s
               spec.hint ? longer - stretches.begin() : 0};
   if (spec.rotary_apart) {  // Neighbours share one, as an image's tokens do, and the first are negative.
     for (int32_t& position : positions) position = position / 3 * 5 - 20;
-    batch.rotary_positions = rig.ints(1, positions);
+    const size_t rows = positions.size();
+    for (size_t i = 0; spec.rotary_axes && i < 2 * rows; ++i)
+      positions.push_back(positions[i] + static_cast<int32_t>(i % 7));
+    batch.rotary_positions = rig.ints(spec.rotary_axes ? 3 : 1, positions);
   }
   return batch;
 }
@@ -128,6 +131,11 @@ void run_life(Rig& rig, const AttentionSpec& s) {
   if (s.norms) op.q_norm = rig.rms_scale(s.head_dim);
   if (s.norms) op.k_norm = rig.rms_scale(s.head_dim);
   if (s.pairs > 0) op.rotation = rig.rotation(s.pairs, s.adjacent, 2 * s.pairs < s.head_dim ? 1.1F : 1);
+  if (s.rotary_axes) {
+    std::vector<int32_t> axes = rig.random().permutation(s.pairs);
+    for (int32_t& axis : axes) axis = axis % 5 - 1;  // two are out of range
+    op.rotary_axes = rig.ints(1, axes);
+  }
   if (!history.empty()) store_history(rig, s, op, history);
   attend(rig, s, op, step, "y");
   attend(rig, s, op, next, "next y");
@@ -143,8 +151,8 @@ std::string name_of(const AttentionSpec& s) {
          tag(s.kv == KvType::int8, "int8") + tag(!s.causal, "bidirectional") + tag("window", s.window) +
          tag(s.soft_cap, "cap") + tag(s.sinks, "sinks") + tag(s.two_sided, "two_sided") + tag("bias", s.bias_reach) +
          tag(s.norms, "norms") + tag("rope", s.pairs) + tag(s.adjacent, "adjacent") + tag(s.rotary_apart, "apart") +
-         tag(s.separate, "separate") + tag(!s.hint, "unhinted") + kMagnitudes.at(static_cast<size_t>(s.magnitudes)) +
-         tag(s.placement);
+         tag(s.rotary_axes, "axes") + tag(s.separate, "separate") + tag(!s.hint, "unhinted") +
+         kMagnitudes.at(static_cast<size_t>(s.magnitudes)) + tag(s.placement);
 }
 
 }  // namespace

@@ -37,6 +37,7 @@ struct AttentionSpec {
   int64_t pairs = 0;  // of the rotation
   bool adjacent = false;
   bool rotary_apart = false;  // rows are turned by positions that are not their slots'
+  bool rotary_axes = false;   // and by three of them
   bool separate = false;      // one op stores and another attends
   bool hint = true;           // `Batch::single_rows` is set
   Magnitudes magnitudes = Magnitudes::ordinary;

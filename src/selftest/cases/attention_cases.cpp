@@ -28,6 +28,7 @@ void add_options(Specs& specs, const Sequences& sequences) {
       {.norms = true, .pairs = 32, .separate = true},
       {.hint = false},
       {.pairs = 32, .rotary_apart = true},
+      {.head_dim = 80, .norms = true, .pairs = 36, .rotary_apart = true, .rotary_axes = true},
       {.group = 8, .window = 50, .sinks = true},
       {.group = 9, .head_dim = 32, .kv = kInt8, .soft_cap = true, .sinks = true},
   };

@@ -20,6 +20,8 @@ Args arguments(const Attention& op) {
   args.pointer("positions", batch.positions.data).integer("rows", batch.positions.cols);
   args.pointer("starts", batch.starts.data).integer("sequences", batch.page_table.rows);
   args.pointer("rotary_positions", (batch.rotary_positions ? batch.rotary_positions : batch.positions).data);
+  args.pointer("rotary_axes", op.rotary_axes.data).integer("axes", batch.rotary_positions.rows);
+  args.integer("axis_stride", batch.rotary_positions.stride);
   args.integer("single_rows", batch.single_rows).real("scale", op.scale * kLog2E);  // scores are in base 2
   Variant::add_arguments(op.variant, args);
   return args;
@@ -35,7 +37,8 @@ AttentionInputs inputs(const Attention& op) {
           .q_norm = op.q_norm.weight,
           .k_norm = op.k_norm.weight,
           .rotated_pairs = op.rotation ? static_cast<int>(op.rotation.frequencies.cols) : 0,
-          .adjacent_pairs = op.rotation.adjacent};
+          .adjacent_pairs = op.rotation.adjacent,
+          .has_axes = static_cast<bool>(op.rotary_axes)};
 }
 
 /// Packing takes whole warps, and a warp writes up to 128 columns of a head.

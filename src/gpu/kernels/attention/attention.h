@@ -20,6 +20,7 @@ struct AttentionInputs {
   TensorKind q_norm, k_norm;
   int rotated_pairs = 0;
   bool adjacent_pairs = false;
+  bool has_axes = false;  // of the rotary positions
 
   auto operator<=>(const AttentionInputs&) const = default;
 };

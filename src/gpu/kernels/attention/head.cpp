@@ -5,6 +5,15 @@
 #include "gpu/kernels/common/math.h"
 
 namespace bitmill::gpu {
+namespace {
+
+F32 position_on_axis(KernelBuilder& k, U32 row, U32 pair) {
+  const U32 axis = (k.constant<uint32_t>("rotary_axes") + pair).load();
+  const U32 offset = select(axis < k.scalar<uint32_t>("axes"), axis * k.scalar<uint32_t>("axis_stride"), U32(0));
+  return convert<float>((k.constant<int32_t>("rotary_positions") + (offset + row)).load());
+}
+
+}  // namespace
 
 HeadLanes::HeadLanes(KernelBuilder& k, int head_dim)
     : run(std::max(4, static_cast<int>(std::bit_ceil(static_cast<unsigned>(head_dim))) / kWarpSize)),
@@ -34,7 +43,8 @@ HeadTransform::HeadTransform(KernelBuilder& k, const AttentionInputs& in, U32 ro
       const Bool is_first = in.adjacent_pairs ? Bool(i % 2 == 0) : column < pairs;
       const U32 pair = in.adjacent_pairs ? lanes_.column / 2 + i / 2 : column % pairs;
       const F32 frequency = (k.constant<float>("frequencies") + select(turns, pair, U32(0))).load();
-      const SinCos turn = sin_cos(position * frequency);
+      const SinCos turn =
+          sin_cos((in.has_axes ? position_on_axis(k, row, select(turns, pair, U32(0))) : position) * frequency);
       const F32 magnitude = k.scalar<float>("magnitude");
       cosine = select(turns, turn.cos * magnitude, cosine);
       const F32 sine = select(turns, turn.sin * select(is_first, -magnitude, magnitude), F32(0.0F));
