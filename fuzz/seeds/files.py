@@ -72,13 +72,18 @@ def safetensors_file(tensors: Mapping[str, tuple[str, list[int]]]) -> bytes:
 
 
 def packed_seeds() -> Iterator[bytes]:
-    """One layer of [8, 32], or for FP8 [2, 128], in each layout of io/packed."""
+    """One small layer in each layout of io/packed."""
     qweight = {"qzeros": ("I32", [1, 1]), "scales": ("F16", [1, 8])}
     fp4 = {"weight_scale": ("F8_E4M3", [8, 2])}
     layers: list[tuple[str, dict[str, tuple[str, list[int]]]]] = [
         ("gptq", {"qweight": ("I32", [4, 8]), "g_idx": ("I32", [32]), "bias": ("F16", [8]), **qweight}),
         ("awq", {"qweight": ("I32", [32, 1]), **qweight}),
         ("fp8", {"weight": ("F8_E4M3", [2, 128]), "weight_scale_inv": ("F32", [1, 1])}),
+        ("fp8", {"down_proj": ("F8_E4M3", [2, 1, 64]), "down_proj_scale_inv": ("F32", [2, 1, 1])}),
+        (
+            "gptq",
+            {"g_idx": ("I32", [64]), "qweight": ("I32", [8, 8]), "qzeros": ("I32", [2, 1]), "scales": ("F16", [2, 8])},
+        ),
         ("modelopt", {"weight": ("U8", [8, 16]), "weight_scale_2": ("F32", []), **fp4}),
         ("compressed-tensors", {"weight_packed": ("U8", [8, 16]), "weight_scale": ("U8", [8, 1])}),
         ("compressed-tensors", {"weight": ("I8", [8, 32]), "weight_scale": ("BF16", [8, 1])}),
@@ -89,6 +94,8 @@ def packed_seeds() -> Iterator[bytes]:
         data = bytearray(safetensors_file({f"w.{name}": array for name, array in arrays.items()}))
         if "weight_shape" in arrays:  # which is the first array
             struct.pack_into("<qq", data, 8 + int.from_bytes(data[:8], "little"), 8, 32)
+        if next(iter(arrays)) == "g_idx":
+            struct.pack_into("<64i", data, 8 + int.from_bytes(data[:8], "little"), *[1, 0] * 32)
         config = {"quantization_config": {"quant_method": method, "group_size": 32, "weight_block_size": [128, 128]}}
         yield bundle({"model.safetensors": bytes(data), "config.json": config})
 

@@ -9,7 +9,7 @@
 #include "base/error.h"
 #include "base/sizes.h"
 #include "io/checkpoint.h"
-#include "quant/encode.h"
+#include "quant/recode.h"
 
 namespace bitmill {
 namespace {
@@ -43,7 +43,8 @@ Matrix checked_matrix(const WeightData& data) {
   return matrix;
 }
 
-WeightSource source_of(std::span<const WeightData> parts, Join join) {
+/// `copies`, if given, gets the matrices that kernels cannot read as they lie.
+WeightSource source_of(std::span<const WeightData> parts, Join join, std::vector<OwnedMatrix>* copies = nullptr) {
   if (parts.empty()) fail(kInvalid, "weights: there are no parts");
   if (join != Join::concatenate && join != Join::gate_up) fail(kInvalid, "weights: the join is unknown");
   WeightSource source{.experts = parts[0].experts, .gated = join == Join::gate_up};
@@ -52,7 +53,10 @@ WeightSource source_of(std::span<const WeightData> parts, Join join) {
     if (part.experts != source.experts) {
       fail(kInvalid, "weights: parts with {} and {} experts", source.experts, part.experts);
     }
-    stacks.push_back(checked_matrix(part));
+    Matrix& stack = stacks.emplace_back(checked_matrix(part));
+    if (copies != nullptr && !stack.format->runs_as.empty()) {
+      stack = copies->emplace_back(quantize(stack, runnable(*stack.format))).matrix;
+    }
   }
   for (int64_t expert = 0; expert < source.experts; ++expert) {
     for (size_t i = 0; i < parts.size(); ++i) {
@@ -81,6 +85,10 @@ std::vector<std::string> WeightFile::names() const {
 WeightData WeightFile::operator[](std::string_view name) const {
   const State& file = *Access::alive(state_);
   const StoredTensor& tensor = file.checkpoint.tensor(name);
+  if (tensor.matrix.column_order != nullptr) {
+    fail(ErrorKind::unsupported, "tensor {} has its columns in activation order (desc_act), so only a Model can run it",
+         name);
+  }
   const std::scoped_lock lock(file.mutex);
   if (!file.unpacked.contains(&tensor)) file.unpacked[&tensor] = file.checkpoint.unpack(tensor.matrix, usable_cores());
   file.checkpoint.require_intact();
@@ -99,7 +107,8 @@ Weight Weight::prepare(const Context& context, const WeightData& data) {
 
 Weight Weight::prepare(const Context& context, std::span<const WeightData> parts, Join join) {
   Device& device = Access::device(context);
-  Weight weight(std::make_shared<State>(State{context, device.prepare(source_of(parts, join))}));
+  std::vector<OwnedMatrix> copies;
+  Weight weight(std::make_shared<State>(State{context, device.prepare(source_of(parts, join, &copies))}));
   device.synchronize({});  // It is now ready for any stream.
   for (const WeightData& part : parts) {
     for (const auto& array : {part.codes, part.scales, part.biases}) MappedFile::require_intact_at(array.data());

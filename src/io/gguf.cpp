@@ -26,7 +26,7 @@ struct OtherType {
 // clang-format off
 constexpr OtherType kOtherTypes[] = {
     {15, "Q8_K", 256, 292}, {24, "I8", 1, 1}, {25, "I16", 1, 2}, {26, "I32", 1, 4}, {27, "I64", 1, 8},
-    {28, "F64", 1, 8}, {34, "TQ1_0", 256, 54}
+    {28, "F64", 1, 8}
 };
 // clang-format on
 

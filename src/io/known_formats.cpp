@@ -17,10 +17,6 @@ void require_known_formats(const Checkpoint& checkpoint) {
     if (is_due) static_cast<void>(checkpoint.find(tensor.name));  // whose error names the tensor
   }
   if (!scheme.refusal.empty()) fail(ErrorKind::unsupported, "{} {}", checkpoint.path().string(), scheme.refusal);
-  if (checkpoint.is_outline() && scheme.reorders_columns) {
-    fail(ErrorKind::unsupported, "{} has its columns in activation order (desc_act), which is not supported",
-         checkpoint.path().string());
-  }
 }
 
 }  // namespace bitmill

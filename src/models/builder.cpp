@@ -8,7 +8,7 @@
 #include <numeric>
 
 #include "base/error.h"
-#include "quant/encode.h"
+#include "quant/recode.h"
 
 namespace bitmill {
 namespace {
@@ -50,6 +50,7 @@ std::vector<int64_t> without_ones(std::vector<int64_t> shape) {
 /// Gives back the pages as it goes, since only one of two equal matrices is loaded.
 bool are_equal(const Checkpoint& checkpoint, const Matrix& a, const Matrix& b) {
   if (a.format != b.format || a.rows != b.rows || a.cols != b.cols || a.scale != b.scale) return false;
+  if (a.column_order != b.column_order) return false;
   constexpr int64_t kStep = 1024;
   for (int64_t first = 0; first < a.rows && a.streams != b.streams; first += kStep) {
     const auto [left, left_copy] = checkpoint.unpack(a.row_range(first, std::min(kStep, a.rows - first)));
@@ -178,11 +179,12 @@ Builder::Found Builder::find_stored(const std::string& name, std::vector<int64_t
   const int64_t rows = shape.size() > 1 ? shape[shape.size() - 2] : 1;
   Found found{stored.name};
   for (int64_t e = 0; e < (shape.size() == 3 ? shape[0] : 1); ++e) found.parts.push_back(all.row_range(e * rows, rows));
-  if (!settings_.is_gguf() || all.format->scale.encoding != Encoding::e4m3 || !name.ends_with(".weight")) return found;
+  const bool has_e4m3 = all.format->scale.encoding == Encoding::e4m3 || all.format->code.encoding == Encoding::e4m3;
+  if (!settings_.is_gguf() || !has_e4m3 || !name.ends_with(".weight")) return found;
 
-  // NVFP4's tensor scales lie beside it. Those that the family has taken, it applies itself.
+  // The tensor scales of NVFP4 and F8_E4M3 lie beside it. Those that the family has taken, it applies itself.
   const std::string stem = name.substr(0, name.rfind('.'));
-  skip(stem + ".input_scale");  // for engines that round activations to four bits
+  skip(stem + ".input_scale");  // for engines that round activations likewise
   const auto is_taken = [&](const auto& tensor) { return tensor.name == stem + ".scale" && tensor.layer == layer_; };
   if (!has(stem + ".scale") || std::ranges::any_of(inventory_.tensors, is_taken)) return found;
   const Matrix stored_scales = find_stored(stem + ".scale", {std::ssize(found.parts)}).parts[0];
@@ -260,7 +262,8 @@ std::vector<WeightPart> Builder::matrices(const std::string& name, const std::ve
   const Format* format = inventory_.tensors.back().quantized = quantized_format(found);
   std::vector<WeightPart> parts;
   for (const Matrix& matrix : found.parts) {
-    parts.push_back({matrix, format != nullptr && matrix.format->is_dense() ? format : matrix.format, transposed});
+    parts.push_back(
+        {matrix, format != nullptr && matrix.format->is_dense() ? format : &runnable(*matrix.format), transposed});
   }
   return parts;
 }

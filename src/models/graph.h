@@ -4,11 +4,14 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <span>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
 #include "base/sizes.h"
+#include "models/column_order.h"
 #include "models/weight_store.h"
 #include "ops/ops.h"
 
@@ -62,6 +65,14 @@ class Graph {
   template <class AnOp>
   void add(AnOp op) {
     if constexpr (requires { op.batch_invariant; }) op.batch_invariant = step_.batch_invariant;
+    if constexpr (std::is_same_v<AnOp, Matmul>) {
+      if (before_matmul) scoped([&] { before_matmul(*this, op); });
+      if (const Tensor orders = weights_->column_orders(op.w)) op = with_gathered_input(*this, op, orders);
+    } else if constexpr (requires { op.table; }) {
+      weights_->require_natural_columns(op.table);
+    } else if constexpr (requires { op.w; }) {
+      weights_->require_natural_columns(op.w);
+    }
     ops_.emplace_back(op);
   }
 
@@ -82,6 +93,8 @@ class Graph {
 
   [[nodiscard]] int64_t scratch_bytes() const { return most_bytes_; }
   std::vector<Op> take_ops() { return std::exchange(ops_, {}); }
+
+  std::function<void(Graph&, const Matmul&)> before_matmul;  // see `Network::before_matmul`
 
  private:
   const WeightStore* weights_;

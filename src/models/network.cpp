@@ -40,6 +40,7 @@ void Network::require(Output wanted) const {
 
 Tensor Network::emit(Graph& graph) const {
   const Step& step = graph.step();
+  graph.before_matmul = before_matmul;
   Tensor x = graph.activation(step.ids.cols, hidden);
   const auto run = [&](const Block& block) { graph.scoped([&] { block.emit(graph, x); }); };
   const Tensor inputs = step.inputs.col_range(0, hidden);

@@ -13,6 +13,7 @@
 namespace bitmill {
 
 class Graph;
+struct Matmul;
 
 /// What a block touches beside its rows. One that keeps to them can run on any subset of a step.
 enum class Reach { own_row, reads_cache, writes_cache };
@@ -64,6 +65,9 @@ struct Network {
   VectorId head_bias;
   float logit_cap = 0;             // if not 0, a logit l becomes cap * tanh(l / cap)
   std::optional<Pooling> pooling;  // set for embeddings and scores
+
+  /// Optional: sees each matmul as its block states it, and may add ops before it.
+  std::function<void(Graph& graph, const Matmul& op)> before_matmul;
 
   /// The widest window of any cache, or 0.
   [[nodiscard]] int64_t window() const;

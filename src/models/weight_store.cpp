@@ -2,6 +2,7 @@
 #include "models/weight_store.h"
 
 #include <algorithm>
+#include <cstring>
 #include <map>
 #include <mutex>
 #include <utility>
@@ -9,6 +10,7 @@
 #include "base/error.h"
 #include "base/parallel.h"
 #include "base/sizes.h"
+#include "models/column_order.h"
 #include "quant/encode.h"
 #include "quant/transpose.h"
 
@@ -80,14 +82,23 @@ WeightId WeightStore::add(std::string name, int64_t layer, WeightRecipe recipe) 
     Matrix& matrix = loaded.parts.emplace_back(part.matrix);
     if (part.transposed) std::swap(matrix.rows, matrix.cols);
     matrix.format = part.format;
+    matrix.column_order = nullptr;
     bytes += matrix.bytes();
   }
+  std::vector<int32_t> orders;
   try {
     shape_of(loaded);
+    orders = bitmill::column_orders(recipe);
   } catch (const Error& error) {
     blame(name, error);
   }
   entries_.push_back({{std::move(name), layer, loaded.experts, bytes}, std::move(recipe)});
+  if (!orders.empty()) {
+    std::vector<float> words(orders.size());
+    std::memcpy(words.data(), orders.data(), orders.size() * sizeof(int32_t));
+    entries_.back().column_orders = add(words);
+    sorted_entries_.push_back(entries_.size() - 1);
+  }
   return {entries_.size() - 1};
 }
 
@@ -143,7 +154,7 @@ void WeightStore::load(const Checkpoint& checkpoint, Device& device, const LoadO
       [&] { parallel_for(std::ssize(order), load_one, nests ? std::min(threads, kUploadsAtOnce) : threads); });
 }
 
-void WeightStore::prepare(Entry& entry, const Checkpoint& checkpoint, int threads) try {
+void WeightStore::prepare(Entry& entry, const Checkpoint& checkpoint, int threads) const try {
   WeightRecipe recipe = std::move(entry.recipe);
   WeightSource source{.experts = recipe.experts, .gated = recipe.gated};
   source.consumed = [&checkpoint](const Matrix& matrix) { checkpoint.release(matrix); };
@@ -154,6 +165,12 @@ void WeightStore::prepare(Entry& entry, const Checkpoint& checkpoint, int thread
   };
   for (WeightPart& part : recipe.parts) {
     if (OwnedMatrix copy = checkpoint.unpack(part.matrix, threads); copy.storage) replace(part.matrix, std::move(copy));
+    if (std::exchange(part.matrix.column_order, nullptr) != nullptr || !entry.column_orders) continue;
+    const int64_t expert = (&part - recipe.parts.data()) * recipe.experts / std::ssize(recipe.parts);
+    std::vector<int32_t> order(part.matrix.cols);
+    std::memcpy(order.data(), &vectors_[entry.column_orders.offset + expert * order.size()],
+                order.size() * sizeof(int32_t));
+    if (!std::ranges::is_sorted(order)) replace(part.matrix, with_columns_in(order, part.matrix));
   }
   for (const WeightPart& part : recipe.joined ? join(recipe.parts, checkpoint, copies) : recipe.parts) {
     Matrix& matrix = source.parts.emplace_back(part.matrix);
@@ -164,6 +181,26 @@ void WeightStore::prepare(Entry& entry, const Checkpoint& checkpoint, int thread
   entry.weights = entry.device->prepare(source);
 } catch (const Error& error) {
   blame(entry.info.name, error);
+}
+
+const WeightStore::Entry* WeightStore::with_sorted_columns(const WeightView& view) const {
+  const auto holds_it = [&](size_t index) { return entries_[index].weights.get() == view.weights; };
+  const auto found = std::ranges::find_if(sorted_entries_, holds_it);
+  return view.weights != nullptr && found != sorted_entries_.end() ? &entries_[*found] : nullptr;
+}
+
+Tensor WeightStore::column_orders(const WeightView& view) const {
+  const Entry* entry = with_sorted_columns(view);
+  if (entry == nullptr) return {};
+  const int64_t experts = entry->info.experts;
+  return {(*this)[entry->column_orders].data, DType::i32, experts, entry->column_orders.size / experts};
+}
+
+void WeightStore::require_natural_columns(const WeightView& view) const {
+  if (const Entry* entry = with_sorted_columns(view)) {
+    fail(ErrorKind::unsupported,
+         "{} has its columns in activation order (desc_act), which only a plain linear layer may", entry->info.name);
+  }
 }
 
 Tensor WeightStore::operator[](VectorId id) const {

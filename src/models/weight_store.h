@@ -80,19 +80,30 @@ class WeightStore {
   [[nodiscard]] WeightView operator[](WeightId id) const { return {entries_[id.index].weights.get()}; }
   [[nodiscard]] Tensor operator[](VectorId id) const;
 
+  /// Ids count up from 0. A recipe lasts until `load`.
+  [[nodiscard]] size_t size() const { return entries_.size(); }
+  [[nodiscard]] const WeightRecipe& recipe(WeightId id) const { return entries_[id.index].recipe; }
+  /// See column_order.h. Absent for weights whose columns are in their natural order.
+  [[nodiscard]] Tensor column_orders(const WeightView& view) const;
+  /// For the ops that cannot gather their input.
+  void require_natural_columns(const WeightView& view) const;
+
  private:
   struct Entry {
     WeightInfo info;
     WeightRecipe recipe;
     Device* device = nullptr;
     std::unique_ptr<Weights> weights;
+    VectorId column_orders;  // as i32
   };
 
-  static void prepare(Entry& entry, const Checkpoint& checkpoint, int threads);
+  void prepare(Entry& entry, const Checkpoint& checkpoint, int threads) const;
+  [[nodiscard]] const Entry* with_sorted_columns(const WeightView& view) const;
 
   std::vector<Entry> entries_;
   std::vector<float> vectors_;  // all in one allocation
   Buffer device_vectors_;
+  std::vector<size_t> sorted_entries_;  // those with column orders
 };
 
 /// "4.58 GiB", "512 MiB"

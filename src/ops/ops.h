@@ -11,6 +11,7 @@
 #include <variant>
 
 #include "ops/attention.h"
+#include "ops/columns.h"
 #include "ops/matmul.h"
 #include "ops/recurrent.h"
 #include "ops/route.h"
@@ -21,20 +22,22 @@
 namespace bitmill {
 
 /// A class, so that a header can name it without including every op.
-struct Op : std::variant<Matmul,        //
-                         Embed,         //
-                         GatherRows,    //
-                         Elementwise,   //
-                         Norm,          //
-                         Softmax,       //
-                         Route,         //
-                         Rope,          //
-                         Attention,     //
-                         DeltaNet,      //
-                         Sample,        //
-                         Accept,        //
-                         Patch,         //
-                         ChangeLogits,  //
+struct Op : std::variant<Matmul,         //
+                         Embed,          //
+                         GatherRows,     //
+                         GatherColumns,  //
+                         SumSquares,     //
+                         Elementwise,    //
+                         Norm,           //
+                         Softmax,        //
+                         Route,          //
+                         Rope,           //
+                         Attention,      //
+                         DeltaNet,       //
+                         Sample,         //
+                         Accept,         //
+                         Patch,          //
+                         ChangeLogits,   //
                          Logprobs> {
   using variant::variant;
 };

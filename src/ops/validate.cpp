@@ -86,6 +86,27 @@ void check(const GatherRows& op, Operands& in) {
   in.output("y", op.y, {floating, op.ids.cols, op.x.cols});
 }
 
+/// Returns the rows that the op's table must have.
+int64_t check_pairs(Operands& in, const Tensor& x, const Tensor& expert_ids) {
+  in.input("x", x, {f32});
+  in.optional_input("expert_ids", expert_ids, {i32});
+  in.require(!expert_ids || x.rows == expert_ids.rows || x.rows == expert_ids.rows * expert_ids.cols,
+             "x has {} rows, and must have one for each token or for each of expert_ids", x.rows);
+  return expert_ids ? kAny : 1;
+}
+
+void check(const GatherColumns& op, Operands& in) {
+  const int64_t experts = check_pairs(in, op.x, op.expert_ids);
+  in.input("order", op.order, {i32, experts, op.x.cols});
+  in.output("y", op.y, {f32, InputPairs(op.x, op.expert_ids).count, op.x.cols});
+}
+
+void check(const SumSquares& op, Operands& in) {
+  const int64_t experts = check_pairs(in, op.x, op.expert_ids);
+  in.output("sums", op.sums, {f32, experts, op.x.cols});
+  in.output("counts", op.counts, {i32, 1, op.sums.rows});
+}
+
 void check(const Elementwise& op, Operands& in) {
   Operands(in).input("y", op.y, {floating});  // It gives the shape, so it is checked first.
   const auto spec = [&](const Tensor& t) { return Operands::Spec{floating, t.rows == 1 ? 1 : op.y.rows, op.y.cols}; };
@@ -295,9 +316,9 @@ void validate(const DeltaShape& s) {
 }
 
 void validate(const Op& op, const Device& device, Addresses addresses) {
-  constexpr std::array kNames{"matmul",  "embed",  "gather_rows", "elementwise",   "norm",
-                              "softmax", "route",  "rope",        "attention",     "delta_net",
-                              "sample",  "accept", "patch",       "change_logits", "logprobs"};
+  constexpr std::array kNames{"matmul", "embed",   "gather_rows", "gather_columns", "sum_squares", "elementwise",
+                              "norm",   "softmax", "route",       "rope",           "attention",   "delta_net",
+                              "sample", "accept",  "patch",       "change_logits",  "logprobs"};
   static_assert(kNames.size() == std::variant_size_v<Op::variant>);
   Operands in(kNames[op.index()], device, addresses);
   std::visit([&](const auto& one) { check(one, in); }, op);

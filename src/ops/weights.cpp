@@ -21,6 +21,10 @@ WeightShape shape_of(const WeightSource& source) {
       fail(kInvalid, "weights: K = {} is not a multiple of {}, the block of {}", part.cols, part.format->block,
            part.format->name);
     }
+    if (!part.format->runs_as.empty()) {
+      fail(kInvalid, "weights: {} cannot be used in place; prepare it", part.format->name);
+    }
+    invariant(part.column_order == nullptr, "a device gets columns as they are stored, and inputs to suit");
     if (part.cols != shape.cols) fail(kInvalid, "weights: parts with K = {} and K = {}", shape.cols, part.cols);
     if (part.rows != model.rows || part.format != model.format) {
       fail(kInvalid, "weights: {} rows of {} where {} rows of {} are needed", part.rows, part.format->name, model.rows,

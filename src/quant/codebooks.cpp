@@ -319,6 +319,15 @@ constexpr auto kBits = [] {
   return entries;
 }();
 
+// Eight digits reach 3,280. The entries beyond that only give every index a meaning.
+constexpr auto kTernary = [] {
+  std::array<uint16_t, 4096> entries{};
+  for (unsigned index = 0; index < entries.size(); ++index) {
+    for (unsigned i = 0, rest = index + 3280; i < 8; ++i, rest /= 3) entries[index] |= rest % 3 << 2 * i;
+  }
+  return entries;
+}();
+
 struct Stored {
   int width;
   int digit_bits;
@@ -326,7 +335,8 @@ struct Stored {
 };
 
 constexpr Stored kStored[] = {  // in the order of `CodebookName`
-    {8, 2, kIq1}, {8, 2, kIq2Xxs}, {8, 2, kIq2Xs}, {8, 2, kIq2S}, {4, 3, kIq3Xxs}, {4, 3, kIq3S}, {8, 1, kBits}};
+    {8, 2, kIq1},    {8, 2, kIq2Xxs}, {8, 2, kIq2Xs}, {8, 2, kIq2S},
+    {4, 3, kIq3Xxs}, {4, 3, kIq3S},   {8, 1, kBits},  {8, 2, kTernary}};
 
 }  // namespace
 

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/sizes.h"
 #include "quant/encoder.h"
+#include "quant/recode.h"
 
 namespace bitmill {
 namespace {
@@ -53,11 +54,12 @@ void require_large_enough(std::span<const Matrix> parts, const Format& format,
 }
 
 OwnedMatrix quantize(const Matrix& source, const Format& format, int threads) {
-  require_writable(format);
   if (source.cols % format.block != 0) {
     fail(ErrorKind::invalid_argument, "{} needs rows of a multiple of {} weights, not {}", format.name, format.block,
          source.cols);
   }
+  if (source.format->runs_as == format.name) return recode(source, threads > 0 ? threads : usable_cores());
+  require_writable(format);
   OwnedMatrix result{.matrix = {.format = &format, .rows = source.rows, .cols = source.cols}};
   result.storage = std::make_unique_for_overwrite<std::byte[]>(result.matrix.bytes());
   if (result.matrix.bytes() == 0) return result;

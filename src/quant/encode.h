@@ -26,6 +26,7 @@ const Format* fitting_format(const Format& wanted, int64_t cols);
 
 /// `source` may be in any format. The result does not depend on `threads`. Throws `invalid_argument` if K does not fit
 /// `format`, or if a weight is not finite or too large. A matrix too small for the format's scales gets a tensor scale.
+/// Into the format that `source` runs as, nothing is rounded, and the result may go on using its codes.
 OwnedMatrix quantize(const Matrix& source, const Format& format, int threads = usable_cores());
 
 }  // namespace bitmill

@@ -21,6 +21,21 @@ uint32_t read_run(const BitRun& run, const std::byte* block, int index) {
   return static_cast<uint32_t>(window >> first % 8 & ((uint64_t{1} << run.width) - 1));
 }
 
+void write_run(const BitRun& run, std::byte* block, int index, uint32_t bits) {
+  const int first = run.position(index);
+  uint64_t window = (bits & ((uint64_t{1} << run.width) - 1)) << first % 8;
+  for (int byte = first / 8; window != 0; ++byte, window >>= 8) block[byte] |= static_cast<std::byte>(window);
+}
+
+/// A byte is a fraction of 256 with five digits. TQ1_0 stripes them over 32 bytes, then 16, and four digits over 4.
+uint32_t read_trit(const std::byte* bytes, int index) {
+  constexpr std::array<uint32_t, 5> kPowers{1, 3, 9, 27, 81};
+  const int first = index < 160 ? 0 : index < 240 ? 32 : 48;
+  const int lanes = index < 160 ? 32 : index < 240 ? 16 : 4;
+  const int within = index - 5 * first;
+  return (static_cast<uint32_t>(bytes[first + within % lanes]) * kPowers[within / lanes] & 0xFFU) * 3 >> 8;
+}
+
 float e4m3_to_float(uint32_t bits) {
   if ((bits & 0x7FU) == 0x7FU) return std::numeric_limits<float>::quiet_NaN();
   return 256 * f16_to_float(static_cast<uint16_t>((bits & 0x80U) << 8 | (bits & 0x7FU) << 7));
@@ -36,13 +51,21 @@ const Format* find_where(Predicate matches) {
 }  // namespace
 
 uint32_t Field::read(const std::byte* block, int index) const {
+  if (encoding == Encoding::trits) return read_trit(block + low.offset / 8, index);
   uint32_t bits = 0;
   for (int piece = 0; piece < pieces; ++piece) bits |= read_run(low, block, index + piece) << piece * low.width;
   return high.width == 0 ? bits : bits | read_run(high, block, index) << low.width;
 }
 
+void Field::write(std::byte* block, int index, uint32_t bits) const {
+  invariant(pieces == 1 && encoding != Encoding::trits, "this field can only be read");
+  write_run(low, block, index, bits);
+  if (high.width > 0) write_run(high, block, index, bits >> low.width);
+}
+
 float Field::value(uint32_t bits) const {
   switch (encoding) {
+    case Encoding::trits:
     case Encoding::integer: return static_cast<float>(static_cast<int>(bits) - bias);
     case Encoding::odd: return static_cast<float>(2 * bits + 1);
     case Encoding::twos_complement: return static_cast<float>(static_cast<int8_t>(bits));
@@ -87,7 +110,8 @@ const Format* find_gguf_format(int gguf_type) {
 
 const Format* find_mlx_affine_format(int bits, int group, Encoding scales) {
   return find_where([&](const Format& f) {
-    return f.min.stream == 2 && f.code.bits() == bits && f.group == group && f.scale.encoding == scales;
+    return f.min.stream == 2 && !f.has_zero_points && f.code.bits() == bits && f.group == group &&
+           f.scale.encoding == scales;
   });
 }
 

@@ -2,6 +2,7 @@
 //
 //   weight = outer_scale * scale[group] * code + min_sign * outer_min * min[group]
 //
+// With zero points, the min counts in the group's own scale: weight = scale[group] * (code - min[group]).
 // A code stands for one weight, or else it picks an entry of a codebook, which stands for 4 or 8.
 //
 // A description also says where each bit of those numbers lies in the file, so that decoders, encoders and repackers
@@ -42,6 +43,7 @@ enum class Encoding {
   table,            // `Field::table[bits] * Field::unit`, 4 bits
   codebook,         // several weights, each `Field::table[digit + 8 * sign] * Field::unit`: see `Codebook`
   signs,            // see `Field::signs`
+  trits,            // a digit in base 3, less `Field::bias`; five share a byte, and `low` has only the offset
   e4m3,
   e8m0,
   f16,
@@ -76,6 +78,8 @@ struct Field {
   /// The bits of element `index` of a block, and the number that such bits stand for.
   [[nodiscard]] uint32_t read(const std::byte* block, int index) const;
   [[nodiscard]] float value(uint32_t bits) const;
+  /// Stores an element whose bits are still zero.
+  void write(std::byte* block, int index, uint32_t bits) const;
   /// The signs of eight weights. Seven stored bits imply an eighth that makes their count even; one serves all eight.
   [[nodiscard]] uint32_t signs(uint32_t bits) const;
 };
@@ -96,8 +100,11 @@ struct Format {
   Field sign;              // of a codebook's weights
   int sign_group = 8;      // weights for each element of `sign`
   bool read_only = false;  // the encoder does not write it
+  bool has_zero_points = false;
+  std::string_view runs_as;       // if set, no kernel reads this format: see recode.h
+  bool e4m3_activations = false;  // its checkpoint was made for activations in E4M3, so a device may round them to that
 
-  [[nodiscard]] bool is_dense() const { return !scale; }
+  [[nodiscard]] bool is_dense() const { return !scale && runs_as.empty(); }
   /// Whether each weight's code is a small integer, times `code.unit`, and not a float.
   [[nodiscard]] bool has_integer_codes() const;
   /// The adjacent weights that one element of one of the format's fields applies to.
@@ -106,6 +113,8 @@ struct Format {
 };
 
 std::span<const Format> all_formats();
+/// Those that kernels read, but of the integer formats' cross product only a few that stand for the rest.
+std::span<const Format> typical_formats();
 
 /// By name, ignoring case: "Q4_K", "BF16", "mlx-4-g64-bf16", "mlx-nvfp4". Null if there is none.
 const Format* find_format(std::string_view name);

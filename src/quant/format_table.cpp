@@ -1,6 +1,8 @@
 // The formats. Positions are in bits from the start of a block.
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <array>
 #include <initializer_list>
 #include <vector>
 
@@ -137,6 +139,11 @@ void add_read_only_formats(std::vector<Format>& formats) {
   const Field spread_half{.encoding = f16, .low = every(16, 4, at_byte(48) + 12), .pieces = 4};
   const Field binary{
       .encoding = codebook, .low = packed(8, at_byte(2)), .table = {-1, 1}, .codebook = &codebook_named(bits)};
+  const Field eight_trits{.encoding = codebook,
+                          .low = packed(8, 0),
+                          .high = packed(4, at_byte(32)),
+                          .table = {-1, 0, 1, 0, 0, 0, 0, 0, 1, 0, -1},
+                          .codebook = &codebook_named(ternary)};
   // clang-format off
   const Format rows[] = {
       // name, GGUF type, block, group, bytes; code; scale, min, outer scale, outer min, sign of the min; signs
@@ -157,6 +164,7 @@ void add_read_only_formats(std::vector<Format>& formats) {
       {"IQ1_S", 19, 256, 32, {50}, shifted_vectors(packed(8, at_byte(2)), in_words(3, 4, 16, at_byte(34))),
        odd_scales(every(16, 3, at_byte(34) + 12)), {}, half(0), {}, 1, sign_bits(every(16, 1, at_byte(34) + 15)), 32},
       {"TQ2_0", 35, 256, 256, {66}, whole(striped(2, 32, 0), {}, 1), half(64)},
+      {"ternary", -1, 256, 256, {54}, eight_trits, half(52), {}, {}, {}, 1, sign_bits(packed(1, at_byte(48)))},
       {"Q2_0", 42, 64, 64, {18}, whole(packed(2, at_byte(2)), {}, 1), half(0)},
       {"Q1_0", 41, 128, 128, {18}, binary, half(0)},
       {"NVFP4", 40, 64, 16, {36}, e2m1(striped(4, 8, at_byte(4))), number(e4m3, 0)},
@@ -187,16 +195,69 @@ void add_mlx_formats(std::vector<Format>& formats) {
   formats.push_back({"mlx-mxfp8", -1, 32, 32, {32, 1}, number(e4m3, 0), number(e8m0, 0, 1)});
 }
 
-}  // namespace
-
-std::span<const Format> all_formats() {
-  static const std::vector<Format> formats = [] {
-    std::vector<Format> all = gguf_formats();
-    add_mlx_formats(all);
-    add_read_only_formats(all);
-    return all;
-  }();
+/// What GPTQ, AWQ and compressed-tensors become: intB is code - 2^(B-1), and uintB has a zero point for each group.
+std::vector<Format> integer_formats() {
+  using enum Encoding;
+  std::vector<Format> formats;
+  for (const int bits : {2, 3, 4, 5, 6, 8}) {
+    for (const int group : {32, 64, 128}) {
+      for (const auto& [type, type_name] : {std::pair{f16, "f16"}, {bf16, "bf16"}, {f32, "f32"}}) {
+        Format format{.name = fmt::format("int{}-g{}-{}", bits, group, type_name),
+                      .block = group,
+                      .group = group,
+                      .block_bytes = {group * bits / 8, type == f32 ? 4 : 2},
+                      .code = whole(packed(bits, 0), {}, 1 << (bits - 1)),
+                      .scale = number(type, 0, 1),
+                      .read_only = true};
+        formats.push_back(format);
+        format.name = fmt::format("u{}", format.name);
+        format.block_bytes[2] = 1;
+        format.code.bias = 0;
+        format.min = number(integer, 0, 2);
+        format.min_sign = -1;
+        format.has_zero_points = true;
+        formats.push_back(std::move(format));
+      }
+    }
+  }
   return formats;
 }
+
+void add_recoded_formats(std::vector<Format>& formats) {
+  const Field trits{.encoding = Encoding::trits, .bias = 1};
+  formats.push_back({"TQ1_0", 34, 256, 256, {54}, trits, half(52)});
+  formats.back().runs_as = "ternary";
+  formats.back().read_only = true;
+  formats.push_back({"F8_E4M3", 43, 1, 1, {1}, number(Encoding::e4m3, 0)});
+  formats.back().runs_as = "FP8";
+  formats.back().read_only = true;
+}
+
+struct FormatTable {
+  std::vector<Format> formats = gguf_formats();
+  size_t typical = 0;  // these come first
+
+  FormatTable() {
+    add_mlx_formats(formats);
+    add_read_only_formats(formats);
+    constexpr std::array kTypical{"int4-g128-f16", "int8-g64-bf16", "uint4-g32-f16", "uint3-g128-f32"};
+    const auto is_typical = [&](const Format& format) { return std::ranges::count(kTypical, format.name) > 0; };
+    std::vector<Format> integers = integer_formats();
+    std::ranges::stable_partition(integers, is_typical);
+    typical = formats.size() + kTypical.size();
+    formats.insert(formats.end(), integers.begin(), integers.end());
+    add_recoded_formats(formats);
+  }
+};
+
+const FormatTable& format_table() {
+  static const FormatTable table;
+  return table;
+}
+
+}  // namespace
+
+std::span<const Format> all_formats() { return format_table().formats; }
+std::span<const Format> typical_formats() { return all_formats().first(format_table().typical); }
 
 }  // namespace bitmill

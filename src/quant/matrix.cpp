@@ -24,9 +24,11 @@ void decode_row(const Matrix& matrix, int64_t row, std::span<float> out) {
     };
     for (int group = 0; group < f.block / f.group; ++group) {
       const float scale = number(f.outer_scale, 0, 1) * number(f.scale, group, 1);
-      const float min = f.min_sign * number(f.outer_min, 0, 1) * number(f.min, group, 0);
+      const float min = f.min_sign * (f.has_zero_points ? scale : number(f.outer_min, 0, 1)) * number(f.min, group, 0);
       for (int i = group * f.group; i < (group + 1) * f.group; ++i) {
-        out[block * f.block + i] = (scale * code(i) + min) * matrix.scale;
+        const int64_t column = block * f.block + i;
+        out[matrix.column_order != nullptr ? matrix.column_order[column] : column] =
+            (scale * code(i) + min) * matrix.scale;
       }
     }
   }

@@ -17,6 +17,8 @@ struct Matrix {
   int64_t cols = 0;  // K, a multiple of the format's block
   std::array<const std::byte*, kMaxStreams> streams{};
   float scale = 1;  // multiplies every weight: NVFP4's tensor scale
+  /// If set, the stored column i is the matrix's column `column_order[i]`: GPTQ's activation order, sorted by group.
+  const int32_t* column_order = nullptr;
 
   [[nodiscard]] int64_t row_bytes(int stream) const { return format->row_bytes(stream, cols); }
   [[nodiscard]] int64_t bytes() const { return rows * (row_bytes(0) + row_bytes(1) + row_bytes(2)); }

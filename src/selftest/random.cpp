@@ -62,7 +62,7 @@ class BlockMaker {
   BlockMaker(const Format& format, float deviation, Random& random) : f_(format), random_(random), step_(deviation) {
     if (f_.is_dense()) return;
     code_ = f_.code.codebook != nullptr ? moments_of(f_.code) : moments_of(f_.code, 1U << f_.code.bits());
-    float variance = code_.variance();
+    float variance = code_.variance() * (f_.has_zero_points ? 2.0F : 1.0F);
     if (f_.outer_scale || f_.scale.encoding == Encoding::e4m3) {
       const Moments scale = moments_of(f_.scale, f_.outer_scale ? 1U << f_.scale.bits() : kE4m3Scales);
       variance = code_.square * scale.square - std::pow(code_.mean * scale.mean, 2.0F);
@@ -92,6 +92,7 @@ class BlockMaker {
       const float sign = f_.outer_min || random_.below(2) == 0 ? 1 : -1;
       const float value = sign * size * step_ * random_.uniform(0.5F, 1.5F);
       set(scale, index, value);
+      if (f_.has_zero_points) return set_bits(min, index, random_.below(1U << f_.code.bits()));
       set(min, index, -f_.min_sign * value * code_.mean * random_.uniform(0.8F, 1.2F));
     };
     if (f_.is_dense()) return set(f_.code, 0, size * step_ * random_.normal());

@@ -79,7 +79,7 @@ TEST_P(Level, GivesATokenTheSameBitsInAnyBatch) {
   const auto device = open(1);
   selftest::Random random(2);
   std::vector<float> x = random.normals(kTokens * kCols);
-  for (const Format& format : all_formats()) {
+  for (const Format& format : typical_formats()) {
     const selftest::RandomMatrix weights(format, kRows, kCols, 1, random);
     const std::vector<float> all = multiply(*device, weights.matrix(), x);
     for (const int64_t last : {1, 3, 8}) {
@@ -94,7 +94,7 @@ TEST_P(Level, DoesNotSaturateOnExtremeCodes) {
   constexpr int64_t kCols = 256;
   const auto device = open(1);
   selftest::Random random(3);
-  for (const Format& format : all_formats()) {
+  for (const Format& format : typical_formats()) {
     if (format.is_dense() || format.code.encoding == Encoding::e4m3) continue;
     const selftest::RandomMatrix weights(format, 16, kCols, 1, random);
     const uint32_t half = 1U << (format.code.bits() - 1);
@@ -112,7 +112,7 @@ TEST_P(Level, StaysWithinToleranceWithOutliers) {
   constexpr int64_t kCols = 1024, kTokens = 4;
   const auto device = open(1);
   selftest::Random random(4);
-  for (const Format& format : all_formats()) {
+  for (const Format& format : typical_formats()) {
     const selftest::RandomMatrix weights(format, 32, kCols, 1, random);
     const double tolerance = selftest::matmul_tolerance(selftest::Arithmetic::int8, format, DType::f32, true);
     for (const float size : {20.0F, 100.0F, 1e5F}) {

@@ -58,8 +58,9 @@ std::vector<Span> runs_by(int64_t StreamedRead::* group, const LaunchCounts& cou
 /// MLX's affine formats differ in their scales' type only by a conversion.
 std::vector<const Format*> formats() {
   std::vector<const Format*> chosen;
-  for (const Format& format : all_formats()) {
-    if (format.min.stream != 2 || format.scale.encoding == Encoding::bf16) chosen.push_back(&format);
+  for (const Format& format : typical_formats()) {
+    if (format.min.stream != 2 || format.has_zero_points || format.scale.encoding == Encoding::bf16)
+      chosen.push_back(&format);
   }
   return chosen;
 }
@@ -91,7 +92,7 @@ TEST(AppleMatvec, ReadsEachWeightByteOnceInRunsAcrossASimdgroup) {
 
 TEST(AppleMatvec, TakesAtMostFourInstructionsForAWeightOfFourBits) {
   constexpr int64_t kOutputs = 16;
-  for (const Format& format : all_formats()) {
+  for (const Format& format : typical_formats()) {
     if (format.code.bits() != 4) continue;
     const double each = instructions(count_matmul(format, 1, kOutputs)) * gpu::kWarpSize / (kOutputs * kCols);
     std::printf("%-18s %.2f\n", format.name.c_str(), each);

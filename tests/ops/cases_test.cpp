@@ -19,7 +19,7 @@ TEST_P(Cases, PassWithMoreThan65536Rows) {
 // Dequantizing computes the same from the same bits, wherever they lie. The case list compares it with the reference.
 TEST_P(Cases, RepackingChangesNoBitOfAnyWeight) {
   constexpr int64_t kRows = 35, kCols = 768;
-  for (const Format& format : all_formats()) {
+  for (const Format& format : typical_formats()) {
     std::vector<std::vector<float>> decoded;
     for (const Residence residence : {Residence::prepared, Residence::borrowed}) {
       Rig rig(device(), Rig::Role::tested, 1);

@@ -74,7 +74,7 @@ TEST(Selftest, SeesAFaultThatIsNotReported) {
 TEST(Selftest, HasEveryFormatInAMatmulAndALookup) {
   std::string names;
   for (const Case& test : find_cases(Cost::tiny)) names += test.name + "\n";
-  for (const Format& format : all_formats()) {
+  for (const Format& format : typical_formats()) {
     for (const std::string op : {"matmul/", "embed/"}) {
       EXPECT_NE(names.find(op + format.name + "/"), std::string::npos) << op << format.name;
     }

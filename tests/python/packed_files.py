@@ -4,6 +4,7 @@ compressed-tensors writes its own files. The other layouts are written here, bit
 """
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, fake_quantize
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file, save_file
+from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -39,12 +41,17 @@ def integers(weight, bits, group, zeros):
     return codes, zeros, scales, (codes - zero) * step
 
 
-def gptq(weight, bits=4, group=128, zeros=None, less_one=True):
-    codes, zeros, scales, values = integers(weight, bits, group, zeros)
+def gptq(weight, bits=4, group=128, zeros=None, less_one=True, desc_act=None):
+    """`desc_act` seeds the order in which the columns are dealt to the groups."""
+    columns = torch.arange(weight.shape[1])
+    if desc_act is not None:
+        columns = torch.randperm(len(columns), generator=torch.Generator().manual_seed(desc_act))
+    codes, zeros, scales, values = integers(weight[:, columns], bits, group, zeros)
+    codes, values = codes[:, columns.argsort()], values[:, columns.argsort()]
     qzeros = packed(zeros.T, bits)
     if less_one:  # from the whole word where a word holds whole fields, as GPTQModel does
         qzeros = qzeros - packed(torch.ones_like(zeros.T), bits) if 32 % bits == 0 else packed(zeros.T - 1, bits)
-    order = torch.arange(weight.shape[1], dtype=torch.int32) // group
+    order = columns.argsort().int() // group
     arrays = {"qweight": packed(codes, bits).T, "qzeros": qzeros, "scales": scales.T, "g_idx": order}
     return arrays | {"bias": torch.zeros(len(weight), dtype=torch.half)}, values
 
@@ -88,6 +95,23 @@ def by_hand(source, folder, section, quantize):
     for name in [name for name in arrays if name.endswith("_proj.weight")]:
         layer, weights[name] = quantize(name, arrays.pop(name).float())
         arrays = {name.removesuffix("weight") + key: array for key, array in layer.items()} | arrays
+    write_folder(folder, json.loads((source / "config.json").read_text()) | {"quantization_config": section}, arrays)
+    return weights
+
+
+def stacked_by_transformers(source, folder, block):
+    """The experts as stacks, in FP8 as transformers rounds them. Gives all the weights, decoded."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    section = {"quant_method": "fp8", "weight_block_size": block}
+    quantizer = Fp8Quantize(SimpleNamespace(quantization_config=transformers.FineGrainedFP8Config(**section)))
+    arrays, weights = dict(model.state_dict()), dict(model.state_dict())
+    for name in [name for name in arrays if name.endswith("_proj")]:
+        arrays |= quantizer.convert({name: [arrays[name]]})
+        scales = arrays[f"{name}_scale_inv"]
+        for axis in (1, 2):
+            scales = scales.repeat_interleave(arrays[name].shape[axis] // scales.shape[axis], axis)
+        weights[name] = arrays[name].float() * scales
+        arrays[f"{name}_activation_scale"] = torch.ones(len(scales))
     write_folder(folder, json.loads((source / "config.json").read_text()) | {"quantization_config": section}, arrays)
     return weights
 

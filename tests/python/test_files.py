@@ -50,12 +50,12 @@ def test_split_gguf_opens_by_any_shard_or_by_its_folder(bitmill, tmp_path):
 
 
 def test_an_unsupported_tensor_leaves_the_others_readable(bitmill, tmp_path):
-    exotic = (np.zeros((2, 54), np.uint8), gguf.GGMLQuantizationType.TQ1_0)
+    exotic = (np.zeros((2, 292), np.uint8), gguf.GGMLQuantizationType.Q8_K)
     model = write_gguf(tmp_path / "m.gguf", {"exotic": exotic, **TENSORS})
     np.testing.assert_array_equal(decoded(bitmill, model, "a"), TENSORS["a"])
     report = json.loads(bitmill("inspect", model, "--json"))
-    assert report["formats"]["TQ1_0"] == {"tensors": 1, "parameters": 512, "bytes": 108}
-    assert "tensor exotic is TQ1_0" in bitmill.error("inspect", model, "--tensor", "exotic", "-o", tmp_path / "o.npy")
+    assert report["formats"]["Q8_K"] == {"tensors": 1, "parameters": 512, "bytes": 584}
+    assert "tensor exotic is Q8_K" in bitmill.error("inspect", model, "--tensor", "exotic", "-o", tmp_path / "o.npy")
 
 
 def test_safetensors_index_hides_a_stray_file(bitmill, tmp_path):

@@ -8,7 +8,7 @@ from stored import assert_same_weights, decoded, mlx_layer, write_gguf, write_ml
 
 GGUF_FORMATS = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "IQ4_XS", "MXFP4"]
 GGUF_FORMATS += ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
-READ_ONLY_FORMATS = ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ2_0", "NVFP4"]
+READ_ONLY_FORMATS = ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0", "TQ2_0", "NVFP4"]
 SCALE_TYPES = {"f16": mx.float16, "bf16": mx.bfloat16, "f32": mx.float32}
 MLX_FORMATS = {
     f"mlx-{bits}-g{group}-{name}": ({"bits": bits, "group_size": group}, dtype)
@@ -50,6 +50,24 @@ def test_formats_that_gguf_cannot_decode(bitmill, tmp_path, monkeypatch, type_id
     model = write_gguf(tmp_path / "m.gguf", {"w": (np.hstack([scales.view(np.uint8), codes]).reshape(5, -1), type_id)})
     weights = np.float32(values)[codes[:, :, None] >> np.arange(0, 8, bits) & (2**bits - 1)].reshape(10, -1) * scales
     np.testing.assert_array_equal(decoded(bitmill, model, "w"), weights.reshape(5, -1), strict=True)
+
+
+@pytest.mark.parametrize("device", ["ref", "cpu", "sim"])
+@pytest.mark.parametrize("name", ["TQ1_0", "F8_E4M3"])
+def test_a_format_that_runs_as_another_keeps_every_weight(tmp_path, monkeypatch, name, device):
+    from package import bitmill
+
+    if name == "TQ1_0":
+        kind = gguf.GGMLQuantizationType.TQ1_0
+        data = random_blocks(kind, 40).reshape(20, -1)
+        weights = gguf.dequantize(data, kind)
+    else:
+        kind = 43
+        monkeypatch.setitem(gguf.GGML_QUANT_SIZES, kind, (1, 1))
+        data = np.random.default_rng(kind).choice(np.setdiff1d(range(256), [127, 255]), (20, 128)).astype(np.uint8)
+        weights = np.array(mx.from_fp8(mx.array(data), mx.float32))
+    weight = bitmill.open(write_gguf(tmp_path / "m.gguf", {"w": (data, kind)}))["w"]
+    np.testing.assert_array_equal(bitmill.dequantize(weight.to(device)), weights)
 
 
 @pytest.mark.parametrize("name", MLX_FORMATS)

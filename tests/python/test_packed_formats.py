@@ -1,14 +1,25 @@
 """GPTQ, AutoRound, AWQ, compressed-tensors, FP8 and NVFP4 in safetensors: values, logits and refusals."""
 
 import json
+import re
 import subprocess
 import sys
+from zlib import crc32
 
 import numpy as np
 import pytest
 import torch
 from model_zoo import Example, logits, on_every_device
-from packed_files import awq, by_compressed_tensors, by_hand, fp8_blocks, gptq, modelopt_nvfp4, write_folder
+from packed_files import (
+    awq,
+    by_compressed_tensors,
+    by_hand,
+    fp8_blocks,
+    gptq,
+    modelopt_nvfp4,
+    stacked_by_transformers,
+    write_folder,
+)
 from program import ROOT
 from safetensors.torch import load_file
 from stored import assert_same_weights, decoded
@@ -42,22 +53,25 @@ def format_of(bitmill, model, name):
 @pytest.mark.parametrize(
     ("section", "quantize", "options", "expected"),
     [
-        *[(GPTQ, gptq, {"bits": bits}, f"mlx-{bits}-g128-f16") for bits in (2, 3, 4, 8)],
-        *[(GPTQ, gptq, {"bits": bits, "zeros": (0, 1 << bits)}, f"mlx-{bits}-g128-f32") for bits in (2, 4, 8)],
-        (GPTQ, gptq, {"bits": 3, "zeros": (1, 8)}, "mlx-3-g128-f32"),
-        (GPTQ, gptq, {"group": 32}, "mlx-4-g32-f16"),
-        (GPTQ, gptq, {"cols": 320}, "mlx-4-g64-f16"),  # whose last group is short
-        (GPTQ | {"group_size": -1, "desc_act": True}, gptq, {"group": 384}, "mlx-4-g128-f16"),
+        *[(GPTQ, gptq, {"bits": bits}, f"int{bits}-g128-f16") for bits in (2, 3, 4, 8)],
+        *[(GPTQ, gptq, {"bits": bits, "zeros": (0, 1 << bits)}, f"uint{bits}-g128-f16") for bits in (2, 4, 8)],
+        (GPTQ, gptq, {"bits": 3, "zeros": (1, 8)}, "uint3-g128-f16"),
+        (GPTQ, gptq, {"group": 32}, "int4-g32-f16"),
+        (GPTQ, gptq, {"group": 32, "zeros": (0, 16), "desc_act": 1}, "uint4-g32-f16"),
+        (GPTQ, gptq, {"bits": 3, "desc_act": 2}, "int3-g128-f16"),
+        (GPTQ, gptq, {"bits": 8, "cols": 320, "desc_act": 3}, "int8-g64-f16"),
+        (GPTQ, gptq, {"cols": 320}, "int4-g64-f16"),  # whose last group is short
+        (GPTQ | {"group_size": -1, "desc_act": True}, gptq, {"group": 384}, "int4-g128-f16"),
         (
             GPTQ | {"checkpoint_format": "gptq_v2"},
             gptq,
             {"bits": 3, "zeros": (0, 8), "less_one": False},
-            "mlx-3-g128-f32",
+            "uint3-g128-f16",
         ),
-        (auto_round("auto_round:auto_gptq"), gptq, {}, "mlx-4-g128-f16"),
-        (auto_round("auto_round"), gptq, {"less_one": False}, "mlx-4-g128-f16"),
-        (auto_round("auto_round:auto_awq"), awq, {"zeros": None}, "mlx-4-g128-f16"),
-        (AWQ, awq, {"group": 64}, "mlx-4-g64-f32"),
+        (auto_round("auto_round:auto_gptq"), gptq, {}, "int4-g128-f16"),
+        (auto_round("auto_round"), gptq, {"less_one": False}, "int4-g128-f16"),
+        (auto_round("auto_round:auto_awq"), awq, {"zeros": None}, "int4-g128-f16"),
+        (AWQ, awq, {"group": 64}, "uint4-g64-f16"),
         (FP8, fp8_blocks, {}, "FP8"),
         (FP8, fp8_blocks, {"exponents": True}, "FP8"),
         ({"quant_method": "modelopt"}, modelopt_nvfp4, {}, "mlx-nvfp4"),
@@ -69,6 +83,25 @@ def test_a_layer_decodes_to_its_weights(bitmill, tmp_path, section, quantize, op
     model = one_layer(tmp_path, section, arrays)
     assert format_of(bitmill, model, "w.weight") == expected
     assert_same_weights(decoded(bitmill, model, "w.weight"), values.numpy())
+
+
+@pytest.mark.parametrize("group", [32, 128])
+@pytest.mark.parametrize("zeros", [None, (0, 16)])
+def test_a_layer_takes_at_most_8_percent_more_than_in_the_file(bitmill, tmp_path, group, zeros):
+    arrays, _ = awq(random_weight(), group, zeros)
+    report = json.loads(bitmill("inspect", one_layer(tmp_path, AWQ, arrays), "--json", "--device", "ref"))
+    assert report["bytes"] <= 1.08 * sum(array.nbytes for array in arrays.values())
+
+
+def test_compressed_tensors_in_activation_order(bitmill, tmp_path):
+    arrays, values = gptq(random_weight(), desc_act=1)
+    renamed = {
+        "weight_packed": arrays["qweight"].T,
+        "weight_scale": arrays["scales"].T,
+        "weight_g_idx": arrays["g_idx"],
+    }
+    model = one_layer(tmp_path, TENSORS, renamed | {"weight_shape": torch.tensor(values.shape)})
+    np.testing.assert_array_equal(decoded(bitmill, model, "w.weight"), values.numpy())
 
 
 def test_a_tensor_that_is_read_in_pieces(bitmill, tmp_path):
@@ -112,7 +145,14 @@ def test_what_compressed_tensors_writes(bitmill, llama, tmp_path, preset):
     example_of(llama, tmp_path / "m", weights).check(bitmill, "ref")
 
 
-@pytest.fixture(scope="module", params=["compressed-tensors", "gptq", "awq", "modelopt"])
+def in_activation_order(name, weight):
+    """Layers that share an input share its order, and each expert has its own. K stays float, beside Q and V."""
+    if "k_proj" in name:
+        return {"weight": weight}, weight
+    return gptq(weight, group=32, desc_act=crc32(re.sub(r"([qv]|gate|up)_proj", "", name).encode()))
+
+
+@pytest.fixture(scope="module", params=["compressed-tensors", "gptq", "desc_act", "awq", "modelopt", "stacked"])
 def mixed(request, llama, tmp_path_factory):
     """Checkpoints whose layers differ in bits or in kind, most of them with experts."""
     folder = tmp_path_factory.mktemp(request.param)
@@ -121,7 +161,10 @@ def mixed(request, llama, tmp_path_factory):
         return example_of(llama, folder / "m", by_compressed_tensors(llama, folder / "m", presets))
     config = config_of("qwen3_moe", **SIZES, moe_intermediate_size=128)
     source = write_published(folder / "source", config, torch.float32)
+    if request.param == "stacked":
+        return example_of(source, folder / "m", stacked_by_transformers(source, folder / "m", [64, 128]))
     section, quantize = {
+        "desc_act": (GPTQ | {"desc_act": True}, in_activation_order),
         "gptq": (GPTQ, lambda name, weight: gptq(weight, bits=8 if "v_proj" in name else 4)),
         "awq": (AWQ, lambda _, weight: awq(weight, zeros=(6, 10))),
         "modelopt": (
@@ -148,6 +191,12 @@ def test_a_tied_head_that_is_stored_and_quantized(bitmill, llama, tmp_path):
         write_folder(tmp_path / f"{tied}", config | {"tie_word_embeddings": tied}, arrays) for tied in (True, False)
     ]
     np.testing.assert_array_equal(*(logits(bitmill, folder, [1, 2], "--device", "ref") for folder in folders))
+
+
+def test_layers_that_share_an_input_must_share_its_order(bitmill, llama, tmp_path):
+    by_hand(llama, tmp_path / "m", GPTQ, lambda name, weight: gptq(weight, desc_act=crc32(name.encode())))
+    message = bitmill.error("logits", tmp_path / "m", "--ids", 1, "-o", tmp_path / "out.npy", "--device", "ref")
+    assert "q_proj.weight: the layers that share its input have different g_idx" in message
 
 
 def test_the_library_gives_a_layer_as_a_weight(tmp_path):
@@ -181,7 +230,7 @@ def without(name):
         (GPTQ, gptq, changing("qzeros", lambda array: array[1:]), "its qzeros is I32 [2, 20]"),
         (GPTQ, gptq, changing("g_idx", lambda order: order + 1), "a g_idx of 3 for column 256, but only 3 groups"),
         (GPTQ, gptq, changing("g_idx", lambda order: order - 1), "a g_idx of -1"),
-        (GPTQ, gptq, changing("g_idx", lambda order: order.flip(0)), "desc_act"),
+        (GPTQ, gptq, changing("g_idx", lambda order: order // 2), "a g_idx with more than 128 columns in group 0"),
         (GPTQ, lambda weight: gptq(weight, group=16), dict, "groups of 16, which is not supported"),
         (AWQ, awq, changing("qweight", lambda array: array[:, 1:]), "does not fit"),
         (FP8, fp8_blocks, without("weight_scale_inv"), "its weight_scale is missing"),
@@ -206,7 +255,7 @@ def test_floats_that_expect_a_rotation_do_not_run(bitmill, llama, tmp_path):
     assert "rotated" in bitmill.error("logits", tmp_path, "--ids", 1, "-o", tmp_path / "out.npy", "--device", "ref")
 
 
-@pytest.mark.parametrize(("kind", "expected"), [("gptq", "mlx-4-g128-f16"), ("fp8", "FP8"), ("nvfp4", "mlx-nvfp4")])
+@pytest.mark.parametrize(("kind", "expected"), [("gptq", "int4-g128-f16"), ("fp8", "FP8"), ("nvfp4", "mlx-nvfp4")])
 def test_a_synthetic_folder_runs(bitmill, tmp_path, kind, expected):
     cuts = ["--layers", "1", "--vocab", "512"]
     subprocess.run([sys.executable, ROOT / "bench/synth_hf.py", "qwen3-0.6b", kind, tmp_path / "m", *cuts], check=True)

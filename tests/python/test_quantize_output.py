@@ -213,7 +213,7 @@ def test_a_matrix_that_would_vanish_is_refused(bitmill, model, tmp_path):
 @both_kinds
 def test_quantized_input_is_refused(bitmill, model, tmp_path, kind):
     bitmill("quantize", model, tmp_path / "once", "--format", kind)
-    undecoded = (np.zeros((2, 54), np.uint8), gguf.GGMLQuantizationType.TQ1_0)
+    undecoded = (np.zeros((2, 292), np.uint8), gguf.GGMLQuantizationType.Q8_K)
     for source in (tmp_path / "once", write_gguf(tmp_path / "iq2.gguf", {"w.weight": undecoded})):
         assert "already quantized" in bitmill.error("quantize", source, tmp_path / "twice", "--format", kind)
 

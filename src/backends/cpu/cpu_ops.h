@@ -19,12 +19,16 @@ inline ScratchSize scratch_size(const Accept& /*op*/) { return {}; }
 inline ScratchSize scratch_size(const Patch& /*op*/) { return {}; }
 inline ScratchSize scratch_size(const ChangeLogits& /*op*/) { return {}; }
 inline ScratchSize scratch_size(const GatherRows& /*op*/) { return {}; }
+inline ScratchSize scratch_size(const GatherColumns& /*op*/) { return {}; }
+inline ScratchSize scratch_size(const SumSquares& /*op*/) { return {}; }
 inline ScratchSize scratch_size(const Elementwise& /*op*/) { return {}; }
 inline ScratchSize scratch_size(const Route& /*op*/) { return {}; }
 
 void execute(const Matmul& op, Context& context);
 void execute(const Embed& op, Context& context);
 void execute(const GatherRows& op, Context& context);
+void execute(const GatherColumns& op, Context& context);
+void execute(const SumSquares& op, Context& context);
 void execute(const Elementwise& op, Context& context);
 void execute(const Norm& op, Context& context);
 void execute(const Softmax& op, Context& context);

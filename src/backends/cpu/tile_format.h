@@ -61,7 +61,7 @@ struct TileFormat {
   /// How a codebook's indices are stored. A sign that serves a whole vector counts as the top bit of its index.
   struct Indices {
     int width = 0;      // weights for each; 0 without a codebook
-    int high_bits = 0;  // above the low eight: 0, 1, 2 or 4
+    int high_bits = 0;  // above the low eight: at most 5
     bool has_signs = false;
     const uint32_t* entries = nullptr;  // as a word of a unit holds them
 

@@ -28,6 +28,8 @@ int64_t kv_page_bytes(const KvLayout& layout);
 void execute(const Matmul& op, Fault& fault);
 void execute(const Embed& op, Fault& fault);
 void execute(const GatherRows& op, Fault& fault);
+void execute(const GatherColumns& op, Fault& fault);
+void execute(const SumSquares& op, Fault& fault);
 void execute(const Attention& op, Fault& fault);
 void execute(const DeltaNet& op, Fault& fault);
 void execute(const Elementwise& op);

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <span>
 
 #include "base/error.h"
 #include "base/sizes.h"
@@ -28,7 +29,9 @@ class Describer {
                        : arrays_("weight_packed") != nullptr ? "weight_packed"
                                                              : "weight";
     const StoredTensor& codes = array(name);
-    require(codes.shape.size() == 2 && count_of(codes) > 0, codes);
+    is_stack_ = codes.shape.size() == 3 && codes.type == "F8_E4M3";
+    require((codes.shape.size() == 2 || is_stack_) && count_of(codes) > 0, codes);
+    layer_.experts = is_stack_ ? codes.shape[0] : 1;
     layer_.matrix = codes.matrix;
     if (arrays_("qweight") != nullptr) {
       describe_qweight(codes);
@@ -81,11 +84,11 @@ class Describer {
     layer_.scales = {
         scales.matrix.streams[0], scales.matrix.format->code.encoding, 1, group_width(scales, groups), 1, rows()};
     layer_.zeros = {zeros.matrix.streams[0], 1, zeros.matrix.cols, scheme_.qweight == Qweight::gptq_zero_less_one};
-    check_column_order("g_idx");
-    choose_affine(bits, Encoding::f32);
+    read_column_order("g_idx");
+    choose_integers(bits, /*has_zero_points=*/true);
     if (is_symmetric(zeros, bits)) {
       layer_.zeros = {};
-      choose_affine(bits, layer_.scales.encoding);
+      choose_integers(bits, /*has_zero_points=*/false);
     }
   }
 
@@ -112,9 +115,9 @@ class Describer {
     layer_.codes = Codes::rows;
     const StoredTensor& scales = array("weight_scale");
     read_scales(scales);
-    check_column_order("weight_g_idx");
+    read_column_order("weight_g_idx");
     const StoredTensor* zeros = arrays_("weight_zero_point");
-    choose_affine(bits, zeros != nullptr ? Encoding::f32 : layer_.scales.encoding);
+    choose_integers(bits, zeros != nullptr);
     if (zeros == nullptr) return;
     const int64_t groups = ceil_div(cols(), layer_.scales.cols);
     require(zeros->type == "I32" && zeros->shape == std::vector{ceil_div(rows() * bits, int64_t{32}), groups}, *zeros);
@@ -125,8 +128,8 @@ class Describer {
     layer_.codes = Codes::int8;
     read_scales(array("weight_scale"));
     refuse_zeros();
-    check_column_order("weight_g_idx");
-    choose_affine(8, layer_.scales.encoding);
+    read_column_order("weight_g_idx");
+    choose_integers(8, /*has_zero_points=*/false);
   }
 
   void describe_fp4() {
@@ -146,7 +149,9 @@ class Describer {
   void describe_fp8() {
     const StoredTensor& scales = array(arrays_("weight_scale_inv") != nullptr ? "weight_scale_inv" : "weight_scale");
     refuse_zeros();
-    if (is_exponents(scales) && scales.shape == std::vector{rows(), cols() / 32}) return view_as("mlx-mxfp8", scales);
+    if (is_exponents(scales) && scales.matrix.rows == rows() && scales.matrix.cols * 32 == cols()) {
+      return view_as("mlx-mxfp8", scales);
+    }
     layer_.codes = Codes::rows;
     read_scales(scales);
     choose(
@@ -161,8 +166,7 @@ class Describer {
   void view_as(const char* name, const StoredTensor& scales) {
     const Format* format = find_format(name);
     const bool right_type = format->scale.encoding == Encoding::e4m3 || is_exponents(scales);
-    require(right_type && cols() % format->group == 0 && scales.shape == std::vector{rows(), cols() / format->group},
-            scales);
+    require(right_type && scales.matrix.rows == rows() && scales.matrix.cols * format->group == cols(), scales);
     layer_.matrix.format = format;
     layer_.matrix.streams[1] = scales.matrix.streams[0];
   }
@@ -176,25 +180,31 @@ class Describer {
     fail(ErrorKind::unsupported, "has 8-bit weights with a weight_zero_point, which is not supported");
   }
 
-  /// One for the matrix, one for each group of a row, or one for each block.
+  /// One for the matrix, one for each group of a row, or one for each block. A stack has them for each expert.
   void read_scales(const StoredTensor& scales) {
-    require(
-        (scales.matrix.format != nullptr || is_exponents(scales)) && scales.shape.size() <= 2 && count_of(scales) > 0,
-        scales);
-    const int64_t down = scales.shape.empty() ? 1 : scales.shape[0];
-    const int64_t across = count_of(scales) / down;
-    layer_.scales = {scales.matrix.streams[0],
-                     is_exponents(scales) ? Encoding::e8m0 : scales.matrix.format->code.encoding};
-    layer_.scales.row_stride = across;
-    layer_.scales.col_stride = 1;
-    if (down == rows() || count_of(scales) == 1) {
-      layer_.scales.rows = rows() / down;
-      layer_.scales.cols = group_width(scales, across);
+    const bool by_expert = is_stack_ && count_of(scales) > 1;
+    require((scales.matrix.format != nullptr || is_exponents(scales)) && count_of(scales) > 0, scales);
+    require(!by_expert || scales.shape[0] == layer_.experts, scales);
+    const auto shape = std::span(scales.shape).subspan(by_expert ? 1 : 0);
+    require(shape.size() <= 2 || count_of(scales) == 1, scales);
+    const int64_t count = count_of(scales) / (by_expert ? layer_.experts : 1);
+    const int64_t height = rows() / layer_.experts;
+    const int64_t down = shape.empty() ? 1 : shape[0];
+    const int64_t across = count / down;
+    layer_.scales = {.data = scales.matrix.streams[0],
+                     .encoding = is_exponents(scales) ? Encoding::e8m0 : scales.matrix.format->code.encoding,
+                     .rows = scheme_.block_rows,
+                     .cols = scheme_.block_cols,
+                     .row_stride = across,
+                     .col_stride = 1,
+                     .expert_stride = by_expert ? count : 0};
+    const bool by_row = down == height || count == 1;
+    if (!by_row && down == ceil_div(height, scheme_.block_rows) && across == ceil_div(cols(), scheme_.block_cols))
       return;
-    }
-    require(down == ceil_div(rows(), scheme_.block_rows) && across == ceil_div(cols(), scheme_.block_cols), scales);
-    layer_.scales.rows = scheme_.block_rows;
-    layer_.scales.cols = scheme_.block_cols;
+    const bool gate_and_up = is_stack_ && count == 2 && down == 2 && height % 2 == 0;  // one scale for each
+    require(by_row || gate_and_up, scales);
+    layer_.scales.rows = height / down;
+    layer_.scales.cols = group_width(scales, across);
   }
 
   [[nodiscard]] int64_t group_width(const StoredTensor& scales, int64_t groups) const {
@@ -203,27 +213,38 @@ class Describer {
     return cols() / groups;
   }
 
-  void check_column_order(const char* name) const {
-    const StoredTensor* order = arrays_(name);
-    if (order == nullptr) return;
-    require(order->type == "I32" && count_of(*order) == cols(), *order);
-    const int64_t groups = ceil_div(cols(), layer_.scales.cols);
-    bool in_order = true;
+  /// With `desc_act`, a group's columns lie anywhere. Sorting them by group makes an ordinary matrix of them.
+  void read_column_order(const char* name) {
+    const StoredTensor* group_of = arrays_(name);
+    if (group_of == nullptr) return;
+    require(group_of->type == "I32" && count_of(*group_of) == cols(), *group_of);
+    const int64_t width = layer_.scales.cols;
+    const int64_t groups = ceil_div(cols(), width);
     for (int64_t k = 0; k < cols(); ++k) {
-      const auto group = element<int32_t>(*order, k);
-      if (group < 0 || group >= groups)
+      if (const auto group = element<int32_t>(*group_of, k); group < 0 || group >= groups) {
         fail(ErrorKind::bad_file, "has a {} of {} for column {}, but only {} groups", name, group, k, groups);
-      in_order &= group == k / layer_.scales.cols;
+      }
     }
-    if (!in_order)
-      fail(ErrorKind::unsupported, "has its columns in activation order (desc_act, in {}), which is not supported",
-           name);
+    std::vector<int32_t> order(cols());
+    std::vector<int64_t> taken(groups);
+    for (int64_t k = 0; k < cols(); ++k) {
+      const auto group = element<int32_t>(*group_of, k);
+      const int64_t room = std::min(width, cols() - group * width);
+      if (taken[group] == room)
+        fail(ErrorKind::bad_file, "has a {} with more than {} columns in group {}", name, room, group);
+      order[group * width + taken[group]++] = static_cast<int32_t>(k);
+    }
+    if (std::ranges::is_sorted(order)) return;
+    layer_.column_order = std::make_shared<const std::vector<int32_t>>(std::move(order));
+    layer_.matrix.column_order = layer_.column_order->data();
   }
 
-  void choose_affine(int64_t bits, Encoding scales) {
+  void choose_integers(int64_t bits, bool has_zero_points) {
     choose(
         [&](const Format& format) {
-          return format.min.stream == 2 && format.code.bits() == bits && format.scale.encoding == scales;
+          const bool is_integers = format.has_zero_points || (format.scale.stream == 1 && format.code.bias > 0);
+          return is_integers && format.has_zero_points == has_zero_points && format.code.bits() == bits &&
+                 format.scale.encoding == layer_.scales.encoding;
         },
         fmt::format("{}-bit", bits));
   }
@@ -245,6 +266,7 @@ class Describer {
   const Arrays& arrays_;
   const Scheme& scheme_;
   Layer layer_;
+  bool is_stack_ = false;
 };
 
 }  // namespace

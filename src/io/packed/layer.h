@@ -1,12 +1,13 @@
 // One linear layer of GPTQ, AWQ, compressed-tensors, FP8 or NVFP4, and how it becomes a format of the table.
 //
-// No weight is rounded. Integer layers become MLX's affine formats, whose min is -zero x scale: that is exact in the
-// scale's own type if every zero is the middle code, a power of two, and otherwise in f32.
+// No weight is rounded. Columns in activation order are sorted by their group, which the matrix then says.
 #pragma once
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <string>
+#include <vector>
 
 #include "io/packed/scheme.h"
 #include "io/stored_tensor.h"
@@ -22,7 +23,7 @@ enum class Codes {
   awq,    // [K, N / 8] words, with their outputs interleaved
 };
 
-/// Weight (n, k) has element `n / rows * row_stride + k / cols * col_stride`.
+/// Weight (n, k) of an expert has element `expert * expert_stride + n / rows * row_stride + k / cols * col_stride`.
 struct Scales {
   const std::byte* data = nullptr;
   Encoding encoding = Encoding::none;
@@ -30,6 +31,7 @@ struct Scales {
   int64_t cols = 1;
   int64_t row_stride = 0;
   int64_t col_stride = 0;
+  int64_t expert_stride = 0;
 };
 
 /// For each group of columns, the zeros of all rows are packed into words. With no data, each is the middle code.
@@ -46,6 +48,8 @@ struct Layer {
   Codes codes = Codes::ready;
   Scales scales;
   Zeros zeros;
+  int64_t experts = 1;                                       // stacked in its rows
+  std::shared_ptr<const std::vector<int32_t>> column_order;  // what the matrix points at
 };
 
 /// The layer's array with that last name, such as "qzeros", or null.

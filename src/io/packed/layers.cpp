@@ -13,10 +13,22 @@ namespace bitmill::packed {
 namespace {
 
 // Activations and the cache are never quantized to the checkpoint's types, so their scales go unused.
-constexpr std::array kUnusedArrays = {"input_scale", "input_zero_point", "input_global_scale", "output_scale",
-                                      "k_scale",     "v_scale",          "kv_scale",           "q_scale"};
+constexpr std::array kUnusedArrays = {"input_scale",  "input_zero_point", "input_global_scale",
+                                      "output_scale", "k_scale",          "v_scale",
+                                      "kv_scale",     "q_scale",          "activation_scale"};
 
 std::string_view last_name(std::string_view name) { return name.substr(name.rfind('.') + 1); }
+
+/// A stack of experts is a bare parameter, such as `gate_up_proj`, whose name takes the place of "weight" in its
+/// arrays'.
+bool is_bare_stack(const StoredTensor& tensor) {
+  return tensor.type == "F8_E4M3" && tensor.shape.size() == 3 && tensor.name.ends_with("_proj");
+}
+
+bool is_unused(std::string_view name) {
+  if (const size_t stack = name.rfind("_proj_"); stack != std::string_view::npos) name.remove_prefix(stack + 6);
+  return std::ranges::count(kUnusedArrays, last_name(name)) > 0;
+}
 
 bool is_all_zeros(const StoredTensor& array) {
   return std::all_of(array.matrix.streams[0], array.matrix.streams[0] + array.bytes,
@@ -25,7 +37,7 @@ bool is_all_zeros(const StoredTensor& array) {
 
 bool holds_codes(const StoredTensor& tensor, const Arrays& arrays) {
   const std::string_view name = last_name(tensor.name);
-  if (name == "qweight" || name == "weight_packed") return true;
+  if (name == "qweight" || name == "weight_packed" || is_bare_stack(tensor)) return true;
   return name == "weight" && (tensor.type == "F8_E4M3" ||
                               ((tensor.type == "U8" || tensor.type == "I8") && arrays("weight_scale") != nullptr));
 }
@@ -43,13 +55,14 @@ void Layers::join(std::vector<StoredTensor>& tensors, std::vector<StoredTensor>&
   for (const StoredTensor& codes : tensors) {
     const std::string prefix = codes.name.substr(0, codes.name.size() - last_name(codes.name).size());
     std::set<const StoredTensor*> asked;
-    const Arrays arrays = [&](const char* name) {
-      const auto found = by_name.find(prefix + name);
+    const Arrays arrays = [&](std::string_view name) {
+      const bool renamed = is_bare_stack(codes) && name.starts_with("weight");
+      const auto found = by_name.find(renamed ? codes.name + std::string(name.substr(6)) : prefix + std::string(name));
       return found == by_name.end() ? nullptr : *asked.insert(found->second).first;
     };
     if (!holds_codes(codes, arrays)) continue;
     StoredTensor& tensor = joined[&codes] = codes;
-    tensor.name = prefix + "weight";
+    if (!is_bare_stack(codes)) tensor.name = prefix + "weight";
     tensor.matrix.format = nullptr;
     tensor.refusal = scheme.refusal;
     if (!scheme.refusal.empty()) continue;
@@ -61,6 +74,7 @@ void Layers::join(std::vector<StoredTensor>& tensors, std::vector<StoredTensor>&
                 layer.matrix.format->name,
                 layer.matrix.bytes(),
                 layer.matrix};
+      if (codes.shape.size() == 3) tensor.shape = codes.shape;
       // AutoGPTQ gives every layer a bias, also where the model has none.
       const StoredTensor* bias = layer.codes == Codes::gptq ? arrays("bias") : nullptr;
       if (bias != nullptr && !is_all_zeros(*bias)) asked.erase(bias);
@@ -82,7 +96,7 @@ void Layers::join(std::vector<StoredTensor>& tensors, std::vector<StoredTensor>&
     if (joined.contains(&tensor)) {
       kept.push_back(std::move(joined[&tensor]));
     } else {
-      const bool is_part = used.contains(&tensor) || std::ranges::count(kUnusedArrays, last_name(tensor.name)) > 0;
+      const bool is_part = used.contains(&tensor) || is_unused(tensor.name);
       (is_part ? parts : kept).push_back(std::move(tensor));
     }
   }

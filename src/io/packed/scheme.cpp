@@ -42,7 +42,6 @@ class SchemeReader {
     if (is_set(section_, "group_size") && section_["group_size"].is_number())
       scheme_.group = whole_number(section_["group_size"]);
     read_block(section_, "weight_block_size");
-    scheme_.reorders_columns = is_set(section_, "desc_act") && !is_set(section_, "static_groups") && scheme_.group > 0;
     return scheme_;
   }
 

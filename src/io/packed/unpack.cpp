@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <vector>
 
 #include "base/error.h"
 #include "base/half.h"
@@ -67,7 +68,9 @@ struct Task {
     const std::byte* from = layer.matrix.streams[0];
     const int64_t words = layer.matrix.row_bytes(0) / 4;
     if (layer.codes == Codes::awq) return move_awq_codes(from, words);
-    if (layer.codes == Codes::int8) {
+    if (layer.codes == Codes::rows && layer.column_order) {
+      std::memcpy(to[0], from + first * words * 4, (last - first) * words * 4);
+    } else if (layer.codes == Codes::int8) {
       for (int64_t i = 0; i < (last - first) * words; ++i)
         store(to[0], i, load<uint32_t>(from, first * words + i) ^ 0x80808080U);
     } else if (layer.codes == Codes::gptq) {
@@ -96,22 +99,42 @@ struct Task {
     }
   }
 
+  void sort_columns() const {
+    const int bits = layer.matrix.format->code.bits();
+    const int64_t bytes = layer.matrix.row_bytes(0);
+    std::vector<std::byte> unsorted(bytes + 1);  // a code is read as two bytes
+    for (std::byte* out = to[0]; out < to[0] + (last - first) * bytes;) {
+      std::memcpy(unsorted.data(), out, bytes);
+      uint64_t pending = 0;
+      int used = 0;
+      for (const int64_t column : *layer.column_order) {
+        const uint64_t window = load<uint16_t>(&unsorted[column * bits / 8], 0);
+        pending |= (window >> column * bits % 8 & ((1U << bits) - 1)) << used;
+        used += bits;
+        if (used < 32) continue;
+        store(out, 0, static_cast<uint32_t>(pending));
+        out += 4;
+        pending >>= 32;
+        used -= 32;
+      }
+    }
+  }
+
   void move_scales() const {
     const Format& format = *layer.matrix.format;
     const Scales& from = layer.scales;
     const int64_t groups = layer.matrix.cols / format.group;
-    for (int64_t group = 0; group < groups; ++group) {
-      const int64_t source = group * format.group / from.cols;
-      for (int64_t row = first; row < last; ++row) {
-        const float scale =
-            load_float(from.data, row / from.rows * from.row_stride + source * from.col_stride, from.encoding);
+    const int64_t height = layer.matrix.rows / layer.experts;
+    for (int64_t row = first; row < last; ++row) {
+      const int64_t start = row / height * from.expert_stride + row % height / from.rows * from.row_stride;
+      for (int64_t group = 0; group < groups; ++group) {
+        const int64_t source = group * format.group / from.cols;
+        const float scale = load_float(from.data, start + source * from.col_stride, from.encoding);
+        if (!std::isfinite(scale))
+          fail(ErrorKind::bad_file, "tensor {} has the scale {} in row {}", layer.name, scale, row);
         const int64_t index = (row - first) * groups + group;
         store_float(to[1], index, format.scale.encoding, scale);
-        if (!format.min) continue;
-        store_float(to[2], index, format.min.encoding, -static_cast<float>(zero_of(layer, row, source)) * scale);
-        if (!std::isfinite(load_float(to[2], index, format.min.encoding))) {
-          fail(ErrorKind::bad_file, "tensor {} has the scale {} in row {}", layer.name, scale, row);
-        }
+        if (format.has_zero_points) store(to[2], index, static_cast<uint8_t>(zero_of(layer, row, source)));
       }
     }
   }
@@ -142,7 +165,7 @@ int32_t zero_of(const Layer& layer, int64_t row, int64_t group) {
 OwnedMatrix unpack_rows(const Layer& layer, int64_t first, int64_t count, int threads) {
   OwnedMatrix result{layer.matrix.row_range(first, count)};
   Matrix& matrix = result.matrix;
-  const int first_stream = layer.codes == Codes::rows ? 1 : 0;  // such codes stay in the file
+  const int first_stream = layer.codes == Codes::rows && !layer.column_order ? 1 : 0;  // such codes stay in the file
   result.storage =
       std::make_unique_for_overwrite<std::byte[]>(matrix.bytes() - first_stream * count * matrix.row_bytes(0));
   std::array<std::byte*, kMaxStreams> streams{};
@@ -154,6 +177,7 @@ OwnedMatrix unpack_rows(const Layer& layer, int64_t first, int64_t count, int th
     Task task{layer, first + i * kTaskRows, first + std::min(count, (i + 1) * kTaskRows), streams};
     for (int s = first_stream; s < kMaxStreams; ++s) task.to[s] += i * kTaskRows * matrix.row_bytes(s);
     task.move_codes();
+    if (layer.column_order) task.sort_columns();
     task.move_scales();
   };
   parallel_for(ceil_div(count, kTaskRows), run, threads);

@@ -18,6 +18,7 @@ namespace bitmill::selftest {
 
 void add_embed_cases(std::vector<Case>& cases);
 void add_matmul_cases(std::vector<Case>& cases);
+void add_column_cases(std::vector<Case>& cases);
 void add_row_cases(std::vector<Case>& cases);
 void add_attention_cases(std::vector<Case>& cases);
 void add_delta_cases(std::vector<Case>& cases);
@@ -38,12 +39,13 @@ inline DType draw_type(Chooser& choose) { return choose.among({DType::f32, DType
 inline Placement draw_placement(Chooser& choose) { return static_cast<Placement>(choose.between(0, 2)); }
 inline Activation draw_activation(Chooser& choose) { return static_cast<Activation>(choose.between(0, 9)); }
 
-/// MLX's affine formats are three quarters of the table, and get one draw in three.
+/// MLX's affine formats and the integer ones are most of the table, and get one draw in three.
 inline const Format& draw_format(Chooser& choose) {
   const bool affine = choose.one_in(3);
   std::vector<const Format*> formats;
   for (const Format& format : all_formats()) {
-    if ((format.min.stream == 2) == affine) formats.push_back(&format);
+    const bool is_affine = format.scale.stream == 1 && format.code.encoding == Encoding::integer;
+    if (is_affine == affine && format.runs_as.empty()) formats.push_back(&format);
   }
   return *formats[choose.between(0, std::ssize(formats) - 1)];
 }

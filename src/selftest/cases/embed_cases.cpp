@@ -109,7 +109,7 @@ Case draw_embed_case(Chooser& choose) {
 
 void add_embed_cases(std::vector<Case>& cases) {
   std::vector<EmbedSpec> specs;
-  for (const Format& format : all_formats()) {
+  for (const Format& format : typical_formats()) {
     for (const int64_t cols : tile_widths(format)) specs.push_back({format.name, 19, cols});
   }
   for (const char* format : {"F32", "BF16", "Q5_1", "Q3_K", "Q4_K", "IQ4_XS", "MXFP4", "mlx-3-g64-f16", "mlx-nvfp4"}) {

@@ -19,12 +19,12 @@ constexpr const char* kMlx4 = "mlx-4-g64-bf16";
 bool stands_for_others(const Format& format) {
   constexpr std::array kAffine{"mlx-2-g32-f16",  "mlx-3-g64-bf16", "mlx-4-g32-f32", kMlx4,
                                "mlx-4-g128-f16", "mlx-5-g128-f32", "mlx-6-g64-f16", "mlx-8-g128-bf16"};
-  return format.min.stream != 2 || std::ranges::find(kAffine, format.name) != kAffine.end();
+  return format.min.stream != 2 || format.has_zero_points || std::ranges::find(kAffine, format.name) != kAffine.end();
 }
 
 void add_formats(Specs& specs) {
   size_t turn = 0;
-  for (const Format& format : all_formats()) {
+  for (const Format& format : typical_formats()) {
     const std::string& name = format.name;
     const std::vector<int64_t> widths = tile_widths(format);
     ++turn;
@@ -32,7 +32,9 @@ void add_formats(Specs& specs) {
       specs.push_back({{name, std::array{1, 11, 70, 2}[turn % 4], 40, widths[turn % widths.size()]}});
       continue;
     }
-    if (format.read_only) {  // these differ from the others in their decoder alone: once through each kernel
+    if (format.read_only ||
+        format.code.codebook !=
+            nullptr) {  // these differ from the others in their decoder alone: once through each kernel
       specs.push_back({{name, 1, 40, widths.front()}});
       specs.push_back({{name, turn % 2 == 0 ? 5 : 11, 40, widths.back()}});
       specs.push_back({{name, 2, 21, widths.back()}, {.residence = borrowed, .placement = misaligned}});

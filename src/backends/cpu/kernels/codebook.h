@@ -55,7 +55,10 @@ void expand_units(const TileFormat::Indices& layout, const std::byte* words, int
   const uint32_t high_mask = low_bits(at.high_bits);
   for (int unit = 0; unit < cols / kUnitCols; ++unit) {
     const int first_high = unit * kPerUnit * at.high_bits;
-    U high = at.high_bits > 0 ? load<U>(high_words + first_high / 32 * kVectorBytes) >> first_high % 32 : U{};
+    const std::byte* high_word = high_words + first_high / 32 * kVectorBytes;
+    const int shift = first_high % 32;
+    U high = at.high_bits > 0 ? load<U>(high_word) >> shift : U{};
+    if (shift + kPerUnit * at.high_bits > 32) high |= load<U>(high_word + kVectorBytes) << (32 - shift);
     const U signs = at.has_signs ? load<U>(sign_words + unit * kVectorBytes) : U{};
     U entries[kPerUnit];
     BITMILL_UNROLL for (int i = 0; i < kPerUnit; ++i, high >>= at.high_bits) {

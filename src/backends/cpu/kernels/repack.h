@@ -20,7 +20,8 @@ inline void repack_header(const TileFormat& tile, const SourceChunk& source, int
   }
   for (const auto& [field, at] : {std::pair{&f.scale, &tile.scales}, {&f.min, &tile.mins}}) {
     for (int g = 0; *field && g < tile.groups(cols); ++g) {
-      out.put(source.element(*field, at->low[g], at->high[g]), tile.scale_bits);
+      const bool is_zero_point = f.has_zero_points && field == &f.min;
+      out.put(source.element(*field, at->low[g], at->high[g]), is_zero_point ? 8 : tile.scale_bits);
     }
   }
   out.flush();

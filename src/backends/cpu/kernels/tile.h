@@ -89,7 +89,12 @@ inline void read_header(const TileFormat& tile, const std::byte* p, int groups, 
     return;
   }
   widen(f.scale.encoding, p, groups, scale, out.values);
-  if (f.min) widen(f.min.encoding, p + groups * kLanes * bits / 8, groups, min, out.values + groups);
+  p += groups * kLanes * bits / 8;
+  if (f.has_zero_points) {
+    for (int g = 0; g < groups; ++g) out.values[groups + g] = -out.values[g] * to_float(load_i8(p + g * kLanes) & 0xFF);
+  } else if (f.min) {
+    widen(f.min.encoding, p, groups, min, out.values + groups);
+  }
 }
 
 /// For products, whose scales must have at most 22 significant bits. Only those stored as f32 have more.

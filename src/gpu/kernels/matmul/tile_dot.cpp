@@ -112,6 +112,7 @@ std::array<F32, 2> TileDot::multiply(Bytes tile, U32 k_tile) const {
   const Vals<uint32_t> b = read(b_);
   const Vals<float> sums = (sums_ + (k_tile * 4 + t) * layout_.groups()).load(layout_.groups());
   const auto byte_factor = [&](int half) { return 1 << reader[half].bytes(0).first; };
+  const bool has_offsets = f.min && !f.has_zero_points;
   std::array<F32, 2> scaled{};
   std::array<F32, 2> offsets{};
   for (int group = 0; group < layout_.groups(); ++group) {
@@ -127,15 +128,19 @@ std::array<F32, 2> TileDot::multiply(Bytes tile, U32 k_tile) const {
       F32 dot = convert<float>(fma(c[{8 * half, 0}], 256, c[{8 * half, 1}]));
       const int bias = byte_bias(f.code) * byte_factor(half);
       if (bias != 0) dot = fma(sums[group], static_cast<float>(-bias), dot);
+      if (f.has_zero_points) {
+        const F32 sum = sums[group] * static_cast<float>(-byte_factor(half));
+        dot = fma(sum, reader[half].factor(f.min, first).value(), dot);
+      }
       scaled[half] = fma(reader[half].factor(f.scale, first).raw, dot, scaled[half]);
-      if (f.min) offsets[half] = fma(reader[half].factor(f.min, first).value(), sums[group], offsets[half]);
+      if (has_offsets) offsets[half] = fma(reader[half].factor(f.min, first).value(), sums[group], offsets[half]);
     }
   }
   const F32 x_scale = (scales_ + (k_tile * 4 + t)).load();
   for (int half = 0; half < 2; ++half) {
     const float unit = f.code.unit * reader[half].factor(f.scale, 0).unit / static_cast<float>(byte_factor(half));
     F32 total = scaled[half] * (reader[half].outer_scale() * unit);
-    if (f.min) total = fma(offsets[half], reader[half].outer_min(), total);
+    if (has_offsets) total = fma(offsets[half], reader[half].outer_min(), total);
     scaled[half] = total * x_scale;
   }
   return scaled;

@@ -108,7 +108,7 @@ F32 Decoder::scale(int column) {
 
 F32 Decoder::min(int column) {
   if (!format_->min) return 0.0F;
-  const F32 outer = outer_min();
+  const F32 outer = format_->has_zero_points ? -scale(column) : outer_min();
   return outer * factor(format_->min, column).value();
 }
 

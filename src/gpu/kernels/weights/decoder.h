@@ -32,7 +32,7 @@ class Decoder {
   /// One of the format's scales or mins, as it applies to the weight in `column`. An absent one is 1. It has no
   /// offset, and its unit is the same in every column.
   BiasedNumber factor(const Field& field, int column);
-  /// What multiplies every group's scale, and every group's min.
+  /// What multiplies every group's scale, and every group's min unless those are zero points.
   F32 outer_scale();
   F32 outer_min();
   /// Such that weight = scale * code + min.
