@@ -16,6 +16,13 @@ struct KvLayout {
   int64_t heads = 0;
   int64_t head_dim = 0;  // a multiple of 16, at most 512
   KvType type = KvType::f16;
+  /// If not 0, a token has only a key, whose first `latent` elements serve as its value too. That is a multiple of 32
+  /// up to 512, and 0, 32 or 64 elements follow it. Such a cache has one head, in f16.
+  int64_t latent = 0;
+
+  [[nodiscard]] int64_t value_dim() const { return latent > 0 ? latent : head_dim; }
+  /// The rows that a token has in each head.
+  [[nodiscard]] int64_t sides() const { return latent > 0 ? 1 : 2; }
 };
 
 /// One layer's pages of `Device::kv_page_bytes` each. The order within a page is the back end's own. Slots that were

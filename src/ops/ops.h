@@ -11,13 +11,16 @@
 #include <variant>
 
 #include "ops/attention.h"
+#include "ops/choose_blocks.h"
 #include "ops/columns.h"
+#include "ops/head_matmul.h"
 #include "ops/matmul.h"
 #include "ops/recurrent.h"
 #include "ops/route.h"
 #include "ops/rows.h"
 #include "ops/sampling.h"
 #include "ops/speculation.h"
+#include "ops/streams.h"
 
 namespace bitmill {
 
@@ -33,6 +36,12 @@ struct Op : std::variant<Matmul,         //
                          Route,          //
                          Rope,           //
                          Attention,      //
+                         HeadMatmul,     //
+                         ChooseBlocks,   //
+                         NormStreams,    //
+                         MixStreams,     //
+                         WriteStreams,   //
+                         MatchStreams,   //
                          DeltaNet,       //
                          Sample,         //
                          Accept,         //

@@ -30,7 +30,7 @@ struct DeltaShape {
 /// Gated DeltaNet. Each channel of `qkv` goes through a causal convolution along its sequence, and SiLU. Each head of q
 /// and k is divided by sqrt(sum of squares + 1e-6), and q also by sqrt(key_dim). Then for each head and token in turn:
 ///   S *= exp(decay_rate * softplus(decay + decay_bias));  S += k (sigmoid(strength) * (v - S^T k))^T;  o = S^T q
-/// and y = norm(o) * silu(gate).
+/// and y = norm(o) * gate_activation(gate).
 ///
 /// Sequence s starts from row `state_slots[s][0]` of `states`, or from nothing at position 0, and leaves its state in
 /// row `state_slots[s][1]`. Any further column 1 + j names the row for its state before its last j tokens, or is
@@ -53,6 +53,7 @@ struct DeltaNet {
   Tensor states;            // f32 [any, shape.state_floats()]
   Batch batch;              // its page table is not used
   bool batch_invariant = false;
+  Activation gate_activation = Activation::silu;
 };
 
 }  // namespace bitmill

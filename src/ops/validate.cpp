@@ -17,6 +17,8 @@ constexpr int64_t kMaxChosenExperts = 32;
 constexpr int64_t kMaxExpertGroups = 32;
 constexpr int64_t kMaxRepeatedCols = 1 << 30;
 constexpr int64_t kMaxHeadDim = 512;
+constexpr int64_t kMaxSparseHeadDim = 256;
+constexpr int64_t kMaxStreamCount = 16;
 constexpr int64_t kMaxKvHeads = 65535;
 constexpr int64_t kMaxDeltaHeads = 4096;
 
@@ -196,12 +198,19 @@ void check_variant(Operands& in, const AttentionVariant& v, int64_t heads) {
              "relative_bias has {} columns, and must have an odd number below 2^24", v.relative_bias.cols);
 }
 
+void check_block_size(const Operands& in, const KeyBlocks& blocks) {
+  in.require(blocks.size > 0 && blocks.size <= kPageTokens && std::has_single_bit(static_cast<uint64_t>(blocks.size)),
+             "blocks have {} keys, and must have a power of two up to {}", blocks.size, kPageTokens);
+}
+
 void check(const Attention& op, Operands& in) {
   validate(op.cache.layout);
   in.memory("cache", op.cache.data, 16);
   in.require(op.cache.pages > 0, "cache has {} pages", op.cache.pages);
-  const int64_t head_dim = op.cache.layout.head_dim;
+  const int64_t latent = op.cache.layout.latent;
+  const int64_t head_dim = op.cache.layout.value_dim();
   const int64_t kv_width = op.cache.layout.heads * head_dim;
+  const int64_t rotary_dim = op.cache.layout.head_dim - head_dim;
   const bool attends = op.q || op.y;
   const bool stores = op.k || op.v;
   in.require(attends || stores, "q and k are both missing");
@@ -211,20 +220,98 @@ void check(const Attention& op, Operands& in) {
                op.q.cols, op.cache.layout.heads, head_dim);
   }
   if (stores) {
-    in.input("k", op.k, {floating, attends ? op.q.rows : kAny, kv_width});
-    in.input("v", op.v, {floating, op.k.rows, kv_width});
+    in.input("k", op.k, {floating, attends ? op.q.rows : kAny, kv_width + rotary_dim});
+    if (latent == 0) in.input("v", op.v, {floating, op.k.rows, kv_width});
+  }
+  if (latent > 0) {
+    in.require(!op.v && !op.q_norm && !op.variant.blocks && !op.rotary_axes,
+               "a latent cache takes no v, q_norm, blocks or rotary_axes");
+    in.require(op.rotation && 2 * op.rotation.frequencies.cols == rotary_dim,
+               "the rotation must turn all {} elements after the latent", rotary_dim);
+    if (attends) in.input("q_rotary", op.q_rotary, {floating, op.q.rows * (op.q.cols / latent), rotary_dim});
+  }
+  in.require(latent > 0 || !op.q_rotary, "q_rotary needs a latent cache");
+  if (const AttentionVariant& v = op.variant; attends && v.blocks) {
+    check_block_size(in, v.blocks);
+    in.input("blocks", v.blocks.chosen, {i32, op.q.rows, kAny});
+    in.require(v.causal && v.window == 0 && !v.relative_bias && head_dim <= kMaxSparseHeadDim,
+               "blocks need causal attention with no window or bias, and heads of at most {}", kMaxSparseHeadDim);
   }
   in.input("page_table", op.batch.page_table, {i32});
   check_batch(in, op.batch, attends ? op.q.rows : op.k.rows, op.batch.page_table.rows);
   check_rms(in, "q_norm", op.q_norm, head_dim);
   check_rms(in, "k_norm", op.k_norm, head_dim);
-  if (op.rotation) check_rotation(in, op.rotation, head_dim);
+  if (op.rotation) check_rotation(in, op.rotation, op.cache.layout.head_dim);
   in.require(!op.rotary_axes || (op.rotation && op.batch.rotary_positions),
              "rotary_axes need a rotation and rotary_positions");
   in.optional_input("rotary_axes", op.rotary_axes, {i32, 1, op.rotation.frequencies.cols});
   in.require(std::isfinite(op.scale), "scale is {}", op.scale);
   check_variant(in, op.variant, op.q.cols / head_dim);
   if (attends) in.output("y", op.y, {floating, op.q.rows, op.q.cols});
+}
+
+void check(const HeadMatmul& op, Operands& in) {
+  const WeightShape& w = in.weights("w", op.w, false);
+  in.require(w.parts == 1, "w has {} parts, and must have one", w.parts);
+  in.input("x", op.x, {floating, kAny, w.cols});
+  in.require(op.x.rows % w.experts == 0, "x has {} rows, which are not whole tokens of {} heads", op.x.rows, w.experts);
+  in.output("y", op.y, {floating, op.x.rows, w.rows});
+}
+
+void check(const ChooseBlocks& op, Operands& in) {
+  validate(op.cache.layout);
+  const int64_t dim = op.cache.layout.head_dim;
+  in.require(op.cache.layout.latent == dim && dim <= kMaxIndexDim, "cache must be all latent, of at most {} elements",
+             kMaxIndexDim);
+  in.memory("cache", op.cache.data, 16);
+  in.require(op.cache.pages > 0, "cache has {} pages", op.cache.pages);
+  in.input("q", op.q, {floating});
+  in.require(op.q.cols % dim == 0 && op.q.cols / dim <= kMaxIndexHeads,
+             "q has {} columns, and must have up to {} heads of {}", op.q.cols, kMaxIndexHeads, dim);
+  in.input("k", op.k, {floating, op.q.rows, dim});
+  in.input("page_table", op.batch.page_table, {i32});
+  check_batch(in, op.batch, op.q.rows, op.batch.page_table.rows);
+  in.require(!op.batch.rotary_positions, "rotary_positions are not supported");
+  in.require(op.q_norm && op.k_norm, "a norm is missing");
+  check_rms(in, "q_norm", op.q_norm, dim);
+  check_rms(in, "k_norm", op.k_norm, dim);
+  check_rotation(in, op.rotation, dim);
+  check_block_size(in, op.blocks);
+  in.output("blocks", op.blocks.chosen, {i32, op.q.rows, kAny});
+}
+
+/// Returns the quotient: the number of streams for their width, or the reverse.
+int64_t divide_streams(const Operands& in, const Tensor& all, int64_t by) {
+  in.require(by > 0 && all.cols % by == 0, "{} columns are not whole streams, given {}", all.cols, by);
+  return all.cols / by;
+}
+
+void check(const NormStreams& op, Operands& in) {
+  in.input("x", op.x, {f32});
+  divide_streams(in, op.x, op.streams);
+  in.require(static_cast<bool>(op.norm), "norm is missing");
+  check_rms(in, "norm", op.norm, op.x.cols);
+  in.output("y", op.y, {f32, op.x.rows, op.x.cols}, {"x"});
+}
+
+void check(const MixStreams& op, Operands& in) {
+  in.input("x", op.x, {f32});
+  in.input("gates", op.gates, {f32, op.x.rows, op.x.cols});
+  in.output("y", op.y, {f32, op.x.rows, kAny});
+  in.require(divide_streams(in, op.x, op.y.cols) <= kMaxStreamCount, "x has more than {} streams", kMaxStreamCount);
+}
+
+void check(const WriteStreams& op, Operands& in) {
+  in.input("x", op.x, {f32});
+  in.input("gates", op.gates, {f32, op.x.rows, kAny});
+  in.output("y", op.y, {f32, op.x.rows, op.gates.cols * op.x.cols});
+}
+
+void check(const MatchStreams& op, Operands& in) {
+  in.input("a", op.a, {f32});
+  in.input("b", op.b, {f32, op.a.rows, op.a.cols});
+  in.output("y", op.y, {f32, op.a.rows, kAny});
+  divide_streams(in, op.a, op.y.cols);
 }
 
 void check(const DeltaNet& op, Operands& in) {
@@ -240,6 +327,7 @@ void check(const DeltaNet& op, Operands& in) {
   in.input("decay_bias", op.decay_bias, {f32, 1, s.heads});
   in.require(static_cast<bool>(op.norm), "norm is missing");
   check_rms(in, "norm", op.norm, s.value_dim);
+  check_activation(in, op.gate_activation);
   in.input("state_slots", op.batch.state_slots, {i32});
   in.require(op.batch.state_slots.cols >= 2, "state_slots has one column, and must have at least two");
   check_batch(in, op.batch, rows, op.batch.state_slots.rows);
@@ -296,6 +384,14 @@ void validate(const KvLayout& layout) {
   if (layout.heads < 1 || layout.heads > kMaxKvHeads) {
     fail(kInvalid, "attention: there are {} KV heads, and must be 1 to {}", layout.heads, kMaxKvHeads);
   }
+  if (layout.latent != 0) {
+    const int64_t rest = layout.head_dim - layout.latent;
+    const bool fits = layout.latent > 0 && layout.latent % 32 == 0 && layout.latent <= kMaxHeadDim;
+    if (fits && (rest == 0 || rest == 32 || rest == 64) && layout.heads == 1 && layout.type == KvType::f16) return;
+    fail(kInvalid,
+         "attention: a latent cache must be one head in f16, of a multiple of 32 up to {} and then 0, 32 or 64 more",
+         kMaxHeadDim);
+  }
   if (layout.head_dim < 1 || layout.head_dim % 16 != 0 || layout.head_dim > kMaxHeadDim) {
     fail(kInvalid, "attention: head_dim is {}, and must be a multiple of 16 up to {}", layout.head_dim, kMaxHeadDim);
   }
@@ -316,9 +412,11 @@ void validate(const DeltaShape& s) {
 }
 
 void validate(const Op& op, const Device& device, Addresses addresses) {
-  constexpr std::array kNames{"matmul", "embed",   "gather_rows", "gather_columns", "sum_squares", "elementwise",
-                              "norm",   "softmax", "route",       "rope",           "attention",   "delta_net",
-                              "sample", "accept",  "patch",       "change_logits",  "logprobs"};
+  constexpr std::array kNames{"matmul",        "embed",         "gather_rows",   "gather_columns", "sum_squares",
+                              "elementwise",   "norm",          "softmax",       "route",          "rope",
+                              "attention",     "head_matmul",   "choose_blocks", "norm_streams",   "mix_streams",
+                              "write_streams", "match_streams", "delta_net",     "sample",         "accept",
+                              "patch",         "change_logits", "logprobs"};
   static_assert(kNames.size() == std::variant_size_v<Op::variant>);
   Operands in(kNames[op.index()], device, addresses);
   std::visit([&](const auto& one) { check(one, in); }, op);

@@ -19,17 +19,21 @@ constexpr int64_t kMinSplitPages = 8;
 
 struct Shape {
   int64_t dim;
+  int64_t value_dim;
   int64_t kv_heads;
   int64_t group;         // query heads for each KV head
   int64_t block_tokens;  // in a task
   int64_t angles;        // room for one row's cosines, or its sines
+  int64_t sparse_pages;  // of the table, or 0
 
   explicit Shape(const Attention& op)
       : dim(op.cache.layout.head_dim),
+        value_dim(op.cache.layout.value_dim()),
         kv_heads(op.cache.layout.heads),
-        group(op.q ? op.q.cols / (kv_heads * dim) : 1),
+        group(op.q ? op.q.cols / (kv_heads * value_dim) : 1),
         block_tokens(std::max<int64_t>(1, std::min(kBlockQueries / group, op.batch.positions.cols))),
-        angles(op.rotation ? round_up(op.rotation.frequencies.cols, kMaxLanes) : 0) {}
+        angles(op.rotation ? round_up(op.rotation.frequencies.cols, kMaxLanes) : 0),
+        sparse_pages(op.variant.blocks ? op.batch.page_table.cols : 0) {}
 
   [[nodiscard]] int64_t queries() const { return block_tokens * group; }
 };
@@ -74,6 +78,7 @@ struct ThreadScratch {
   float* scores;
   float* widened;
   float* partial;
+  uint32_t* chosen;
 
   ThreadScratch(Carver& carver, const Shape& s)
       : queries(carver.take<float>(s.queries() * s.dim)),
@@ -81,7 +86,8 @@ struct ThreadScratch {
         end_keys(carver.take<int64_t>(s.queries())),
         scores(carver.take<float>(s.queries() * kPageTokens)),
         widened(carver.take<float>(kPageTokens * s.dim)),
-        partial(carver.take<float>(Partial::floats(s))) {}
+        partial(carver.take<float>(Partial::floats(s))),
+        chosen(carver.take<uint32_t>(s.sparse_pages * s.block_tokens)) {}
 };
 
 class AttentionRun {
@@ -142,8 +148,14 @@ class AttentionRun {
   }
 
   void load_head(const Tensor& tensor, int64_t row, int64_t head, const RmsScale& norm, float* out) const {
-    kernels_.convert(row_of(tensor, row).from(head * s_.dim), {out}, s_.dim);
-    if (norm) kernels_.rms_scale(norm, out, s_.dim);
+    kernels_.convert(row_of(tensor, row).from(head * s_.value_dim), {out}, s_.value_dim);
+    if (norm) kernels_.rms_scale(norm, out, s_.value_dim);
+    if (op_.cache.layout.latent > 0) {
+      const Row rest =
+          &tensor == &op_.q ? row_of(op_.q_rotary, row * s_.group + head) : row_of(tensor, row).from(s_.value_dim);
+      out += s_.value_dim;
+      kernels_.convert(rest, {out}, s_.dim - s_.value_dim);
+    }
     const float* cosines = shared_.angles + row * 2 * s_.angles;
     if (op_.rotation) kernels_.rotate(op_.rotation, cosines, cosines + s_.angles, out);
   }
@@ -175,7 +187,7 @@ class AttentionRun {
         const std::optional<HeadPage> page = find_page(block, position / kPageTokens, head);
         if (!page) break;
         load_head(op_.k, row, head, op_.k_norm, key.data());
-        kernels_.convert(row_of(op_.v, row).from(head * s_.dim), {value.data()}, s_.dim);
+        if (op_.v) kernels_.convert(row_of(op_.v, row).from(head * s_.dim), {value.data()}, s_.dim);
         store_token(kernels_, *page, position % kPageTokens, key, value);
       }
     }
@@ -184,6 +196,25 @@ class AttentionRun {
   // A whole is a block and a KV head. Threads start on runs of consecutive wholes, which then share a head's pages.
   [[nodiscard]] const Block& block_of(int64_t whole) const { return shared_.blocks[whole % blocks_]; }
   [[nodiscard]] int64_t head_of(int64_t whole) const { return whole / blocks_; }
+
+  /// Fills `QueryBlock::chosen`.
+  void mark_chosen(const Block& block, uint32_t* chosen) const {
+    const KeyBlocks& blocks = op_.variant.blocks;
+    std::fill_n(chosen, block.end_page * block.tokens, 0);
+    for (int64_t t = 0; t < block.tokens; ++t) {
+      const auto mark = [&](int64_t index) {
+        const int64_t key = index * blocks.size;
+        chosen[key / kPageTokens * block.tokens + t] |= ~0U >> (kPageTokens - blocks.size) << key % kPageTokens;
+      };
+      const int64_t position = block.position + t;
+      const int64_t whole = blocks.whole(position);
+      if (whole * blocks.size <= position) mark(whole);
+      for (int64_t i = 0; i < std::min(whole, blocks.chosen.cols); ++i) {
+        const int64_t index = blocks.block(block.first_row + t, position, i);
+        if (context_.check(index, whole)) mark(index);
+      }
+    }
+  }
 
   void attend(int64_t whole, int64_t split, const Partial& partial, const ThreadScratch& scratch) const {
     const Block& block = block_of(whole);
@@ -212,10 +243,17 @@ class AttentionRun {
                              .widened = scratch.widened,
                              .group = s_.group,
                              .first_head = head_of(whole) * s_.group,
-                             .position = block.position};
+                             .position = block.position,
+                             .value_dim = s_.value_dim,
+                             .chosen = op_.variant.blocks ? scratch.chosen : nullptr};
+    if (op_.variant.blocks) mark_chosen(block, scratch.chosen);
     const int64_t pages = block.end_page - block.first_page;
     const int64_t end = block.first_page + pages * (split + 1) / splits_;
     for (int64_t index = block.first_page + pages * split / splits_; index < end; ++index) {
+      const auto is_zero = [](uint32_t word) { return word == 0; };
+      if (op_.variant.blocks &&
+          std::ranges::all_of(std::span(scratch.chosen + index * block.tokens, block.tokens), is_zero))
+        continue;
       std::optional<HeadPage> page = find_page(block, index, head_of(whole));
       if (!page) continue;
       const auto next = index + 1 < block.end_page ? find_page(block, index + 1, head_of(whole)) : page;
@@ -240,14 +278,14 @@ class AttentionRun {
         fades[j] = std::exp(split(j).maxima[i] - highest);
         total += fades[j] * std::reduce(totals, totals + kMaxLanes);
       }
-      const Tensor y = op_.y.row_range(block.first_row + i / s_.group, 1).col_range(head * s_.dim, s_.dim);
-      const auto output = [&](int64_t j) { return Tensor{split(j).outputs + i * s_.dim, DType::f32, 1, s_.dim}; };
+      const Tensor y = op_.y.row_range(block.first_row + i / s_.group, 1).col_range(head * s_.value_dim, s_.value_dim);
+      const auto output = [&](int64_t j) { return Tensor{split(j).outputs + i * s_.dim, DType::f32, 1, s_.value_dim}; };
       for (int64_t j = 0; j < splits_; ++j) {
         const Elementwise step{.a = output(j),
                                .c = j == 0 ? Tensor{} : output(0),
                                .y = j + 1 == splits_ ? y : output(0),
                                .scale = total == 0 ? 0 : fades[j] / total};
-        kernels_.elementwise(step, 0, 0, s_.dim);
+        kernels_.elementwise(step, 0, 0, s_.value_dim);
       }
     }
   }

@@ -12,6 +12,12 @@ ScratchSize scratch_size(const Norm& op);
 ScratchSize scratch_size(const Softmax& op);
 ScratchSize scratch_size(const Rope& op);
 ScratchSize scratch_size(const Attention& op);
+ScratchSize scratch_size(const HeadMatmul& op);
+ScratchSize scratch_size(const ChooseBlocks& op);
+inline ScratchSize scratch_size(const NormStreams& /*op*/) { return {}; }
+inline ScratchSize scratch_size(const MixStreams& /*op*/) { return {}; }
+inline ScratchSize scratch_size(const WriteStreams& /*op*/) { return {}; }
+inline ScratchSize scratch_size(const MatchStreams& /*op*/) { return {}; }
 ScratchSize scratch_size(const DeltaNet& op);
 ScratchSize scratch_size(const Sample& op);
 ScratchSize scratch_size(const Logprobs& op);
@@ -35,6 +41,12 @@ void execute(const Softmax& op, Context& context);
 void execute(const Route& op, Context& context);
 void execute(const Rope& op, Context& context);
 void execute(const Attention& op, Context& context);
+void execute(const HeadMatmul& op, Context& context);
+void execute(const ChooseBlocks& op, Context& context);
+void execute(const NormStreams& op, Context& context);
+void execute(const MixStreams& op, Context& context);
+void execute(const WriteStreams& op, Context& context);
+void execute(const MatchStreams& op, Context& context);
 void execute(const DeltaNet& op, Context& context);
 void execute(const Sample& op, Context& context);
 void execute(const Accept& op, Context& context);

@@ -76,7 +76,7 @@ struct Epilogue {
 };
 
 /// One KV head's share of a page: keys as [dim][token], values as [token][dim], then each token's key scale
-/// and each token's value scale.
+/// and each token's value scale. A latent cache has no `values`, and the same scales for both.
 struct HeadPage {
   std::byte* keys;
   std::byte* values;
@@ -103,6 +103,8 @@ struct QueryBlock {
   int64_t group;   // row i is head `first_head + i % group` of the token at `position + i / group`
   int64_t first_head;
   int64_t position;
+  int64_t value_dim;       // the columns of `outputs` that count
+  const uint32_t* chosen;  // sparse attention, else null: [page][token], a bit for each key that the token sees
 };
 
 /// One head of a `DeltaNet`, and a tile of consecutive tokens. A row of channels is the head's own q, k and v.
@@ -135,6 +137,8 @@ struct Kernels {
   void (*finish)(const Epilogue&);
 
   void (*attend)(const QueryBlock&, const HeadPage&, int64_t page_start);
+  /// The sum over adjacent heads of their dot product with a key in f16, where that is positive.
+  float (*index_score)(const float* queries, int64_t heads, int64_t dim, const uint16_t* key);
   /// `cosines` and `sines` have room for whole vectors.
   void (*angles)(const Rotation&, int32_t position, float* cosines, float* sines);
   void (*rotate)(const Rotation&, const float* cosines, const float* sines, float* head);

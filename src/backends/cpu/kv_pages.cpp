@@ -7,13 +7,15 @@
 namespace bitmill::cpu {
 namespace {
 
-constexpr int64_t kMaxHeadDim = 512;
+constexpr int64_t kMaxHeadDim = 576;
 
 int64_t half_bytes(const KvLayout& layout) {
   return kPageTokens * layout.head_dim * (layout.type == KvType::f16 ? 2 : 1);
 }
 
-int64_t head_bytes(const KvLayout& layout) { return 2 * (half_bytes(layout) + kPageTokens * size_of(DType::f32)); }
+int64_t head_bytes(const KvLayout& layout) {
+  return layout.sides() * (half_bytes(layout) + kPageTokens * size_of(DType::f32));
+}
 
 /// The bits of the largest magnitude. They order as magnitudes do, and a NaN comes out on top.
 int32_t largest_bits(std::span<const float> x) {
@@ -24,7 +26,7 @@ int32_t largest_bits(std::span<const float> x) {
   return *std::ranges::max_element(largest);
 }
 
-// These two return the scale.
+/// Returns the scale.
 float store_int8(std::span<const float> x, std::byte* out, int64_t stride) {
   const auto largest = std::bit_cast<float>(largest_bits(x));
   const float inverse = largest > 0x1p-119F ? 127 / largest : 0;
@@ -36,7 +38,8 @@ float store_int8(std::span<const float> x, std::byte* out, int64_t stride) {
   return largest / 127;
 }
 
-/// A power of two takes the largest number to just under 2^15, whatever its size.
+}  // namespace
+
 float store_f16(const Kernels& kernels, std::span<float> x, void* out) {
   constexpr int32_t kBias = 127;
   const int32_t exponent = std::max((largest_bits(x) >> 23) - kBias - 14, -100);
@@ -48,13 +51,15 @@ float store_f16(const Kernels& kernels, std::span<float> x, void* out) {
   return std::bit_cast<float>((kBias + exponent) << 23);
 }
 
-}  // namespace
-
 int64_t kv_page_bytes(const KvLayout& layout) { return layout.heads * head_bytes(layout); }
 
 HeadPage head_page(const KvCache& cache, int64_t page, int64_t head) {
   std::byte* keys = static_cast<std::byte*>(cache.data) + (page * cache.layout.heads + head) * head_bytes(cache.layout);
   std::byte* values = keys + half_bytes(cache.layout);
+  if (cache.layout.latent > 0) {
+    auto* both = reinterpret_cast<float*>(values);
+    return {keys, nullptr, both, both, cache.layout.type};
+  }
   auto* scales = reinterpret_cast<float*>(values + half_bytes(cache.layout));
   return {keys, values, scales, scales + kPageTokens, cache.layout.type};
 }
@@ -71,6 +76,7 @@ void store_token(const Kernels& kernels, const HeadPage& page, int64_t token, st
   page.key_scales[token] = store_f16(kernels, key, halves);
   auto* column = reinterpret_cast<uint16_t*>(page.keys) + token;
   for (int64_t d = 0; d < dim; ++d) column[d * kPageTokens] = halves[d];
+  if (page.values == nullptr) return;
   page.value_scales[token] = store_f16(kernels, value, reinterpret_cast<uint16_t*>(page.values) + token * dim);
 }
 

@@ -1,4 +1,4 @@
-// Attention over pages laid out as [token][key or value][head][dimension].
+// Attention over pages laid out as [token][key or value][head][dimension]. A latent cache has keys alone.
 #include <algorithm>
 #include <cmath>
 
@@ -19,7 +19,8 @@ struct Sequence {
     const int64_t page = int_at(op.batch.page_table, index, position / kPageTokens);
     if (!fault.check(page, op.cache.pages)) return nullptr;
     const int64_t token = page * kPageTokens + position % kPageTokens;
-    return static_cast<float*>(op.cache.data) + token * 2 * op.cache.layout.heads * op.cache.layout.head_dim;
+    return static_cast<float*>(op.cache.data) +
+           token * op.cache.layout.sides() * op.cache.layout.heads * op.cache.layout.head_dim;
   }
 };
 
@@ -37,13 +38,56 @@ Row load_heads(const Attention& op, const Tensor& tensor, int64_t row, const Rms
   return x;
 }
 
+/// A head of a latent attention: its latent, and after it a part that is turned.
+Row join_latent_head(const Attention& op, int64_t row, Row latent, Row rotary) {
+  const Tensor& positions = op.batch.rotary_positions ? op.batch.rotary_positions : op.batch.positions;
+  rotate(rotary, op.rotation, [&](int64_t) { return int_at(positions, 0, row); });
+  latent.insert(latent.end(), rotary.begin(), rotary.end());
+  return latent;
+}
+
+Row load_keys(const Attention& op, int64_t row) {
+  const int64_t width = op.cache.layout.latent;
+  if (width == 0) return load_heads(op, op.k, row, op.k_norm);
+  Row latent = load_row(op.k.col_range(0, width), row);
+  rms_scale(latent, op.k_norm);
+  return join_latent_head(op, row, std::move(latent), load_row(op.k.col_range(width, op.k.cols - width), row));
+}
+
+Row load_queries(const Attention& op, int64_t row) {
+  const int64_t width = op.cache.layout.latent;
+  if (width == 0) return load_heads(op, op.q, row, op.q_norm);
+  const int64_t heads = op.q.cols / width;
+  Row all;
+  for (int64_t head = 0; head < heads; ++head) {
+    const Row one = join_latent_head(op, row, load_row(op.q.col_range(head * width, width), row),
+                                     load_row(op.q_rotary, row * heads + head));
+    all.insert(all.end(), one.begin(), one.end());
+  }
+  return all;
+}
+
+/// Drops the slots, one for each position, that a sparse row does not see.
+void keep_chosen(const Sequence& sequence, int64_t row, std::vector<const float*>& slots) {
+  const KeyBlocks& blocks = sequence.op.variant.blocks;
+  const int64_t position = std::ssize(slots) - 1;
+  const int64_t whole = blocks.whole(position);
+  std::vector<const float*> kept(slots.begin() + whole * blocks.size, slots.end());
+  for (int64_t i = 0; i < std::min(whole, blocks.chosen.cols); ++i) {
+    const int64_t block = blocks.block(row, position, i);
+    if (!sequence.fault.check(block, whole)) continue;
+    kept.insert(kept.end(), slots.begin() + block * blocks.size, slots.begin() + (block + 1) * blocks.size);
+  }
+  slots = std::move(kept);
+}
+
 void store(const Sequence& sequence, int64_t row) {
   const Attention& op = sequence.op;
   float* slot = sequence.slot(int_at(op.batch.positions, 0, row));
   if (slot == nullptr) return;
   const Tensor pair{slot, DType::f32, 2, op.k.cols};
-  store_row(pair, 0, load_heads(op, op.k, row, op.k_norm));
-  store_row(pair, 1, load_row(op.v, row));
+  store_row(pair, 0, load_keys(op, row));
+  if (op.v) store_row(pair, 1, load_row(op.v, row));
 }
 
 void attend(const Sequence& sequence, int64_t row, int64_t last_position) {
@@ -55,16 +99,18 @@ void attend(const Sequence& sequence, int64_t row, int64_t last_position) {
     slots.push_back(sequence.slot(key));
     if (slots.back() == nullptr) return;
   }
+  if (variant.blocks) keep_chosen(sequence, row, slots);
   if (slots.empty()) return;
 
   const int64_t dim = op.cache.layout.head_dim;
   const int64_t kv_width = op.cache.layout.heads * dim;
-  const Row q = load_heads(op, op.q, row, op.q_norm);
+  const int64_t value_dim = op.cache.layout.value_dim();
+  const Row q = load_queries(op, row);
   Row y(op.q.cols);
   const Row sinks = variant.sinks ? load_row(variant.sinks, 0) : Row();
   Row scores(slots.size() + (variant.sinks ? 1 : 0));
-  for (int64_t head = 0; head < op.q.cols / dim; ++head) {
-    const int64_t kv_first = head / (op.q.cols / kv_width) * dim;
+  for (int64_t head = 0; head < op.q.cols / value_dim; ++head) {
+    const int64_t kv_first = head / (std::ssize(q) / kv_width) * dim;
     for (size_t i = 0; i < slots.size(); ++i) {
       const double score = op.scale * dot(std::span(q).subspan(head * dim, dim), std::span(slots[i] + kv_first, dim));
       scores[i] = variant.soft_cap == 0 ? score : variant.soft_cap * std::tanh(score / variant.soft_cap);
@@ -74,8 +120,8 @@ void attend(const Sequence& sequence, int64_t row, int64_t last_position) {
     if (variant.sinks) scores.back() = sinks[head];
     softmax(scores);
     for (size_t i = 0; i < slots.size(); ++i) {
-      const float* value = slots[i] + kv_width + kv_first;
-      for (int64_t d = 0; d < dim; ++d) y[head * dim + d] += scores[i] * value[d];
+      const float* value = slots[i] + (op.cache.layout.latent > 0 ? 0 : kv_width) + kv_first;
+      for (int64_t d = 0; d < value_dim; ++d) y[head * value_dim + d] += scores[i] * value[d];
     }
   }
   store_row(op.y, row, y);
@@ -84,7 +130,7 @@ void attend(const Sequence& sequence, int64_t row, int64_t last_position) {
 }  // namespace
 
 int64_t kv_page_bytes(const KvLayout& layout) {
-  return kPageTokens * 2 * layout.heads * layout.head_dim * size_of(DType::f32);
+  return kPageTokens * layout.sides() * layout.heads * layout.head_dim * size_of(DType::f32);
 }
 
 void execute(const Attention& op, Fault& fault) {

@@ -59,7 +59,7 @@ void advance(const DeltaNet& op, int64_t row, std::span<double> state) {
     rms_scale(output, op.norm);
   }
   const Row gate = load_row(op.gate, row);
-  for (size_t i = 0; i < y.size(); ++i) y[i] *= activate(Activation::silu, gate[i]);
+  for (size_t i = 0; i < y.size(); ++i) y[i] *= activate(op.gate_activation, gate[i]);
   store_row(op.y, row, y);
   // As if it were stored after each token, so that the results do not depend on where a prompt is cut.
   for (double& v : state) v = static_cast<float>(v);

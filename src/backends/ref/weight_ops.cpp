@@ -1,5 +1,6 @@
 // The ops that read weights.
 #include <algorithm>
+#include <array>
 #include <limits>
 
 #include "backends/ref/ref_ops.h"
@@ -66,6 +67,16 @@ void execute(const Matmul& op, Fault& fault) {
     for (size_t j = 0; j < mix.size(); ++j) {
       for (int64_t n = 0; n < op.y.cols; ++n) y[n] += mix[j] * results[i * mix.size() + j][n];
     }
+    store_row(op.y, i, y);
+  }
+}
+
+void execute(const HeadMatmul& op) {
+  const int64_t heads = op.w.weights->shape().experts;
+  for (int64_t i = 0; i < op.x.rows; ++i) {
+    const Row x = load_row(op.x, i);
+    Row y(op.y.cols);
+    multiply({.w = op.w}, i % heads, std::array{Pair{&x, &y}});
     store_row(op.y, i, y);
   }
 }

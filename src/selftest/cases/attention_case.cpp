@@ -66,7 +66,7 @@ std::array<float, 3> draw_exponents(Random& random, Magnitudes magnitudes) {
 
 /// Each row is `q_width` of queries, then the keys and the values.
 Tensor make_inputs(Rig& rig, const AttentionSpec& s, int64_t rows, int64_t q_width) {
-  const std::array widths{q_width, s.kv_heads * s.head_dim, s.kv_heads * s.head_dim};
+  const std::array widths{q_width, s.kv_heads * s.head_dim, s.latent > 0 ? 0 : s.kv_heads * s.head_dim};
   std::vector<float> values = rig.random().normals(rows * (widths[0] + widths[1] + widths[2]), 1, 0);
   for (auto next = values.begin(); s.magnitudes != Magnitudes::ordinary && next != values.end();) {
     const std::array<float, 3> exponents = draw_exponents(rig.random(), s.magnitudes);
@@ -80,24 +80,44 @@ Tensor make_inputs(Rig& rig, const AttentionSpec& s, int64_t rows, int64_t q_wid
 void store_history(Rig& rig, const AttentionSpec& s, Attention op, std::span<const Stretch> stretches) {
   op.batch = make_batch(rig, s, stretches);
   const Tensor kv = make_inputs(rig, s, op.batch.positions.cols, 0);
-  op.k = kv.col_range(0, kv.cols / 2);
-  op.v = kv.col_range(kv.cols / 2, kv.cols / 2);
+  op.k = kv.col_range(0, s.kv_heads * s.head_dim);
+  if (s.latent == 0) op.v = kv.col_range(op.k.cols, op.k.cols);
   op.q_norm = {};
   rig.run(op);
+}
+
+/// Entries that no row may read are out of range.
+KeyBlocks draw_blocks(Rig& rig, const AttentionSpec& s, std::span<const Stretch> stretches) {
+  std::vector<int32_t> chosen;
+  for (const Stretch& stretch : stretches) {
+    for (int64_t position = stretch.first; position < stretch.first + stretch.rows; ++position) {
+      const int64_t whole = (position + 1) / s.block_size;
+      const std::vector<int32_t> order = whole > s.budget ? rig.random().permutation(whole) : std::vector(s.budget, -1);
+      chosen.insert(chosen.end(), order.begin(), order.begin() + s.budget);
+    }
+  }
+  return {rig.ints(std::ssize(chosen) / s.budget, chosen), s.block_size};
 }
 
 void attend(Rig& rig, const AttentionSpec& s, Attention op, std::span<const Stretch> stretches, const char* name) {
   op.batch = make_batch(rig, s, stretches);
   const int64_t kv_width = s.kv_heads * s.head_dim;
-  const int64_t q_width = s.group * kv_width;
+  const int64_t q_width = s.group * (s.latent > 0 ? s.latent : kv_width);
   const Tensor qkv = make_inputs(rig, s, op.batch.positions.cols, q_width);
   op.k = qkv.col_range(q_width, kv_width);
-  op.v = qkv.col_range(q_width + kv_width, kv_width);
+  if (s.latent == 0) op.v = qkv.col_range(q_width + kv_width, kv_width);
   if (s.separate) {
     rig.run(op);
     op.k = op.v = {};
   }
   op.q = qkv.col_range(0, q_width);
+  if (s.latent > 0) {
+    const float size = s.magnitudes == Magnitudes::huge_keys ? 0x1p-40F
+                       : s.magnitudes == Magnitudes::uneven  ? 0x1p-16F
+                                                             : 1;
+    op.q_rotary = rig.normal(s.type, qkv.rows * s.group, 2 * s.pairs, size);
+  }
+  if (s.block_size > 0) op.variant.blocks = draw_blocks(rig, s, stretches);
   op.y = rig.output(s.type, qkv.rows, q_width);
   rig.run(op);
   rig.expect(name, op.y, attention_tolerance(s.kv));
@@ -122,14 +142,14 @@ void run_life(Rig& rig, const AttentionSpec& s) {
   }
 
   // Scores with a deviation of 1.5 let single keys matter, and reach well into the cap.
-  Attention op{.cache = rig.cache(page_count, {s.kv_heads, s.head_dim, s.kv}),
+  Attention op{.cache = rig.cache(page_count, {s.kv_heads, s.head_dim, s.kv, s.latent}),
                .scale = 1.5F / std::sqrt(static_cast<float>(s.head_dim)),
                .variant = {s.causal, s.window, s.soft_cap ? 3.0F : 0.0F}};
   if (s.sinks) op.variant.sinks = rig.normal(DType::f32, 1, s.kv_heads * s.group, 3, 4);
   op.variant.two_sided = s.two_sided;
   if (s.bias_reach > 0) op.variant.relative_bias = rig.normal(DType::f32, s.kv_heads * s.group, 2 * s.bias_reach + 1);
-  if (s.norms) op.q_norm = rig.rms_scale(s.head_dim);
-  if (s.norms) op.k_norm = rig.rms_scale(s.head_dim);
+  if (s.norms && s.latent == 0) op.q_norm = rig.rms_scale(s.head_dim);
+  if (s.norms) op.k_norm = rig.rms_scale(op.cache.layout.value_dim());
   if (s.pairs > 0) op.rotation = rig.rotation(s.pairs, s.adjacent, 2 * s.pairs < s.head_dim ? 1.1F : 1);
   if (s.rotary_axes) {
     std::vector<int32_t> axes = rig.random().permutation(s.pairs);
@@ -148,6 +168,7 @@ std::string name_of(const AttentionSpec& s) {
   const SequenceSpec& last = s.sequences.back();
   return fmt::format("attention/{}/s{}/at{}/m{}/h{}x{}/d{}/{}/", mode, s.sequences.size(), last.history, last.rows,
                      s.kv_heads, s.group, s.head_dim, bitmill::name_of(s.type)) +
+         tag("latent", s.latent) + tag("sparse", s.block_size) + tag("budget", s.budget) +
          tag(s.kv == KvType::int8, "int8") + tag(!s.causal, "bidirectional") + tag("window", s.window) +
          tag(s.soft_cap, "cap") + tag(s.sinks, "sinks") + tag(s.two_sided, "two_sided") + tag("bias", s.bias_reach) +
          tag(s.norms, "norms") + tag("rope", s.pairs) + tag(s.adjacent, "adjacent") + tag(s.rotary_apart, "apart") +

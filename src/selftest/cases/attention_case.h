@@ -42,6 +42,9 @@ struct AttentionSpec {
   bool hint = true;           // `Batch::single_rows` is set
   Magnitudes magnitudes = Magnitudes::ordinary;
   Placement placement = Placement::plain;
+  int64_t latent = 0;      // of the one KV head, whose other elements are the `pairs`
+  int64_t block_size = 0;  // of sparse attention, which sees `budget` blocks, drawn at random
+  int64_t budget = 0;
 };
 
 Case attention_case(const AttentionSpec& spec);

@@ -163,6 +163,17 @@ Case draw_attention_case(Chooser& choose) {
   if (!spec.norms && spec.type != f16 && choose.one_in(3))
     spec.magnitudes = static_cast<Magnitudes>(choose.between(1, 4));
   spec.pairs = choose.among<int64_t>({0, spec.head_dim / 2, choose.size(spec.head_dim / 2)});
+  if (choose.one_in(6)) {
+    spec.kv_heads = 1;
+    spec.kv = KvType::f16;
+    spec.latent = 32 * choose.size(8);
+    spec.pairs = 16 * choose.size(2);
+    spec.head_dim = spec.latent + 2 * spec.pairs;
+    spec.magnitudes = Magnitudes::ordinary;
+  } else if (spec.causal && spec.window == 0 && choose.one_in(4)) {
+    spec.block_size = int64_t{1} << choose.between(0, 5);
+    spec.budget = choose.size(20);
+  }
   for (int64_t count = choose.size(4); count > 0; --count) {
     spec.sequences.push_back({choose.size(300) - 1, choose.one_in(2) ? choose.size(70) : 1});
   }

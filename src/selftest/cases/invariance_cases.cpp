@@ -63,20 +63,27 @@ void run_matmul(Rig& rig, const WeightSpec& spec, int64_t rows) {
 void run_attention(Rig& rig, const KvLayout& layout, int64_t window, int64_t rows) {
   constexpr int64_t kGroup = 3;
   const int64_t width = layout.heads * layout.head_dim;
-  const Tensor qkv = rig.normal(DType::f32, rows, (kGroup + 2) * width);
+  const int64_t q_width = kGroup * layout.heads * layout.value_dim();
+  const int64_t rotary_dim = layout.head_dim - layout.latent;
+  const Tensor qkv = rig.normal(DType::f32, rows, q_width + 2 * width);
+  const Tensor q_rotary = layout.latent > 0 ? rig.normal(DType::f32, rows * kGroup, rotary_dim) : Tensor();
   const Tensor table = rig.ints(1, rig.random().permutation(ceil_div(rows, kPageTokens)));
   Attention op{.cache = rig.cache(table.cols, layout),
                .scale = 1.5F / std::sqrt(static_cast<float>(layout.head_dim)),
-               .q_norm = rig.rms_scale(layout.head_dim),
-               .k_norm = rig.rms_scale(layout.head_dim),
-               .rotation = rig.rotation(layout.head_dim / 2),
+               .q_norm = layout.latent > 0 ? RmsScale() : rig.rms_scale(layout.head_dim),
+               .k_norm = rig.rms_scale(layout.value_dim()),
+               .rotation = rig.rotation(rotary_dim / 2),
                .variant = {.window = window},
                .batch_invariant = true};
-  expect_same_bits(rig, rows, kGroup * width, attention_tolerance(layout.type), [&](int64_t first, const Tensor& y) {
+  expect_same_bits(rig, rows, q_width, attention_tolerance(layout.type), [&](int64_t first, const Tensor& y) {
     const Tensor own = qkv.row_range(first, y.rows);
     op.q = own.col_range(2 * width, y.cols);
     op.k = own.col_range(0, width);
-    op.v = own.col_range(width, width);
+    if (layout.latent > 0) {
+      op.q_rotary = q_rotary.row_range(first * kGroup, y.rows * kGroup);
+    } else {
+      op.v = own.col_range(width, width);
+    }
     op.y = y;
     op.batch = stretch(rig, first, y.rows);
     op.batch.page_table = table;
@@ -126,12 +133,13 @@ void add_invariance_cases(std::vector<Case>& cases) {
 
   const auto attention = [&](const KvLayout& layout, int64_t window, int64_t rows) {
     cases.push_back({fmt::format("invariant/attention/m{}/d{}/", rows, layout.head_dim) + tag("window", window) +
-                         tag(layout.type == KvType::int8, "int8"),
+                         tag(layout.type == KvType::int8, "int8") + tag("latent", layout.latent),
                      cost_of(6 * rows * rows * layout.heads * layout.head_dim),
                      [=](Rig& rig) { run_attention(rig, layout, window, rows); }});
   };
   attention({1, 64}, 0, 170);
   attention({1, 32, KvType::int8}, 37, 170);
+  attention({1, 160, KvType::f16, 128}, 0, 100);
   attention({2, 128}, 0, 700);
   attention({2, 256}, 200, 500);
 

@@ -51,11 +51,14 @@ inline void load_biases(const QueryBlock& block, int64_t row, int64_t page_start
 inline void weigh(const QueryBlock& block, int64_t row, const HeadPage& page, int64_t page_start, int32_t first,
                   int32_t end) {
   float* scores = block.scores + row * kPageTokens;
-  const bool sees_all = first == 0 && end == kPageTokens;
+  const int64_t word = (page_start / kPageTokens * block.rows + row) / block.group;
+  const uint32_t chosen = block.chosen != nullptr ? block.chosen[word] : ~0U;
+  const bool sees_all = first == 0 && end == kPageTokens && chosen == ~0U;
   const auto seen = [&](int v, F value, float otherwise) __attribute__((always_inline)) {
     if (sees_all) return value;
     const U token = U(lane_numbers() + (v * kLanes - first));
-    return token < static_cast<uint32_t>(end - first) ? value : splat(otherwise);
+    const U is_chosen = (U{} + (chosen >> v * kLanes)) >> U(lane_numbers()) & 1U;
+    return (token < static_cast<uint32_t>(end - first)) & (is_chosen != 0U) ? value : splat(otherwise);
   };
   const bool is_biased = block.variant->relative_bias.data != nullptr;
   float biases[kPageTokens];
@@ -83,6 +86,47 @@ inline void weigh(const QueryBlock& block, int64_t row, const HeadPage& page, in
     store(scores + v * kLanes, seen(v, weight * load<F>(page.value_scales + v * kLanes), 0));
   }
   store(block.totals + row * kMaxLanes, total);
+}
+
+/// Swaps the blocks of `Distance` on either side of the diagonal, and then those within each block.
+template <int Distance = kLanes / 2>
+BITMILL_INLINE void transpose_lanes(F (&rows)[kLanes]) {
+  if constexpr (Distance > 0) {
+    const I is_right = (lane_numbers() & Distance) != 0;
+    BITMILL_UNROLL for (int r = 0; r < kLanes; ++r) {
+      if ((r & Distance) != 0) continue;
+      const F upper = rows[r], lower = rows[r + Distance];
+      rows[r] = is_right ? exchange<Distance>(lower) : upper;
+      rows[r + Distance] = is_right ? lower : exchange<Distance>(upper);
+    }
+    transpose_lanes<Distance / 2>(rows);
+  }
+}
+
+/// The values of a latent cache, as [token][width], from its keys, which are f16 [dim][token].
+inline void transpose_latents(const std::byte* keys, int64_t width, float* values) {
+  for (int64_t d = 0; d < width; d += kLanes) {
+    for (int token = 0; token < kPageTokens; token += kLanes) {
+      F rows[kLanes];
+      BITMILL_UNROLL for (int r = 0; r < kLanes; ++r) {
+        rows[r] = load_numbers<Encoding::f16>(keys + ((d + r) * kPageTokens + token) * 2);
+      }
+      transpose_lanes(rows);
+      BITMILL_UNROLL for (int r = 0; r < kLanes; ++r) store(values + (token + r) * width + d, rows[r]);
+    }
+  }
+}
+
+inline float index_score(const float* queries, int64_t heads, int64_t dim, const uint16_t* key) {
+  float total = 0;
+  for (const float* head = queries; head < queries + heads * dim; head += dim) {
+    F dot{};
+    for (int64_t d = 0; d < dim; d += kLanes) {
+      dot = fma(load<F>(head + d), load_numbers<Encoding::f16>(reinterpret_cast<const std::byte*>(key + d)), dot);
+    }
+    total += larger(sum_across(dot), F{})[0];
+  }
+  return total;
 }
 
 inline void attend(const QueryBlock& block, const HeadPage& page, int64_t page_start) {
@@ -113,14 +157,19 @@ inline void attend(const QueryBlock& block, const HeadPage& page, int64_t page_s
     weigh(block, row, page, page_start, token(block.first_keys[row]), token(block.end_keys[row]));
   }
   const int32_t first = token(block.first_keys[first_row]);
-  multiply_cached({.a = scores + first,
-                   .a_stride = kPageTokens,
-                   .b = page.values + first * dim * bytes_of(type),
-                   .depth = token(block.end_keys[end_row - 1]) - first,
-                   .c = block.outputs + first_row * dim,
-                   .c_stride = dim,
-                   .fetch_ahead = page.next},
-                  rows, dim, type, block.widened);
+  FloatBlock sums{.a = scores + first,
+                  .a_stride = kPageTokens,
+                  .depth = token(block.end_keys[end_row - 1]) - first,
+                  .c = block.outputs + first_row * dim,
+                  .c_stride = dim};
+  if (page.values == nullptr) {
+    transpose_latents(page.keys, block.value_dim, block.widened);
+    sums.b = reinterpret_cast<const std::byte*>(block.widened + first * block.value_dim);
+    return multiply_cached<Encoding::f32>(sums, rows, block.value_dim);
+  }
+  sums.b = page.values + first * dim * bytes_of(type);
+  sums.fetch_ahead = page.next;
+  multiply_cached(sums, rows, dim, type, block.widened);
 }
 
 }  // namespace bitmill::cpu::BITMILL_LEVEL

@@ -83,7 +83,7 @@ inline void delta_tile(const DeltaHead& h, int64_t first_row, int64_t tokens) {
     const Row gate = row_of(op.gate, first_row + t).from(h.index * width);
     const Row y = row_of(op.y, first_row + t).from(h.index * width);
     for (int64_t i = 0; i < width; i += kLanes) {
-      store(y, i, width, load<F>(output + i) * activate(Activation::silu, load(gate, i, width)));
+      store(y, i, width, load<F>(output + i) * activate(op.gate_activation, load(gate, i, width)));
     }
   }
 }

@@ -25,6 +25,7 @@ constexpr Kernels all_kernels() {
           .multiply_float = multiply_float,
           .finish = finish,
           .attend = attend,
+          .index_score = index_score,
           .angles = angles,
           .rotate = rotate,
           .delta_tile = delta_tile,

@@ -21,7 +21,8 @@ void lower_attention(const Attention& op, const AttentionInputs& in, Args args, 
   const int64_t rows = op.batch.positions.cols;
   launch_attention_inputs(in, rows, args, plan);
   const FlashAttentionProblem problem{in.page, in.group, op.y, Variant(op.variant)};
-  const bool has_flash = plan.target().has_simd_matrix && in.page.head_dim <= kWidestFlashHead;
+  const bool has_flash = plan.target().has_simd_matrix && in.page.head_dim <= kWidestFlashHead && in.page.latent == 0 &&
+                         !problem.variant.is_sparse();
   const int64_t alone = has_flash ? op.batch.single_rows : rows;
   if (alone > 0) launch_row_attention(op, problem, alone, args, plan);
   if (alone < rows) launch_flash(problem, rows - alone, op.batch.page_table.rows - alone, args, plan);

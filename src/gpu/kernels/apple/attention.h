@@ -26,7 +26,7 @@ struct ScaledRun {
   [[nodiscard]] Vals<float> values() const;
 };
 
-/// `count` columns, 8 or 16, of a key or value in one head of a page.
+/// `count` columns, 8, 16 or in f16 32, of a key or value in one head of a page.
 ScaledRun load_cached(const KvPage& page, Bytes head, KvPage::Side side, U32 slot, U32 column, int count);
 /// The same of the `PackedQuery` at `row`.
 ScaledRun load_query(Bytes row, int head_dim, U32 column, int count);

@@ -23,7 +23,8 @@ struct RowProblem {
   auto operator<=>(const RowProblem&) const = default;
 
   [[nodiscard]] int dim() const { return flash.page.head_dim; }
-  [[nodiscard]] int run() const { return dim() <= 256 ? 8 : 16; }
+  [[nodiscard]] int value_dim() const { return flash.page.value_dim(); }
+  [[nodiscard]] int run() const { return dim() <= 256 ? 8 : dim() <= 512 ? 16 : 32; }
   [[nodiscard]] int lanes() const { return static_cast<int>(std::bit_ceil(static_cast<unsigned>(dim() / run()))); }
   [[nodiscard]] int slices() const { return kWarpSize / lanes(); }
   /// The tokens that a slice takes between two rescalings of its sums.
@@ -92,10 +93,15 @@ class RowAttention {
   void attend(U32 sequence, U32 position, U32 start, U32 last) const {
     const auto token = [&](int i) { return start + slice_ + i * p_.slices(); };
     std::vector<Bytes> pages;
-    for (int i = 0; i < p_.turn(); ++i)
-      pages.push_back(cache_.head(cache_.page_of(sequence, min(token(i), last)), kv_head_));
+    Vals<uint32_t> slots;
+    for (int i = 0; i < p_.turn(); ++i) {
+      U32 key = p_.flash.variant.position_of_key(k_, row_, position, min(token(i), last));
+      if (p_.flash.variant.is_sparse()) key = cache_.checked(key, position);
+      pages.push_back(cache_.head(cache_.page_of(sequence, key), kv_head_));
+      slots.push_back(key % KvPage::kTokens);
+    }
     const auto load = [&](KvPage::Side side, int i) {
-      return load_cached(p_.flash.page, pages[i], side, min(token(i), last) % KvPage::kTokens, column_, p_.run());
+      return load_cached(p_.flash.page, pages[i], side, slots[i], column_, p_.run());
     };
     std::vector<Vals<float>> weights(p_.heads());
     for (int i = 0; i < p_.turn(); ++i) {
@@ -140,16 +146,17 @@ class RowAttention {
     const F32 total = warp_sum(*head.total * factor, across);
     Vals<float> sums = read(head.sums);
     for (F32& v : sums) v = warp_sum(v * factor, across) * (p_.in_pieces ? F32(1.0F) : reciprocal(total));
-    k_.when(active_ & (slice_ == 0) & (first_head_ + h < p_.flash.group), [&] {
+    const Bool has_values = p_.value_dim() < p_.dim() ? column_ < p_.value_dim() : Bool(true);
+    k_.when(active_ & has_values & (slice_ == 0) & (first_head_ + h < p_.flash.group), [&] {
       const U32 index = kv_head_ * p_.flash.group + first_head_ + h;
       if (!p_.in_pieces) {
         const F32 share = p_.flash.variant.share_of_keys(k_, index, highest + log2(total));
         for (F32& v : sums) v = v * share;
-        return (TensorRef(k_, "y", p_.flash.y).row(row_) + (index * p_.dim() + column_)).store(sums);
+        return (TensorRef(k_, "y", p_.flash.y).row(row_) + (index * p_.value_dim() + column_)).store(sums);
       }
-      const Ptr<float> to = piece_result(k_, p_.dim(), row_ * p_.all_heads() + index, piece);
+      const Ptr<float> to = piece_result(k_, p_.value_dim(), row_ * p_.all_heads() + index, piece);
       (to + column_).store(sums);
-      k_.when(k_.lane() == 0, [&] { (to + p_.dim()).store({highest, total}); });
+      k_.when(k_.lane() == 0, [&] { (to + p_.value_dim()).store({highest, total}); });
     });
   }
 
@@ -229,12 +236,12 @@ void launch_row_attention(const Attention& op, const FlashAttentionProblem& prob
   p.in_pieces = pieces > 1;
   const int64_t heads = rows * p.all_heads();
   if (p.in_pieces)
-    args.pointer("partial", plan.scratch(heads * pieces * (p.dim() + kPieceExtra) * size_of(DType::f32)));
+    args.pointer("partial", plan.scratch(heads * pieces * (p.value_dim() + kPieceExtra) * size_of(DType::f32)));
   args.integer("pieces", pieces).integer("tasks", tasks * pieces);
   plan.launch(row_attention, p, {ceil_div(tasks * pieces, kWarps)}, args);
   if (!p.in_pieces) return;
-  const int64_t joins = heads * (p.dim() / kJoinColumns);
-  plan.launch(join_pieces, JoinProblem{p.dim(), p.all_heads(), op.y, problem.variant}, {ceil_div(joins, kWarps)},
+  const int64_t joins = heads * (p.value_dim() / kJoinColumns);
+  plan.launch(join_pieces, JoinProblem{p.value_dim(), p.all_heads(), op.y, problem.variant}, {ceil_div(joins, kWarps)},
               args.integer("tasks", joins));
 }
 

@@ -11,7 +11,7 @@ namespace {
 Args arguments(const Attention& op) {
   const Batch& batch = op.batch;
   Args args;
-  args.tensor("q", op.q).tensor("k", op.k).tensor("v", op.v).tensor("y", op.y);
+  args.tensor("q", op.q).tensor("k", op.k).tensor("v", op.v).tensor("y", op.y).tensor("q_rotary", op.q_rotary);
   args.tensor("q_norm", op.q_norm.weight).real("q_norm_eps", op.q_norm.eps);
   args.tensor("k_norm", op.k_norm.weight).real("k_norm_eps", op.k_norm.eps);
   args.pointer("frequencies", op.rotation.frequencies.data).real("magnitude", op.rotation.magnitude);
@@ -30,12 +30,13 @@ Args arguments(const Attention& op) {
 AttentionInputs inputs(const Attention& op) {
   const KvPage page(op.cache.layout);
   return {.page = page,
-          .group = op.q ? static_cast<int>(op.q.cols / page.head_dim / page.heads) : 0,
+          .group = op.q ? static_cast<int>(op.q.cols / page.value_dim() / page.heads) : 0,
           .q = op.q,
           .k = op.k,
           .v = op.v,
           .q_norm = op.q_norm.weight,
           .k_norm = op.k_norm.weight,
+          .q_rotary = op.q_rotary,
           .rotated_pairs = op.rotation ? static_cast<int>(op.rotation.frequencies.cols) : 0,
           .adjacent_pairs = op.rotation.adjacent,
           .has_axes = static_cast<bool>(op.rotary_axes)};
@@ -80,6 +81,10 @@ void lower(const Attention& op, Plan& plan) {
 
   if (!op.q) return launch_attention_inputs(in, rows, args, plan);
   if (plan.target().is_apple()) return apple::lower_attention(op, in, std::move(args), plan);
+  if (in.page.latent > 0 || variant.is_sparse()) {
+    launch_attention_inputs(in, rows, args, plan);
+    return launch_sliced_attention(op, {in.page, in.group, op.y, variant}, std::move(args), plan);
+  }
   if (single_rows == rows)
     return launch_decode_attention({in, op.y, variant, may_prefetch, fragments_for_next_op(op, plan)}, rows, args,
                                    plan);

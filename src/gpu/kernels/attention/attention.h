@@ -18,6 +18,7 @@ struct AttentionInputs {
   int group = 0;  // query heads for each KV head
   TensorKind q, k, v;
   TensorKind q_norm, k_norm;
+  TensorKind q_rotary;
   int rotated_pairs = 0;
   bool adjacent_pairs = false;
   bool has_axes = false;  // of the rotary positions
@@ -52,12 +53,18 @@ struct FlashAttentionProblem {
 /// `PackedQuery`, as [KV head][row][group].
 void launch_attention_inputs(const AttentionInputs& problem, int64_t rows, Args& args, Plan& plan);
 
+/// The part of that which is a latent cache's own.
+void launch_latent_inputs(const AttentionInputs& problem, int64_t rows, const Args& args, Plan& plan);
+
 /// The whole op for the leading `sequences`, those of one row.
 void launch_decode_attention(DecodeAttentionProblem problem, int64_t sequences, Args args, Plan& plan);
 
 // These two attend with "queries" for the other `sequences`, which have `rows` rows in all.
 void launch_flash_sm80(const FlashAttentionProblem& problem, int64_t rows, int64_t sequences, Args args, Plan& plan);
 void launch_flash_sm90(const FlashAttentionProblem& problem, int64_t rows, int64_t sequences, Args args, Plan& plan);
+
+/// Attends with "queries" for every row of the op: over a latent cache, or sparsely.
+void launch_sliced_attention(const Attention& op, const FlashAttentionProblem& problem, Args args, Plan& plan);
 
 constexpr bool flash_sm90_supports(int head_dim) { return head_dim == 64 || head_dim == 128; }
 

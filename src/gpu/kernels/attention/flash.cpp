@@ -42,6 +42,7 @@ FlashBlock::FlashBlock(KernelBuilder& k, const FlashAttentionProblem& problem, i
   cache_.fault_unless(is_valid);
   first_ = start * p_.group + (index - first_block(sequence_, start)) * block_rows;
   end_ = select(is_valid & (index >= first_block(sequence_, start)), end * p_.group, U32(0));
+  if (p_.variant.is_sparse()) end_ = min(end_, first_ + block_rows);  // its warps may have more rows than that
 
   const U32 first_position = cache_.checked(cache_.position_of(min(start, rows - 1)));
   position_shift_ = first_position - start;
@@ -80,11 +81,21 @@ F32 FlashBlock::output_factor(U32 row, const OnlineSoftmax& softmax) const {
   return reciprocal(total) * p_.variant.share_of_keys(k_, head, softmax.max_score() + log2(total));
 }
 
-void FlashBlock::with_output(U32 row, const std::function<void(const TensorRef&)>& write) const {
+void FlashBlock::with_query(U32 row, const std::function<void(U32, U32)>& body) const {
   const U32 index = first_ + row;
-  k_.when(index < end_, [&] {
-    write(TensorRef(k_, "y", p_.y).row(index / p_.group) + (kv_head_ * p_.group + index % p_.group) * p_.page.head_dim);
-  });
+  k_.when(index < end_, [&] { body(index / p_.group, kv_head_ * p_.group + index % p_.group); });
+}
+
+void FlashBlock::with_output(U32 row, const std::function<void(const TensorRef&)>& write) const {
+  with_query(row,
+             [&](U32 token, U32 head) { write(TensorRef(k_, "y", p_.y).row(token) + head * p_.page.value_dim()); });
+}
+
+U32 FlashBlock::position_of_key(U32 key) const {
+  if (!p_.variant.is_sparse()) return key;
+  const U32 token = first_ / p_.group;
+  const U32 position = min(token + position_shift_, last_position_);
+  return cache_.checked(p_.variant.position_of_key(k_, token, position, key), position);
 }
 
 Vals<uint32_t> FlashBlock::pages(U32 first_key, int count) const {

@@ -41,10 +41,15 @@ class FlashBlock {
 
   /// What a row's sums are multiplied by once it has met all its keys.
   [[nodiscard]] F32 output_factor(U32 row, const OnlineSoftmax& softmax) const;
+  /// Calls `body(token, head)` unless the row lies past the block's end.
+  void with_query(U32 row, const std::function<void(U32, U32)>& body) const;
   void with_output(U32 row, const std::function<void(const TensorRef&)>& write) const;
 
   /// The `PackedQuery` of the first row, in global memory.
   [[nodiscard]] Bytes queries() const;
+  /// Where one of `keys()` lies. A sparse variant needs blocks that keep within one token.
+  [[nodiscard]] U32 position_of_key(U32 key) const;
+  [[nodiscard]] U32 page_of(U32 position) const { return cache_.page_of(sequence_, position); }
   /// The page table's entries for `count` keys.
   [[nodiscard]] Vals<uint32_t> pages(U32 first_key, int count) const;
   /// In the cache, given such an entry: the page's rows, and its exponents from a key on.

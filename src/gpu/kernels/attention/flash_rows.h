@@ -30,6 +30,8 @@ class FlashRows {
             int columns);
 
   [[nodiscard]] const VarFragmentC& sums() const { return sums_; }
+  /// Of the lane's row 0 or 8.
+  [[nodiscard]] const OnlineSoftmax& softmax(int row) const { return softmax_[row / 8]; }
   /// Of the rows' scores, from the block's queries in shared memory.
   [[nodiscard]] PerRow load_units(const RowTile& queries) const;
 

@@ -78,6 +78,7 @@ void launch_attention_inputs(const AttentionInputs& problem, int64_t rows, Args&
   const KvPage& page = problem.page;
   if (problem.q)
     args.pointer("queries", plan.scratch(rows * page.heads * problem.group * PackedQuery::pitch(page.head_dim)));
+  if (page.latent > 0) return launch_latent_inputs(problem, rows, args, plan);
   plan.launch(attention_inputs, problem, {ceil_div(rows * page.heads, kWarps)}, args);
 }
 

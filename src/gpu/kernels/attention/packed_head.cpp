@@ -43,9 +43,7 @@ PackedQuery::PackedQuery(KernelBuilder& k, int head_dim, const Vals<float>& valu
 
 void PackedQuery::store(const RowTile& queries, U32 row) const {
   store_runs(k_, head_dim_, queries, row, words_);
-  // All of the padding, so that no sector of global memory is left half written.
-  k_.when(k_.lane() == 0,
-          [&] { queries.at(row, 2 * head_dim_, 0).as<float>().store(Vals<float>(4, excess_.factor())); });
+  k_.when(k_.lane() == 0, [&] { store_unit(queries, head_dim_, row, excess_.factor()); });
 }
 
 CacheRow::CacheRow(KernelBuilder& k, const KvPage& page, const Vals<float>& values) : k_(k), page_(page) {

@@ -15,6 +15,10 @@ class PackedQuery {
   static F32 load_unit(const RowTile& queries, int head_dim, U32 row) {
     return queries.at(row, 2 * head_dim, 0).as<float>().load();
   }
+  /// Fills all of the padding, so that no sector of global memory is left half written.
+  static void store_unit(const RowTile& queries, int head_dim, U32 row, F32 unit) {
+    queries.at(row, 2 * head_dim, 0).as<float>().store(Vals<float>(4, unit));
+  }
 
   PackedQuery(KernelBuilder& k, int head_dim, const Vals<float>& values);
   void store(const RowTile& queries, U32 row) const;

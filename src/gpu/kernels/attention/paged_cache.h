@@ -18,6 +18,12 @@ class PagedCache {
   /// `position`, brought within the page table.
   [[nodiscard]] U32 checked(U32 position) const;
 
+  /// The same for the position of a key, which cannot lie after `last`.
+  [[nodiscard]] U32 checked(U32 position, U32 last) const {
+    fault_unless(position <= last);
+    return min(position, last);
+  }
+
   /// The table's entry for a checked position. Apart from `head`, so that the load can be started early.
   [[nodiscard]] U32 page_of(U32 sequence, U32 position) const;
   [[nodiscard]] Bytes head(U32 page, U32 index) const;

@@ -33,6 +33,11 @@ class Variant {
   /// The mask, for a query in a sequence that ends at `last_position`. Neither bound falls as the position rises.
   [[nodiscard]] KeyRange keys(KernelBuilder& k, U32 position, U32 last_position) const;
 
+  /// If so, each row has keys of its own. `keys` then numbers them from 0, and `position_of_key` says where each lies.
+  [[nodiscard]] bool is_sparse() const { return block_size_ > 0; }
+  /// Only after the wait for the previous kernel. A result beyond `position` is the caller's fault.
+  [[nodiscard]] U32 position_of_key(KernelBuilder& k, U32 row, U32 position, U32 key) const;
+
   [[nodiscard]] bool changes_scores() const { return capped_ || biased_; }
   [[nodiscard]] F32 score(KernelBuilder& k, F32 scaled) const;
   /// If so, `with_bias` follows `score`. The decode kernel knows no bias, so such rows run as prompts.
@@ -49,6 +54,7 @@ class Variant {
   bool has_sinks_ = false;
   bool two_sided_ = false;
   bool biased_ = false;
+  int block_size_ = 0;
 };
 
 }  // namespace bitmill::gpu

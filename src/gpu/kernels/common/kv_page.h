@@ -1,5 +1,6 @@
 // The order within a page of the KV cache. For each head: the keys and then the values, each a swizzled `RowTile` with
 // a row for each token; each token's two exponents; and with an int8 cache the keys' f32 scales and the values'.
+// A latent cache has no values: the keys' rows stand for both sides.
 //
 // A row stands for its numbers times 2^exponent. A byte c is the number (c - 128) / 128 * scale. The exponent is zero
 // unless the row's largest number is too large for f16, or so small that the others would lose bits there. So a kernel
@@ -17,10 +18,14 @@ struct KvPage {
   int heads = 0;
   int head_dim = 0;
   KvType type = KvType::f16;
+  int latent = 0;
 
   KvPage() = default;
   explicit KvPage(const KvLayout& layout)
-      : heads(static_cast<int>(layout.heads)), head_dim(static_cast<int>(layout.head_dim)), type(layout.type) {}
+      : heads(static_cast<int>(layout.heads)),
+        head_dim(static_cast<int>(layout.head_dim)),
+        type(layout.type),
+        latent(static_cast<int>(layout.latent)) {}
   auto operator<=>(const KvPage&) const = default;
 
   static constexpr int kTokens = kPageTokens;
@@ -30,17 +35,19 @@ struct KvPage {
   static constexpr int kHighestBinade = 14;
 
   [[nodiscard]] bool quantized() const { return type == KvType::int8; }
+  [[nodiscard]] int sides() const { return latent > 0 ? 1 : 2; }
+  [[nodiscard]] int value_dim() const { return latent > 0 ? latent : head_dim; }
   [[nodiscard]] int element_bytes() const { return quantized() ? 1 : 2; }
   [[nodiscard]] int row_bytes() const { return head_dim * element_bytes(); }
-  [[nodiscard]] int head_bytes() const { return kTokens * (2 * row_bytes() + 4 + (quantized() ? 8 : 0)); }
+  [[nodiscard]] int head_bytes() const { return kTokens * (sides() * row_bytes() + 4 + (quantized() ? 8 : 0)); }
   [[nodiscard]] int bytes() const { return heads * head_bytes(); }
 
   [[nodiscard]] RowTile rows(Bytes head_start, Side side) const {
-    return RowTile::swizzled(head_start + side * kTokens * row_bytes(), row_bytes());
+    return RowTile::swizzled(head_start + side % sides() * kTokens * row_bytes(), row_bytes());
   }
   /// A word of two f16: the key's, then the value's.
   [[nodiscard]] Ptr<uint32_t> exponents(Bytes head_start, U32 slot) const {
-    return (head_start + 2 * kTokens * row_bytes()).as<uint32_t>() + slot;
+    return (head_start + sides() * kTokens * row_bytes()).as<uint32_t>() + slot;
   }
   [[nodiscard]] Ptr<uint16_t> exponent(Bytes head_start, U32 side, U32 slot) const {
     return exponents(head_start, 0).as<uint16_t>() + (slot * 2 + side);

@@ -13,6 +13,12 @@ TensorKind::TensorKind(const Tensor& tensor) {
       std::bit_cast<uintptr_t>(tensor.data) % 16 == 0 && (tensor.rows == 1 || tensor.stride * size_of(dtype) % 16 == 0);
 }
 
+TensorKind TensorKind::aligned_f32() {
+  TensorKind kind;
+  kind.present = kind.aligned = true;
+  return kind;
+}
+
 TensorRef::TensorRef(KernelBuilder& k, const std::string& name, TensorKind kind, ir::Cache cache)
     : k_(&k), kind_(kind), at_(k.global<uint8_t>(name).with(cache)), stride_(k.scalar<uint64_t>(name + "_stride")) {}
 

@@ -17,6 +17,8 @@ struct TensorKind {
 
   TensorKind() = default;
   TensorKind(const Tensor& tensor);
+  /// Of scratch whose rows start on 16 bytes.
+  static TensorKind aligned_f32();
 
   explicit operator bool() const { return present; }
   auto operator<=>(const TensorKind&) const = default;

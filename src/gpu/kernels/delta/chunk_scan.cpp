@@ -170,7 +170,7 @@ class Scan {
     Vals<float> y = own_runs([&](U32 at) { return (token + at).load(kRun); });
     const Vals<float> norm = own_runs([&](U32 at) { return (k_.constant<float>("norm") + at).load(kRun); });
     const F32 factor = head.output_factor(warp_sum(sum_of_squares(y), {.count = token_lanes()}));
-    for (size_t i = 0; i < y.size(); ++i) y[i] = y[i] * factor * norm[i] * activate(Activation::silu, gate[i]);
+    for (size_t i = 0; i < y.size(); ++i) y[i] = y[i] * factor * norm[i] * activate(p_.gate_activation, gate[i]);
     k_.when(row < head.end_row(), [&] {
       for (int run = 0; run < 16 / kRun; ++run) (head.y(row) + run_start(run)).store(slice(y, run * kRun, kRun));
     });

@@ -122,6 +122,7 @@ void lower(const DeltaNet& op, Plan& plan) {
                              static_cast<int>(s.value_dim),
                              static_cast<int>(s.taps),
                              op.keys_tiled,
+                             op.gate_activation,
                              op.qkv,
                              op.gate,
                              op.y,

@@ -20,6 +20,7 @@ struct DeltaProblem {
   int value_dim = 0;
   int taps = 0;
   bool keys_tiled = false;
+  Activation gate_activation = Activation::silu;
   TensorKind qkv, gate, y;
   bool keeps_earlier = false;  // states, of rows before a sequence's last
 

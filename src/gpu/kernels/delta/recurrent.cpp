@@ -80,7 +80,7 @@ class Recurrence {
       }
       const F32 strength = activate(Activation::sigmoid, *gates[0]);
       const F32 decay = exp2(head.log_decay(*gates[1]));
-      const F32 gain = activate(Activation::silu, *gates[2]) * norm;
+      const F32 gain = activate(p_.gate_activation, *gates[2]) * norm;
       fetch(min(row + 1, head.end_row() - 1));
       k_.sync_block();
       advance(state, strength, decay);

@@ -33,6 +33,7 @@ struct Problem {
   int slots = 1;
   bool ids_early = false;
   bool exclusive = false;
+  int heads = 1;  // matrices that the rows of x take in turn
 
   auto operator<=>(const Problem&) const = default;
 };
@@ -311,7 +312,11 @@ Kernel streaming_matmul(const Problem& p, const Target& target) {
   for (const Part& part : p.parts) bytes = std::max(bytes, Geometry(p, part).shared_bytes);
   const Bytes shared = k.shared<uint8_t>(bytes, 128);
   if (p.experts != Experts::stacked) k.release_next_kernel();
-  in_own_part(k, p.parts, [&](const OwnPart& own) { PartProgram(k, p, own, shared).run(); });
+  in_own_part(k, p.parts, [&](OwnPart own) {
+    const int head_bytes = own.part.row_tiles * own.part.layout.k_tiles(p.cols) * own.part.layout.bytes();
+    if (p.heads > 1) own.tiles = own.tiles + mul_wide(k.block_index(1) % p.heads, head_bytes);
+    PartProgram(k, p, own, shared).run();
+  });
   claim_half_of_sm(k, p.exclusive);
   return k.finish();
 }
@@ -343,7 +348,9 @@ bool lower_streaming(const Matmul& op, std::span<const Segment> segments, Plan& 
     p.slots = static_cast<int>(op.expert_ids.cols);
     args.integer("experts", segments[0].experts);
   }
-  p.parts = make_parts(segments, p.experts == Experts::stacked ? p.slots : 1, plan.target().sm_count, args);
+  p.heads = op.expert_ids ? 1 : static_cast<int>(segments[0].experts);
+  const int sms = std::max(1, plan.target().sm_count / (p.heads > 1 ? static_cast<int>(op.x.rows) : 1));
+  p.parts = make_parts(segments, p.experts == Experts::stacked ? p.slots : 1, sms, args);
   if (!choose_stages(p, plan.target())) return false;
   const int blocks = total_blocks(p.parts);
   p.exclusive = plan.follows_idle_blocks() && blocks == plan.target().sm_count;
