@@ -34,7 +34,8 @@ void ModelArguments::declare_speculation(Options& parser, bool by_default) {
     speculate = kAutoDraftTokens;
   };
   if (by_default) speculate = kAutoDraftTokens;
-  parser.add("--draft", options.draft, "A small model that makes the guesses (default: n-grams of the context)");
+  parser.add("--draft", options.draft,
+             "A small model or a draft head that guesses (default: the model's own head, or n-grams)");
 }
 
 void ModelArguments::declare_template(Options& parser) {

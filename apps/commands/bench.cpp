@@ -142,7 +142,10 @@ class Bench final : public Command {
     if (accept_) {
       note(fmt::format(
           "not a real acceptance: guesses {} are made and checked, but each counts as right with probability {}",
-          options.draft.empty() ? "from n-grams" : "of the draft model", *accept_));
+          model.network().draft_head ? "of the draft head"
+          : options.draft.empty()    ? "from n-grams"
+                                     : "of the draft model",
+          *accept_));
     }
     if (!json_) {
       print(fmt::format("test      tokens  batch   depth    tokens/s     slowest     fastest{}\n",

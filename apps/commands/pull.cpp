@@ -1,11 +1,20 @@
 // `bitmill pull`: downloads a model without running it.
 #include "apps/command.h"
 #include "apps/output.h"
+#include "base/error.h"
 #include "io/hub.h"
-#include "models/network.h"
+#include "models/draft_head.h"
 
 namespace bitmill::cli {
 namespace {
+
+/// What is wrong with a model is for the command that runs it to say.
+bool could_use_draft_head(const std::filesystem::path& model) try {
+  const Checkpoint checkpoint(model);
+  return supports_draft_head(checkpoint) && !has_draft_head(checkpoint);
+} catch (const Error&) {
+  return false;
+}
 
 class Pull final : public Command {
  public:
@@ -17,6 +26,7 @@ class Pull final : public Command {
     ProgressBar bar("downloading");
     const auto progress = [&](const DownloadProgress& now) { bar.update(now.done, now.total, now.file); };
     const std::filesystem::path path = pull_model(name_, {.progress = progress, .screen = require_supported});
+    if (could_use_draft_head(path)) resolve_draft_head(name_, path, {.progress = progress});
     bar.clear();
     print(path.string() + "\n");
   }

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "base/error.h"
+#include "models/draft_head.h"
 
 namespace bitmill::convert {
 namespace {
@@ -25,6 +26,18 @@ void note_unused_tensors(const Source& source) {
                               unused.size() > 1 ? fmt::format(" and {} more", unused.size() - 1) : ""));
 }
 
+/// GGUF holds it as one more layer.
+void add_draft_head(Source& source) {
+  const std::vector<Inventory::Tensor> head = draft_head_tensors(source.checkpoint);
+  if (head.empty()) return;
+  source.inventory.tensors.insert(source.inventory.tensors.end(), head.begin(), head.end());
+  source.model.state("block_count", source.model.layers() + 1);
+  source.model.state("nextn_predict_layers", int64_t{1});
+  for (auto& [name, values] : source.inventory.settings) {
+    if (auto* is_local = std::get_if<std::vector<bool>>(&values.begin()->second)) is_local->push_back(false);
+  }
+}
+
 }  // namespace
 
 Source::Source(const Checkpoint& opened, const Job& asked)
@@ -34,6 +47,7 @@ Source::Source(const Checkpoint& opened, const Job& asked)
       model(opened, {.context = kLongestContext}) {
   if (inventory.obstacles.contains(target)) refuse(inventory.obstacles[target]);
   if (network.caches.empty()) refuse("it has no attention layer");
+  if (target == kGguf) add_draft_head(*this);
   note_unused_tensors(*this);
 }
 

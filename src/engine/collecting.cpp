@@ -1,6 +1,5 @@
 // Turns the draws of a step into the tokens of requests.
 #include <algorithm>
-#include <array>
 #include <limits>
 #include <utility>
 
@@ -15,7 +14,10 @@ void Scheduler::collect_step() {
   int64_t row = 0;
   for (const Awaited& awaited : step.awaited) {
     const auto found = sequences_.find(awaited.request);
-    if (found != sequences_.end()) collect(found->second, awaited, result, row);
+    if (found != sequences_.end()) {
+      if (step.drafts > 0) read_guesses(found->second, step, awaited, result);
+      collect(found->second, awaited, result, row);
+    }
     row += awaited.rows;
   }
 }
@@ -23,39 +25,22 @@ void Scheduler::collect_step() {
 // Each row is drawn just as it would be without guesses, and counts if all the guesses before it were those draws.
 void Scheduler::collect(Sequence& s, const Awaited& awaited, const StepResult& result, int64_t row) {
   --s.unseen;
-  const int64_t guesses = std::ssize(s.guesses);
-  int64_t accepted = 0;
-  for (int64_t place = awaited.place; place < awaited.place + awaited.rows; ++place, ++row) {
-    if (!result.is_finite(row) && !s.is_isolated) return retry_alone(s, place);
-    Drawn& drawn = drawn_.emplace_back(read_draw(s, place, result, row));
+  const int64_t right = settle_guesses(s, awaited, result, row);
+  const std::vector<int32_t> guesses = std::exchange(s.guesses, {});
+  for (int64_t i = 0; i < awaited.rows - awaited.guesses + right; ++i) {
+    const int64_t place = awaited.place + i;
+    if (!result.is_finite(row + i) && !s.is_isolated) return retry_alone(s, place);
+    Drawn& drawn = drawn_.emplace_back(read_draw(s, place, result, row + i));
     if (drawn.failed()) return cancel(s.id);
     if (drawn.of_prompt) continue;
-    const bool is_right = accepted < guesses && policy_.is_right(s.guesses[accepted], drawn.token);
-    if (is_right) drawn.token = s.guesses[accepted];  // it is that already, unless the policy pretends
-    if (guesses == 0 && policy_.measures_idle(std::ssize(running_))) measure_guess(s, drawn.token);
+    if (i < right) drawn.token = guesses[i];  // it is that already, unless the policy pretends
+    if (guesses.empty() && policy_.measures_idle(std::ssize(running_))) measure_guess(s, drawn.token);
     s.text.push(drawn.token);
     ++counts_.generated_tokens;
-    if (drawn.finish != Finish::not_yet) break;
+    if (drawn.finish != Finish::not_yet) return cancel(s.id);
     s.rules.push(drawn.token);
-    if (!is_right) break;
-    ++accepted;
   }
-  if (guesses > 0) {
-    counts_.drafted_tokens += guesses;
-    counts_.accepted_tokens += accepted;
-    DraftPolicy::update(s.record, s.size(), guesses, accepted);
-    s.guesses.clear();
-    cache_.advance(s.lease, s.size() - 1, accepted == guesses);
-  }
-  if (drawn_.back().finish != Finish::not_yet) return cancel(s.id);
   cache_.publish(s.lease, s.text);
-}
-
-void Scheduler::measure_guess(Sequence& s, int32_t drawn) {
-  std::vector<int32_t> guess;
-  drafter_->guess(std::array{Guess{s.text.tokens(), {}, 1, &guess}}, draws_.candidates);
-  if (policy_.pretends()) guess.resize(1);
-  if (!guess.empty()) DraftPolicy::update(s.record, s.size(), 1, policy_.is_right(guess[0], drawn) ? 1 : 0);
 }
 
 Drawn Scheduler::read_draw(const Sequence& s, int64_t place, const StepResult& result, int64_t row) const {
@@ -87,7 +72,6 @@ void Scheduler::retry_alone(Sequence& s, int64_t place) {
   s.text.isolate(s.id);
   s.is_isolated = true;
   s.scored = std::min(place, s.prompt_size);
-  s.guesses.clear();
   s.unseen = 0;
   for (QueuedStep& step : queued_) {
     for (Awaited& awaited : step.awaited) {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <random>
+#include <span>
 
 #include "engine/engine.h"
 
@@ -15,6 +16,18 @@ constexpr int64_t kMaxDraftRows = 32;
 /// The most guesses of one step.
 int64_t most_guesses(const EngineOptions& options);
 
+inline bool uses_draft_head(const Network& network, const EngineOptions& options) {
+  return network.draft_head && options.draft_tokens != 0 && options.draft == nullptr;
+}
+
+/// What decides how long a network's steps take.
+struct StepCosts {
+  bool has_experts = false;
+  // The weights that a draft head reads for one guess, as a share of those that the model reads for one row.
+  double guess = 0;
+  double common_guess = 0;
+};
+
 class DraftPolicy {
  public:
   /// Of one request.
@@ -22,33 +35,48 @@ class DraftPolicy {
     // With a given depth: further while guesses are right, and not at all for a while after wrong ones.
     int64_t allowance = kMaxDraftTokens;
     int64_t resumes_at = 0;  // a length of the text
+    int64_t probes_at = 0;   // likewise
     int misses = 0;          // in a row
-    // With `kAutoDraftTokens`: fading counts of single guesses. It starts as if two had been wrong.
+    // With `kAutoDraftTokens`: fading counts of single guesses.
     double hits = 0;
     double trials = 2;
   };
 
-  DraftPolicy(const Device& device, const Network& network, bool has_experts, const EngineOptions& options);
+  struct HeadPlan {
+    int64_t count = 0;  // for each request
+    bool checked = false;
+  };
+
+  DraftPolicy(const Device& device, const Network& network, const StepCosts& costs, const EngineOptions& options);
+
+  /// N-grams must first show that they pay, and a head that it does not.
+  [[nodiscard]] Record first_record() const { return {.hits = has_head_ ? 1.4 : 0}; }
+  /// For all the requests of a step. While guesses do not pay, it now and then makes one that is only compared with
+  /// the draw. `length` is of the first request's text.
+  HeadPlan plan_head(std::span<Record* const> records, int64_t length, int64_t most, bool common_only) const;
 
   /// For a text of this length, among `running` requests.
   [[nodiscard]] int64_t depth(const Record& record, int64_t length, int64_t running) const;
-  static void update(Record& record, int64_t length, int64_t guessed, int64_t accepted);
+  void update(Record& record, int64_t length, int64_t guessed, int64_t accepted) const;
   /// If so, a token drawn without guesses is compared with what the guess would have been, which costs the device
   /// nothing. So guessing starts only once it is known to pay.
-  [[nodiscard]] bool measures_idle(int64_t running) const { return is_auto_ && running <= kMaxDraftRows; }
+  [[nodiscard]] bool measures_idle(int64_t running) const { return is_auto_ && !has_head_ && running <= kMaxDraftRows; }
   /// See `EngineOptions::assumed_acceptance`.
   [[nodiscard]] bool pretends() const { return assumed_.has_value(); }
-  bool is_right(int32_t guess, int32_t drawn);
+  /// How many of these guesses are to count as right, if it pretends.
+  int64_t assume(int64_t guesses);
 
  private:
   [[nodiscard]] int64_t best_depth(double acceptance, int64_t running) const;
-  [[nodiscard]] double step_time(double rows) const;
+  [[nodiscard]] int64_t best_head_depth(std::span<const double> acceptances, int64_t most, double guess_cost) const;
+  [[nodiscard]] double step_time(double rows, double guesses = 0) const;
 
   bool is_auto_;
   int64_t most_;
   std::optional<double> assumed_;
   bool is_gpu_;
-  bool has_experts_;
+  bool has_head_;
+  StepCosts costs_;
   bool is_recurrent_;
   std::mt19937 coin_;
 };

@@ -26,6 +26,12 @@ Sample ResultLayout::sample(const Tensor& logits, std::byte* results) const {
           .not_finite = words_at(results, capacity, 1, logits.rows)};
 }
 
+Tensor ResultLayout::guesses(std::byte* results, int64_t each, int64_t sequences) const {
+  return words_at(results, 2 * capacity, each, sequences);
+}
+
+Tensor ResultLayout::accepted(std::byte* results) const { return words_at(results, 3 * capacity, 1, capacity); }
+
 void StepResult::read_logprobs(int64_t row, int64_t top, Drawn& drawn) const {
   const int64_t first = layout_.logprobs(row);
   drawn.logprob = word<float>(first);

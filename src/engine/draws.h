@@ -12,15 +12,22 @@
 
 namespace bitmill {
 
-/// Where a step leaves its results, in words: each row's token, each row's `Sample::not_finite`, and then for each row
-/// its logprobs and their ids.
+/// Where a step leaves its results, in words: each row's token, each row's `Sample::not_finite`, a draft head's
+/// guesses, how many of each sequence's were right, and then for each row its logprobs and their ids.
 struct ResultLayout {
   static constexpr int64_t kLogprobWords = 1 + 2 * kMaxTopLogprobs;
 
   int64_t capacity = 0;  // rows
 
-  [[nodiscard]] int64_t logprobs(int64_t row) const { return 2 * capacity + row * kLogprobWords; }
+  [[nodiscard]] int64_t logprobs(int64_t row) const { return 4 * capacity + row * kLogprobWords; }
   [[nodiscard]] int64_t bytes(int64_t logprob_rows) const { return logprobs(logprob_rows) * size_of(DType::i32); }
+  /// What a step's ids may stand for; see `Embed`.
+  [[nodiscard]] Tensor earlier(std::byte* results) const { return {results, DType::i32, 1, 3 * capacity}; }
+  static int32_t id_of_draw(int64_t row) { return static_cast<int32_t>(-1 - row); }
+  [[nodiscard]] int32_t id_of_guess(int64_t guess) const { return id_of_draw(2 * capacity + guess); }
+  /// Every sequence's first, then their second...
+  [[nodiscard]] Tensor guesses(std::byte* results, int64_t each, int64_t sequences) const;
+  [[nodiscard]] Tensor accepted(std::byte* results) const;
   /// Without settings or mask.
   [[nodiscard]] Sample sample(const Tensor& logits, std::byte* results) const;
 };
@@ -33,6 +40,7 @@ class StepResult {
 
   [[nodiscard]] int32_t token(int64_t row) const { return word<int32_t>(row); }
   [[nodiscard]] bool is_finite(int64_t row) const { return word<int32_t>(layout_.capacity + row) == 0; }
+  [[nodiscard]] int32_t guess(int64_t index) const { return word<int32_t>(2 * layout_.capacity + index); }
   void read_logprobs(int64_t row, int64_t top, Drawn& drawn) const;
 
  private:

@@ -15,10 +15,10 @@ constexpr auto kInvalid = ErrorKind::invalid_argument;
 constexpr float kLargestBias = 1e30F;
 constexpr int64_t kLongestNgram = 1024;  // each draw compares up to this many tokens for each of the text's
 
-std::unique_ptr<Drafter> make_drafter(Device& device, const EngineOptions& options, const NetworkPlan& plan) {
-  if (options.draft_tokens == 0) return nullptr;
+std::unique_ptr<Drafter> make_drafter(Device& device, const EngineOptions& options, const MemoryPlan& plan) {
+  if (options.draft_tokens == 0 || plan.model.limits.drafts) return nullptr;
   if (options.draft == nullptr) return make_ngram_drafter();
-  return make_model_drafter(device, *options.draft, plan, options.kv_type);
+  return make_model_drafter(device, *options.draft, plan.draft, options.kv_type);
 }
 
 }  // namespace
@@ -34,7 +34,7 @@ struct Engine::Impl {
         input_width(network.input_width()),
         joint_spans(network.joint_spans),
         plan(memory.model),
-        scheduler(device, network, plan, options, make_drafter(device, options, memory.draft)) {}
+        scheduler(device, network, plan, options, make_drafter(device, options, memory)) {}
 
   void check_id(int32_t id) const {
     if (id < 0 || id >= vocab) fail(kInvalid, "the token id {} is out of range: the model has {} ids", id, vocab);
@@ -145,11 +145,12 @@ int64_t Engine::cached_tokens(std::span<const int32_t> prompt, std::string_view 
   return impl_->scheduler.cached_tokens(Transcript({prompt.begin(), prompt.end()}, scope));
 }
 
-void Engine::score(std::span<const int32_t> tokens, int64_t chunk, const LogitSink& sink) {
+void Engine::score(std::span<const int32_t> tokens, int64_t chunk, const LogitSink& sink, bool of_head) {
+  if (of_head && !impl_->plan.limits.drafts) fail(kInvalid, "the model has no draft head");
   invariant(!busy(), "scoring has the engine to itself");
   impl_->check_tokens(tokens, 0);
   if (chunk < 1) fail(kInvalid, "a step must feed at least one token, not {}", chunk);
-  impl_->scheduler.score(tokens, chunk, sink);
+  impl_->scheduler.score(tokens, chunk, sink, of_head);
 }
 
 }  // namespace bitmill

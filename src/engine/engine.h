@@ -25,7 +25,7 @@ struct EngineOptions {
   KvType kv_type = KvType::f16;
   bool deterministic = false;      // a request's tokens and logprobs depend on nothing but the request
   int64_t draft_tokens = 0;        // the most tokens that a step guesses for a request; 0 turns speculation off
-  const Network* draft = nullptr;  // guesses them, on the same device; without it, n-grams of the context do
+  const Network* draft = nullptr;  // guesses them, on the same device; if null, the draft head or n-grams do
   /// For benchmarks, since the text is then wrong: each guess counts as right with this probability, and a given number
   /// of them is always made.
   std::optional<double> assumed_acceptance;
@@ -85,8 +85,8 @@ class Engine {
   /// How much of this prompt a request would find in the cache now.
   [[nodiscard]] int64_t cached_tokens(std::span<const int32_t> prompt, std::string_view scope = {}) const;
   /// Gives the logits after each token, a step of at most `chunk` rows at a time. The engine must be idle.
-  /// Throws `bad_file` if any is NaN or infinite.
-  void score(std::span<const int32_t> tokens, int64_t chunk, const LogitSink& sink);
+  /// Throws `bad_file` if any is NaN or infinite. `of_head` asks for the draft head's, after each token but the first.
+  void score(std::span<const int32_t> tokens, int64_t chunk, const LogitSink& sink, bool of_head = false);
 
  private:
   struct Impl;

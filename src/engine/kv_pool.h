@@ -16,6 +16,7 @@ struct PoolSize {
   int64_t window_pages = 0;  // 0: the caches with a window have the same pages as the others
   int64_t states = 0;        // rows for each recurrent layer
   int64_t host_states = 0;   // more of them, in the host's memory, where no step can use them
+  int64_t guess_states = 0;  // of `states`, those that a step may fill after guesses
 };
 
 /// A copy that the prefix cache needs before the next step.

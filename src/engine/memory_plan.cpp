@@ -1,5 +1,6 @@
-// A recurrent network's cached states come first, within a quarter of the memory, and then one sequence of the whole
-// context. Then come window pages and states for more sequences, within half of the memory, and then more pages.
+// A recurrent network's states for guesses and cached states come first, within an eighth and a quarter of the memory,
+// and then one sequence of the whole context. Then come window pages and states for more sequences, within half of the
+// memory, and then more pages.
 #include "engine/memory_plan.h"
 
 #include <algorithm>
@@ -75,13 +76,16 @@ class Sizer {
       : network_(&network),
         slots_(options.slots),
         guesses_(most_guesses(options)),
+        drafts_(uses_draft_head(network, options)),
         joint_rows_(network.joint_spans ? options.longest_span : 0) {
     // The logits of many slots must not shorten the steps of one prompt.
     for (rows_ = device.preferred_step_rows(); rows_ > kFewestFastRows; rows_ /= 2) {
-      const StepLimits one_prompt{std::min(rows_, context * slots_), 1, pages_for(context), 1};
+      const StepLimits one_prompt{std::min(rows_, context * slots_), 1, pages_for(context), 1, drafts_};
       if (Executor::scratch_bytes(network, one_prompt) <= kActivationBytes) break;
     }
   }
+
+  void allow_guess_states(int64_t most) { guess_states_ = std::clamp<int64_t>(most, 0, guesses_); }
 
   [[nodiscard]] const Network& network() const { return *network_; }
   [[nodiscard]] int64_t scratch(int64_t context) const { return Executor::scratch_bytes(*network_, limits(context)); }
@@ -89,7 +93,10 @@ class Sizer {
   /// With window pages and states for `sequences`, about as many again to be cached, and at least `states`.
   [[nodiscard]] NetworkPlan plan(int64_t context, int64_t pages, int64_t sequences, int64_t states) const {
     NetworkPlan plan{context, limits(context), {pages}};
-    if (!network_->states.empty()) plan.pool.states = std::max(3 * sequences + 1, states);
+    if (!network_->states.empty()) {
+      plan.pool.states = std::max(3 * sequences + 1, states) + guess_states_;
+      plan.pool.guess_states = guess_states_;
+    }
     // A step stores all of its rows before any attends, so it needs them and the first one's window, in whole pages.
     const int64_t one_step = pages_for(network_->window() - 1 + plan.limits.rows) + 1;
     if (network_->window() == 0 || one_step >= pages_for(context)) return plan;
@@ -102,12 +109,14 @@ class Sizer {
   [[nodiscard]] StepLimits limits(int64_t context) const {
     const int64_t draws = slots_ + guesses_;
     const int64_t rows = std::max(std::min(rows_, context * slots_), draws + std::min(joint_rows_, context));
-    return {rows, slots_, pages_for(context), std::min(std::max(draws, kScoredRows), rows)};
+    return {rows, slots_, pages_for(context), std::min(std::max(draws, kScoredRows), rows), drafts_};
   }
 
   const Network* network_;
   int64_t slots_;
   int64_t guesses_;
+  bool drafts_;
+  int64_t guess_states_ = 0;
   int64_t joint_rows_;
   int64_t rows_ = 0;
 };
@@ -140,6 +149,7 @@ class Planner {
     polite_ = free - scratch_ - std::max(free / (is_integrated ? 2 : 10), std::min<int64_t>(free / 2, 512 << 20));
     // A host's cache fills up with old prefixes, and its memory has other uses.
     room_ = asked_pages_ > 0 ? all_ : memory_.is_hosts ? polite_ / (is_integrated ? 2 : 4) : std::min(polite_, all_);
+    if (state_bytes_ > 0) sizers_.front().allow_guess_states(room_for_states(8) / state_bytes_);
     states_ = cached_states();
   }
 
@@ -185,12 +195,17 @@ class Planner {
     });
   }
 
+  /// For those that can be done without: one part in `parts` of the memory, if the sizes that were asked for leave
+  /// that.
+  [[nodiscard]] int64_t room_for_states(int64_t parts) const {
+    const int64_t left = is_asked() ? std::min(polite_, all_) - bytes(wanted_, most_pages(), 1) : polite_;
+    return std::min({polite_ / parts, left, memory_.largest_buffer});
+  }
+
   [[nodiscard]] int64_t cached_states() const {
     if (state_bytes_ == 0 || !keeps_many()) return 0;
-    const int64_t left = is_asked() ? std::min(polite_, all_) - bytes(wanted_, most_pages(), 1) : polite_;
     const int64_t pages = asked_pages_ > 0 ? asked_pages_ : most_pages() * options_.slots;
-    const int64_t room = std::min({polite_ / 4, left, memory_.largest_buffer});
-    return std::clamp<int64_t>(room / state_bytes_, 0, std::max(kWantedStates, pages / kPagesPerState));
+    return std::clamp<int64_t>(room_for_states(4) / state_bytes_, 0, std::max(kWantedStates, pages / kPagesPerState));
   }
 
   [[nodiscard]] std::vector<int64_t> buffers(int64_t context, int64_t pages, int64_t sequences) const {

@@ -20,40 +20,11 @@ int64_t rows_beside_answers(int64_t preferred_rows, int64_t running) {
 
 // A chat template often renders the end of a prompt differently once the answer follows it.
 constexpr int64_t kUnstableTail = 8;
-// A recurrent network feeds again what it accepted of a guess that was partly wrong. Beyond this it catches up first.
-constexpr int64_t kMostRowsBeforeGuesses = 8;
 
 }  // namespace
 
-// Guesses start from the last token, so the host must have seen it.
-bool Scheduler::may_run_ahead() const {
-  return device_->is_asynchronous() && std::ranges::none_of(running_, [&](const Sequence* s) {
-           if (s->unseen == 0) return false;
-           return !s->guesses.empty() ||
-                  (guess_allowance(*s) > 0 && (policy_.pretends() || drafter_->is_promising(s->text.tokens())));
-         });
-}
-
-int64_t Scheduler::guess_allowance(const Sequence& s) const {
-  const int64_t size = s.size() + s.unseen;
-  if (!drafter_ || !s.is_answering() || s.unfed() > kMostRowsBeforeGuesses) return 0;
-  return std::min(policy_.depth(s.record, size, std::ssize(running_)), s.end - size - 1);
-}
-
-void Scheduler::make_guesses() {
-  std::vector<Guess> guesses;
-  for (Sequence* s : running_) {
-    const int64_t most = s->unseen == 0 ? guess_allowance(*s) : 0;
-    if (most > 0) guesses.push_back({s->text.tokens(), s->request.sampling, most, &s->guesses});
-  }
-  if (!guesses.empty()) drafter_->guess(guesses, draws_.candidates);
-  if (!policy_.pretends()) return;
-  for (const Guess& guess : guesses) guess.tokens->resize(guess.most, guess.text.back());
-}
-
 void Scheduler::plan_step() {
   shares_.clear();
-  if (drafter_) make_guesses();
   const int64_t running = std::ssize(running_);
   const bool answering =
       std::ranges::any_of(running_, [](const Sequence* s) { return s->is_answering() && s->wants_rows(); });
@@ -72,6 +43,7 @@ void Scheduler::plan_step() {
   }
   while (counts_.preemptions == preemptions && all_spare - spare_rows_ < kEnoughPromptRows && admit_next()) {
   }
+  plan_guesses();
 }
 
 bool Scheduler::add_share(Sequence& s) {
@@ -80,12 +52,8 @@ bool Scheduler::add_share(Sequence& s) {
   int64_t rows = std::min({s.unfed(), 1 + spare_rows_, most_scored, cache_.next_stop(s.lease) - fed});
   if (network_->joint_spans) rows = keep_spans_whole(s, rows);
   if (rows == 0) return true;
-  s.guesses.resize(rows < s.unfed() ? 0
-                                    : std::min<int64_t>({std::ssize(s.guesses), 1 + spare_rows_ - rows, spare_draws_}));
-  if (!s.guesses.empty() && !cache_.reserve(s.lease, fed + rows + std::ssize(s.guesses), true)) s.guesses.clear();
-  if (s.guesses.empty() && !cache_.reserve(s.lease, fed + rows, false)) return false;
-  spare_draws_ -= s.scored < s.prompt_size ? rows - 1 : std::ssize(s.guesses);
-  rows += std::ssize(s.guesses);
+  if (!cache_.reserve(s.lease, fed + s.lease.unsure + rows)) return false;
+  if (s.scored < s.prompt_size) spare_draws_ -= rows - 1;
   spare_rows_ -= rows - 1;
   shares_.push_back({&s, rows});
   return true;
@@ -151,7 +119,6 @@ void Scheduler::preempt_newest() {
   invariant(running_.size() > 1, "one sequence alone always fits");
   Sequence& s = *running_.back();
   running_.pop_back();
-  s.guesses.clear();
   cache_.close(s.lease, s.text);
   waiting_.push_front(&s);
   ++counts_.preemptions;

@@ -156,15 +156,23 @@ int64_t PrefixCache::next_stop(const Lease& lease) const {
   return next;
 }
 
-bool PrefixCache::reserve(Lease& lease, int64_t end, bool tentative) {
-  const int64_t pages = pages_for(end);
-  if (pages - std::ssize(lease.pages) > pages_.available()) return false;
-  if (has_windows()) {
-    slide(lease);
-    if (pages - std::ssize(lease.window_pages) > windows_.available()) return false;
+bool PrefixCache::has_pages_for(Lease& lease, int64_t end) {
+  if (pages_for(end) - std::ssize(lease.pages) > pages_.available()) return false;
+  if (has_windows()) slide(lease);
+  return !has_windows() || pages_for(end) - std::ssize(lease.window_pages) <= windows_.available();
+}
+
+void PrefixCache::take_pages_for(Lease& lease, int64_t end) {
+  while (std::ssize(lease.pages) < pages_for(end)) lease.pages.push_back(take_page());
+  while (has_windows() && std::ssize(lease.window_pages) < pages_for(end)) {
+    lease.window_pages.push_back(take_window(lease.pages[lease.window_pages.size()]));
   }
+}
+
+bool PrefixCache::reserve(Lease& lease, int64_t end) {
+  if (!has_pages_for(lease, end)) return false;
   if (has_states()) {
-    const bool may_overwrite = !tentative && lease.state >= 0 && states_.holders(lease.state) == 1;
+    const bool may_overwrite = lease.state >= 0 && states_.holders(lease.state) == 1;
     if (may_overwrite && state_owners_[lease.state] >= 0 && states_.available() == 0) {
       evict_state(state_owners_[lease.state]);
     }
@@ -172,10 +180,16 @@ bool PrefixCache::reserve(Lease& lease, int64_t end, bool tentative) {
     if (!in_place && states_.available() == 0) return false;
     lease.next_state = in_place ? lease.state : take_state();
   }
-  while (std::ssize(lease.pages) < pages) lease.pages.push_back(take_page());
-  while (has_windows() && std::ssize(lease.window_pages) < pages) {
-    lease.window_pages.push_back(take_window(lease.pages[lease.window_pages.size()]));
-  }
+  take_pages_for(lease, end);
+  return true;
+}
+
+// A step may overwrite the states that it starts from, so those of the last step's guesses serve again.
+bool PrefixCache::reserve_guesses(Lease& lease, int64_t end, int64_t count) {
+  const int64_t states = has_states() ? count - std::ssize(lease.guess_states) : 0;
+  if (!has_pages_for(lease, end) || states > states_.available()) return false;
+  for (int64_t i = 0; i < states; ++i) lease.guess_states.push_back(take_state());
+  take_pages_for(lease, end);
   return true;
 }
 
@@ -188,13 +202,24 @@ void PrefixCache::slide(Lease& lease) {
   }
 }
 
-void PrefixCache::advance(Lease& lease, int64_t end, bool whole) {
-  if (whole || !has_states()) {
-    lease.fed = end;
-    std::swap(lease.state, lease.next_state);
-  }
-  if (lease.next_state != lease.state) release_state(lease.next_state);
-  lease.next_state = -1;
+void PrefixCache::advance(Lease& lease, int64_t end, int64_t guesses) {
+  lease.fed = end;
+  lease.unsure += guesses;
+  if (lease.next_state != lease.state) release_state(lease.state);
+  lease.state = std::exchange(lease.next_state, -1);
+  release_guess_states(lease, guesses);
+}
+
+void PrefixCache::settle(Lease& lease, int64_t guesses, int64_t right, bool is_last) {
+  lease.fed += right;
+  lease.unsure -= guesses;
+  if (!is_last || !has_states()) return;
+  if (right > 0) std::swap(lease.state, lease.guess_states[right - 1]);
+  release_guess_states(lease, 0);
+}
+
+void PrefixCache::release_guess_states(Lease& lease, int64_t kept) {
+  for (; std::ssize(lease.guess_states) > kept; lease.guess_states.pop_back()) release_state(lease.guess_states.back());
 }
 
 void PrefixCache::publish(Lease& lease, const Transcript& text) {
@@ -208,7 +233,8 @@ void PrefixCache::publish(Lease& lease, const Transcript& text) {
 }
 
 void PrefixCache::close(Lease& lease, const Transcript& text) {
-  if (lease.next_state >= 0) advance(lease, lease.fed, false);
+  if (lease.next_state != lease.state) release_state(lease.next_state);
+  release_guess_states(lease, 0);
   const int64_t known = std::min(lease.fed, text.size());
   while (lease.listed * kPageTokens < known)
     list(lease, text, std::min(known - lease.listed * kPageTokens, kPageTokens));

@@ -31,13 +31,15 @@ inline int64_t whole_pages(int64_t tokens) { return tokens / kPageTokens * kPage
 
 /// What one sequence holds.
 struct Lease {
-  int64_t fed = 0;  // rows in the cache once the queued steps have run
+  int64_t fed = 0;     // rows in the cache once the queued steps have run
+  int64_t unsure = 0;  // guesses in those steps, each of which makes it one more if it is right
   std::vector<int32_t> pages;
   std::vector<int32_t> window_pages;
-  int64_t listed = 0;        // leading pages that others can find
-  int64_t first_window = 0;  // the window pages before this one were given back
-  int32_t state = -1;        // at `fed`
-  int32_t next_state = -1;   // that the coming step writes
+  int64_t listed = 0;                 // leading pages that others can find
+  int64_t first_window = 0;           // the window pages before this one were given back
+  int32_t state = -1;                 // at `fed`
+  int32_t next_state = -1;            // that the coming step writes
+  std::vector<int32_t> guess_states;  // after each guess of the last step, and then of the coming one
   // Later prompts are likely to branch off at these two lengths.
   int64_t fork = 0;     // where this one left the tree
   int64_t stable = 0;   // see `Request::stable_tokens`
@@ -65,10 +67,14 @@ class PrefixCache {
   /// A step must not feed beyond this position, since a state is to be kept there.
   [[nodiscard]] int64_t next_stop(const Lease& lease) const;
 
-  /// Makes room for a step that feeds up to `end`, unless too much is held. If `tentative`, the old state survives it.
-  bool reserve(Lease& lease, int64_t end, bool tentative);
-  /// That step is queued, and its positions below `end` count. A recurrent network can only take all of them or none.
-  void advance(Lease& lease, int64_t end, bool whole = true);
+  /// Makes room for a step that feeds up to `end`, unless too much is held.
+  bool reserve(Lease& lease, int64_t end);
+  /// The same for `count` guesses after that step's rows, which reach up to `end`.
+  bool reserve_guesses(Lease& lease, int64_t end, int64_t count);
+  /// That step is queued. Its positions below `end` count, and so may its guesses.
+  void advance(Lease& lease, int64_t end, int64_t guesses = 0);
+  /// So many guesses of the oldest unsure step were right. Unless it `is_last`, the step after it has chosen its state.
+  void settle(Lease& lease, int64_t guesses, int64_t right, bool is_last);
   /// Lists the full pages whose tokens are known, and keeps the state if the lease is at a stop.
   void publish(Lease& lease, const Transcript& text);
   /// Lists the rest too, and lets go of everything.
@@ -109,6 +115,9 @@ class PrefixCache {
   int32_t take_page();
   int32_t take_window(int32_t page);
   int32_t take_state();
+  bool has_pages_for(Lease& lease, int64_t end);
+  void take_pages_for(Lease& lease, int64_t end);
+  void release_guess_states(Lease& lease, int64_t kept);
   void slide(Lease& lease);
   void list(Lease& lease, const Transcript& text, int64_t rows);
   void own_last_page(Lease& lease);

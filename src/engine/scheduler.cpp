@@ -16,7 +16,7 @@ constexpr int64_t kScoreBytes = 256 << 20;  // of logits in one step of `score`
 constexpr float kCertain = 1e30F;           // a bias that no other logit can beat
 
 Segment segment_of(const Lease& lease, std::span<const int32_t> tokens) {
-  const int64_t pages = pages_for(lease.fed + std::ssize(tokens));
+  const int64_t pages = pages_for(lease.fed + lease.unsure + std::ssize(tokens));
   return {.tokens = tokens,
           .first_slot = lease.fed,
           .pages = std::span(lease.pages).first(pages),
@@ -36,7 +36,7 @@ Scheduler::Scheduler(Device& device, const Network& network, const NetworkPlan& 
       // A lone sequence with no cache to spare keeps only its own past, so a host touches no more memory than that.
       cache_(plan.pool, network.window(), plan.limits.sequences == 1 && plan.pool.pages == plan.limits.pages),
       drafter_(std::move(drafter)),
-      policy_(device, network, executor_.has_experts(), options) {
+      policy_(device, network, executor_.costs(), options) {
   draws_.candidates = network.vocab;
 }
 
@@ -60,6 +60,7 @@ RequestId Scheduler::submit(Request request) {
              .rules = LogitRules(request),
              .text = Transcript(std::exchange(request.prompt, {}), request.cache_scope,
                                 std::exchange(request.embeddings, {}), network_->input_width())};
+  s.record = policy_.first_record();
   s.prompt_size = s.size();
   s.scored = request.prompt_logprobs ? 1 : s.prompt_size;
   s.end = s.size() + std::min(request.max_tokens, plan_.context - s.size());
@@ -119,23 +120,23 @@ bool Scheduler::queue_step() {
   plan_step();
   if (shares_.empty()) return false;
   segments_.clear();
-  QueuedStep step;
+  drafts_.segments.clear();
+  QueuedStep step{.drafts = drafts_.count};
   for (const bool single : {true, false}) {  // attention has a faster kernel for the leading single rows
-    for (const auto& [s, rows] : shares_) {
-      if ((rows == 1) == single) add_segment(*s, rows, step);
+    for (const Share& share : shares_) {
+      if ((share.rows + share.guesses == 1) == single) add_segment(share, step);
     }
   }
   queue_transfers();
   if (step.draws_later) {
-    executor_.queue_logits(segments_);
+    executor_.queue_logits(segments_, draws_.candidates, drafts_);
   } else {
     describe_draws(step);
-    executor_.queue(segments_, draws_);
+    executor_.queue(segments_, draws_, drafts_);
   }
   // Only now, since the segments point into the leases, and nothing that this step reads may be reused within it.
-  for (const auto& [s, rows] : shares_) {
-    if (!s->guesses.empty()) continue;
-    cache_.advance(s->lease, s->lease.fed + rows);
+  for (const auto& [s, rows, guesses] : shares_) {
+    cache_.advance(s->lease, s->lease.fed + rows, guesses);
     cache_.publish(s->lease, s->text);
   }
   queued_.push_back(std::move(step));
@@ -147,34 +148,57 @@ void Scheduler::queue_transfers() {
   for (const Transfer& transfer : cache_.take_transfers()) pool_.transfer(transfer);
 }
 
-void Scheduler::add_segment(Sequence& s, int64_t rows, QueuedStep& step) {
+// What the host lacks, the step reads from the results on the device.
+std::span<const int32_t> Scheduler::ids_of(const Share& share) const {
+  Sequence& s = *share.sequence;
   const int64_t fed = s.lease.fed;
-  const int64_t end = fed + rows;
-  if (fed == s.size()) {
-    s.checked.assign(1, s.last_draw);
-  } else if (!s.guesses.empty()) {
-    s.checked.assign(s.text.tokens().begin() + fed, s.text.tokens().end());
-    s.checked.insert(s.checked.end(), s.guesses.begin(), s.guesses.end());
+  if (fed + share.rows + share.guesses <= s.size()) return s.text.tokens().subspan(fed, share.rows);
+  s.ids.assign(1, fed < s.size() ? s.text.tokens()[fed] : ResultLayout::id_of_draw(s.last_draw));
+  for (int64_t j = 0; j < share.guesses; ++j) {
+    const int64_t guess = j * std::ssize(shares_) + std::ssize(segments_);
+    s.ids.push_back(drafts_.checked ? executor_.results().id_of_guess(guess) : s.guesses[j]);
   }
-  Segment& segment = segments_.emplace_back(
-      segment_of(s.lease, end <= s.size() ? s.text.tokens().subspan(fed, rows) : std::span<const int32_t>(s.checked)));
+  return s.ids;
+}
+
+void Scheduler::add_segment(const Share& share, QueuedStep& step) {
+  Sequence& s = *share.sequence;
+  const auto index = static_cast<int32_t>(segments_.size());
+  Segment& segment = segments_.emplace_back(segment_of(s.lease, ids_of(share)));
   segment.text = &s.text;
+  if (!network_->states.empty()) segment.guess_states = std::span(s.lease.guess_states).first(share.guesses);
+  const auto assumed = static_cast<int32_t>(policy_.assume(std::max(share.guesses, drafts_.count)));
+  if (plan_.limits.drafts) {
+    drafts_.segments.push_back({s.request.sampling, s.request.end_tokens, s.last_draw, assumed,
+                                static_cast<int32_t>(s.lease.unsure), s.last_index, s.lease.guess_states});
+  }
 
   // A row's logits draw the token after it.
-  const int64_t place = s.scored < s.prompt_size ? s.scored : std::max(s.size(), fed + 1);
+  const int64_t end = s.lease.fed + std::ssize(segment.tokens);
+  const int64_t place = s.scored < s.prompt_size ? s.scored : std::max(s.size(), s.lease.fed + 1);
   if (place > end) return;
   segment.logit_rows = end + 1 - place;
   s.scored = std::min(end + 1, s.prompt_size);
-  step.awaited.push_back({s.id, place, segment.logit_rows});
+  step.awaited.push_back({s.id, place, segment.logit_rows, share.guesses, assumed});
   step.rows += segment.logit_rows;
   step.draws_later |= s.rules.any() || s.request.logprobs.has_value();
-  s.last_draw = -static_cast<int32_t>(step.rows);
+  s.last_step = counts_.steps + 1;
+  s.last_index = index;
+  s.last_draw = static_cast<int32_t>(step.rows - 1 - share.guesses);
   ++s.unseen;
 }
 
 void Scheduler::queue_late_draws() {
   if (queued_.empty() || !std::exchange(queued_.front().draws_later, false)) return;
-  describe_draws(queued_.front());
+  const QueuedStep& step = queued_.front();
+  if (step.drafts > 0) {  // they come long before the logits
+    const StepResult result = executor_.collect_guesses();
+    for (const Awaited& awaited : step.awaited) {
+      const auto found = sequences_.find(awaited.request);
+      if (found != sequences_.end()) read_guesses(found->second, step, awaited, result);
+    }
+  }
+  describe_draws(step);
   executor_.queue_draws(draws_);
 }
 
@@ -201,6 +225,7 @@ void Scheduler::describe_draws(Sequence& s, const Awaited& awaited) {
   int64_t pushed = 0;
   for (; place < end; ++place, ++pushed) {
     draws_.add(s.request.sampling.at(place), s.request.logprobs);
+    if (!s.rules.any()) continue;
     const std::span<const uint32_t> mask = s.rules.apply(draws_);
     if (!allows_any(mask)) s.dead_end = place;
     if (place + 1 == end) break;
@@ -208,22 +233,25 @@ void Scheduler::describe_draws(Sequence& s, const Awaited& awaited) {
     if (!allows(mask, guess) || std::ranges::count(s.request.end_tokens, guess) > 0) break;
     s.rules.push(guess);
   }
-  s.rules.pop(pushed);
+  if (s.rules.any()) s.rules.pop(pushed);
 }
 
-void Scheduler::score(std::span<const int32_t> tokens, int64_t chunk, const Engine::LogitSink& sink) try {
+void Scheduler::score(std::span<const int32_t> tokens, int64_t chunk, const Engine::LogitSink& sink, bool of_head) try {
+  const Transcript text({tokens.begin(), tokens.end()}, {});
+  if (of_head) tokens = tokens.first(tokens.size() - 1);
   chunk =
       std::min({chunk, plan_.limits.rows, std::max<int64_t>(kScoreBytes / (network_->vocab * size_of(DType::f32)), 1)});
   Lease lease = cache_.open({}, std::ssize(tokens), 0);
   std::vector<float> logits;
   for (int64_t position = 0; position < std::ssize(tokens); position = lease.fed) {
     const int64_t rows = std::min(chunk, std::ssize(tokens) - position);
-    const bool reserved = cache_.reserve(lease, position + rows, false);
+    const bool reserved = cache_.reserve(lease, position + rows);
     invariant(reserved, "one sequence alone always fits");
     Segment segment = segment_of(lease, tokens.subspan(position, rows));
     segment.logit_rows = rows;
+    segment.text = &text;
     queue_transfers();
-    executor_.compute_logits({&segment, 1}, logits);
+    executor_.compute_logits({&segment, 1}, logits, of_head);
     cache_.advance(lease, position + rows);
     sink(position, logits);
   }

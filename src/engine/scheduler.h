@@ -33,7 +33,7 @@ class Scheduler {
   std::span<const Drawn> step();
   [[nodiscard]] EngineStats stats() const;
   [[nodiscard]] int64_t cached_tokens(const Transcript& text) const;
-  void score(std::span<const int32_t> tokens, int64_t chunk, const Engine::LogitSink& sink);
+  void score(std::span<const int32_t> tokens, int64_t chunk, const Engine::LogitSink& sink, bool of_head);
 
  private:
   struct Sequence {
@@ -47,9 +47,11 @@ class Scheduler {
     std::optional<int64_t> cached_tokens;  // from when it first ran
     Lease lease;                           // `fed` is at most one beyond `text`
     int unseen = 0;                        // queued steps that draw for it
-    int32_t last_draw = 0;                 // the id that stands for the draw still on the device
-    std::vector<int32_t> guesses;          // in the step being planned or awaited
-    std::vector<int32_t> checked;          // the rows of that step: unfed tokens, then guesses
+    int64_t last_step = -1;                // the last one that draws for it, counted from 1
+    int32_t last_index = 0;                // of its segment there
+    int32_t last_draw = 0;  // of that step's draws, the one with its last token; the first while guesses are unsure
+    std::vector<int32_t> guesses;  // of the oldest step that is not collected, once the host has them
+    std::vector<int32_t> ids;      // the rows of the step being queued, if the text lacks some
     DraftPolicy::Record record;
     int64_t dead_end = -1;     // a place in `text` for which the awaited step's mask allows no token
     bool is_isolated = false;  // see `retry_alone`
@@ -59,27 +61,30 @@ class Scheduler {
     [[nodiscard]] bool wants_rows() const { return lease.fed < end - 1; }
     [[nodiscard]] bool is_answering() const { return size() + unseen > prompt_size && scored == prompt_size; }
     [[nodiscard]] int64_t unfed() const { return std::max<int64_t>(size() - lease.fed, 1); }
+    [[nodiscard]] bool is_decoding() const { return is_answering() && unfed() == 1; }
+    [[nodiscard]] int64_t room_for_guesses() const { return end - (size() + unseen + lease.unsure) - 1; }
   };
   struct Share {
     Sequence* sequence;
     int64_t rows;
+    int64_t guesses = 0;  // in further rows
   };
   /// One sequence's draws in a step. The sequences' draws follow one another in the order of their segments.
   struct Awaited {
     RequestId request;
-    int64_t place;  // in its text, of the first token drawn
+    int64_t place;  // in its text, of the first token drawn, once the steps before are collected
     int64_t rows;
+    int64_t guesses = 0;  // among those
+    int64_t assumed = 0;  // to be right, if the policy pretends
   };
   struct QueuedStep {
     std::vector<Awaited> awaited;
     int64_t rows = 0;          // of all those
+    int64_t drafts = 0;        // the head's guesses for each sequence, checked or not
     bool draws_later = false;  // they wait until the host has seen every earlier step
   };
 
   // Planning a step, in planning.cpp.
-  [[nodiscard]] bool may_run_ahead() const;
-  [[nodiscard]] int64_t guess_allowance(const Sequence& s) const;
-  void make_guesses();
   void plan_step();
   bool add_share(Sequence& s);
   int64_t keep_spans_whole(const Sequence& s, int64_t rows);
@@ -87,9 +92,22 @@ class Scheduler {
   [[nodiscard]] bool would_gain_by_waiting(const Sequence& s, int64_t cached) const;
   void preempt_newest();
 
+  // Speculation, in guessing.cpp.
+  [[nodiscard]] bool may_run_ahead() const;
+  [[nodiscard]] int64_t guess_allowance(const Sequence& s) const;
+  void plan_guesses();
+  void plan_host_guesses(int64_t most);
+  void plan_head_guesses(int64_t most);
+  bool reserve_guesses(Sequence& s, int64_t count);
+  static void read_guesses(Sequence& s, const QueuedStep& step, const Awaited& awaited, const StepResult& result);
+  /// Returns how many were right.
+  int64_t settle_guesses(Sequence& s, const Awaited& awaited, const StepResult& result, int64_t row);
+  void measure_guess(Sequence& s, int32_t drawn);
+
   bool queue_step();
   void queue_transfers();
-  void add_segment(Sequence& s, int64_t rows, QueuedStep& step);
+  [[nodiscard]] std::span<const int32_t> ids_of(const Share& share) const;
+  void add_segment(const Share& share, QueuedStep& step);
   void describe_draws(const QueuedStep& step);
   void describe_draws(Sequence& s, const Awaited& awaited);
   void queue_late_draws();
@@ -98,7 +116,6 @@ class Scheduler {
   void collect_step();
   void collect(Sequence& s, const Awaited& awaited, const StepResult& result, int64_t row);
   [[nodiscard]] Drawn read_draw(const Sequence& s, int64_t place, const StepResult& result, int64_t row) const;
-  void measure_guess(Sequence& s, int32_t drawn);
   void retry_alone(Sequence& s, int64_t place);
   void reset();
 
@@ -125,6 +142,7 @@ class Scheduler {
   int64_t spare_draws_ = 0;    // likewise
   int64_t withheld_rows_ = 0;  // that the step could hold too, but for the answers that it would delay
   std::vector<Segment> segments_;
+  Drafts drafts_;
   Draws draws_;
   std::vector<Drawn> drawn_;
 };

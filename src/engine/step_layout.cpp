@@ -41,6 +41,14 @@ void add_embedded_row(const Segment& segment, int64_t row, StepShape& shape) {
   }
 }
 
+/// The ops count the rows from the last one back.
+void pack_state_slots(const Segment& segment, std::span<int32_t> slots) {
+  std::ranges::fill(slots, -1);
+  slots[0] = segment.state_slots[0];
+  std::ranges::reverse_copy(segment.guess_states, slots.begin() + 1);
+  slots[1 + segment.guess_states.size()] = segment.state_slots[1];
+}
+
 }  // namespace
 
 int64_t table_width(int64_t pages, int64_t max_pages) {
@@ -55,6 +63,7 @@ StepShape shape_of(std::span<const Segment> segments, int64_t max_pages) {
     if (++shape.sequences == shape.rows) shape.single_rows = shape.rows;
     shape.logit_rows += segment.logit_rows;
     shape.window_table |= !segment.window_pages.empty();
+    shape.guess_states = std::max<int64_t>(shape.guess_states, std::ssize(segment.guess_states));
     pages = std::max<int64_t>(pages, std::ssize(segment.pages));
     for (int64_t i = 0; i < std::ssize(segment.tokens); ++i) {
       if (!embedding_of(segment, i).empty()) add_embedded_row(segment, i, shape);
@@ -89,7 +98,9 @@ void StepLayout::pack(std::span<const Segment> segments, std::span<const SampleS
     }
     std::ranges::copy(segment.pages, base + page_table_ + s * shape_.table_width);
     std::ranges::copy(segment.window_pages, base + window_table_ + s * shape_.table_width);
-    if (shape_.states) std::ranges::copy(segment.state_slots, base + state_slots_ + s * 2);
+    if (shape_.states)
+      pack_state_slots(
+          segment, {base + state_slots_ + s * (2 + shape_.guess_states), 2 + static_cast<size_t>(shape_.guess_states)});
     std::iota(base + logit_rows_ + draw, base + logit_rows_ + draw + segment.logit_rows,
               static_cast<int32_t>(row - segment.logit_rows));
     draw += segment.logit_rows;
@@ -106,7 +117,9 @@ Step StepLayout::step(std::byte* metadata) const {
                  .starts = words_at(metadata, starts_, 1, shape_.sequences + 1),
                  .page_table = words_at(metadata, table, shape_.sequences, shape_.table_width),
                  .single_rows = shape_.single_rows,
-                 .state_slots = shape_.states ? words_at(metadata, state_slots_, shape_.sequences, 2) : Tensor{},
+                 .state_slots = shape_.states
+                                    ? words_at(metadata, state_slots_, shape_.sequences, 2 + shape_.guess_states)
+                                    : Tensor{},
                  .rotary_positions = axes_ > 0 ? words_at(metadata, positions_, axes_, shape_.rows) : Tensor{}};
   };
   Step step{.ids = words_at(metadata, ids_, 1, shape_.rows),

@@ -22,7 +22,8 @@ struct Segment {
   const Transcript* text = nullptr;       // for embeddings and positions; without it, a row's position is its slot
   std::span<const int32_t> pages;         // of the sequence, up to its last token here
   std::span<const int32_t> window_pages;  // the same for the caches with a window; empty if they share `pages`
-  std::array<int32_t, 2> state_slots{};   // see `DeltaNet`
+  std::array<int32_t, 2> state_slots{};   // see `DeltaNet`; the second is for the state before any guess
+  std::span<const int32_t> guess_states;  // for the state after each of the guesses that end `tokens`
   int64_t logit_rows = 0;                 // this many rows at the end get logits
 };
 
@@ -38,6 +39,22 @@ struct SpanRows {
   auto operator<=>(const SpanRows&) const = default;
 };
 
+/// `logits` gives the head's in place of the model's.
+enum class HeadUse { none, drafts, logits };
+
+/// Of a draft head's part in a step; see `Drafts`.
+struct HeadShape {
+  HeadUse use = HeadUse::none;
+  int64_t guesses = 0;
+  bool checked = false;
+  bool common_only = false;
+  bool assumes = false;
+  bool sampled = false;
+  int64_t end_tokens = 0;
+
+  auto operator<=>(const HeadShape&) const = default;
+};
+
 /// All that a step's ops depend on. Steps of one shape run the same program, and differ only in their metadata.
 struct StepShape {
   int64_t rows = 0;
@@ -46,6 +63,8 @@ struct StepShape {
   int64_t logit_rows = 0;
   int64_t embedded_rows = 0;  // that come as vectors
   int64_t table_width = 0;    // pages
+  int64_t guess_states = 0;   // the most of any sequence
+  HeadShape head;
   Drawing drawing = Drawing::none;
   int64_t candidates = 0;  // the program's own draws pick among the ids below this
   bool window_table = false;
@@ -92,7 +111,7 @@ class StepLayout {
   int64_t starts_ = place(shape_.sequences + 1);
   int64_t logit_rows_ = place(shape_.logit_rows);
   int64_t settings_ = place(shape_.drawing == Drawing::sampled ? shape_.logit_rows * kSampleSettingsWords : 0);
-  int64_t state_slots_ = place(shape_.states ? shape_.sequences * 2 : 0);
+  int64_t state_slots_ = place(shape_.states ? shape_.sequences * (2 + shape_.guess_states) : 0);
   int64_t page_table_ = place(shape_.sequences * shape_.table_width);
   int64_t window_table_ = shape_.window_table ? place(shape_.sequences * shape_.table_width) : page_table_;
   int64_t input_rows_ = place(shape_.embedded_rows > 0 ? shape_.rows : 0);

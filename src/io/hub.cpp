@@ -10,6 +10,7 @@
 #include "io/hub/cache.h"
 #include "io/hub/name.h"
 #include "io/limits.h"
+#include "io/shards.h"
 
 namespace bitmill {
 namespace {
@@ -58,6 +59,19 @@ class HubModel {
       if (changed) throw;  // otherwise the cache may be a read-only one, shared by several users
     }
     return entry(listing, selection);
+  }
+
+  /// It goes by the listing that came with the model, so the hub is asked only for a file that is known to be there.
+  [[nodiscard]] std::optional<fs::path> draft_head(const fs::path& model) const {
+    std::optional<hub::Listing> listing = cache_.remembered_listing();
+    if (!listing || settings_.offline) listing = cache_.present_listing();
+    const auto file = listing ? draft_head_for(model.filename().string(), listing->files) : std::nullopt;
+    if (!file) return std::nullopt;
+    if (!cache_.has(listing->commit, *file)) {
+      hub::Remote remote(settings_, name_.repo, [&](int64_t seconds) { report_wait(seconds); });
+      cache_.add(remote, listing->commit, *file, options_);
+    }
+    return cache_.snapshot(listing->commit) / *file;
   }
 
  private:
@@ -136,6 +150,23 @@ fs::path resolve_model(std::string_view model, const HubOptions& options) {
          model);
   }
   return HubModel(std::move(*name), options).resolve(/*update=*/false);
+}
+
+std::optional<fs::path> resolve_draft_head(std::string_view model, const fs::path& resolved,
+                                           const HubOptions& options) {
+  if (resolved.extension() != ".gguf") return std::nullopt;
+  std::error_code ignored;
+  if (std::optional<hub::ModelName> name = hub::ModelName::parse(model); name && !fs::exists(model, ignored)) {
+    return HubModel(std::move(*name), options).draft_head(resolved);
+  }
+  const fs::path folder = fs::absolute(resolved, ignored).parent_path();
+  std::vector<std::string> names = names_in(folder, ".gguf");
+  for (const std::string inner : {"MTP/", "mtp/"}) {
+    if (!fs::is_directory(folder / inner, ignored)) continue;
+    for (const std::string& name : names_in(folder / inner, ".gguf")) names.push_back(inner + name);
+  }
+  const std::optional<std::string> file = draft_head_for(resolved.filename().string(), names);
+  return file ? std::optional(folder / *file) : std::nullopt;
 }
 
 fs::path pull_model(std::string_view model, const HubOptions& options) {

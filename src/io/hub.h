@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <optional>
 #include <string_view>
 
 namespace bitmill {
@@ -32,5 +33,9 @@ struct HubOptions {
 std::filesystem::path resolve_model(std::string_view model, const HubOptions& options = {});
 /// The same for a hub name alone. It asks the hub even if the model is cached, and so brings that up to date.
 std::filesystem::path pull_model(std::string_view model, const HubOptions& options = {});
+/// The file with a draft head beside `resolved`, which one of those two gave for `model`, if that is a GGUF file and
+/// has one. For a hub name it is downloaded if need be.
+std::optional<std::filesystem::path> resolve_draft_head(std::string_view model, const std::filesystem::path& resolved,
+                                                        const HubOptions& options = {});
 
 }  // namespace bitmill

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <tuple>
 
 #include "base/error.h"
 #include "base/strings.h"
@@ -21,17 +22,22 @@ int number_in(std::string_view digits) {
   return end == digits.data() + digits.size() ? value : 0;
 }
 
-/// A vision projector, an importance matrix or a draft head, which are published beside the model that they serve. Only
-/// the start of a name marks a draft: a model that includes its head often has MTP further on.
+std::string file_name(const std::string& path) { return path.substr(path.rfind('/') + 1); }
+
+/// Only its folder or the start of its name marks a draft: a model that includes its head often has MTP further on.
+bool is_draft(const std::string& lower, const std::string& kind) {
+  const std::string name = file_name(lower);
+  return ("/" + lower).find("/" + kind + "/") != std::string::npos ||
+         (name.starts_with(kind) && name.find_first_of("-_.", kind.size()) == kind.size());
+}
+
+/// A vision projector, an importance matrix or a draft head, which are published beside the model that they serve.
 bool is_accessory(const std::string& lower) {
   const std::string path = "/" + lower;
   const auto has = [&](const std::string& part) { return path.find(part) != std::string::npos; };
   const std::string_view name = std::string_view(path).substr(path.rfind('/') + 1);
-  for (const std::string draft : {"mtp", "dflash", "eagle3", "dspark"}) {
-    if (has("/" + draft + "/")) return true;
-    for (const char* after : {"-", "_", "."}) {
-      if (name.starts_with(draft + after)) return true;
-    }
+  for (const char* kind : {"mtp", "dflash", "eagle3", "dspark"}) {
+    if (is_draft(lower, kind)) return true;
   }
   return has("mmproj") || has("projector") || name.starts_with("imatrix") || name.ends_with("imatrix.gguf");
 }
@@ -74,6 +80,28 @@ std::vector<std::string> names_in(const fs::path& folder, std::string_view exten
   if (error) fail(ErrorKind::bad_file, "cannot list {}: {}", folder.string(), error.message());
   std::sort(names.begin(), names.end());
   return names;
+}
+
+// A head's name is its model's and then its format. The longest name that fits wins, then the model's format or Q8_0.
+std::optional<std::string> draft_head_for(const std::string& model, const std::vector<std::string>& names) {
+  const std::string wanted = file_name(lowercase(model));
+  std::optional<std::string> best;
+  std::tuple<size_t, bool, bool> best_rank;
+  for (const std::string& name : names) {
+    const std::string lower = lowercase(name);
+    if (!lower.ends_with(".gguf") || !is_draft(lower, "mtp") || name == model) continue;
+    std::string stem = file_name(lower.substr(0, lower.rfind('.')));
+    if (stem.starts_with("mtp")) stem.erase(0, 4);
+    const size_t dash = stem.rfind('-');
+    const std::string format = stem.substr(dash + 1);
+    stem.resize(dash == std::string::npos ? 0 : dash);
+    if (stem.ends_with("-mtp")) stem.resize(stem.size() - 4);
+    const std::tuple rank{stem.size(), wanted.find(format) != std::string::npos, format == "q8_0"};
+    if (!wanted.starts_with(stem) || (best && rank <= best_rank)) continue;
+    best = name;
+    best_rank = rank;
+  }
+  return best;
 }
 
 std::vector<std::string> gguf_models(const std::vector<std::string>& names) {

@@ -67,7 +67,7 @@ bool are_equal(const Checkpoint& checkpoint, const Matrix& a, const Matrix& b) {
 
 }  // namespace
 
-Builder::Builder(const Checkpoint& checkpoint, const NetworkOptions& options)
+Builder::Builder(const Checkpoint& checkpoint, const NetworkOptions& options, Reads reads)
     : checkpoint_(&checkpoint), options_(options), settings_(checkpoint) {
   require_supported(checkpoint);
   if (options.quantization.mix != nullptr) mix_ = plan_mix(*options.quantization.mix, checkpoint);
@@ -84,6 +84,7 @@ Builder::Builder(const Checkpoint& checkpoint, const NetworkOptions& options)
   state("block_count", layers_);
   network_.hidden = count("embedding_length");
   network_.context = count("context_length");
+  if (reads == Reads::sizes) return;
   // GGUF's own vocab_size is optional, and in some files counts the tokens instead of the rows.
   network_.vocab =
       settings_.is_gguf() ? rows_of("token_embd.weight") : count("vocab_size", rows_of("token_embd.weight"));
@@ -107,6 +108,27 @@ void Builder::for_each_layer(const std::function<void(int64_t)>& describe) {
   layer_ = Inventory::kNoLayer;
   prefix_ = root;
   settings_ = whole;
+}
+
+// A folder has it under the name that the table gives "nextn", or else as one more layer.
+std::string Builder::head_prefix() const {
+  const std::vector<std::string> own = settings_.family().hf_names("nextn");
+  return settings_.is_gguf() || own.empty() ? fmt::format("{}.{}.", stored_name("blk"), layers_) : own[0] + ".";
+}
+
+// mlx-lm drops a head when it converts a model, so what it would make of a head's norms is not defined.
+bool Builder::has_head_layer() const {
+  const std::string prefix = head_prefix();
+  const auto is_inside = [&](const StoredTensor& stored) { return stored.name.starts_with(prefix); };
+  return kind_ != kMlx && std::ranges::any_of(checkpoint_->tensors(), is_inside);
+}
+
+void Builder::in_head_layer(const std::function<void()>& describe) {
+  prefix_ = head_prefix();
+  layer_ = layers_;
+  settings_ = settings_.of_layer(layer_);
+  describe();
+  refuse_unread_tensors();
 }
 
 // A variant that adds a norm, a scale or a shared expert to a known family would otherwise run, and be silently wrong.

@@ -38,8 +38,11 @@ constexpr int64_t kLongestContext = INT64_MAX;
 /// Tensors and settings go by their names in the family's table. A wrong shape or a missing tensor is an error.
 class Builder {
  public:
-  /// Reads the sizes that all families share and the embedding, then runs the family's function.
-  Builder(const Checkpoint& checkpoint, const NetworkOptions& options);
+  enum class Reads { model, sizes };
+
+  /// Reads the sizes that all families share. For the model, it then reads the embedding and runs the family's
+  /// function.
+  Builder(const Checkpoint& checkpoint, const NetworkOptions& options, Reads reads = Reads::model);
 
   [[nodiscard]] const Checkpoint& checkpoint() const { return *checkpoint_; }
   [[nodiscard]] const NetworkOptions& options() const { return options_; }
@@ -52,6 +55,9 @@ class Builder {
 
   /// Calls `describe(i)` for each layer. Meanwhile names are those within the layer, and settings are the layer's.
   void for_each_layer(const std::function<void(int64_t)>& describe);
+  /// The same for the layer of a draft head, which follows the model's.
+  void in_head_layer(const std::function<void()>& describe);
+  [[nodiscard]] bool has_head_layer() const;
   void add(Block block) { network_.blocks.push_back(std::move(block)); }
 
   /// What is stated is what `quantize` writes, under the name that the table has for the output.
@@ -94,6 +100,7 @@ class Builder {
   };
 
   [[nodiscard]] std::string stored_name(const std::string& name, int64_t expert = 0) const;
+  [[nodiscard]] std::string head_prefix() const;
   Found find_stored(const std::string& name, std::vector<int64_t> shape, int64_t expert = 0);
   /// Finds it, as a piece or as stored, and adds it to the inventory.
   Found take(const std::string& name, const std::vector<int64_t>& shape);

@@ -96,6 +96,7 @@ struct Family {
   Names wrapper;                 // multimodal model_types whose `text_config` says which family it holds
   RopeTensor rope_tensor = RopeTensor::never;
   bool to_gguf = true;
+  void (*describe_head)(Builder& model) = nullptr;  // adds the blocks of a draft head's layer
 
   /// The same with Llama's rows filled in.
   [[nodiscard]] Family completed() const;

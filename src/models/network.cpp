@@ -38,7 +38,7 @@ void Network::require(Output wanted) const {
                                   : "the model is an encoder, which can only embed");
 }
 
-Tensor Network::emit(Graph& graph) const {
+Tensor Network::emit(Graph& graph, Tensor* stream) const {
   const Step& step = graph.step();
   graph.before_matmul = before_matmul;
   Tensor x = graph.activation(step.ids.cols, hidden);
@@ -52,7 +52,8 @@ Tensor Network::emit(Graph& graph) const {
   // After the last attention, only the rows that need logits matter: a prompt skips the last MLP as well as the head.
   // A step with no such rows has only the caches to fill.
   const int64_t rows = step.logit_rows.cols;
-  const Reach needed = rows == 0 ? Reach::writes_cache : Reach::reads_cache;
+  if (stream != nullptr) *stream = x;
+  const Reach needed = stream != nullptr ? Reach::own_row : rows == 0 ? Reach::writes_cache : Reach::reads_cache;
   const auto tail =
       std::find_if(blocks.rbegin(), blocks.rend(), [&](const Block& b) { return b.reach >= needed; }).base();
   std::for_each(blocks.begin(), tail, run);

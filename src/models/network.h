@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string_view>
 #include <vector>
@@ -14,6 +15,7 @@ namespace bitmill {
 
 class Graph;
 struct Matmul;
+struct DraftHead;
 
 /// What a block touches beside its rows. One that keeps to them can run on any subset of a step.
 enum class Reach { own_row, reads_cache, writes_cache };
@@ -63,8 +65,9 @@ struct Network {
   RmsWeight head_norm;
   WeightId head;
   VectorId head_bias;
-  float logit_cap = 0;             // if not 0, a logit l becomes cap * tanh(l / cap)
-  std::optional<Pooling> pooling;  // set for embeddings and scores
+  float logit_cap = 0;                    // if not 0, a logit l becomes cap * tanh(l / cap)
+  std::optional<Pooling> pooling;         // set for embeddings and scores
+  std::shared_ptr<DraftHead> draft_head;  // optional; `caches` ends with its own
 
   /// Optional: sees each matmul as its block states it, and may add ops before it.
   std::function<void(Graph& graph, const Matmul& op)> before_matmul;
@@ -82,8 +85,9 @@ struct Network {
     return output == Output::logits ? vocab : output == Output::score ? labels : hidden;
   }
 
-  /// Returns the output, f32 [L, output_width()]; nothing if L is 0.
-  Tensor emit(Graph& graph) const;
+  /// Returns the output, f32 [L, output_width()]; nothing if L is 0. With `stream`, all rows go through all blocks,
+  /// and it gets their result.
+  Tensor emit(Graph& graph, Tensor* stream = nullptr) const;
 };
 
 struct Mix;

@@ -6,6 +6,7 @@
 #include "backends/devices.h"
 #include "base/error.h"
 #include "io/hub.h"
+#include "models/draft_head.h"
 #include "text/tokenizer.h"
 
 namespace bitmill {
@@ -30,11 +31,19 @@ KvType parse_kv_type(const std::string& name) {
   fail(ErrorKind::invalid_argument, "the KV type '{}' is not f16 or int8", name);
 }
 
-Checkpoint open_checkpoint(std::string_view model, const ModelOptions& options) {
-  const auto report = [&](const DownloadProgress& progress) {
+HubOptions hub_options(const ModelOptions& options) {
+  const auto report = [&options](const DownloadProgress& progress) {
     if (options.on_progress) options.on_progress(progress.file, progress.done, progress.total);
   };
-  return Checkpoint(resolve_model(model, {.progress = report, .screen = require_supported}));
+  return {.progress = report, .screen = require_supported};
+}
+
+Checkpoint open_checkpoint(std::string_view model, const ModelOptions& options) {
+  return Checkpoint(resolve_model(model, hub_options(options)));
+}
+
+void note_unusable_head(const ModelOptions& options, const Error& error) {
+  if (options.on_note) options.on_note(fmt::format("running without the draft head: {}", error.what()));
 }
 
 }  // namespace
@@ -50,10 +59,38 @@ LoadedModel::LoadedModel(std::string_view model, const ModelOptions& options, st
       checkpoint_(open_checkpoint(model, options)),
       device_(std::move(device)),
       network_(describe_network(checkpoint_, network_options_)) {
-  if (options.draft.empty()) return;
-  draft_ = std::make_unique<Draft>(Draft{open_checkpoint(options.draft, options), {}});
+  if (options.draft.empty()) {
+    if (draft_tokens_ != 0) find_draft_head(model, options);
+    return;
+  }
+  Checkpoint draft = open_checkpoint(options.draft, options);
+  if (is_draft_head(draft)) {
+    attach_draft_head(network_, checkpoint_, head_checkpoint_.emplace(std::move(draft)), network_options_);
+    return;
+  }
+  draft_ = std::make_unique<Draft>(Draft{std::move(draft), {}});
   draft_->network = describe_network(draft_->checkpoint, network_options_);
   check_same_vocabulary(Tokenizer(checkpoint_), Tokenizer(draft_->checkpoint));
+}
+
+// Nobody asked for this head by name, so the model must run whatever is wrong with it.
+void LoadedModel::find_draft_head(std::string_view model, const ModelOptions& options) try {
+  if (network_.output != Output::logits || !supports_draft_head(checkpoint_)) return;
+  if (has_draft_head(checkpoint_)) return attach_draft_head(network_, checkpoint_, checkpoint_, network_options_);
+  if (const auto path = resolve_draft_head(model, checkpoint_.path(), hub_options(options))) {
+    attach_draft_head(network_, checkpoint_, head_checkpoint_.emplace(*path), network_options_);
+  }
+} catch (const Error& error) {
+  note_unusable_head(options, error);
+}
+
+void LoadedModel::load_draft_head(const ModelOptions& options, const LoadOptions& loading) try {
+  network_.draft_head->layer.weights.load(head_checkpoint_ ? *head_checkpoint_ : checkpoint_, *device_, loading);
+  network_.draft_head->common_output.load(checkpoint_, *device_, loading);
+} catch (const Error& error) {
+  if (!options.draft.empty()) throw;
+  detach_draft_head(network_);
+  note_unusable_head(options, error);
 }
 
 void LoadedModel::load(const ModelOptions& options) {
@@ -61,6 +98,7 @@ void LoadedModel::load(const ModelOptions& options) {
     if (options.on_progress) options.on_progress("loading", done, total);
   };
   network_.weights.load(checkpoint_, *device_, {.threads = options.threads, .progress = report});
+  if (network_.draft_head) load_draft_head(options, {.threads = options.threads});
   if (draft_) {
     draft_->network.weights.load(draft_->checkpoint, *device_, {.threads = options.threads, .progress = report});
   }

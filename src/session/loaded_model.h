@@ -34,6 +34,9 @@ class LoadedModel {
  private:
   LoadedModel(std::string_view model, const ModelOptions& options, std::unique_ptr<Device> device);
 
+  void find_draft_head(std::string_view model, const ModelOptions& options);
+  void load_draft_head(const ModelOptions& options, const LoadOptions& loading);
+
   struct Draft {
     Checkpoint checkpoint;
     Network network;
@@ -44,6 +47,7 @@ class LoadedModel {
   int64_t draft_tokens_;
   NetworkOptions network_options_;
   Checkpoint checkpoint_;
+  std::optional<Checkpoint> head_checkpoint_;  // if the draft head is in a file of its own
   std::unique_ptr<Device> device_;
   Network network_;
   std::unique_ptr<Draft> draft_;

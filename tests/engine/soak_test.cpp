@@ -48,20 +48,21 @@ class Traffic {
   std::vector<Tokens> texts_{prompt_of(100, 0)};
 };
 
-enum class Guesses { none, ngrams, model, automatic };
+enum class Guesses { none, ngrams, model, automatic, head, automatic_head };
 
 class Soak : public testing::TestWithParam<std::tuple<Architecture, Guesses>> {};
 
 std::string soak_name(const testing::TestParamInfo<Soak::ParamType>& test) {
-  constexpr std::array kNames{"", "_ngrams", "_draft", "_auto"};
+  constexpr std::array kNames{"", "_ngrams", "_draft", "_auto", "_head", "_auto_head"};
   return std::string(std::get<0>(test.param).name) + kNames.at(static_cast<size_t>(std::get<1>(test.param)));
 }
 
-INSTANTIATE_TEST_SUITE_P(
-    Engine, Soak,
-    testing::Combine(testing::Values(kDense, kWindowed, kRecurrent, kWindowedRecurrent, kOnlyRecurrent),
-                     testing::Values(Guesses::none, Guesses::ngrams, Guesses::model, Guesses::automatic)),
-    soak_name);
+INSTANTIATE_TEST_SUITE_P(Engine, Soak,
+                         testing::Combine(testing::Values(kDense, kWindowed, kRecurrent, kWindowedRecurrent,
+                                                          kOnlyRecurrent),
+                                          testing::Values(Guesses::none, Guesses::ngrams, Guesses::model,
+                                                          Guesses::automatic, Guesses::head)),
+                         soak_name);
 
 /// Returns the engine's counts.
 EngineStats soak(const Architecture& architecture, Guesses guesses, int64_t slots, uint32_t seed,
@@ -69,6 +70,8 @@ EngineStats soak(const Architecture& architecture, Guesses guesses, int64_t slot
   WatchedDevice device(make_cpu_device({.threads = 1}));
   device.state().asynchronous = seed % 4 != 0;
   TestModel model(device, architecture);
+  if (guesses >= Guesses::head) model.add_draft_head();
+  const bool is_auto = guesses == Guesses::automatic || guesses == Guesses::automatic_head;
   if (few_states) model.network().states.push_back(1 << 14);
   Architecture similar = architecture;  // so that it is often right, but not always
   similar.window = architecture.window > 0 ? 0 : 24;
@@ -79,9 +82,9 @@ EngineStats soak(const Architecture& architecture, Guesses guesses, int64_t slot
                                 .slots = slots,
                                 .cache_tokens = slots > 1 ? kContext * 5 / 4 : 0,
                                 .deterministic = true,
-                                .draft_tokens = guesses == Guesses::none        ? 0
-                                                : guesses == Guesses::automatic ? kAutoDraftTokens
-                                                                                : 4,
+                                .draft_tokens = guesses == Guesses::none ? 0
+                                                : is_auto                ? kAutoDraftTokens
+                                                                         : 4,
                                 .draft = guesses == Guesses::model ? &draft.network() : nullptr});
   Traffic traffic(seed);
   std::map<RequestId, Request> requests;
@@ -143,6 +146,7 @@ TEST_P(Soak, ManyAtOnceGetWhatEachGetsAlone) {
 TEST(SoakWithFewStates, ManyAtOnceGetWhatEachGetsAlone) {
   EXPECT_GT(soak(kRecurrent, Guesses::none, 6, seed(), true).cached_tokens, 0);
   EXPECT_GT(soak(kWindowedRecurrent, Guesses::ngrams, 6, seed() + 1, true).cached_tokens, 0);
+  EXPECT_GT(soak(kWindowedRecurrent, Guesses::automatic_head, 6, seed() + 2, true).accepted_tokens, 0);
 }
 
 TEST_P(Soak, OneAfterAnotherGetWhatEachGetsAlone) {

@@ -8,6 +8,7 @@
 #include "engine/engine.h"
 #include "engine/random_llama.h"
 #include "engine/watched_device.h"
+#include "models/draft_head.h"
 #include "models/graph.h"
 
 namespace bitmill {
@@ -123,6 +124,30 @@ class TestModel {
     return span;
   }
   [[nodiscard]] Engine engine(const EngineOptions& options) const { return {*device_, network_, options}; }
+
+  /// It is the dense model once more, on the next token and a little of the features, so it is often right.
+  void add_draft_head(float feature_weight = 0.05F) {
+    constexpr int64_t kHidden = RandomLlama::kHidden;
+    const RandomLlama files;
+    const Checkpoint checkpoint(files.folder());
+    std::vector<float> sum(2 * kHidden * kHidden);
+    for (int64_t i = 0; i < kHidden; ++i) sum[i * 2 * kHidden + i] = sum[(i * 2 + 1) * kHidden + i] = 1;
+    const Format* f32 = find_format("F32");
+    const Matrix projection{f32, kHidden, 2 * kHidden, {reinterpret_cast<const std::byte*>(sum.data())}};
+
+    auto head = std::make_shared<DraftHead>();
+    head->layer = describe_network(checkpoint);
+    WeightStore& weights = head->layer.weights;
+    head->token_norm = {weights.add(std::vector(kHidden, 0.27F)), 1e-6F};
+    head->feature_norm = {weights.add(std::vector(kHidden, feature_weight)), 1e-6F};
+    head->projection = weights.add("sum", 0, {.parts = {{projection, f32}}});
+    head->common_tokens = 32;
+    head->common_output.add("common", 0, {.parts = {weights.recipe(head->layer.head).parts[0].rows(0, 32)}});
+    weights.load(checkpoint, *device_, {.threads = 1});
+    head->common_output.load(checkpoint, *device_, {.threads = 1});
+    network_.caches.insert(network_.caches.end(), head->layer.caches.begin(), head->layer.caches.end());
+    network_.draft_head = std::move(head);
+  }
 
  private:
   Tensor upload(int64_t rows, const std::vector<float>& values) {

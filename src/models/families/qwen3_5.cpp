@@ -21,10 +21,20 @@ Branch feed_forward(Builder& model, int64_t layer) {
                     {.renormalize = renormalize, .shared_width = model.count("expert_shared_feed_forward_length")});
 }
 
-void describe(Builder& model) {
+AttentionConfig read_attention(Builder& model) {
   AttentionConfig config{.heads = read_heads(model), .qk_norm = true, .gated = true};
   config.rotary = read_rotary(model, config.heads.dim);
   read_rotary_sections(model, config.rotary, {11, 11, 10});
+  return config;
+}
+
+void describe_head(Builder& model) {
+  model.add(residual(attention(model, read_attention(model))));
+  model.add(residual(feed_forward(model, model.layers())));
+}
+
+void describe(Builder& model) {
+  const AttentionConfig config = read_attention(model);
   std::vector<bool> recurrent;
   model.for_each_layer([&](int64_t layer) {
     recurrent.push_back(kLayerKinds.is_local(model.settings(), layer));
@@ -66,11 +76,14 @@ std::vector<Family> qwen3_5_families() {
           {"ssm_norm", "linear_attn.norm"}, {"ssm_out", "linear_attn.out_proj"},
           {"post_attention_norm", "post_attention_layernorm"}, {"output", "/{language_model.,}lm_head"},
           {"ffn_gate_inp_shexp", "mlp.shared_expert_gate"}, {"ffn_gate_shexp", "mlp.shared_expert.gate_proj"},
-          {"ffn_up_shexp", "mlp.shared_expert.up_proj"}, {"ffn_down_shexp", "mlp.shared_expert.down_proj"}},
+          {"ffn_up_shexp", "mlp.shared_expert.up_proj"}, {"ffn_down_shexp", "mlp.shared_expert.down_proj"},
+          {"nextn", "mtp.layers.0"}, {"nextn.eh_proj", "/mtp.fc"}, {"nextn.shared_head_norm", "/mtp.norm"},
+          {"nextn.enorm", "/mtp.pre_fc_norm_embedding"}, {"nextn.hnorm", "/mtp.pre_fc_norm_hidden"}},
       .rewrites = {
           {kHf, Change::less_one, "{attn,attn_q,attn_k,post_attention,output}_norm"},
+          {kHf, Change::less_one, "nextn.{e,h,shared_head_}norm"},
           {kHf | kMlx, Change::log_of_negated, "ssm_a"}, {kMlx, Change::trailing_axis, "ssm_conv1d"}},
-      .converted_by_mlx = converted_by_mlx, .to_gguf = false};
+      .converted_by_mlx = converted_by_mlx, .to_gguf = false, .describe_head = describe_head};
 
   Family dense = next;
   dense.gguf = "qwen35";
