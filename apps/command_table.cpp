@@ -15,6 +15,7 @@ std::unique_ptr<Command> make_logits();
 std::unique_ptr<Command> make_perplexity();
 std::unique_ptr<Command> make_pull();
 std::unique_ptr<Command> make_quantize();
+std::unique_ptr<Command> make_rerank();
 std::unique_ptr<Command> make_rm();
 std::unique_ptr<Command> make_run();
 std::unique_ptr<Command> make_selftest();
@@ -39,6 +40,10 @@ std::span<const CommandEntry> command_table() {
        "Print a vector for each line of a text",
        make_embed,
        {{"One JSON array a line", "sentence-transformers/all-MiniLM-L6-v2 --file lines.txt"}}},
+      {"rerank",
+       "Print how well each line of a text answers a query",
+       make_rerank,
+       {{"One score a line", "cross-encoder/ms-marco-MiniLM-L6-v2 --query 'Why is the sky blue?' --file lines.txt"}}},
       {"quantize",
        "Write a float model as a quantized GGUF file or MLX folder",
        make_quantize,

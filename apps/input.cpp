@@ -4,6 +4,7 @@
 #include <poll.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "apps/output.h"
@@ -19,6 +20,16 @@ std::string read_text(const std::string& path) {
   std::string text = read_text_file(path);
   require_utf8(text, path);
   return text;
+}
+
+std::vector<std::string> read_lines(const std::string& path) {
+  const std::string whole = unix_lines(read_text(path));
+  std::vector<std::string> lines;
+  for (std::string_view text = whole; !text.empty();) {
+    const std::string_view line = lines.emplace_back(text.substr(0, text.find('\n')));
+    text.remove_prefix(std::min(line.size() + 1, text.size()));
+  }
+  return lines;
 }
 
 std::string read_source(const std::optional<std::string>& path) {

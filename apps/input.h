@@ -9,6 +9,8 @@
 namespace bitmill::cli {
 
 std::string read_text(const std::string& path);
+/// Without their ends. An empty line counts, so that input and output stay aligned.
+std::vector<std::string> read_lines(const std::string& path);
 /// A template, a schema or a grammar, which must not be empty; nothing if none was named.
 std::string read_source(const std::optional<std::string>& path);
 /// The items of a JSON list of tools.

@@ -1,5 +1,4 @@
 // `bitmill embed`: a vector for each line of a text.
-#include <algorithm>
 #include <cmath>
 
 #include "apps/command.h"
@@ -10,17 +9,6 @@
 
 namespace bitmill::cli {
 namespace {
-
-/// Without their ends. An empty line counts, so that input and output stay aligned.
-std::vector<std::string> lines_of(std::string_view text) {
-  std::vector<std::string> lines;
-  while (!text.empty()) {
-    const std::string_view line = text.substr(0, text.find('\n'));
-    text.remove_prefix(std::min(line.size() + 1, text.size()));
-    lines.emplace_back(line);
-  }
-  return lines;
-}
 
 std::string json_line(std::span<const float> values) {
   std::string text;
@@ -36,16 +24,19 @@ class Embed final : public Command {
   void declare(Options& options) override {
     model_.declare(options);
     options.add("-f,--file", file_, "One text on each line").required = true;
+    options.flag("--truncate", options_.truncate, "Cut a long text where the model's own library does");
+    options.add("--dimensions", options_.dimensions, "Keep the first N of each vector (default: all)", {0});
   }
 
   void run() override {
-    const std::vector<std::string> lines = lines_of(unix_lines(read_text(file_)));
-    for (const std::vector<float>& vector : model_.load().embed(lines)) print(json_line(vector));
+    const std::vector<std::string> lines = read_lines(file_);
+    for (const std::vector<float>& vector : model_.load().embed(lines, options_)) print(json_line(vector));
   }
 
  private:
   ModelArguments model_;
   std::string file_;
+  EmbedOptions options_;
 };
 
 }  // namespace

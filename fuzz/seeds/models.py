@@ -72,6 +72,8 @@ def encoder_seeds(folder: Path) -> Iterator[bytes]:
 
 
 def seeds() -> Iterator[bytes]:
+    import test_retrieval
+
     # A vocabulary would be most of a GGUF header, and nothing here reads it.
     no_vocabulary = mock.patch.multiple(gguf.GGUFWriter, add_token_list=mock.DEFAULT, add_token_types=mock.DEFAULT)
     with tempfile.TemporaryDirectory() as temporary, no_vocabulary:
@@ -79,6 +81,8 @@ def seeds() -> Iterator[bytes]:
             folder = Path(temporary, str(number))
             folder.mkdir()
             yield bundle(headers(make(folder).path))
+        for family in test_retrieval.CONFIGS:
+            yield bundle(headers(test_retrieval.write_model(Path(temporary, family), family)))
         yield from encoder_seeds(Path(temporary, "encoder"))
 
 

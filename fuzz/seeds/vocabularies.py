@@ -1,6 +1,8 @@
 """Tokenizers of a few tokens with each kind of step, as tokenizer.json and as GGUF."""
 
+import base64
 import itertools
+import struct
 from collections.abc import Iterator, Mapping
 
 from .common import bundle, literals
@@ -10,12 +12,17 @@ TEXT = "<s> a'S ab  abab\t12é\u0301 ﬁ小[CLS]\r\n<|im_end|>!".encode() + b"ab
 TOKENS = ["[UNK]", "<s>", "</s>", "a", "b", "ab", "abab", "ba", "▁", "▁a", "Ġ", "Ġa", "##b", "<0x21>", "<|im_end|>"]
 MERGES = ["b a", "a b", "ab ab", "▁ a", "Ġ a"]
 REGEX = r"(?i:'s)|\p{L}+|\u0041{1,3}| ?[^\s\w]+|\s+(?!\S)|\W$"
+# A trie of 256 nodes in which "b" has a value, the offset of "a".
+CHARSMAP = (
+    struct.pack("<257I", 1024, *({98: 98 | 1 << 8 | 1 << 10, 99: 1 << 31}.get(i, 0) for i in range(256))) + b"a\0"
+)
 NORMALIZERS: list[Mapping[str, object]] = [
     *({"type": name} for name in ("NFC", "NFD", "NFKC", "NFKD", "Lowercase", "StripAccents")),
     {"type": "Strip", "strip_left": True, "strip_right": True},
     {"type": "Prepend", "prepend": "▁"},
     {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
     {"type": "Replace", "pattern": {"Regex": r"\s*"}, "content": "aa"},
+    {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(CHARSMAP).decode()},
     {"type": "BertNormalizer", "lowercase": True, "strip_accents": None},
 ]
 PRE_TOKENIZERS: list[Mapping[str, object]] = [
@@ -33,6 +40,7 @@ PROCESSORS: list[object] = [
     {
         "type": "TemplateProcessing",
         "single": [{"SpecialToken": {"id": "s"}}, {"Sequence": {}}, {"SpecialToken": {"id": "s"}}],
+        "pair": [{"Sequence": {}}, {"SpecialToken": {"id": "s"}}, {"Sequence": {"type_id": 1}}],
         "special_tokens": {"s": {"ids": [1]}},
     },
 ]
@@ -52,6 +60,7 @@ def seeds() -> Iterator[bytes]:
         bpe | {"merges": MERGES},
         bpe | {"merges": [merge.split() for merge in MERGES], "ignore_merges": True},
         {"vocab": vocab, "unk_token": "[UNK]", "max_input_chars_per_word": 100},
+        {"type": "Unigram", "unk_id": 0, "byte_fallback": True, "vocab": [[token, -1.5] for token in TOKENS]},
         bpe | {"merges": MERGES, "unk_token": None, "dropout": 0},
     ]
     added = [
@@ -74,6 +83,7 @@ def seeds() -> Iterator[bytes]:
         {"model": "llama", "scores": [-float(i) for i in range(len(TOKENS))], "remove_extra_whitespaces": True},
         {"model": "gemma4", "merges": MERGES},
         {"model": "bert"},
+        {"model": "t5", "scores": [-float(i) for i in range(len(TOKENS))], "precompiled_charsmap": list(CHARSMAP)},
     ]
     for kind, flags in itertools.product(kinds, ({}, {"add_space_prefix": True, "add_eos_token": True})):
         keys = {f"tokenizer.ggml.{name}": value for name, value in {**common, **kind, **flags}.items()}

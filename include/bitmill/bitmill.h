@@ -323,6 +323,20 @@ BITMILL_API bitmill_status bitmill_logits(bitmill_model* model, const int32_t* t
 BITMILL_API bitmill_status bitmill_embed_texts(bitmill_model* model, const char* const* texts, size_t count,
                                                float** vectors, size_t* width);
 
+typedef struct bitmill_encode_options {
+  size_t size;
+  int32_t truncate;
+  int32_t dimensions; /* not for `bitmill_rerank` */
+} bitmill_encode_options;
+#define BITMILL_ENCODE_OPTIONS_INIT {sizeof(bitmill_encode_options), 0, 0}
+
+BITMILL_API bitmill_status bitmill_embed_texts_with(bitmill_model* model, const char* const* texts, size_t count,
+                                                    const bitmill_encode_options* options, float** vectors,
+                                                    size_t* width);
+/* `Model::rerank`. Writes `count` floats. */
+BITMILL_API bitmill_status bitmill_rerank(bitmill_model* model, const char* query, const char* const* documents,
+                                          size_t count, const bitmill_encode_options* options, float* scores);
+
 #ifdef __cplusplus
 }
 #endif

@@ -69,6 +69,15 @@ struct Generation {
   [[nodiscard]] Message message() const { return {"assistant", text, reasoning, tool_calls}; }
 };
 
+struct EmbedOptions {
+  bool truncate = false;   // cut a long text where the model's own library does
+  int64_t dimensions = 0;  // if not 0, keep this many, at unit length again if the model normalises
+};
+
+struct RerankOptions {
+  bool truncate = false;  // as for `embed`; the longer of the two texts is cut first
+};
+
 /// Safe to use from several threads; calls that run the model take turns. Their callbacks must not run it again.
 class BITMILL_API Model {
  public:
@@ -115,7 +124,10 @@ class BITMILL_API Model {
 
   /// A vector for each text, pooled and normalised as the checkpoint says. A text longer than the context is an error.
   /// Only an encoder, such as BERT, can embed, and it has neither `generate` nor `logits`.
-  std::vector<std::vector<float>> embed(std::span<const std::string> texts);
+  std::vector<std::vector<float>> embed(std::span<const std::string> texts, const EmbedOptions& options = {});
+  /// For a cross-encoder: its logit for each document, in their order. Higher is more relevant.
+  std::vector<float> rerank(std::string_view query, std::span<const std::string> documents,
+                            const RerankOptions& options = {});
 
  private:
   struct Impl;

@@ -156,11 +156,23 @@ class Model:
         self._model.logits(tokens, out)
         return out
 
-    def embed(self, texts: Sequence[str]) -> NDArray[np.float32]:
-        """A row for each text, pooled and normalised as the checkpoint says. Only an encoder, such as BERT, can."""
+    def embed(
+        self, texts: Sequence[str], *, truncate: bool = False, dimensions: int | None = None
+    ) -> NDArray[np.float32]:
+        """A row for each text, pooled and normalised as the checkpoint says. Only an encoder, such as BERT, can.
+
+        `truncate` cuts a long text where the model's own library does. `dimensions` keeps the first so many.
+        """
         if isinstance(texts, str):
             raise TypeError("embed takes a list of texts, not one string")
-        return np.array(self._model.embed(texts), np.float32)
+        values = np.frombuffer(self._model.embed(texts, truncate, dimensions or 0), np.float32)
+        return values.reshape(len(texts), -1) if len(texts) > 0 else values
+
+    def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> NDArray[np.float32]:
+        """A cross-encoder's logit for each document, in their order. Higher is more relevant."""
+        if isinstance(documents, str):
+            raise TypeError("rerank takes a list of documents, not one string")
+        return np.array(self._model.rerank(query, documents, truncate), np.float32)
 
 
 def request_of(messages: Messages, settings: Mapping[str, object]) -> str:

@@ -86,6 +86,21 @@ void logits(Model& model, const Tokens& tokens, const nb::ndarray<float, nb::c_c
   });
 }
 
+/// As bytes, since a list of Python's floats would take longer to make than a GPU does to compute them.
+nb::bytearray embed(Model& model, const std::vector<std::string>& texts, bool truncate, int64_t dimensions) {
+  std::vector<float> all;
+  {
+    const nb::gil_scoped_release unlocked;
+    for (const auto& row : model.embed(texts, {truncate, dimensions})) all.insert(all.end(), row.begin(), row.end());
+  }
+  return nb::bytearray(all.data(), all.size() * sizeof(float));
+}
+
+std::vector<float> rerank(Model& model, const std::string& query, const std::vector<std::string>& documents,
+                          bool truncate) {
+  return model.rerank(query, documents, {truncate});
+}
+
 }  // namespace
 
 void bind_model(nb::module_& m) {
@@ -124,7 +139,8 @@ void bind_model(nb::module_& m) {
       .def("chat", chat)
       .def("generate", generate)
       .def("logits", logits)
-      .def("embed", [](Model& model, const std::vector<std::string>& texts) { return model.embed(texts); }, Unlocked());
+      .def("embed", embed)
+      .def("rerank", rerank, Unlocked());
 }
 
 }  // namespace bitmill::python

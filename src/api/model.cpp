@@ -1,16 +1,22 @@
 // The public model: a session whose callers take turns.
 #include "bitmill/model.h"
 
+#include <algorithm>
 #include <mutex>
 
 #include "base/error.h"
+#include "base/parallel.h"
 #include "session/conversation_json.h"
+#include "session/retrieval.h"
 #include "session/session.h"
 
 namespace bitmill {
 
 struct Model::Impl {
-  Impl(std::string_view model, const ModelOptions& options) : session(model, options) { session.load(options, {}); }
+  Impl(std::string_view model, const ModelOptions& options)
+      : session(model, options), threads(options.threads > 0 ? options.threads : usable_cores()) {
+    session.load(options, {});
+  }
 
   Generation run(Query query, const ReplyCallback& on_reply) {
     const std::scoped_lock lock(turn);
@@ -48,7 +54,21 @@ struct Model::Impl {
     return result;
   }
 
+  /// A GPU would wait for one thread's tokenizing.
+  std::vector<std::vector<float>> encode(std::span<const std::string> texts,
+                                         const std::function<EncoderInput(std::string_view)>& prepare,
+                                         int64_t dimensions = 0) {
+    constexpr int64_t kTextsPerThread = 64;
+    std::vector<EncoderInput> inputs(texts.size());
+    parallel_for(
+        std::ssize(texts), [&](int64_t i) { inputs[i] = prepare(texts[i]); },
+        static_cast<int>(std::clamp<int64_t>(std::ssize(texts) / kTextsPerThread, 1, threads)));
+    const std::scoped_lock lock(turn);
+    return session.encoder().embed(inputs, dimensions);
+  }
+
   Session session;
+  int threads;
   std::mutex turn;
 };
 
@@ -105,12 +125,25 @@ void Model::logits(std::span<const int32_t> tokens, const LogitsCallback& on_log
   impl_->session.engine().score(tokens, chunk == 0 ? INT64_MAX : chunk, on_logits);
 }
 
-std::vector<std::vector<float>> Model::embed(std::span<const std::string> texts) {
-  Encoder& encoder = impl_->session.encoder();
-  std::vector<std::vector<int32_t>> sequences;
-  for (const std::string& text : texts) sequences.push_back(impl_->session.embedding_input(text));
-  const std::scoped_lock lock(impl_->turn);
-  return encoder.embed(sequences);
+std::vector<std::vector<float>> Model::embed(std::span<const std::string> texts, const EmbedOptions& options) {
+  const Session& session = impl_->session;
+  if (const int64_t width = embedding_width(session); options.dimensions < 0 || options.dimensions > width) {
+    fail(ErrorKind::invalid_argument, "cannot keep {} dimensions: the model's vectors have {}", options.dimensions,
+         width);
+  }
+  const int64_t keep = options.truncate ? usual_truncation(session) : kKeepAll;
+  return impl_->encode(
+      texts, [&](std::string_view text) { return embedding_input(session, text, keep); }, options.dimensions);
+}
+
+std::vector<float> Model::rerank(std::string_view query, std::span<const std::string> documents,
+                                 const RerankOptions& options) {
+  impl_->session.model().network().require(Output::score);
+  const RerankQuery pairs(impl_->session, query, options.truncate ? usual_truncation(impl_->session) : kKeepAll);
+  std::vector<float> scores;
+  for (const auto& row : impl_->encode(documents, [&](std::string_view text) { return pairs.with(text); }))
+    scores.push_back(row[0]);
+  return scores;
 }
 
 }  // namespace bitmill

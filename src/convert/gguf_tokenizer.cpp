@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "base/base64.h"
 #include "base/error.h"
 #include "convert/outputs.h"
 #include "text/settings.h"
@@ -62,10 +63,14 @@ class TokenizerWriter {
     list_tokens();
     if (spec_.spelling == Spelling::continuing_mark) {
       write_word_piece();
+    } else if (!file_.scores.empty()) {
+      write_unigram();
+      write_framing();
     } else {
       spec_.spelling == Spelling::bytes ? write_byte_level() : write_space_marked();
       write_framing();
     }
+    if (source_.network.output == Output::score) write_pair_frame();
     set("tokens", tokens_);
     set("token_type", types_);
     write_roles();
@@ -246,6 +251,49 @@ class TokenizerWriter {
     set_id("cls", spec_.before[0]);
     set_id("seperator", spec_.after[0]);
     spec_.bos = spec_.before[0];  // where llama.cpp looks for it
+  }
+
+  /// GGUF's steps are SentencePiece's: the table, perhaps the removal of spare spaces, and marks for the others.
+  void write_unigram() {
+    bool squeezes = false;
+    for (const Json& step : normalizers_) {
+      if (step.at("type") == "Precompiled" && &step == normalizers_.data()) {
+        const Json& text = step.at("precompiled_charsmap");
+        const std::string table = text.is_null() ? "" : decode_base64(text.get<std::string>()).value_or("");
+        const auto* bytes = reinterpret_cast<const std::byte*>(table.data());
+        if (!table.empty())
+          keys_.copy("tokenizer.ggml.precompiled_charsmap",
+                     {GgufType::u8, true, std::ssize(table), bytes, std::ssize(table)});
+      } else if (step.at("type") == "Replace" && step.at("pattern") == Json{{"Regex", " {2,}"}}) {
+        squeezes = true;
+      } else if (step.at("type") != "Strip") {
+        refuse("normalizer", normalizers_);
+      }
+    }
+    const bool splits = cutters_.size() == 2 && cutters_[0].at("type") == "WhitespaceSplit";
+    if (cutters_.size() != (splits ? 2U : 1U) || cutters_.back().at("type") != "Metaspace")
+      refuse("pre-tokenizer", cutters_);
+    if (is_set(model_, "byte_fallback")) source_.refuse("its Unigram tokenizer falls back to bytes");
+    if (squeezes && !splits)
+      source_.job.note("GGUF drops the spaces at the end of a text, which tokenizer.json makes a token of");
+    std::vector<float> scores(file_.scores.begin(), file_.scores.end());
+    scores.resize(tokens_.size());
+    const auto unknown = model_.at("unk_id").get<int32_t>();
+    if (unknown < std::ssize(types_)) types_[unknown] = kUnknown;
+    set("model", "t5");
+    set("pre", "default");
+    set("scores", scores);
+    set("add_space_prefix", spec_.adds_space);
+    set("remove_extra_whitespaces", squeezes || splits);
+    set_id("unknown", unknown);
+  }
+
+  /// llama.cpp has no key for it.
+  void write_pair_frame() {
+    if (!spec_.pair) return;
+    const bool typed = spec_.pair->second_type.has_value();
+    if (spec_.pair != usual_pair_frame(spec_, typed)) refuse("post-processor", file_.tree.at("post_processor"));
+    if (typed != (spec_.spelling == Spelling::continuing_mark)) keys_.set("bitmill.tokenizer.typed_pairs", typed);
   }
 
   void write_framing() {

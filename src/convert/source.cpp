@@ -19,7 +19,9 @@ void note_unused_tensors(const Source& source) {
   std::vector<std::string_view> unused;
   for (const StoredTensor& tensor : source.checkpoint.tensors()) {
     const bool is_weight = tensor.name.ends_with(".weight") && !tensor.name.ends_with("lm_head.weight");
-    if (is_weight && !used.contains(tensor.matrix.streams[0])) unused.push_back(tensor.name);
+    const auto part = used.lower_bound(tensor.matrix.streams[0]);  // which may start at a later row
+    if (is_weight && (part == used.end() || *part - tensor.matrix.streams[0] >= tensor.bytes))
+      unused.push_back(tensor.name);
   }
   if (unused.empty()) return;
   source.job.note(fmt::format("left out what the text model does not use: {}{}", unused[0],

@@ -62,6 +62,7 @@ StepShape shape_of(std::span<const Segment> segments, int64_t max_pages) {
     shape.rows += std::ssize(segment.tokens);
     if (++shape.sequences == shape.rows) shape.single_rows = shape.rows;
     shape.logit_rows += segment.logit_rows;
+    shape.token_types |= segment.second_text > 0;
     shape.window_table |= !segment.window_pages.empty();
     shape.guess_states = std::max<int64_t>(shape.guess_states, std::ssize(segment.guess_states));
     pages = std::max<int64_t>(pages, std::ssize(segment.pages));
@@ -89,6 +90,7 @@ void StepLayout::pack(std::span<const Segment> segments, std::span<const SampleS
     for (int64_t i = 0; i < std::ssize(segment.tokens); ++i, ++row) {
       base[ids_ + row] = segment.tokens[i];
       base[slots_ + row] = static_cast<int32_t>(segment.first_slot + i);
+      if (segment.second_text > 0) base[token_types_ + row] = i >= segment.second_text ? 1 : 0;
       for (int64_t axis = 0; axis < axes_; ++axis)
         base[positions_ + axis * shape_.rows + row] = position_of(segment, i, axis);
       if (shape_.embedded_rows == 0) continue;
@@ -102,7 +104,7 @@ void StepLayout::pack(std::span<const Segment> segments, std::span<const SampleS
       pack_state_slots(
           segment, {base + state_slots_ + s * (2 + shape_.guess_states), 2 + static_cast<size_t>(shape_.guess_states)});
     std::iota(base + logit_rows_ + draw, base + logit_rows_ + draw + segment.logit_rows,
-              static_cast<int32_t>(row - segment.logit_rows));
+              static_cast<int32_t>(row - (segment.logits_first ? std::ssize(segment.tokens) : segment.logit_rows)));
     draw += segment.logit_rows;
     base[starts_ + s + 1] = row;
   }
@@ -126,6 +128,7 @@ Step StepLayout::step(std::byte* metadata) const {
             .batch = batch(page_table_),
             .window_batch = batch(window_table_),
             .logit_rows = words_at(metadata, logit_rows_, 1, shape_.logit_rows)};
+  if (shape_.token_types) step.token_types = words_at(metadata, token_types_, 1, shape_.rows);
   if (shape_.embedded_rows > 0) {
     step.inputs = words_at(metadata, inputs_, shape_.embedded_rows + shape_.rows, input_width_, DType::f32);
     step.input_rows = words_at(metadata, input_rows_, 1, shape_.rows);

@@ -25,6 +25,8 @@ struct Segment {
   std::array<int32_t, 2> state_slots{};   // see `DeltaNet`; the second is for the state before any guess
   std::span<const int32_t> guess_states;  // for the state after each of the guesses that end `tokens`
   int64_t logit_rows = 0;                 // this many rows at the end get logits
+  bool logits_first = false;              // or at the start
+  int64_t second_text = 0;                // if not 0, the row where the second text of a pair starts
 };
 
 /// What a step's program does with its logits. `later` leaves them to ops of their own; see `Executor::queue_draws`.
@@ -71,6 +73,7 @@ struct StepShape {
   bool states = false;
   bool rotary_positions = false;  // some row's position is not its slot
   bool rotary_axes = false;       // and some row's differs by axis
+  bool token_types = false;
   std::vector<SpanRows> spans;
 
   auto operator<=>(const StepShape&) const = default;
@@ -108,6 +111,7 @@ class StepLayout {
   int64_t ids_ = place(shape_.rows);
   int64_t slots_ = place(shape_.rows);
   int64_t positions_ = place(axes_ * shape_.rows);
+  int64_t token_types_ = place(shape_.token_types ? shape_.rows : 0);
   int64_t starts_ = place(shape_.sequences + 1);
   int64_t logit_rows_ = place(shape_.logit_rows);
   int64_t settings_ = place(shape_.drawing == Drawing::sampled ? shape_.logit_rows * kSampleSettingsWords : 0);

@@ -123,9 +123,20 @@ struct Checkpoint::State {
     std::move(more.begin(), more.end(), std::back_inserter(tensors));
   }
 
+  /// sentence-transformers keeps each layer that follows the pooling in a folder, whose name its tensors get in front.
+  void open_dense_modules() {
+    for (const std::string module : {"2_Dense/", "3_Dense/"}) {
+      const std::string name = module + "model.safetensors";
+      if (!has_file(name.c_str())) continue;
+      std::vector<StoredTensor> more = read_safetensors(files.emplace_back(folder / name));
+      for (StoredTensor& tensor : more) tensor.name.insert(0, module);
+      add(std::move(more));
+    }
+  }
+
   void open_folder() {
     for (const fs::path& file : safetensors_files(folder)) add(read_safetensors(files.emplace_back(file)));
-    if (!files.empty()) return;
+    if (!files.empty()) return open_dense_modules();
     const std::vector<std::string> models = gguf_models(names_in(folder, ".gguf"));
     if (models.size() > 1) {
       fail(ErrorKind::bad_file, "{} holds {} GGUF models; name one, such as {}", path.string(), models.size(),

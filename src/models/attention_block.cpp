@@ -124,6 +124,9 @@ Branch attention(Builder& model, const AttentionConfig& config, const AttentionW
                  .k_norm = g[w.k_norm],
                  .rotation = {g[config.rotary.frequencies], config.rotary.adjacent, config.rotary.magnitude},
                  .variant = {.causal = config.causal, .window = config.window}};
+    op.variant.two_sided = !config.causal && config.window > 0;
+    if (const Tensor bias = g[config.relative_bias])
+      op.variant.relative_bias = in_rows_of(bias, bias.cols / config.heads.queries);
     if (config.query_gain) g.add(Elementwise{.a = g.layer_inputs(), .b = op.q, .y = op.q, .a_repeat = q_width});
     if (config.has_kv) {
       const Tensor values = config.v_norm ? normalized_heads(g, projected, config.heads.dim, w.k_norm.eps) : projected;

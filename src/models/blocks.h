@@ -42,6 +42,8 @@ class PostNorm {
 
 /// Llama's final norm, and the head.
 void read_head(Builder& model);
+/// The same norm, and the pooling of an embedding model.
+void read_pooled_head(Builder& model);
 
 struct Heads {
   int64_t queries = 0;
@@ -73,7 +75,7 @@ struct AttentionConfig {
   Heads heads;
   Rotary rotary;
   std::optional<float> scale;  // by default 1 / sqrt(heads.dim)
-  int64_t window = 0;          // 0: none
+  int64_t window = 0;          // 0: none. If not causal, it reaches both ways
   bool causal = true;
   bool joint_spans = false;  // but the rows of an image all see each other
   bool qk_norm = false;
@@ -83,6 +85,7 @@ struct AttentionConfig {
   bool query_gain = false;      // Q is multiplied by the one column of `Graph::layer_inputs`
   bool has_kv = true;           // if not, the layer only reads what an earlier one left in `cache`
   std::optional<size_t> cache;  // an earlier layer's, instead of a new one
+  VectorId relative_bias;       // see `AttentionVariant`
 };
 
 struct AttentionWeights {

@@ -21,6 +21,8 @@ constexpr const char* kRoots[] = {"language_model.model.",
                                   "language_model.",
                                   "transformer.",
                                   "bert.",
+                                  "roberta.",
+                                  "mpnet.",
                                   "",
                                   "model."};
 

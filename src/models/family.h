@@ -97,6 +97,7 @@ struct Family {
   RopeTensor rope_tensor = RopeTensor::never;
   bool to_gguf = true;
   void (*describe_head)(Builder& model) = nullptr;  // adds the blocks of a draft head's layer
+  std::string_view hf_marker;  // where families share a model_type, a flag that only this one has set
 
   /// The same with Llama's rows filled in.
   [[nodiscard]] Family completed() const;

@@ -38,6 +38,7 @@ struct Step {
   Tensor logit_rows;   // i32 [1, L]: the rows that need logits, in order; L may be 0
   std::span<const KvCache> caches;
   std::span<const Tensor> states;  // for each of `Network::states`, f32 [slots, its size]
+  Tensor token_types;              // i32 [1, M]: 1 in the second text of a pair; if absent, all are 0
   bool batch_invariant = false;    // a row's bits must not depend on the other rows, nor on how its prompt was cut
 };
 

@@ -27,14 +27,13 @@ Block LayerNorm::before(const Branch& branch) const {
   return {both, branch.reach};
 }
 
-Block learned_positions(Builder& model, VectorId offset) {
+Block learned_positions(Builder& model) {
   model.network().context_is_limit = true;
   const WeightId rows = model.linear({{"position_embd", model.network().context}}, model.hidden()).weight;
   return {[=](Graph& g, const Tensor& x) {
     const Tensor positions = g.activation(x.rows, x.cols);
     g.add(Embed{.table = g[rows], .ids = g.step().batch.positions, .y = positions});
     g.add(Elementwise{.a = x, .c = positions, .y = x});
-    if (offset) g.add(Elementwise{.a = x, .c = g[offset], .y = x});
   }};
 }
 

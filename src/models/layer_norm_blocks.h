@@ -22,8 +22,8 @@ class LayerNorm {
   float eps_;
 };
 
-/// x += position_embd[position] + offset, which is optional. The table's rows limit the context.
-Block learned_positions(Builder& model, VectorId offset = {});
+/// x += position_embd[position]. The table's rows limit the context.
+Block learned_positions(Builder& model);
 
 /// The names of a classifier's outputs, from the config's `id2label`.
 std::vector<std::string> read_labels(const Checkpoint& checkpoint, int64_t count);

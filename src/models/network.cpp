@@ -32,6 +32,7 @@ void Network::check_context(int64_t tokens) const {
 
 void Network::require(Output wanted) const {
   if (output == wanted) return;
+  if (wanted == Output::score) fail(ErrorKind::unsupported, "the model cannot rerank: only a cross-encoder can");
   fail(ErrorKind::unsupported, "{}",
        output == Output::score    ? "the model is a reranker or classifier, which can neither embed nor write text"
        : output == Output::logits ? "the model generates text; only an encoder, such as BERT, can embed"

@@ -24,6 +24,11 @@ Block PostNorm::after(const Branch& branch) const {
   return {emit, branch.reach};
 }
 
+void read_pooled_head(Builder& model) {
+  model.network().head_norm = model.norm("output_norm", model.hidden());
+  read_pooling(model);
+}
+
 void read_head(Builder& model) {
   model.network().head_norm = model.norm("output_norm", model.hidden());
   model.read_output();

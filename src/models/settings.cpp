@@ -70,6 +70,10 @@ const Family& Settings::find_family() const {
   for (const Family& family : all_families()) {
     const Names names = is_gguf() ? family.gguf : family.model_types;
     const std::string marker = fmt::format("{}.{}", family.gguf, family.gguf_marker);
+    if (const Json* flag = find_json(std::string(family.hf_marker));
+        !is_gguf() && !family.hf_marker.empty() && (flag == nullptr || *flag != true)) {
+      continue;
+    }
     const Json* inner = is_among(architecture_, family.wrapper) ? find_json("text_config.model_type") : nullptr;
     if (inner != nullptr && inner->is_string() && is_among(inner->get<std::string>(), names)) return family;
     if (is_among(architecture_, names) &&

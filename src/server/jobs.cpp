@@ -13,6 +13,11 @@ constexpr int64_t kTokensEmbeddedAtOnce = 4096;
 
 Ticket ticket_of(ExchangeId id, size_t choice) { return id * kMaxInputs + choice; }
 
+constexpr auto bytes_held_by = [](const auto& work) -> int64_t {
+  if constexpr (requires { work.held_bytes; }) return work.held_bytes;
+  return 0;
+};
+
 double seconds_since(std::chrono::steady_clock::time_point start) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
@@ -87,9 +92,8 @@ void Jobs::read(const OrderPtr& order) {
   const Session& session = order->model->session();
   const int64_t most = std::min(session.slots() + parts_.options->max_queue, kMaxInputs);
   order->work = order->route->read(body, {session, models[model].name, order->request.client, most, responses_});
-  const auto* generating = std::get_if<Generating>(&order->work);
   std::string().swap(order->request.body);
-  order->request.charge->hold(generating != nullptr ? generating->held_bytes : 0);
+  order->request.charge->hold(std::visit(bytes_held_by, order->work));
   if (std::holds_alternative<Embedding>(order->work)) return order->model->post(stage(order, &Jobs::embed_some));
   then(order, [this](Job& job) {
     auto* json = std::get_if<std::string>(&job.order->work);
@@ -99,12 +103,14 @@ void Jobs::read(const OrderPtr& order) {
 
 /// On the model's thread. Only a few inputs, so that a large request takes turns with the others.
 void Jobs::embed_some(const OrderPtr& order) {
-  const auto rest = std::span(std::get<Embedding>(order->work).inputs).subspan(order->vectors.size());
+  const auto& work = std::get<Embedding>(order->work);
+  const auto rest = std::span(work.inputs).subspan(order->vectors.size());
   size_t count = 0;
   for (int64_t tokens = 0; count < rest.size() && tokens < kTokensEmbeddedAtOnce; ++count) {
-    tokens += std::ssize(rest[count]);
+    tokens += std::ssize(rest[count].tokens);
   }
-  std::ranges::move(order->model->session().encoder().embed(rest.first(count)), std::back_inserter(order->vectors));
+  std::ranges::move(order->model->session().encoder().embed(rest.first(count), work.dimensions),
+                    std::back_inserter(order->vectors));
   count < rest.size() ? order->model->post(stage(order, &Jobs::embed_some))
                       : parts_.workers->push(stage(order, &Jobs::write_vectors));
 }

@@ -5,6 +5,7 @@
 #include "server/dialects/anthropic.h"
 #include "server/dialects/ollama.h"
 #include "server/dialects/openai.h"
+#include "server/dialects/rerank.h"
 #include "server/dialects/responses.h"
 #include "server/dialects/tokens.h"
 
@@ -15,6 +16,8 @@ constexpr std::array kRoutes{
     Route{"/v1/chat/completions", openai::error_json, openai::read_chat},
     Route{"/v1/completions", openai::error_json, openai::read_completion},
     Route{"/v1/embeddings", openai::error_json, openai::read_embeddings},
+    Route{"/v1/rerank", openai::error_json, read_rerank},
+    Route{"/v2/rerank", openai::error_json, read_rerank},
     Route{"/v1/models", openai::error_json, nullptr, openai::list_models},
     Route{"/v1/models/*", openai::error_json, nullptr, openai::show_model},
     Route{"/v1/responses", openai::error_json, responses::read_response},

@@ -1,29 +1,12 @@
 #include "session/session.h"
 
 #include <algorithm>
+#include <array>
 
 #include "base/error.h"
 #include "session/constraint.h"
-#include "text/unicode.h"
 
 namespace bitmill {
-namespace {
-
-/// As Python does it, since sentence-transformers does: a sigma that ends a word has a form of its own.
-std::string lowered(std::string_view text) {
-  const auto is_letter = [](char32_t code) { return unicode::category(code).starts_with('L'); };
-  std::string lower;
-  char32_t previous = ' ';
-  for (size_t at = 0; at < text.size();) {
-    const char32_t code = unicode::next(text, at);
-    const bool ends_word = code == U'Σ' && is_letter(previous) && unicode::skip(text, at, is_letter) == at;
-    unicode::append_lower(lower, ends_word ? U'ς' : code);
-    previous = code;
-  }
-  return lower;
-}
-
-}  // namespace
 
 void Session::load(const ModelOptions& options, const Capacity& capacity) {
   if (!options.chat_template.empty()) text_.chat().require_useful();
@@ -47,7 +30,7 @@ void Session::load(const ModelOptions& options, const Capacity& capacity) {
 
 void Session::warm_up() {
   if (embeds()) {
-    encoder_->embed(std::vector<std::vector<int32_t>>{{0}});
+    encoder_->embed(std::array{EncoderInput{{0}}});
   } else {
     engine_->limit_vocabulary(vocab());
     engine_->warm_up();
@@ -55,12 +38,6 @@ void Session::warm_up() {
 }
 
 int32_t Session::vocab() const { return std::min<int64_t>(text_.tokenizer().vocab_size(), model_.network().vocab); }
-
-int64_t Session::embedding_width() const {
-  model_.network().require(Output::embedding);
-  const int64_t cut = model_.network().pooling->dimensions;
-  return cut > 0 ? std::min(cut, model_.network().hidden) : model_.network().hidden;
-}
 
 std::string Session::summary() const {
   const std::string batch =
@@ -74,7 +51,7 @@ Engine& Session::engine() const {
 }
 
 Encoder& Session::encoder() const {
-  model_.network().require(Output::embedding);
+  if (!encoder_) model_.network().require(Output::embedding);
   return *encoder_;
 }
 
@@ -123,15 +100,6 @@ Choices Session::prepare(const Query& query) const {
     choices.answers.emplace_back(setup);
   }
   return choices;
-}
-
-std::vector<int32_t> Session::embedding_input(std::string_view text) const {
-  model_.network().require(Output::embedding);
-  model_.require_intact();
-  const Pooling& pooling = *model_.network().pooling;
-  require_utf8(text, "a text to embed");
-  const std::string whole = pooling.prompt + std::string(text);
-  return text_.encode(pooling.lower_case ? lowered(whole) : whole, {.parse_special = false});
 }
 
 }  // namespace bitmill

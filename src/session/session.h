@@ -60,9 +60,6 @@ class Session {
   [[nodiscard]] Engine& engine() const;
   [[nodiscard]] Encoder& encoder() const;
   [[nodiscard]] Choices prepare(const Query& query) const;
-  [[nodiscard]] int64_t embedding_width() const;
-  /// The tokens to embed a text with. Control-token text in it stays text.
-  [[nodiscard]] std::vector<int32_t> embedding_input(std::string_view text) const;
 
  private:
   LoadedModel model_;

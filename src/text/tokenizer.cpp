@@ -150,6 +150,10 @@ std::vector<int32_t> Tokenizer::encode_prompt(const MarkedText& prompt) const {
   return ids;
 }
 
+TextFrame Tokenizer::frame() const { return {.before = impl_->spec.before, .after = impl_->spec.after}; }
+
+const std::optional<TextFrame>& Tokenizer::pair_frame() const { return impl_->spec.pair; }
+
 std::string Tokenizer::decode(std::span<const int32_t> ids) const {
   StreamDecoder decoder(*this, {.starts_text = true});
   std::string text;

@@ -21,6 +21,17 @@ struct EncodeOptions {
   bool parse_special = true;  // read the text of a control token as that token
 };
 
+/// The tokens that a model wants around a text, or around a pair of texts.
+struct TextFrame {
+  std::vector<int32_t> before;
+  std::vector<int32_t> between;
+  std::vector<int32_t> after;
+  std::optional<size_t> second_type;  // if set, the tokens from this one of `between` on are of BERT's type 1
+
+  [[nodiscard]] int64_t size() const { return std::ssize(before) + std::ssize(between) + std::ssize(after); }
+  bool operator==(const TextFrame&) const = default;
+};
+
 /// Immutable, cheap to copy, and safe to share between threads. It keeps no reference to the checkpoint.
 class Tokenizer {
  public:
@@ -33,6 +44,9 @@ class Tokenizer {
   /// For a rendered chat prompt: finds control tokens and other markers only outside the marks, and adds only a BOS
   /// that is missing.
   [[nodiscard]] std::vector<int32_t> encode_prompt(const MarkedText& prompt) const;
+  /// What `add_special` adds.
+  [[nodiscard]] TextFrame frame() const;
+  [[nodiscard]] const std::optional<TextFrame>& pair_frame() const;
   /// A whole text, without its control tokens.
   [[nodiscard]] std::string decode(std::span<const int32_t> ids) const;
 

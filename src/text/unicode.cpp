@@ -3,6 +3,8 @@
 
 #include <utf8proc.h>
 
+#include <utility>
+
 #include <array>
 #include <map>
 #include <span>
@@ -76,6 +78,15 @@ void append(std::string& text, char32_t code) {
   }
   std::array<uint8_t, 4> bytes{};
   text.append(bytes.begin(), bytes.begin() + utf8proc_encode_char(static_cast<int32_t>(code), bytes.data()));
+}
+
+size_t end_of_grapheme(std::string_view text, size_t offset) {
+  utf8proc_int32_t state = 0;
+  char32_t last = next(text, offset);
+  return skip(text, offset, [&](char32_t code) {
+    return !utf8proc_grapheme_break_stateful(static_cast<utf8proc_int32_t>(std::exchange(last, code)),
+                                             static_cast<utf8proc_int32_t>(code), &state);
+  });
 }
 
 size_t count_characters(std::string_view text) {

@@ -56,6 +56,8 @@ size_t skip_back(std::string_view text, size_t offset, const Predicate& belongs)
 }
 
 void append(std::string& text, char32_t code);
+/// Of the extended grapheme cluster that starts at `offset`.
+size_t end_of_grapheme(std::string_view text, size_t offset);
 size_t count_characters(std::string_view text);
 
 bool is_valid(std::string_view bytes);

@@ -114,9 +114,9 @@ TEST(NotFinite, InThePagesOfAnotherRequestHarmsNobodyEvenIfThatOneWasCancelled) 
 }
 
 TEST_F(EngineTest, ScoresAndEmbeddingsThatAreNotFiniteAreErrors) {
-  const std::vector<Tokens> texts{{1, 2, 3}};
+  const std::vector<EncoderInput> texts{{{1, 2, 3}}};
   model_.network().embedding_scale = INFINITY;
-  EXPECT_THROW(last_logits(texts[0]), Error);
+  EXPECT_THROW(last_logits(texts[0].tokens), Error);
   model_.network().output = Output::embedding;
   model_.network().pooling.emplace();
   EXPECT_THROW(Encoder(device_, model_.network(), 32, KvType::f16, false).embed(texts), Error);

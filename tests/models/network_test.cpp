@@ -20,8 +20,8 @@ namespace {
 std::vector<float> run(const Checkpoint& checkpoint, Network network) {
   const auto device = make_ref_device();
   network.weights.load(checkpoint, *device, {.threads = 1});
-  const std::vector<std::vector<int32_t>> sequences{{3, 1, 4, 1, 5}};
-  return Encoder(*device, network, 8, KvType::f16, false).embed(sequences, network.output)[0];
+  const std::vector<EncoderInput> texts{{{3, 1, 4, 1, 5}}};
+  return Encoder(*device, network, 8, KvType::f16, false).embed(texts)[0];
 }
 
 std::vector<float> times(const Checkpoint& checkpoint, const std::string& layer, const std::vector<float>& x) {
@@ -123,7 +123,8 @@ TEST(Families, BracesHoldAlternatives) {
 TEST(Families, TablesNameOnlyTheirOwnRows) {
   std::set<std::string> types;
   for (const Family& family : all_families()) {
-    for (const std::string& type : expand(family.model_types)) EXPECT_TRUE(types.insert(type).second) << type;
+    for (const std::string& type : expand(family.model_types))
+      EXPECT_TRUE(types.insert(type + std::string(family.hf_marker)).second) << type;
     for (const Rewrite& rewrite : family.rewrites) {
       for (const std::string& name : expand(rewrite.tensors)) {
         EXPECT_FALSE(family.hf_names(name + ".weight").empty() && family.hf_names(name + ".bias").empty()) << name;

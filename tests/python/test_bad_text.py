@@ -39,8 +39,14 @@ def tokenize_error(bitmill, model):
 @pytest.mark.parametrize(
     ("cause", "changes"),
     [
-        ('model "Unigram"', {"model": {"type": "Unigram", "vocab": []}}),
-        ('normalizer "Precompiled"', {"normalizer": {"type": "Sequence", "normalizers": [{"type": "Precompiled"}]}}),
+        ('model "WordLevel"', {"model": {"type": "WordLevel", "vocab": {}}}),
+        ("has no unknown token", {"model": {"type": "Unigram", "vocab": []}}),
+        ("a score for each token", {"model": {"type": "Unigram", "vocab": [["a", "b"]]}}),
+        ("at most 256 bytes", {"model": {"type": "Unigram", "unk_id": 0, "vocab": [["a" * 257, 0]]}}),
+        ('normalizer "Nmt"', {"normalizer": {"type": "Sequence", "normalizers": [{"type": "Nmt"}]}}),
+        ("is not base64", {"normalizer": {"type": "Precompiled", "precompiled_charsmap": "?"}}),
+        ("charsmap is damaged", {"normalizer": {"type": "Precompiled", "precompiled_charsmap": "CAAAAAAAAAA="}}),
+        ("charsmap is damaged", {"normalizer": {"type": "Precompiled", "precompiled_charsmap": "BAAAAAAAAAA="}}),
         ('pre-tokenizer "UnicodeScripts"', {"pre_tokenizer": {"type": "UnicodeScripts"}}),
         ('post-processor "Other"', {"post_processor": {"type": "Other"}}),
         ('"dropout"', {"model": BPE | {"dropout": 0.1}}),
@@ -105,7 +111,7 @@ def test_tokenizer_json_cut_off_anywhere(bitmill, tmp_path):
     [
         ('pre-tokenizer "brand-new"', {"pre": "brand-new"}),
         ("tokenizer.ggml.pre is missing", {"pre": None}),
-        ('tokenizer "t5"', {"model": "t5"}),
+        ('tokenizer "rwkv"', {"model": "rwkv"}),
         ("holds no tokenizer", {"model": None}),
         ("tokens is missing", {"tokens": None}),
         ("tokens has the wrong type", {"tokens": [1, 2]}),

@@ -50,6 +50,7 @@ def largest_error(actual, expected):
 def write_modules(folder, pooling, *more):
     types = ["Transformer", "Pooling", *more]
     modules = [{"path": f"{i}_{name}", "type": f"sentence_transformers.models.{name}"} for i, name in enumerate(types)]
+    modules = [module | {"name": str(i)} | ({} if i else {"path": ""}) for i, module in enumerate(modules)]
     (folder / "modules.json").write_text(json.dumps(modules))
     (folder / "1_Pooling").mkdir()
     (folder / "1_Pooling/config.json").write_text(json.dumps(pooling))

@@ -123,7 +123,7 @@ def test_inspect_counts_a_window_once(bitmill, zoo):
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
-        ("gemma3", {"use_bidirectional_attention": True}),
+        ("gemma3", {"use_bidirectional_attention": True, "model_type": "gemma3"}),
         ("gemma4", {"use_bidirectional_attention": "all"}),
         ("gemma4", {"num_kv_shared_layers": 4}),
         ("gemma4", {"rope_parameters": None}),

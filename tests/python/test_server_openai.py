@@ -205,7 +205,7 @@ def test_embeddings_equal_those_of_embed(bitmill, tmp_path):
 
         for inputs, options, word in [
             (["a", "a " * 600], {}, r"input\[1\].* 602 "),
-            ("a", {"dimensions": 8}, "dimensions"),
+            ("a", {"dimensions": 385}, "dimensions"),
             (ids, {}, "check_embedding_ctx_length=False"),
             ([ids], {}, "check_embedding_ctx_length=False"),
         ]:

@@ -37,6 +37,12 @@ std::span<const T> array_of(const T* first, size_t count, const char* name) {
   return {count == 0 ? first : required(first, name), count};
 }
 
+std::vector<std::string> strings_of(const char* const* texts, size_t count) {
+  std::vector<std::string> all;
+  for (const char* text : array_of(texts, count, "the array of texts")) all.emplace_back(required(text, "a text"));
+  return all;
+}
+
 /// An array that the caller frees with `bitmill_free`. It is NULL and empty unless `give` succeeds.
 template <class T>
 class Result {
@@ -184,13 +190,28 @@ bitmill_status bitmill_chat(bitmill_model* model, const char* conversation, cons
 
 bitmill_status bitmill_embed_texts(bitmill_model* model, const char* const* texts, size_t count, float** vectors,
                                    size_t* width) {
+  return bitmill_embed_texts_with(model, texts, count, nullptr, vectors, width);
+}
+
+bitmill_status bitmill_rerank(bitmill_model* model, const char* query, const char* const* documents, size_t count,
+                              const bitmill_encode_options* options, float* scores) {
+  return guarded([&] {
+    array_of(scores, count, "the place for the scores");
+    const auto o = read_options(options, BITMILL_ENCODE_OPTIONS_INIT);
+    std::ranges::copy(cpp(model).rerank(required(query, "the query"), strings_of(documents, count), {o.truncate != 0}),
+                      scores);
+  });
+}
+
+bitmill_status bitmill_embed_texts_with(bitmill_model* model, const char* const* texts, size_t count,
+                                        const bitmill_encode_options* options, float** vectors, size_t* width) {
   return guarded([&] {
     const Result result(vectors, nullptr);
     *required(width, "the place for the width") = 0;
-    std::vector<std::string> all;
-    for (const char* text : array_of(texts, count, "the array of texts")) all.emplace_back(required(text, "a text"));
+    const auto o = read_options(options, BITMILL_ENCODE_OPTIONS_INIT);
     std::vector<float> values;
-    for (const std::vector<float>& row : cpp(model).embed(all)) values.insert(values.end(), row.begin(), row.end());
+    for (const std::vector<float>& row : cpp(model).embed(strings_of(texts, count), {o.truncate != 0, o.dimensions}))
+      values.insert(values.end(), row.begin(), row.end());
     result.give(values);
     if (count > 0) *width = values.size() / count;
   });

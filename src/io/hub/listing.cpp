@@ -106,7 +106,7 @@ Selection select_files(const Listing& listing, std::string_view repo, std::strin
     fail(ErrorKind::unsupported, "{} holds no model in GGUF or safetensors form", repo);
   }
   if (weights) {
-    take({"model.safetensors.index.json"});
+    take({"model.safetensors.index.json", "2_Dense/model.safetensors", "3_Dense/model.safetensors"});
     selection.files.insert(selection.files.end(), safetensors.begin(), safetensors.end());
   }
   return selection;

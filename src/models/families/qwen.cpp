@@ -1,5 +1,6 @@
 // Qwen2 (Llama with biases on Q, K and V), Qwen3 (a norm on each head of Q and K instead), and Qwen3 with experts.
 // Qwen3-VL is Qwen3 with three axes of rotation, and more of each image in its first layers.
+// Qwen3-Embedding is Qwen3 with a pooling in place of its head.
 #include "models/blocks.h"
 
 namespace bitmill {
@@ -44,20 +45,23 @@ void describe(Builder& model) {
   AttentionConfig config{.heads = read_heads(model), .qk_norm = settings.family().gguf != "qwen2"};
   config.rotary = read_rotary(model, config.heads.dim);
   if (settings.family().gguf.starts_with("qwen3vl")) read_image_inputs(model, config.rotary);
+  const bool embeds = settings.family().gguf == "qwen3" && has_pooling(model);
   model.for_each_layer([&](int64_t layer) {
     config.window = settings.flag("use_sliding_window") ? read_window(settings, layer >= first_sliding) : 0;
     model.add(residual(attention(model, config)));
+    if (embeds) config.cache = 0;  // no later step reads a layer's keys, so one cache serves all layers
     const bool dense = !has_experts || is_dense_layer(model, layer);
     model.add(residual(dense ? gated_mlp(model, read_mlp_config(model)) : experts(model)));
     if (layer < model.network().later_inputs) model.add(add_later_input(layer));
   });
-  read_head(model);
+  embeds ? read_pooled_head(model) : read_head(model);
 }
 
 }  // namespace
 
 std::vector<Family> qwen_families() {
-  const std::vector<Setting> settings = {{"", "use_sliding_window"}, {"", "max_window_layers", 28}};
+  const std::vector<Setting> settings = {
+      {"", "use_sliding_window"}, {"", "max_window_layers", 28}, {"pooling_type", ""}};
   const auto family = [&](const char* gguf, const char* type, const char* python_class, Names ignored) {
     return Family{gguf, type, describe, settings, {}, {}, {type, python_class, ignored}};
   };
@@ -72,7 +76,7 @@ std::vector<Family> qwen_families() {
   };
   return {with_images("qwen3vl", "qwen3_vl{,_text}"),
           family("qwen2", "qwen2", "Qwen2ForCausalLM", "{activation,attention.sliding_window}"),
-          family("qwen3", "qwen3", "Qwen3ForCausalLM", "{activation,attention.sliding_window}"),
+          with_pooling(family("qwen3", "qwen3", "Qwen3ForCausalLM", "{activation,attention.sliding_window}")),
           family("qwen3moe", "qwen3_moe", "Qwen3MoeForCausalLM", "{activation,attention.sliding_window,rope_scaling}")};
 }
 

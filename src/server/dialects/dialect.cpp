@@ -6,6 +6,7 @@
 
 #include "base/digest.h"
 #include "server/dialects/json_text.h"
+#include "session/retrieval.h"
 
 namespace bitmill::server {
 
@@ -81,8 +82,19 @@ void add_choices(Generating& work, const Query& query, const JsonField& source, 
   std::ranges::move(more.answers, std::back_inserter(work.choices.answers));
 }
 
+void Embedding::add(EncoderInput input, const JsonField& source, const Session& session) {
+  const int64_t count = std::ssize(input.tokens);
+  if (count == 0) source.refuse("has no tokens");
+  if (count > session.context()) {
+    source.refuse(fmt::format("takes {} tokens, but the maximum context length is {} tokens", count, session.context()),
+                  "context_length_exceeded");
+  }
+  tokens += count;
+  inputs.push_back(std::move(input));
+}
+
 Embedding read_embedding_inputs(const JsonField& field, int64_t keep, const Target& target) {
-  const int64_t context = target.session.encoder().context();
+  target.session.model().network().require(Output::embedding);
   if (!field.is_text() && field.is_empty()) field.refuse("must be a string, or a list of them that is not empty");
   Embedding work;
   for (const JsonField& input :
@@ -92,20 +104,18 @@ Embedding read_embedding_inputs(const JsonField& field, int64_t keep, const Targ
           "must be text: token ids would be those of another model's tokenizer. For LangChain's "
           "OpenAIEmbeddings, set check_embedding_ctx_length=False");
     }
-    std::vector<int32_t>& tokens = work.inputs.emplace_back(target.session.embedding_input(input.text()));
-    if (std::ssize(tokens) > keep) {  // what the tokenizer puts after every text stays
-      const int64_t closing = target.session.text().tokenizer().is_control(tokens.back()) ? 1 : 0;
-      tokens.erase(tokens.begin() + keep - closing, tokens.end() - closing);
-    }
-    const int64_t count = std::ssize(tokens);
-    if (count == 0) input.refuse("has no tokens");
-    if (count > context) {
-      input.refuse(fmt::format("takes {} tokens, but the maximum context length is {} tokens", count, context),
-                   "context_length_exceeded");
-    }
-    work.tokens += count;
+    work.add(embedding_input(target.session, input.text(), keep), input, target.session);
   }
   return work;
+}
+
+int64_t read_dimensions(const JsonField& field, const Target& target) {
+  return field.integer(1, embedding_width(target.session)).value_or(0);
+}
+
+int64_t read_truncation(const JsonField& field, const Target& target) {
+  const int64_t keep = field.integer(-1, INT32_MAX).value_or(kKeepAll);
+  return keep > 0 ? keep : target.session.context();
 }
 
 void require_chat(const Target& target) {

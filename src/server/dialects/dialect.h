@@ -44,9 +44,14 @@ struct Generating {
 using Vectors = std::vector<std::vector<float>>;
 
 struct Embedding {
-  std::vector<std::vector<int32_t>> inputs;
+  std::vector<EncoderInput> inputs;
   std::function<std::string(const Vectors&)> respond;
   int64_t tokens = 0;
+  int64_t dimensions = 0;  // as in `Encoder::embed`
+  int64_t held_bytes = 0;  // of the request, that `respond` keeps
+
+  /// Refuses `source` if the model cannot take that many tokens.
+  void add(EncoderInput input, const JsonField& source, const Session& session);
 };
 
 /// A string is the response itself, in JSON.
@@ -81,6 +86,10 @@ std::optional<int64_t> read_max_tokens(const JsonField& field);
 void add_choices(Generating& work, const Query& query, const JsonField& source, const Target& target);
 /// One text, or a list of them. Each is cut to `keep` tokens.
 Embedding read_embedding_inputs(const JsonField& field, int64_t keep, const Target& target);
+/// 0 if it is absent.
+int64_t read_dimensions(const JsonField& field, const Target& target);
+/// vLLM's `truncate_prompt_tokens` for an encoder, as a `keep`.
+int64_t read_truncation(const JsonField& field, const Target& target);
 /// Throws unless the model generates text and has a chat template.
 void require_chat(const Target& target);
 

@@ -119,8 +119,7 @@ Work read_generate(RequestBody& body, const Target& target) {
 Work read_embed(RequestBody& body, const Target& target) {
   const JsonField inputs = body["input"];
   const int64_t keep = body["truncate"].boolean(false) ? target.session.context() : INT64_MAX;
-  body["dimensions"].allow_only({std::to_string(target.session.embedding_width())},
-                                "the model's vectors have that many");
+  const int64_t dimensions = read_dimensions(body["dimensions"], target);
   body.ignore({"model", "options", "keep_alive"});
   body.refuse_unread();
   const auto respond = [model = json_string(target.model)](const Vectors& vectors, int64_t tokens) {
@@ -130,6 +129,7 @@ Work read_embed(RequestBody& body, const Target& target) {
   };
   if (inputs.is_empty()) return respond({}, 0);
   Embedding work = read_embedding_inputs(inputs, keep, target);
+  work.dimensions = dimensions;
   work.respond = [respond, tokens = work.tokens](const Vectors& vectors) { return respond(vectors, tokens); };
   return work;
 }

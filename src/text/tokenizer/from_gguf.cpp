@@ -40,8 +40,14 @@ class Reader {
       read_gemma4();
     } else if (model == "bert") {
       read_word_piece();
+    } else if (model == "t5") {
+      read_unigram();
     } else {
       fail(ErrorKind::unsupported, "the tokenizer \"{}\" (tokenizer.ggml.model) is not supported", model);
+    }
+    if (!spec_.after.empty()) {
+      spec_.pair =
+          usual_pair_frame(spec_, metadata_.boolean("bitmill.tokenizer.typed_pairs").value_or(model == "bert"));
     }
     for (const std::optional<int32_t> end : {spec_.eos, id("eot"), id("eom")}) {
       if (end) spec_.end_tokens.push_back(*end);
@@ -139,12 +145,33 @@ class Reader {
     return {.unknown = unknown, .fuse_unknown = true, .byte_fallback = true};
   }
 
+  [[nodiscard]] std::vector<double> read_scores() const {
+    std::vector<double> scores = metadata_.reals(key("scores"));
+    check_count("scores", std::ssize(scores), vocabulary_->size());
+    return scores;
+  }
+
+  void read_space_removal() {
+    if (!flag("remove_extra_whitespaces", false)) return;
+    spec_.normalizers.push_back(replace(Pattern(R"(\A +| (?= |\z))"), ""));
+  }
+
+  void read_unigram() {
+    std::string table;
+    for (const int64_t byte : metadata_.integers(key("precompiled_charsmap"))) table += static_cast<char>(byte);
+    spec_.normalizers.push_back(precompiled(table));
+    read_space_removal();
+    spec_.spelling = Spelling::space_mark;
+    spec_.adds_space = flag("add_space_prefix", true);
+    spec_.pre_tokenizers = metaspace(spec_.adds_space ? Prefix::always : Prefix::never, /*cut=*/true);
+    const int32_t unknown = id("unknown", vocabulary_->find("<unk>")).value_or(kNoToken);
+    spec_.model = unigram(vocabulary_, read_scores(), {unknown});
+    read_framing(/*add_bos=*/metadata_.string("general.architecture") == "bert", /*add_eos=*/true);
+  }
+
   void read_sentence_piece() {
-    const std::vector<double> stored = metadata_.reals(key("scores"));
-    check_count("scores", std::ssize(stored), vocabulary_->size());
-    if (flag("remove_extra_whitespaces", false)) {
-      spec_.normalizers.push_back(replace(Pattern(R"(\A +| (?= |\z))"), ""));
-    }
+    const std::vector<double> stored = read_scores();
+    read_space_removal();
     const std::vector<float> scores(stored.begin(), stored.end());
     spec_.model = bpe_from_scores(vocabulary_, scores, read_space_marks(/*add_space=*/true));
     spec_.bos = id("bos", vocabulary_->find("<s>"));

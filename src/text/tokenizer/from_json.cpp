@@ -2,6 +2,7 @@
 #include <charconv>
 #include <nlohmann/json.hpp>
 
+#include "base/base64.h"
 #include "base/error.h"
 #include "io/checkpoint.h"
 #include "io/generation_config.h"
@@ -87,6 +88,11 @@ Normalizer read_normalizer(const std::string& type, const Json& step) {
   if (type == "Strip") return strip_spaces(flag(step, "strip_left"), flag(step, "strip_right"));
   if (type == "Prepend") return prepend(string_of(step.at("prepend")));
   if (type == "Replace") return replace(read_pattern(step), string_of(step.at("content")));
+  if (type == "Precompiled") {
+    const std::optional<std::string> table = decode_base64(string_or(step.at("precompiled_charsmap"), ""));
+    if (!table) fail(ErrorKind::bad_file, "tokenizer.json is malformed: its precompiled_charsmap is not base64");
+    return precompiled(*table);
+  }
   if (type != "BertNormalizer") refuse("normalizer", type);
   const bool lower = flag(step, "lowercase", true);
   return bert_normalizer({.clean = flag(step, "clean_text", true),
@@ -115,8 +121,10 @@ class Reader {
     spec_.spelling = Spelling::space_mark;
     const Json& model = file.at("model");
     const std::string type = string_or(field(model, "type"), guess_model_type(model));
-    if (type != "BPE" && type != "WordPiece") refuse("model", type);
-    if (!field(model, "vocab").is_object() || (type == "BPE" && !field(model, "merges").is_array())) {
+    if (type != "BPE" && type != "WordPiece" && type != "Unigram") refuse("model", type);
+    const Json& vocab = field(model, "vocab");
+    if (!(type == "Unigram" ? vocab.is_array() : vocab.is_object()) ||
+        (type == "BPE" && !field(model, "merges").is_array())) {
       fail(ErrorKind::bad_file, "tokenizer.json is malformed: its model lacks `vocab` or `merges`");
     }
     vocabulary_->reserve(source.vocabulary.size());
@@ -132,7 +140,9 @@ class Reader {
     });
     for_each_step(field(file, "pre_tokenizer"), "pretokenizers", std::bind_front(&Reader::read_pre_tokenizer, this));
     for_each_step(field(file, "post_processor"), "processors", std::bind_front(&Reader::read_post_processor, this));
-    type == "BPE" ? read_bpe(model, source.merges) : read_word_piece(model);
+    if (type == "BPE") read_bpe(model, source.merges);
+    if (type == "WordPiece") read_word_piece(model);
+    if (type == "Unigram") read_unigram(model, source.scores);
     return std::move(spec_);
   }
 
@@ -190,9 +200,8 @@ class Reader {
     } else if (type == "Metaspace") {
       const std::string& mark = string_of(step.at("replacement"));
       if (mark != kSpaceMark) refuse("Metaspace replacement", mark);
-      steps.push_back(rewrite(replace(Pattern::literal(" "), mark)));
-      steps.push_back(ensure_prefix(mark, read_prefix(step)));
-      if (flag(step, "split", true)) steps.push_back(split(Pattern::literal(mark), Delimiter::merged_with_next));
+      for (PreTokenizer& part : metaspace(read_prefix(step), flag(step, "split", true)))
+        steps.push_back(std::move(part));
       spec_.adds_space = read_prefix(step) != Prefix::never;
     } else {
       steps.push_back(read_splitter(type, step));
@@ -206,6 +215,25 @@ class Reader {
     return static_cast<int32_t>(id);
   }
 
+  void append_framing(const Json& step, const Json& item, std::vector<int32_t>& side) const {
+    const Json& token = step.at("special_tokens").at(string_of(item.at("SpecialToken").at("id")));
+    for (const Json& id : token.at("ids")) side.push_back(read_id(id));
+    check_count(side.size(), kMaxFramingTokens, "tokens around a text");
+  }
+
+  void read_pair_template(const Json& step) {
+    TextFrame frame;
+    std::vector<int32_t>* side = &frame.before;
+    for (const Json& item : field(step, "pair")) {
+      const bool is_text = item.contains("Sequence");
+      const bool is_second = field(item.at(is_text ? "Sequence" : "SpecialToken"), "type_id") == 1;
+      if (is_second && !frame.second_type && side == &frame.between) frame.second_type = side->size();
+      if (!is_text) append_framing(step, item, *side);
+      if (is_text) side = side == &frame.before ? &frame.between : &frame.after;
+    }
+    if (side == &frame.after) spec_.pair = std::move(frame);
+  }
+
   void read_post_processor(const std::string& type, const Json& step) {
     std::vector<int32_t> before;
     if (type == "TemplateProcessing") {
@@ -213,12 +241,11 @@ class Reader {
       for (const Json& item : step.at("single")) {
         if (item.contains("Sequence")) {
           side = &spec_.after;
-          continue;
+        } else {
+          append_framing(step, item, *side);
         }
-        const Json& token = step.at("special_tokens").at(string_of(item.at("SpecialToken").at("id")));
-        for (const Json& id : token.at("ids")) side->push_back(read_id(id));
-        check_count(side->size(), kMaxFramingTokens, "tokens around a text");
       }
+      read_pair_template(step);
     } else if (type == "BertProcessing" || type == "RobertaProcessing") {
       before.push_back(read_id(step.at("cls").at(1)));
       spec_.after.push_back(read_id(step.at("sep").at(1)));
@@ -227,6 +254,8 @@ class Reader {
     }
     spec_.before.insert(spec_.before.begin(), before.begin(), before.end());
     check_count(spec_.before.size(), kMaxFramingTokens, "tokens around a text");
+    if (type == "BertProcessing" || type == "RobertaProcessing")
+      spec_.pair = usual_pair_frame(spec_, type == "BertProcessing");
   }
 
   [[nodiscard]] int32_t read_unknown(const Json& model) const {
@@ -246,6 +275,13 @@ class Reader {
                                    .fuse_unknown = flag(model, "fuse_unk"),
                                    .byte_fallback = flag(model, "byte_fallback"),
                                    .whole_words = flag(model, "ignore_merges")});
+  }
+
+  void read_unigram(const Json& model, const std::vector<double>& scores) {
+    const int64_t unknown = field(model, "unk_id").is_null() ? kNoToken : whole_number(model["unk_id"]);
+    spec_.model = unigram(
+        vocabulary_, scores,
+        {vocabulary_->contains(unknown) ? static_cast<int32_t>(unknown) : kNoToken, flag(model, "byte_fallback")});
   }
 
   void read_word_piece(const Json& model) {

@@ -1,6 +1,7 @@
 // A cursor reads the two lists in place. Everything around them goes to the JSON library, which also words the errors.
 #include "text/tokenizer/json_file.h"
 
+#include <algorithm>
 #include <charconv>
 
 #include "base/error.h"
@@ -79,12 +80,13 @@ class Cursor {
     return value;
   }
 
-  /// Steps over any value without checking it.
-  void skip() {
+  /// Steps over any value without checking it, and returns its text.
+  std::string_view skip() {
+    const size_t begin = at_;
     for (int64_t depth = 0; at_ < text_.size();) {
       const char c = text_[at_];
       const bool closes = c == '}' || c == ']';
-      if (depth == 0 && (closes || c == ',')) return;
+      if (depth == 0 && (closes || c == ',')) break;
       if (c == '"') {
         quoted_string();
       } else {
@@ -92,6 +94,17 @@ class Cursor {
         ++at_;
       }
     }
+    return text_.substr(begin, at_ - begin);
+  }
+
+  /// `list` is a JSON list of values that `skip` gave. One call of the library for them all is far quicker than one
+  /// each.
+  [[nodiscard]] std::vector<double> numbers(std::string_view list, size_t count) const {
+    const Json parsed = parse_rest(list);
+    const auto is_number = [](const Json& value) { return value.is_number(); };
+    if (parsed.size() != count || !std::all_of(parsed.begin(), parsed.end(), is_number))
+      reject("a score for each token");
+    return parsed.get<std::vector<double>>();
   }
 
   /// Parses what is left of the file once the lists are cut out.
@@ -147,6 +160,21 @@ MergeRule read_merge(Cursor& cursor) {
   return {left, right};
 }
 
+/// [["token", score], ...], in the order of their ids.
+void read_scored_tokens(Cursor& cursor, TokenizerFile& file) {
+  std::string scores = "[";
+  file.vocabulary.clear();
+  cursor.for_each_item('[', ']', [&] {
+    cursor.expect('[');
+    if (!file.vocabulary.empty()) scores += ',';
+    file.vocabulary.emplace_back(cursor.string(), std::ssize(file.vocabulary));
+    cursor.expect(',');
+    scores += cursor.skip();
+    cursor.expect(']');
+  });
+  file.scores = cursor.numbers(scores + ']', file.vocabulary.size());
+}
+
 }  // namespace
 
 TokenizerFile::TokenizerFile(const std::filesystem::path& path) : file_(path) {
@@ -154,16 +182,18 @@ TokenizerFile::TokenizerFile(const std::filesystem::path& path) : file_(path) {
   std::string rest;
   size_t copied = 0;
   cursor.for_each_member([&](std::string_view section) {
-    if (section != "model" || cursor.peek() != '{') return cursor.skip();
+    if (section != "model" || cursor.peek() != '{') return static_cast<void>(cursor.skip());
     cursor.for_each_member([&](std::string_view key) {
       const char open = cursor.peek();
       const size_t content = cursor.offset() + 1;
       if (key == "vocab" && open == '{') {
         cursor.for_each_member([&](std::string_view token) { vocabulary.emplace_back(token, cursor.integer()); });
+      } else if (key == "vocab" && open == '[') {
+        read_scored_tokens(cursor, *this);
       } else if (key == "merges" && open == '[') {
         cursor.for_each_item('[', ']', [&] { merges.push_back(read_merge(cursor)); });
       } else {
-        return cursor.skip();
+        return static_cast<void>(cursor.skip());
       }
       rest += file_.text().substr(copied, content - copied);
       copied = cursor.offset() - 1;

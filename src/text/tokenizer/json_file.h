@@ -23,9 +23,10 @@ class TokenizerFile {
   /// Call it once the lists have been used, since they point into the file.
   void require_intact() const { file_.require_intact(); }
 
-  Json tree;  // here `model.vocab` is empty if it is an object, and `model.merges` if it is an array
+  Json tree;  // here `model.vocab` and `model.merges` are empty
   std::vector<std::pair<std::string_view, int64_t>> vocabulary;
   std::vector<MergeRule> merges;
+  std::vector<double> scores;  // if the vocabulary is Unigram's, a list
 
  private:
   // What the lists point into.

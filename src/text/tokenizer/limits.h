@@ -11,6 +11,7 @@ namespace bitmill::text {
 
 constexpr int64_t kMaxTokens = int64_t{1} << (kFuzzing ? 12 : 23);
 constexpr size_t kMaxTokenBytes = 8192;     // finding the pieces of a token takes the square of its length
+constexpr size_t kMaxUnigramBytes = 256;    // the same, at each character of a text
 constexpr size_t kMaxSteps = 256;           // normalizers, or pre-tokenizers, which call each other
 constexpr size_t kMaxFramingTokens = 4096;  // put before a text, or after it
 constexpr size_t kMaxGrowth = 64;           // NFKC, then a character a byte, reach 22

@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "text/tokenizer.h"
 #include "text/tokenizer/added_tokens.h"
 #include "text/tokenizer/steps.h"
 #include "text/tokenizer/vocabulary.h"
@@ -29,6 +30,7 @@ struct TokenizerSpec {
   text::WordModel model;
   std::vector<int32_t> before;  // what `add_special` puts around a text
   std::vector<int32_t> after;
+  std::optional<TextFrame> pair;
 
   std::shared_ptr<const text::Vocabulary> vocabulary;
   Spelling spelling = Spelling::bytes;
@@ -37,6 +39,14 @@ struct TokenizerSpec {
   std::optional<int32_t> eos;
   std::vector<int32_t> end_tokens;
 };
+
+/// The two usual frames of a pair, from that of one text: BERT's has one separator and types, RoBERTa's two and none.
+inline TextFrame usual_pair_frame(const TokenizerSpec& spec, bool as_bert) {
+  TextFrame frame{spec.before, spec.after, spec.after};
+  if (as_bert) frame.second_type = frame.between.size();
+  if (!as_bert) frame.between.insert(frame.between.end(), spec.after.begin(), spec.after.end());
+  return frame;
+}
 
 TokenizerSpec read_gguf_tokenizer(const Checkpoint& checkpoint);
 TokenizerSpec read_json_tokenizer(const Checkpoint& checkpoint);

@@ -172,6 +172,13 @@ PreTokenizer rewrite(Normalizer normalizer) {
   };
 }
 
+std::vector<PreTokenizer> metaspace(Prefix when, bool cut) {
+  const std::string mark(kSpaceMark);
+  std::vector steps{rewrite(replace(Pattern::literal(" "), mark)), ensure_prefix(mark, when)};
+  if (cut) steps.push_back(split(Pattern::literal(mark), Delimiter::merged_with_next));
+  return steps;
+}
+
 PreTokenizer spell_bytes() {
   return [](std::string_view text, bool first, const WordSink& emit) {
     std::string spelled;

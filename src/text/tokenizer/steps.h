@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "text/tokenizer/pattern.h"
 #include "text/unicode.h"
@@ -23,6 +24,8 @@ Normalizer strip_marks();
 Normalizer strip_spaces(bool left, bool right);
 Normalizer prepend(std::string prefix);
 Normalizer replace(Pattern pattern, std::string replacement);
+/// Throws `bad_file` for a damaged table, now or when a text reaches the damage.
+Normalizer precompiled(std::string_view table);
 
 struct BertOptions {
   bool clean = true;
@@ -48,6 +51,8 @@ enum class Prefix : uint8_t { never, first, always };
 /// Puts `prefix` before words that do not start with it.
 PreTokenizer ensure_prefix(std::string prefix, Prefix when);
 PreTokenizer rewrite(Normalizer normalizer);
+/// Spaces become marks, and one goes in front. With `cut`, each mark starts a word.
+std::vector<PreTokenizer> metaspace(Prefix when, bool cut);
 
 /// Spells each byte as a printable character, as GPT-2 does.
 PreTokenizer spell_bytes();

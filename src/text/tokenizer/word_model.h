@@ -35,6 +35,13 @@ WordModel bpe_from_merges(std::shared_ptr<const Vocabulary> vocabulary, std::spa
 WordModel bpe_from_scores(std::shared_ptr<const Vocabulary> vocabulary, std::span<const float> scores,
                           BpeOptions options);
 
+struct UnigramOptions {
+  int32_t unknown = kNoToken;  // for a run of characters with no token
+  bool byte_fallback = false;  // but first try the tokens <0x00> to <0xFF>
+};
+/// `scores` are those of the first tokens. Any others were added later, and are never part of a word.
+WordModel unigram(std::shared_ptr<const Vocabulary> vocabulary, std::vector<double> scores, UnigramOptions options);
+
 struct WordPieceOptions {
   int32_t unknown = kNoToken;
   std::string first_prefix;  // how a word's first piece is marked
