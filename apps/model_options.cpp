@@ -20,6 +20,7 @@ void ModelArguments::declare_loading(Options& parser) {
   parser.choice("--kv-type", options.kv_type, "How the KV cache is stored", {"f16", "int8"});
   parser.add("--quantize", options.quantize,
              "Quantize float weights at load, to a mix or format: Q4_K_M, Q8_0, mlx-4, ...");
+  parser.repeated("--lora", options.lora, "An adapter: a PEFT folder or a GGUF file. `serve` takes several");
   parser.flag("--deterministic", options.deterministic, "Give the same bits whatever is batched, cached or guessed");
 }
 
@@ -43,6 +44,7 @@ void ModelArguments::declare_template(Options& parser) {
 }
 
 ModelOptions ModelArguments::complete() const {
+  if (options.lora.size() > 1 && !model.empty()) throw UsageError("only `serve` can choose among several --lora");
   ModelOptions result = options;
   result.device = device.device;
   result.threads = device.threads;

@@ -30,6 +30,10 @@ from urllib.parse import urlsplit
 
 FIRST_ID = 256  # lower ids are often bytes or control tokens
 EVENT = re.compile(rb"data: (\{.*)\r?\n")
+# Random weights wander through it without coming to an end, and meet each kind of mask.
+FIELDS = {"name": {"type": "string", "maxLength": 40}, "age": {"type": "integer"}, "kind": {"enum": ["cat", "dog"]}}
+RECORD = {"type": "object", "properties": FIELDS, "required": list(FIELDS), "additionalProperties": False}
+ENDLESS_SCHEMA = {"type": "array", "items": RECORD, "minItems": 50}
 
 
 class LoadError(Exception):
@@ -190,6 +194,8 @@ def measure(
 ) -> dict[str, object]:
     request = server.own_fields() | {"max_tokens": args.tokens, "temperature": args.temp, "ignore_eos": True}
     request |= {"stream": True, "stream_options": {"include_usage": True}}
+    if args.constrained:
+        request["json_schema"] = ENDLESS_SCHEMA
 
     def message() -> bytes:
         return server.message(request | {"prompt": rng.choices(range(FIRST_ID, args.vocab), k=args.prompt)})
@@ -214,6 +220,7 @@ def main() -> None:
     parser.add_argument("--warm-up", type=int, default=2, help="untimed ones before them (default: 2)")
     parser.add_argument("--prompt", type=int, default=512, help="tokens in (default: 512)")
     parser.add_argument("--tokens", type=int, default=128, help="tokens out (default: 128)")
+    parser.add_argument("--constrained", action="store_true", help="hold the answers to a JSON schema")
     parser.add_argument("--temp", type=float, default=0.0, help="default: 0, which is greedy, as in `bitmill bench`")
     parser.add_argument("--vocab", type=int, default=32000, help="prompts use ids below this (default: 32000)")
     parser.add_argument("--seed", type=int, help="repeats the prompts, which a running server may have cached")

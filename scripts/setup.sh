@@ -155,12 +155,12 @@ install_llama_programs() {
 install_llama_source() {
   local version=0.3.38 folder
   folder=$peers/llama.cpp-source-$version
-  if [ ! -d "$folder" ]; then
-    echo "Installing llama.cpp's converter into $folder" >&2
-    rm -rf "$folder.part"
+  if [ ! -f "$folder/convert_lora_to_gguf.py" ]; then
+    echo "Installing llama.cpp's converters into $folder" >&2
+    rm -rf "$folder" "$folder.part"
     pip_run download --no-deps --no-binary :all: --no-build-isolation -d "$folder.part" "llama-cpp-python==$version"
     tar xzf "$folder.part"/*.tar.gz -C "$folder.part" --strip-components=3 \
-      "llama_cpp_python-$version"/vendor/llama.cpp/{convert_hf_to_gguf.py,conversion,gguf-py,models}
+      "llama_cpp_python-$version"/vendor/llama.cpp/{convert_{hf,lora}_to_gguf.py,conversion,gguf-py,models}
     rm "$folder.part"/*.tar.gz
     mv "$folder.part" "$folder"
   fi

@@ -41,8 +41,9 @@ class Serve final : public Command {
       if (key.empty()) throw UsageError("the API key is empty");  // an unset variable must not let everyone in
     }
     if (server_.host.empty()) throw UsageError("--host is empty");
-    if (models_.size() > 1 && (!server_.alias.empty() || model_.template_file || !model_.options.draft.empty())) {
-      throw UsageError("--alias, --template and --draft are for one model");
+    if (models_.size() > 1 && (!server_.alias.empty() || model_.template_file || !model_.options.draft.empty() ||
+                               !model_.options.lora.empty())) {
+      throw UsageError("--alias, --template, --draft and --lora are for one model");
     }
     server_.log = note;
     server::serve(models_, model_.complete(), server_);

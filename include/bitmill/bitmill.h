@@ -237,8 +237,9 @@ typedef struct bitmill_model_options {
   int64_t threads, context;
   const char* draft;
   int32_t deterministic, speculate;
+  const char* const* lora; /* ends with NULL */
 } bitmill_model_options;
-#define BITMILL_MODEL_OPTIONS_INIT {sizeof(bitmill_model_options), NULL, NULL, NULL, NULL, 0, 0, NULL, 0, 0}
+#define BITMILL_MODEL_OPTIONS_INIT {sizeof(bitmill_model_options), NULL, NULL, NULL, NULL, 0, 0, NULL, 0, 0, NULL}
 
 BITMILL_API bitmill_status bitmill_model_open(const char* name, const bitmill_model_options* options,
                                               bitmill_model** model);
@@ -275,6 +276,7 @@ typedef struct bitmill_generate_options {
   const char* const* stop;            /* ends with NULL */
   bitmill_text_callback on_reasoning; /* for `bitmill_chat` */
   const char *json_schema, *regex, *grammar;
+  const char* lora;
 } bitmill_generate_options;
 #define BITMILL_NAN __builtin_nan("")
 #define BITMILL_GENERATE_OPTIONS_INIT \
@@ -292,6 +294,7 @@ typedef struct bitmill_generate_options {
    BITMILL_NAN,                       \
    BITMILL_NAN,                       \
    -1,                                \
+   NULL,                              \
    NULL,                              \
    NULL,                              \
    NULL,                              \

@@ -28,6 +28,8 @@ struct ModelOptions {
   bool deterministic = false;  // results are the same to the bit, whatever is cached, guessed or batched with them
   int speculate = 0;           // guess up to this many tokens ahead, at most 15; -1: as many as pay
   std::string draft;           // a small model that makes the guesses, 4 by default; empty: they come from the context
+  /// LoRA adapters: PEFT folders, GGUF files or hub names. Each is known by its file's name, or given as "NAME=PATH".
+  std::vector<std::string> lora{};
 };
 
 /// Settings that are left empty come from the checkpoint.
@@ -47,7 +49,8 @@ struct GenerateOptions {
   /// At most one of these three, which the answer is held to. Reasoning stays free.
   std::string json_schema{};
   std::string regex{};
-  std::string grammar{};  // GBNF
+  std::string grammar{};              // GBNF
+  std::optional<std::string> lora{};  // an adapter's name, or "" for none; empty: the first, which `logits` also uses
 };
 
 enum class StopReason { end_token, max_tokens, context_full, cancelled, stop_string, tool_calls };

@@ -46,6 +46,7 @@ class Generating(TypedDict, total=False):
     json_schema: Mapping[str, Any] | str | None
     regex: str | None
     grammar: str | None
+    lora: str | None
 
 
 class Chatting(Prompting, Generating, total=False):
@@ -72,10 +73,12 @@ class Model:
         deterministic: bool = False,
         speculate: int = 0,
         draft: str | os.PathLike[str] | None = None,
+        lora: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     ) -> None:
         notes: list[str] = []
+        adapters = [lora] if isinstance(lora, str | os.PathLike) else lora or []
         options = (str(device), threads, context, kv_type, quantize or "", chat_template or "")
-        steps = (deterministic, speculate, os.fsencode(draft or ""))
+        steps = (deterministic, speculate, os.fsencode(draft or ""), [os.fsencode(path) for path in adapters])
         self._model = _native.Model(os.fsencode(model), *options, *steps, progress or (lambda *_: None), notes.append)
         for note in notes:
             warnings.warn(note, stacklevel=2)

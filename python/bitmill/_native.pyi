@@ -118,6 +118,7 @@ class GenerateOptions:
     json_schema: str
     regex: str
     grammar: str
+    lora: str | None
 
 class Model:
     def __init__(
@@ -132,6 +133,7 @@ class Model:
         deterministic: bool,
         speculate: int,
         draft: bytes,
+        lora: Sequence[bytes],
         on_progress: Callable[[str, int, int], object],
         on_note: Callable[[str], object],
         /,

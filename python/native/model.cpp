@@ -25,8 +25,8 @@ void check_signals() {
 
 void open_model(Model* self, const nb::bytes& path, const std::string& device, int threads, int64_t context,
                 const std::string& kv_type, const std::string& quantize, const std::string& chat_template,
-                bool deterministic, int speculate, const nb::bytes& draft, const nb::callable& on_progress,
-                const nb::callable& on_note) {
+                bool deterministic, int speculate, const nb::bytes& draft, const std::vector<nb::bytes>& lora,
+                const nb::callable& on_progress, const nb::callable& on_note) {
   const std::string name(path.c_str(), path.size());
   ModelOptions options{.device = device,
                        .threads = threads,
@@ -37,6 +37,7 @@ void open_model(Model* self, const nb::bytes& path, const std::string& device, i
                        .deterministic = deterministic,
                        .speculate = speculate,
                        .draft = {draft.c_str(), draft.size()}};
+  for (const nb::bytes& adapter : lora) options.lora.emplace_back(adapter.c_str(), adapter.size());
   options.on_progress = [&](std::string_view task, int64_t done, int64_t total) {
     const nb::gil_scoped_acquire locked;
     check_signals();
@@ -121,6 +122,7 @@ void bind_model(nb::module_& m) {
       .def_rw("ignore_end_tokens", &O::ignore_end_tokens)
       .def_rw("stop", &O::stop)
       .def_rw("json_schema", &O::json_schema)
+      .def_rw("lora", &O::lora, nb::for_setter(optional))
       .def_rw("regex", &O::regex)
       .def_rw("grammar", &O::grammar);
 

@@ -1,49 +1,15 @@
 // From the tensors that a family read to those of the output: their names, and the rewrites of the family's table.
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "base/error.h"
 #include "convert/outputs.h"
 #include "models/mixes.h"
+#include "models/reorder.h"
 #include "quant/encode.h"
 
 namespace bitmill::convert {
 namespace {
-
-using Order = std::vector<int64_t>;
-
-/// For each row after `Change::paired_rows`, the one that it was.
-Order paired_order(const Inventory::Rotary& rotary, int64_t length) {
-  const int64_t pairs = std::ssize(rotary.frequencies);
-  Order order(length);
-  for (int64_t row = 0; row < length; ++row) {
-    const int64_t i = row % rotary.head_dim;
-    order[row] = i < 2 * pairs ? row - i + i % 2 * pairs + i / 2 : row;
-  }
-  return order;
-}
-
-/// The same for an axis that ends in the value heads, with a whole head or one element for each.
-Order dealt_order(const Inventory& inventory, int64_t length) {
-  const int64_t heads = inventory.count("ssm.time_step_rank");
-  const int64_t key_heads = inventory.count("ssm.group_count");
-  const int64_t width = length == heads ? 1 : inventory.count("ssm.inner_size") / heads;
-  const int64_t first = length - heads * width;
-  Order order(length);
-  std::iota(order.begin(), order.end(), 0);
-  for (int64_t i = 0; i < heads * width; ++i) {
-    const int64_t head = i / width;
-    order[first + i] = first + (head % key_heads * (heads / key_heads) + head / key_heads) * width + i % width;
-  }
-  return order;
-}
-
-Order inverse(const Order& order) {
-  Order result(order.size());
-  for (int64_t i = 0; i < std::ssize(order); ++i) result[order[i]] = i;
-  return result;
-}
 
 /// Undoes the rewrites that only the source has, and makes those that only the output has.
 PlannedTensor plan(const Source& source, const Inventory::Tensor& found) {
@@ -61,9 +27,8 @@ PlannedTensor plan(const Source& source, const Inventory::Tensor& found) {
     if (!differs(change)) continue;
     const bool of_columns = change == Change::dealt_columns || found.shape.size() == 1;
     const int64_t length = of_columns ? found.shape.back() : found.shape[0];
-    const Order order = change == Change::paired_rows ? paired_order(*source.inventory.rotary, length)
-                                                      : dealt_order(source.inventory, length);
-    (of_columns ? tensor.column_order : tensor.row_order) = wanted(change) ? order : inverse(order);
+    (of_columns ? tensor.column_order : tensor.row_order) =
+        order_after(change, !wanted(change), source.inventory, length);
   }
   if (wanted(Change::trailing_axis)) tensor.shape.push_back(1);
   return tensor;

@@ -29,6 +29,7 @@ StepShape largest_shape(const StepLimits& limits) {
           .drawing = Drawing::sampled,
           .window_table = true,
           .states = true,
+          .adapters = true,
           .rotary_positions = true};
 }
 
@@ -130,7 +131,8 @@ void Executor::warm_up(int64_t candidates, bool window_table) {
                      .drawing = logit_rows > 0 ? Drawing::greedy : Drawing::none,
                      .candidates = logit_rows > 0 ? candidates : 0,
                      .window_table = window_table,
-                     .states = !network_->states.empty()};
+                     .states = !network_->states.empty(),
+                     .adapters = network_->adapters > 0};
   };
   const auto compile = [&](const StepShape& shape) { return device_->compile(emit(shape).ops); };
   // The largest first, so that the back end's scratch grows once.
@@ -249,6 +251,7 @@ StepShape Executor::shape_for(std::span<const Segment> segments, Drawing drawing
                               const Drafts& drafts) const {
   StepShape shape = shape_of(segments, limits_.pages);
   shape.states = !network_->states.empty();
+  shape.adapters = network_->adapters > 0;
   shape.drawing = drawing;
   shape.candidates = drawing != Drawing::none ? candidates : 0;
   if (limits_.drafts) shape.head = drafts.shape();

@@ -16,6 +16,7 @@ namespace bitmill {
 using RequestId = uint64_t;  // from 1 up, in the order of arrival
 
 constexpr int64_t kMaxTopLogprobs = 20;
+constexpr int32_t kNoAdapter = -1;
 
 constexpr int64_t kPositionAxes = 3;  // time, row and column
 
@@ -77,6 +78,7 @@ struct Request {
   /// How much of the prompt the next one is likely to start with: in a chat, all before the generation prompt. A
   /// recurrent network spends a step on keeping its state there. By default all but the last few tokens; 0 keeps none.
   std::optional<int64_t> stable_tokens;
+  int32_t adapter = 0;  // of the network's, if it has any; each has a cache of its own
 };
 
 enum class Finish {

@@ -61,6 +61,7 @@ RequestId Scheduler::submit(Request request) {
              .text = Transcript(std::exchange(request.prompt, {}), request.cache_scope,
                                 std::exchange(request.embeddings, {}), network_->input_width())};
   s.record = policy_.first_record();
+  if (network_->adapters > 0) s.text.use_adapter(request.adapter);
   s.prompt_size = s.size();
   s.scored = request.prompt_logprobs ? 1 : s.prompt_size;
   s.end = s.size() + std::min(request.max_tokens, plan_.context - s.size());

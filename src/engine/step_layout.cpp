@@ -105,6 +105,11 @@ void StepLayout::pack(std::span<const Segment> segments, std::span<const SampleS
           segment, {base + state_slots_ + s * (2 + shape_.guess_states), 2 + static_cast<size_t>(shape_.guess_states)});
     std::iota(base + logit_rows_ + draw, base + logit_rows_ + draw + segment.logit_rows,
               static_cast<int32_t>(row - (segment.logits_first ? std::ssize(segment.tokens) : segment.logit_rows)));
+    if (shape_.adapters) {
+      const int32_t adapter = segment.text != nullptr ? segment.text->adapter() : 0;
+      std::fill(base + adapters_ + base[starts_ + s], base + adapters_ + row, adapter);
+      std::fill_n(base + logit_adapters_ + draw, segment.logit_rows, adapter);
+    }
     draw += segment.logit_rows;
     base[starts_ + s + 1] = row;
   }
@@ -137,6 +142,10 @@ Step StepLayout::step(std::byte* metadata) const {
     const Tensor starts = words_at(metadata, span_starts_ + 2 * std::ssize(step.spans), 1, 2);
     step.spans.push_back({sequence, first, step.inputs.row_range(input, count), starts});
     input += count;
+  }
+  if (shape_.adapters) {
+    step.adapters = words_at(metadata, adapters_, 1, shape_.rows);
+    step.logit_adapters = words_at(metadata, logit_adapters_, 1, shape_.logit_rows);
   }
   return step;
 }

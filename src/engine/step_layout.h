@@ -71,6 +71,7 @@ struct StepShape {
   int64_t candidates = 0;  // the program's own draws pick among the ids below this
   bool window_table = false;
   bool states = false;
+  bool adapters = false;
   bool rotary_positions = false;  // some row's position is not its slot
   bool rotary_axes = false;       // and some row's differs by axis
   bool token_types = false;
@@ -116,6 +117,8 @@ class StepLayout {
   int64_t logit_rows_ = place(shape_.logit_rows);
   int64_t settings_ = place(shape_.drawing == Drawing::sampled ? shape_.logit_rows * kSampleSettingsWords : 0);
   int64_t state_slots_ = place(shape_.states ? shape_.sequences * (2 + shape_.guess_states) : 0);
+  int64_t adapters_ = place(shape_.adapters ? shape_.rows : 0);
+  int64_t logit_adapters_ = place(shape_.adapters ? shape_.logit_rows : 0);
   int64_t page_table_ = place(shape_.sequences * shape_.table_width);
   int64_t window_table_ = shape_.window_table ? place(shape_.sequences * shape_.table_width) : page_table_;
   int64_t input_rows_ = place(shape_.embedded_rows > 0 ? shape_.rows : 0);

@@ -33,6 +33,12 @@ class Transcript {
   /// The first and the end of the span that has this row. For a token, both are the row.
   [[nodiscard]] std::pair<int64_t, int64_t> span_around(int64_t row) const;
 
+  [[nodiscard]] int32_t adapter() const { return adapter_; }
+
+  void use_adapter(int32_t adapter) {
+    adapter_ = adapter;
+    if (adapter != 0) scope_.insert(0, "adapter " + std::to_string(adapter) + " ");
+  }
   void push(int32_t token);
   /// Moves it to a scope that no other request can name.
   void isolate(RequestId id) { scope_ = "request " + std::to_string(id); }
@@ -46,6 +52,7 @@ class Transcript {
   std::vector<int32_t> tokens_;
   std::vector<RowKey> keys_;
   std::string scope_;
+  int32_t adapter_ = 0;
   std::vector<EmbeddingSpan> spans_;
   int64_t width_;
   std::vector<Row> rows_;      // up to the end of the last span

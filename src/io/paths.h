@@ -16,4 +16,12 @@ inline bool is_inner_path(std::string_view name) {
   return !odd && !contains("//") && !contains("/./") && !contains("/../");
 }
 
+/// A hub name stays whole. A path gives only its last part, which keeps the server's folders private.
+inline std::string public_name(std::string_view model) {
+  std::error_code error;
+  if (!std::filesystem::exists(model, error)) return std::string(model);
+  const std::filesystem::path path = std::filesystem::absolute(model).lexically_normal();
+  return (path.has_filename() ? path : path.parent_path()).filename().string();
+}
+
 }  // namespace bitmill

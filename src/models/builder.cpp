@@ -13,7 +13,7 @@
 namespace bitmill {
 namespace {
 
-/// What may come before a folder's names. A multimodal model nests its text model, in either order.
+/// A multimodal model nests its text model, in either order.
 constexpr const char* kRoots[] = {"language_model.model.",
                                   "model.language_model.",
                                   "model.text_model.",
@@ -68,6 +68,8 @@ bool are_equal(const Checkpoint& checkpoint, const Matrix& a, const Matrix& b) {
 }
 
 }  // namespace
+
+std::span<const char* const> model_roots() { return kRoots; }
 
 Builder::Builder(const Checkpoint& checkpoint, const NetworkOptions& options, Reads reads)
     : checkpoint_(&checkpoint), options_(options), settings_(checkpoint) {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <set>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -31,6 +32,9 @@ struct Projection {
   int64_t groups = 0;
   std::vector<int64_t> sizes;
 };
+
+/// What may come before a folder's names.
+std::span<const char* const> model_roots();
 
 /// The context for which a model is described when it is only to be written.
 constexpr int64_t kLongestContext = INT64_MAX;

@@ -1,6 +1,8 @@
 // From a checkpoint to its network, and the refusals that belong to no family.
 #include "base/error.h"
+#include "io/adapter.h"
 #include "io/known_formats.h"
+#include "models/adapters.h"
 #include "models/builder.h"
 #include "quant/encode.h"
 
@@ -27,7 +29,9 @@ void require_supported(const Checkpoint& checkpoint) {
 }
 
 Network describe_network(const Checkpoint& checkpoint, const NetworkOptions& options) {
-  return std::move(Builder(checkpoint, options).network());
+  Builder model(checkpoint, options);
+  if (!options.adapters.empty()) apply_adapters(model, options.adapters);
+  return std::move(model.network());
 }
 
 }  // namespace bitmill

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "base/sizes.h"
+#include "models/adapters.h"
 #include "models/column_order.h"
 #include "models/weight_store.h"
 #include "ops/ops.h"
@@ -36,6 +37,9 @@ struct Step {
   Batch batch;
   Batch window_batch;  // the same, with the pages of the caches that have a window
   Tensor logit_rows;   // i32 [1, L]: the rows that need logits, in order; L may be 0
+  // Only if the network has adapters: that of each row, as in `LowRank`, and of each row that needs logits.
+  Tensor adapters;
+  Tensor logit_adapters;
   std::span<const KvCache> caches;
   std::span<const Tensor> states;  // for each of `Network::states`, f32 [slots, its size]
   Tensor token_types;              // i32 [1, M]: 1 in the second text of a pair; if absent, all are 0
@@ -69,6 +73,8 @@ class Graph {
     if constexpr (std::is_same_v<AnOp, Matmul>) {
       if (before_matmul) scoped([&] { before_matmul(*this, op); });
       if (const Tensor orders = weights_->column_orders(op.w)) op = with_gathered_input(*this, op, orders);
+      const Adaptation* adaptation = step_.adapters ? weights_->adaptation(op.w) : nullptr;
+      if (adaptation != nullptr) return scoped([&] { emit_adapted(*this, op, *adaptation); });
     } else if constexpr (requires { op.table; }) {
       weights_->require_natural_columns(op.table);
     } else if constexpr (requires { op.w; }) {
@@ -76,6 +82,7 @@ class Graph {
     }
     ops_.emplace_back(op);
   }
+  void add_as_it_is(const Op& op) { ops_.push_back(op); }
 
   Tensor activation(int64_t rows, int64_t cols, DType type = DType::f32) {
     const Tensor tensor{scratch_ + top_, type, rows, cols};

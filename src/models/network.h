@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -13,6 +14,7 @@
 
 namespace bitmill {
 
+struct Adapter;
 class Graph;
 struct Matmul;
 struct DraftHead;
@@ -56,6 +58,7 @@ struct Network {
   std::vector<CacheShape> caches;
   std::vector<int64_t> states;  // for each recurrent layer, the floats that a sequence keeps
   WeightStore weights;
+  int64_t adapters = 0;  // that a request can choose from
 
   WeightId embedding;
   float embedding_scale = 1;
@@ -104,6 +107,7 @@ Quantization parse_quantization(std::string_view name);
 struct NetworkOptions {
   Quantization quantization;
   int64_t context = 0;  // that it will run with; 0: its own. A model may compute otherwise for a long one
+  std::span<const Adapter> adapters;
 };
 
 /// Finds the checkpoint's family and checks every setting and shape, without decoding the matrices. The weights are

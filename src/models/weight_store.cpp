@@ -109,6 +109,20 @@ VectorId WeightStore::add(std::span<const float> values) {
   return {offset, std::ssize(values)};
 }
 
+void WeightStore::adapt(const std::function<std::shared_ptr<const Adaptation>(WeightRecipe&)>& change) {
+  for (Entry& entry : entries_) {
+    entry.adaptation = change(entry.recipe);
+    if (!entry.adaptation) continue;
+    const WeightPart& added = entry.recipe.parts.back();
+    entry.info.bytes += Matrix{added.format, added.matrix.rows, added.matrix.cols}.bytes();
+  }
+}
+
+const Adaptation* WeightStore::adaptation(const WeightView& view) const {
+  const auto found = std::ranges::find(entries_, view.weights, [](const Entry& entry) { return entry.weights.get(); });
+  return view.weights != nullptr && found != entries_.end() ? found->adaptation.get() : nullptr;
+}
+
 int64_t WeightStore::bytes() const {
   auto total = static_cast<int64_t>(vectors_.size() * sizeof(float));
   for (const Entry& entry : entries_) total += entry.info.bytes;
@@ -177,7 +191,7 @@ void WeightStore::prepare(Entry& entry, const Checkpoint& checkpoint, int thread
     if (part.transposed) replace(matrix, transpose(matrix));
     if (part.format != matrix.format) replace(matrix, quantize(matrix, *part.format, threads));
   }
-  source.mapped = copies.empty();
+  source.mapped = copies.empty() && !recipe.storage;
   entry.weights = entry.device->prepare(source);
 } catch (const Error& error) {
   blame(entry.info.name, error);

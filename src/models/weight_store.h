@@ -13,6 +13,8 @@
 
 namespace bitmill {
 
+struct Adaptation;
+
 struct WeightId {
   size_t index = 0;
 };
@@ -47,7 +49,8 @@ struct WeightRecipe {
   std::vector<WeightPart> parts;
   int64_t experts = 1;
   bool gated = false;
-  bool joined = false;  // neighbours with one format are copied into one matrix
+  bool joined = false;                  // neighbours with one format are copied into one matrix
+  std::shared_ptr<const void> storage;  // of the parts that do not lie in the checkpoint
 };
 
 /// What the choice of a weight's device can go by.
@@ -71,6 +74,10 @@ class WeightStore {
   /// Throws if the parts do not fit together.
   WeightId add(std::string name, int64_t layer, WeightRecipe recipe);
   VectorId add(std::span<const float> values);
+  /// Before `load`. Where `change` gives an adaptation, it has appended a part to the recipe.
+  void adapt(const std::function<std::shared_ptr<const Adaptation>(WeightRecipe&)>& change);
+  /// Null unless these weights are loaded and adapted.
+  [[nodiscard]] const Adaptation* adaptation(const WeightView& view) const;
 
   /// What the weights take on their devices, but for the back end's padding.
   [[nodiscard]] int64_t bytes() const;
@@ -95,6 +102,7 @@ class WeightStore {
     Device* device = nullptr;
     std::unique_ptr<Weights> weights;
     VectorId column_orders;  // as i32
+    std::shared_ptr<const Adaptation> adaptation;
   };
 
   void prepare(Entry& entry, const Checkpoint& checkpoint, int threads) const;

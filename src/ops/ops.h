@@ -14,6 +14,7 @@
 #include "ops/choose_blocks.h"
 #include "ops/columns.h"
 #include "ops/head_matmul.h"
+#include "ops/low_rank.h"
 #include "ops/matmul.h"
 #include "ops/recurrent.h"
 #include "ops/route.h"
@@ -27,6 +28,7 @@ namespace bitmill {
 /// A class, so that a header can name it without including every op.
 struct Op : std::variant<Matmul,         //
                          Embed,          //
+                         LowRank,        //
                          GatherRows,     //
                          GatherColumns,  //
                          SumSquares,     //

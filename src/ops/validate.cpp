@@ -1,7 +1,10 @@
 // The rules of ops.h, checked on the host before anything is launched.
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cmath>
+#include <functional>
+#include <span>
 
 #include "ops/device.h"
 #include "ops/operands.h"
@@ -71,6 +74,27 @@ void check(const Matmul& op, Operands& in) {
   const int64_t rows = op.expert_ids ? check_experts(in, op) : op.x.rows;
   in.require(!op.accumulate || op.y.dtype == DType::f32, "y is {}, and must be f32 to accumulate", name_of(op.y.dtype));
   in.output("y", op.y, {floating, rows, w.outputs()});
+}
+
+void check(const LowRank& op, Operands& in) {
+  in.input("sums", op.sums, {f32});
+  in.input("expansion", op.expansion, {f32, kAny, op.sums.cols});
+  in.require(op.rank > 0 && op.rank % kRankStep == 0 && op.expansion.rows % op.rank == 0,
+             "rank is {}, and must be a multiple of {} that divides the rows of expansion", op.rank, kRankStep);
+  in.input("reduced", op.reduced, {f32, op.sums.rows});
+  in.require(op.reduced.cols % op.expansion.rows == 0 && op.parts() <= kMaxLowRankParts,
+             "reduced must have a column for each row of expansion in each of up to {} parts", kMaxLowRankParts);
+  const auto ends = std::span(op.part_ends).first(op.parts());
+  in.require(ends[0] > 0 && ends.back() == op.sums.cols &&
+                 std::ranges::adjacent_find(ends, std::greater_equal()) == ends.end(),
+             "part_ends must rise to the {} columns of sums", op.sums.cols);
+  in.input("adapters", op.adapters, {i32, 1, op.sums.rows});
+  check_activation(in, op.activation);
+  in.require(!op.gated || op.sums.cols % 2 == 0, "sums has {} columns, which cannot be gate and up", op.sums.cols);
+  const int64_t outputs = op.gated ? op.sums.cols / 2 : op.sums.cols;
+  in.optional_input("bias", op.bias, {f32, 1, outputs});
+  if (op.gated && op.bias) in.input("up_bias", op.up_bias, {f32, 1, outputs});
+  in.output("y", op.y, {f32, op.sums.rows, outputs});
 }
 
 void check(const Embed& op, Operands& in) {
@@ -412,11 +436,11 @@ void validate(const DeltaShape& s) {
 }
 
 void validate(const Op& op, const Device& device, Addresses addresses) {
-  constexpr std::array kNames{"matmul",        "embed",         "gather_rows",   "gather_columns", "sum_squares",
-                              "elementwise",   "norm",          "softmax",       "route",          "rope",
-                              "attention",     "head_matmul",   "choose_blocks", "norm_streams",   "mix_streams",
-                              "write_streams", "match_streams", "delta_net",     "sample",         "accept",
-                              "patch",         "change_logits", "logprobs"};
+  constexpr std::array kNames{"matmul",      "embed",         "low_rank",      "gather_rows",   "gather_columns",
+                              "sum_squares", "elementwise",   "norm",          "softmax",       "route",
+                              "rope",        "attention",     "head_matmul",   "choose_blocks", "norm_streams",
+                              "mix_streams", "write_streams", "match_streams", "delta_net",     "sample",
+                              "accept",      "patch",         "change_logits", "logprobs"};
   static_assert(kNames.size() == std::variant_size_v<Op::variant>);
   Operands in(kNames[op.index()], device, addresses);
   std::visit([&](const auto& one) { check(one, in); }, op);

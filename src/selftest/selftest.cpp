@@ -61,9 +61,10 @@ void judge(Device& device, const Case& test, uint64_t seed, Outcome& outcome) {
 
 std::vector<Case> find_cases(Cost largest, const std::string& filter) {
   std::vector<Case> cases;
-  for (const auto add : {add_embed_cases, add_matmul_cases, add_row_cases, add_column_cases, add_attention_cases,
-                         add_latent_cases, add_sparse_cases, add_stream_cases, add_delta_cases, add_invariance_cases,
-                         add_sample_cases, add_logit_cases, add_speculation_cases, add_chain_cases}) {
+  for (const auto add :
+       {add_embed_cases, add_matmul_cases, add_low_rank_cases, add_row_cases, add_column_cases, add_attention_cases,
+        add_latent_cases, add_sparse_cases, add_stream_cases, add_delta_cases, add_invariance_cases, add_sample_cases,
+        add_logit_cases, add_speculation_cases, add_chain_cases}) {
     add(cases);
   }
   return selected(std::move(cases), largest, filter);

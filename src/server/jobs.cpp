@@ -64,7 +64,7 @@ void Jobs::fail_later(const OrderPtr& order, const ApiError& error) {
   then(order, [this, error](Job& job) { fail(job.order->id, error); });
 }
 
-/// Many clients have a name built in, so a lone model answers to any.
+/// Many clients have a name built in, so a lone model without adapters answers to any.
 size_t Jobs::choose_model(const JsonField& name, const std::vector<ModelCard>& models) {
   if (name.is_empty()) return 0;
   if (models.size() > 1) return find_model(models, name.text());
@@ -77,14 +77,15 @@ size_t Jobs::choose_model(const JsonField& name, const std::vector<ModelCard>& m
 
 void Jobs::read(const OrderPtr& order) {
   RequestBody body(order->request.body);
-  const std::vector<ModelCard> models = parts_.registry->cards();
+  const std::vector<ModelCard> models = with_adapters(parts_.registry->cards());
   const size_t model = choose_model(body[order->route->list != nullptr && !body["model"] ? "name" : "model"], models);
   if (order->route->list != nullptr) {
     return then(order, [this, json = order->route->list(models, models[model].name)](Job& job) { respond(job, json); });
   }
-  if (!order->model) order->model = parts_.registry->try_lease(model);
+  const size_t base = models[model].adapters.empty() ? model : 0;  // only a lone model has adapters
+  if (!order->model) order->model = parts_.registry->try_lease(base);
   if (!order->model) {  // the body is parsed again afterwards: as text it takes far less memory
-    return parts_.registry->lease(model, [this, order](Registry::Lease lease, const std::string& error) {
+    return parts_.registry->lease(base, [this, order](Registry::Lease lease, const std::string& error) {
       order->model = std::move(lease);
       order->model ? parts_.workers->push(stage(order, &Jobs::read)) : fail_later(order, {500, error});
     });

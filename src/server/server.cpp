@@ -2,11 +2,11 @@
 #include "server/server.h"
 
 #include <algorithm>
-#include <filesystem>
 #include <future>
 #include <vector>
 
 #include "base/error.h"
+#include "io/paths.h"
 #include "server/service.h"
 
 namespace bitmill::server {
@@ -14,18 +14,10 @@ namespace {
 
 constexpr int kWorkers = 4;
 
-/// A hub name stays whole. A path gives only its last part, which keeps the server's folders private.
-std::string name_of(std::string_view model) {
-  std::error_code error;
-  if (!std::filesystem::exists(model, error)) return std::string(model);
-  const std::filesystem::path path = std::filesystem::absolute(model).lexically_normal();
-  return (path.has_filename() ? path : path.parent_path()).filename().string();
-}
-
 std::vector<ModelCard> cards_of(const std::vector<std::string>& models, const std::string& alias) {
   std::vector<ModelCard> cards;
   for (const std::string& model : models) {
-    const std::string name = alias.empty() ? name_of(model) : alias;
+    const std::string name = alias.empty() ? public_name(model) : alias;
     if (std::ranges::count(cards, name, &ModelCard::name) > 0) {
       fail(ErrorKind::invalid_argument, "two models have the name {}; rename one, or link to it under another", name);
     }
@@ -54,7 +46,14 @@ class Workers {
 }  // namespace
 
 void serve(const std::vector<std::string>& models, const ModelOptions& model_options, const ServerOptions& options) {
-  const std::vector<ModelCard> cards = cards_of(models, options.alias);
+  std::vector<ModelCard> cards = cards_of(models, options.alias);
+  for (const NamedAdapter& adapter : name_adapters(model_options.lora)) {
+    if (cards[0].answers_to(adapter.name)) {
+      fail(ErrorKind::invalid_argument, "the model and an adapter are both named {}; use --lora NAME=PATH",
+           adapter.name);
+    }
+    cards[0].adapters.push_back(adapter.name);
+  }
   Service* reader = nullptr;
   const auto report = [&](StepReport step) {
     reader->http().post([reader, report = std::move(step)] { reader->deliver(report); });

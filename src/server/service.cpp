@@ -57,7 +57,7 @@ void Service::handle(ExchangeId id, HttpRequest request) {
       if (route.takes_post()) return jobs_.start(id, route, std::move(request));
       const std::string name = percent_decoded(request.path.substr(route.path.size() - 1));
       http_.respond(id, 200, kJsonType,
-                    route.list != nullptr ? route.list(registry_->cards(), name) : R"({"status":"ok"})");
+                    route.list != nullptr ? route.list(with_adapters(registry_->cards()), name) : R"({"status":"ok"})");
     }
     ++metrics_.responses[{route.path, 200}];
   } catch (const ApiError& error) {

@@ -5,6 +5,7 @@
 
 #include "backends/devices.h"
 #include "base/error.h"
+#include "io/adapter.h"
 #include "io/hub.h"
 #include "models/draft_head.h"
 #include "text/tokenizer.h"
@@ -46,6 +47,13 @@ void note_unusable_head(const ModelOptions& options, const Error& error) {
   if (options.on_note) options.on_note(fmt::format("running without the draft head: {}", error.what()));
 }
 
+Network describe_adapted(const Checkpoint& checkpoint, NetworkOptions options, std::span<const NamedAdapter> names) {
+  std::vector<Adapter> adapters;
+  for (const NamedAdapter& named : names) adapters.push_back(read_adapter(resolve_model(named.source)));
+  options.adapters = adapters;
+  return describe_network(checkpoint, options);
+}
+
 }  // namespace
 
 LoadedModel::LoadedModel(std::string_view model, const ModelOptions& options)
@@ -56,9 +64,10 @@ LoadedModel::LoadedModel(std::string_view model, const ModelOptions& options, st
       deterministic_(options.deterministic),
       draft_tokens_(options.speculate == 0 && !options.draft.empty() ? kAutoDraftTokens : options.speculate),
       network_options_{parse_quantization(options.quantize), options.context},
+      adapters_(name_adapters(options.lora)),
       checkpoint_(open_checkpoint(model, options)),
       device_(std::move(device)),
-      network_(describe_network(checkpoint_, network_options_)) {
+      network_(describe_adapted(checkpoint_, network_options_, adapters_)) {
   if (options.draft.empty()) {
     if (draft_tokens_ != 0) find_draft_head(model, options);
     return;

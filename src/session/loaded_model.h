@@ -8,6 +8,7 @@
 #include "bitmill/model.h"
 #include "engine/encoder.h"
 #include "engine/engine.h"
+#include "session/adapter_choice.h"
 
 namespace bitmill {
 
@@ -24,6 +25,7 @@ class LoadedModel {
 
   [[nodiscard]] const Checkpoint& checkpoint() const { return checkpoint_; }
   [[nodiscard]] const Network& network() const { return network_; }
+  [[nodiscard]] const std::vector<NamedAdapter>& adapters() const { return adapters_; }
   [[nodiscard]] Device& device() const { return *device_; }
   /// Only after `load`. An engine or encoder must not outlive the model. The arguments are those of `EngineOptions`,
   /// and its other fields come from the `ModelOptions`.
@@ -46,6 +48,7 @@ class LoadedModel {
   bool deterministic_;
   int64_t draft_tokens_;
   NetworkOptions network_options_;
+  std::vector<NamedAdapter> adapters_;
   Checkpoint checkpoint_;
   std::optional<Checkpoint> head_checkpoint_;  // if the draft head is in a file of its own
   std::unique_ptr<Device> device_;

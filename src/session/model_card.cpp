@@ -8,6 +8,18 @@
 
 namespace bitmill {
 
+std::vector<ModelCard> with_adapters(const std::vector<ModelCard>& models) {
+  std::vector<ModelCard> all;
+  for (const ModelCard& model : models) {
+    for (const std::string& name : model.adapters) {
+      ModelCard& adapted = all.emplace_back(model);
+      adapted.name = adapted.source = name;
+    }
+    all.push_back(model);
+  }
+  return all;
+}
+
 ModelCard filled_in(ModelCard card, const Session& session) {
   session.text().require_sound();
   const Checkpoint& checkpoint = session.model().checkpoint();
@@ -19,6 +31,7 @@ ModelCard filled_in(ModelCard card, const Session& session) {
   if (struct stat status{}; stat(checkpoint.path().c_str(), &status) == 0) card.modified = status.st_mtime;
   card.context = session.model().network().context;
   card.embeds = session.model().network().pooling.has_value();
+  if (card.embeds) card.adapters.clear();  // an encoder always uses its one
   card.chats = !card.embeds && session.text().has_chat();
   card.reasons = card.chats && session.text().chat().source(/*with_tools=*/false).find("think") != std::string::npos;
   return card;

@@ -5,6 +5,7 @@
 #include <ctime>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "session/session.h"
 
@@ -22,12 +23,16 @@ struct ModelCard {
   bool chats = false;
   bool reasons = false;
   bool loaded = false;
+  std::vector<std::string> adapters;  // their names
 
   /// Ollama's clients add a tag to a name that has none.
   [[nodiscard]] bool answers_to(std::string_view asked) const {
     return asked == name || asked == source || asked == name + ":latest";
   }
 };
+
+/// As clients see them: each adapter is a model of its own, and comes before its base.
+std::vector<ModelCard> with_adapters(const std::vector<ModelCard>& models);
 
 /// The card has its name and source. Throws if the model's tokenizer or template is bad.
 ModelCard filled_in(ModelCard card, const Session& session);

@@ -10,6 +10,9 @@ namespace bitmill {
 
 void Session::load(const ModelOptions& options, const Capacity& capacity) {
   if (!options.chat_template.empty()) text_.chat().require_useful();
+  if (model_.network().pooling && model_.adapters().size() > 1) {
+    fail(ErrorKind::unsupported, "an encoder can have only one adapter");
+  }
   model_.load(options);
   if (model_.network().pooling) {
     encoder_ = model_.make_encoder(options.context);
@@ -81,6 +84,7 @@ Choices Session::prepare(const Query& query) const {
   Request request = make_request(query, text_, vocab(), length);
   request.prompt = std::move(prompt.tokens);
   request.stable_tokens = prompt.stable_tokens;
+  request.adapter = choose_adapter(model_.adapters(), query.options.lora);
   checker.check(request);
 
   prompt.format.stops = choose_stops(query, text_);

@@ -52,6 +52,19 @@ INSTANTIATE_TEST_SUITE_P(On, Refused, testing::Values("ref", "cpu", "sim", "cuda
 
 #define CHANGE(words, ...) {words, [&](auto& op) { __VA_ARGS__; }}
 
+TEST_P(Refused, LowRanks) {
+  const LowRank right{in(3, 10), in(3, 16), in(8, 10), in(1, 3, i32), out(3, 10), 4, {4, 10}};
+  expect_errors(right, {
+                           CHANGE("low_rank: rank is 0", op.rank = 0),
+                           CHANGE("rank is 12", op.rank = 12),
+                           CHANGE("a column for each row of expansion", op.reduced.cols = 12),
+                           CHANGE("part_ends must rise to the 10", op.part_ends = {4, 9}),
+                           CHANGE("part_ends must rise", op.part_ends = {10, 10}),
+                           CHANGE("y is [3, 10], and must be [3, 5]", op.gated = true),
+                           CHANGE("y overlaps sums", op.y = op.sums),
+                       });
+}
+
 TEST_P(Refused, Matmuls) {
   const std::unique_ptr<Device> other = make_ref_device();
   Rig elsewhere(*other, Rig::Role::tested, 0);

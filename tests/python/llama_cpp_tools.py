@@ -20,7 +20,7 @@ PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(["pytest", "torch", "transformers.models.auto.tokenization_auto"])
 
 
-def run_converter(source, arguments):
+def run_converter(source, script, arguments):
     os.chdir(source)
     sys.path[:0] = [source, f"{source}/gguf-py"]
     for name in [name for name in sys.modules if name.split(".")[0] == "gguf"]:
@@ -35,13 +35,13 @@ def run_converter(source, arguments):
     conversion.gemma.Gemma4Model.set_vocab = conversion.base.TextModel._set_vocab_gpt2
     conversion.phi.Phi3MiniModel.set_vocab = conversion.base.TextModel._set_vocab_gpt2
     sys.argv[1:] = arguments
-    runpy.run_path("convert_hf_to_gguf.py", run_name="__main__")
+    runpy.run_path(script, run_name="__main__")
 
 
-def convert(folder, path, *options):
+def convert(folder, path, *options, script="convert_hf_to_gguf.py"):
     """A Hugging Face folder as a float32 GGUF file."""
     arguments = list(map(str, [folder, "--outtype", "f32", "--outfile", path, *options]))
-    process = PROCESSES.Process(target=run_converter, args=(os.environ["LLAMA_CPP_SOURCE"], arguments))
+    process = PROCESSES.Process(target=run_converter, args=(os.environ["LLAMA_CPP_SOURCE"], script, arguments))
     process.start()
     process.join()
     assert process.exitcode == 0

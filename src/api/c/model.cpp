@@ -79,6 +79,7 @@ ModelOptions cpp(const bitmill_model_options* given) {
                        .deterministic = o.deterministic != 0,
                        .speculate = o.speculate};
   if (o.draft != nullptr) options.draft = o.draft;
+  for (const char* const* lora = o.lora; lora != nullptr && *lora != nullptr; ++lora) options.lora.emplace_back(*lora);
   if (o.device != nullptr) options.device = o.device;
   if (o.kv_type != nullptr) options.kv_type = o.kv_type;
   if (o.quantize != nullptr) options.quantize = o.quantize;
@@ -108,6 +109,7 @@ GenerateOptions cpp(const bitmill_generate_options& o) {
                           .presence_penalty = penalty(o.presence_penalty),
                           .min_tokens = setting<int64_t>(o.min_tokens)};
   if (o.json_schema != nullptr) options.json_schema = o.json_schema;
+  if (o.lora != nullptr) options.lora = o.lora;
   if (o.regex != nullptr) options.regex = o.regex;
   if (o.grammar != nullptr) options.grammar = o.grammar;
   for (const char* const* stop = o.stop; stop != nullptr && *stop != nullptr; ++stop) options.stop.emplace_back(*stop);

@@ -24,6 +24,7 @@ ScratchSize scratch_size(const Logprobs& op);
 inline ScratchSize scratch_size(const Accept& /*op*/) { return {}; }
 inline ScratchSize scratch_size(const Patch& /*op*/) { return {}; }
 inline ScratchSize scratch_size(const ChangeLogits& /*op*/) { return {}; }
+inline ScratchSize scratch_size(const LowRank& /*op*/) { return {}; }
 inline ScratchSize scratch_size(const GatherRows& /*op*/) { return {}; }
 inline ScratchSize scratch_size(const GatherColumns& /*op*/) { return {}; }
 inline ScratchSize scratch_size(const SumSquares& /*op*/) { return {}; }
@@ -32,6 +33,7 @@ inline ScratchSize scratch_size(const Route& /*op*/) { return {}; }
 
 void execute(const Matmul& op, Context& context);
 void execute(const Embed& op, Context& context);
+void execute(const LowRank& op, Context& context);
 void execute(const GatherRows& op, Context& context);
 void execute(const GatherColumns& op, Context& context);
 void execute(const SumSquares& op, Context& context);

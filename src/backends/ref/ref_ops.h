@@ -27,6 +27,7 @@ int64_t kv_page_bytes(const KvLayout& layout);
 
 void execute(const Matmul& op, Fault& fault);
 void execute(const Embed& op, Fault& fault);
+void execute(const LowRank& op, Fault& fault);
 void execute(const GatherRows& op, Fault& fault);
 void execute(const GatherColumns& op, Fault& fault);
 void execute(const SumSquares& op, Fault& fault);

@@ -9,6 +9,7 @@ namespace bitmill {
 struct Op;
 struct Matmul;
 struct Embed;
+struct LowRank;
 struct GatherRows;
 struct GatherColumns;
 struct SumSquares;
@@ -39,6 +40,7 @@ void lower(std::span<const Op> ops, Plan& plan);
 
 void lower(const Matmul& op, Plan& plan);
 void lower(const Embed& op, Plan& plan);
+void lower(const LowRank& op, Plan& plan);
 void lower(const GatherRows& op, Plan& plan);
 void lower(const GatherColumns& op, Plan& plan);
 void lower(const SumSquares& op, Plan& plan);

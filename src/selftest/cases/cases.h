@@ -19,6 +19,7 @@ namespace bitmill::selftest {
 void add_embed_cases(std::vector<Case>& cases);
 void add_matmul_cases(std::vector<Case>& cases);
 void add_column_cases(std::vector<Case>& cases);
+void add_low_rank_cases(std::vector<Case>& cases);
 void add_row_cases(std::vector<Case>& cases);
 void add_attention_cases(std::vector<Case>& cases);
 void add_latent_cases(std::vector<Case>& cases);

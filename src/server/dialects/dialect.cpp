@@ -23,7 +23,10 @@ Query query_for(RequestBody& body, const Target& target) {
   Digest scope(Digest::Kind::sha256);  // of one size, whatever the client sends
   scope.update(target.client);
   for (const char* name : {"cache_salt", "prompt_cache_key"}) scope.update(json_string(body[name].text_or_empty()));
-  return {.fallback = {.temperature = 1}, .cache_scope = scope.hex()};
+  Query query{.fallback = {.temperature = 1}, .cache_scope = scope.hex()};
+  const bool is_adapter = std::ranges::count(target.session.model().adapters(), target.model, &NamedAdapter::name) > 0;
+  query.options.lora = is_adapter ? target.model : "";
+  return query;
 }
 
 std::vector<std::string> read_stops(const JsonField& field) {

@@ -27,9 +27,9 @@ std::vector<Part> make_parts(std::span<const Segment> segments, int copies, int 
     parts.push_back({*segment.tiles, static_cast<int>(segment.outputs()), static_cast<int>(segment.first_output), rows,
                      ceil_div(rows, kMostRowTiles)});
   }
-  // Each spare block goes to the part whose busiest block has the most bytes to read.
+  // Each spare block goes to the part whose busiest block has the most bytes to read, if more blocks can help it.
   const auto load = [&](const Part& part) {
-    return part.most_rows() * segments[&part - parts.data()].row_tile_bytes();
+    return part.most_rows() == 1 ? 0 : part.most_rows() * segments[&part - parts.data()].row_tile_bytes();
   };
   for (int given = total_blocks(parts); given % sm_count != 0; ++given) {
     ++(parts.size() == 1 ? parts.begin() : std::ranges::max_element(parts, {}, load))->blocks;
