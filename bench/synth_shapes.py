@@ -33,6 +33,8 @@ SHAPES = {
     ),
     "qwen3.8-27b": Shape("qwen35", 64, 5120, 24, 4, 256, 17408, 248320, value_heads=48),
     "gemma4-26b-a4b": Shape("gemma4", 30, 2816, 16, 8, 256, 704, 262144, tied=True, experts=128, experts_used=8),
+    "gpt-oss-20b": Shape("gpt-oss", 24, 2880, 64, 8, 64, 2880, 201088, experts=32, experts_used=4),
+    "nemotron3-30b-a3b": Shape("nemotron_h_moe", 52, 2688, 32, 2, 128, 1856, 131072, experts=128, experts_used=6),
 }
 
 # Random branches at full gain pull every token's stream the same way, and a deep router then favours a few experts.
@@ -42,6 +44,9 @@ BRANCH_GAIN = 0.25
 ATTENTION_INTERVAL, KEY_HEADS, DELTA_DIM, TAPS = 4, 16, 128, 4
 # Gemma 4 26B-A4B
 GLOBAL_INTERVAL, GLOBAL_KV_HEADS, GLOBAL_HEAD_DIM, DENSE_FFN = 6, 2, 512, 2112
+# Nemotron 3 Nano: Mamba, experts or attention
+NEMOTRON_PATTERN = "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME"
+MAMBA_HEADS, MAMBA_WIDTH, MAMBA_GROUPS, MAMBA_STATE = 64, 4096, 8, 128
 
 
 @dataclass(frozen=True)
@@ -190,6 +195,71 @@ def gemma4_settings(s: Shape) -> dict[str, Value]:
     }
 
 
+def attention_matrices(s: Shape) -> Iterator[Tensor]:
+    q, kv = s.heads * s.head_dim, s.kv_heads * s.head_dim
+    yield from (matrix("attn_q", s.hidden, q), matrix("attn_k", s.hidden, kv), matrix("attn_v", s.hidden, kv))
+    yield matrix("attn_output", q, s.hidden, gain=BRANCH_GAIN)
+
+
+def gpt_oss_layer(s: Shape, _: int) -> Iterator[Tensor]:
+    yield from (norm("attn_norm", s.hidden), norm("post_attention_norm", s.hidden), norm("attn_sinks", s.heads))
+    for tensor in (*attention_matrices(s), router(s), *mlp(s, "_exps", s.ffn, s.experts, gain=BRANCH_GAIN)):
+        yield from (tensor, Tensor(tensor.name.replace(".weight", ".bias"), tensor.dims[1:], 0.01))
+
+
+def gpt_oss_settings(_: Shape) -> dict[str, Value]:
+    return {
+        "context_length": 131072,
+        "feed_forward_length": 2880,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+        "attention.sliding_window": 128,
+        "rope.freq_base": 150000.0,
+        "rope.scaling.type": "yarn",
+        "rope.scaling.factor": 32.0,
+        "rope.scaling.original_context_length": 4096,
+    }
+
+
+def nemotron_layer(s: Shape, layer: int) -> Iterator[Tensor]:
+    yield norm("attn_norm", s.hidden)
+    if NEMOTRON_PATTERN[layer] == "*":
+        yield from attention_matrices(s)
+    elif NEMOTRON_PATTERN[layer] == "E":
+        yield from (router(s), Tensor("exp_probs_b.bias", (s.experts,), 0.005))
+        for suffix, width, stack in (("_exps", s.ffn, (s.experts,)), ("_shexp", 2 * s.ffn, ())):
+            yield matrix(f"ffn_up{suffix}", s.hidden, width, *stack)
+            yield matrix(
+                f"ffn_down{suffix}", width, s.hidden, *stack, gain=BRANCH_GAIN / 4
+            )  # squares have a large mean
+    else:
+        channels = MAMBA_WIDTH + 2 * MAMBA_GROUPS * MAMBA_STATE
+        yield matrix("ssm_in", s.hidden, MAMBA_WIDTH + channels + MAMBA_HEADS)
+        yield from (matrix("ssm_conv1d", TAPS, channels, quantized=False), Tensor("ssm_conv1d.bias", (channels,), 0.01))
+        yield from (Tensor("ssm_a", (1, MAMBA_HEADS), 0.1, -1), Tensor("ssm_d", (1, MAMBA_HEADS), 0.1, 1))
+        yield near(-3, "ssm_dt.bias", MAMBA_HEADS)
+        yield Tensor("ssm_norm.weight", (MAMBA_WIDTH // MAMBA_GROUPS, MAMBA_GROUPS), 0.1, 1)
+        yield matrix("ssm_out", MAMBA_WIDTH, s.hidden, gain=BRANCH_GAIN)
+
+
+def nemotron_settings(s: Shape) -> dict[str, Value]:
+    pattern = NEMOTRON_PATTERN[: s.layers]
+    return {
+        "context_length": 262144,
+        "feed_forward_length": [s.ffn if kind == "E" else 0 for kind in pattern],
+        "attention.head_count_kv": [s.kv_heads if kind == "*" else 0 for kind in pattern],
+        "attention.layer_norm_rms_epsilon": 1e-5,
+        "expert_shared_count": 1,
+        "expert_shared_feed_forward_length": 2 * s.ffn,
+        "expert_weights_norm": True,
+        "expert_weights_scale": 2.5,
+        "ssm.conv_kernel": TAPS,
+        "ssm.state_size": MAMBA_STATE,
+        "ssm.group_count": MAMBA_GROUPS,
+        "ssm.time_step_rank": MAMBA_HEADS,
+        "ssm.inner_size": MAMBA_WIDTH,
+    }
+
+
 FAMILIES: dict[str, tuple[Callable[[Shape, int], Iterator[Tensor]], Callable[[Shape], dict[str, Value]]]] = {
     "llama": (llama_layer, llama_settings),
     "qwen2": (llama_layer, llama_settings),
@@ -198,11 +268,14 @@ FAMILIES: dict[str, tuple[Callable[[Shape, int], Iterator[Tensor]], Callable[[Sh
     "qwen35": (qwen35_layer, qwen35_settings),
     "qwen35moe": (qwen35_layer, qwen35_settings),
     "gemma4": (gemma4_layer, gemma4_settings),
+    "gpt-oss": (gpt_oss_layer, gpt_oss_settings),
+    "nemotron_h_moe": (nemotron_layer, nemotron_settings),
 }
 
 
 def tensors(s: Shape) -> Iterator[Tensor]:
-    yield matrix("token_embd", s.hidden, s.vocab, gain=s.hidden**0.5 if s.value_heads else 1)
+    has_weak_branches = s.value_heads or s.arch in ("gpt-oss", "nemotron_h_moe")
+    yield matrix("token_embd", s.hidden, s.vocab, gain=s.hidden**0.5 if has_weak_branches else 1)
     yield norm("output_norm", s.hidden)
     if not s.tied:
         yield matrix("output", s.hidden, s.vocab)

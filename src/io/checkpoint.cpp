@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "io/limits.h"
 #include "io/mlx.h"
+#include "io/mxfp4_blocks.h"
 #include "io/packed/layers.h"
 #include "io/safetensors.h"
 #include "io/shards.h"
@@ -95,6 +96,7 @@ struct Checkpoint::State {
     if (kind == CheckpointKind::safetensors) {
       read_config();
       parts = join_mlx_layers(tensors, config);
+      join_mxfp4_blocks(tensors, parts);
       packed.join(tensors, parts, config);
     }
     index();

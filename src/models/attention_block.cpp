@@ -17,6 +17,9 @@ std::vector<Projection> qkv_parts(Builder& model, const AttentionConfig& config)
   }
   parts.resize(!config.has_kv ? 1 : config.v_is_k ? 2 : 3);
   model.split("attn_qkv", parts, model.hidden());
+  if (config.output_gate) {
+    parts.push_back({"attn_gate", model.rows_of("attn_gate.weight") == queries ? queries : queries * dim});
+  }
   return parts;
 }
 
@@ -93,13 +96,17 @@ void LayerKinds::state(Builder& model, const std::vector<bool>& local) const {
   if (has_period && !even) model.cannot_write(kMlx, "mlx-lm needs its global layers to come at even steps");
 }
 
-Branch attention(Builder& model, const AttentionConfig& config) {
+AttentionWeights read_attention(Builder& model, const AttentionConfig& config) {
   AttentionWeights weights{.norm = model.norm("attn_norm", model.hidden())};
   weights.qkv = model.linear(qkv_parts(model, config), model.hidden());
   weights.output = model.linear({{"attn_output", model.hidden()}}, config.heads.queries * config.heads.dim);
   if (config.qk_norm) weights.q_norm = model.norm("attn_q_norm", config.heads.dim);
   if (config.qk_norm && config.has_kv) weights.k_norm = model.norm("attn_k_norm", config.heads.dim);
-  return attention(model, config, weights);
+  return weights;
+}
+
+Branch attention(Builder& model, const AttentionConfig& config) {
+  return attention(model, config, read_attention(model, config));
 }
 
 Branch attention(Builder& model, const AttentionConfig& config, const AttentionWeights& weights) {
@@ -127,11 +134,13 @@ Branch attention(Builder& model, const AttentionConfig& config, const AttentionW
     op.variant.two_sided = !config.causal && config.window > 0;
     if (const Tensor bias = g[config.relative_bias])
       op.variant.relative_bias = in_rows_of(bias, bias.cols / config.heads.queries);
+    op.variant.sinks = g[w.sinks];
     if (config.query_gain) g.add(Elementwise{.a = g.layer_inputs(), .b = op.q, .y = op.q, .a_repeat = q_width});
     if (config.has_kv) {
       const Tensor values = config.v_norm ? normalized_heads(g, projected, config.heads.dim, w.k_norm.eps) : projected;
-      op.k = projected.col_range(config.gated ? 2 * q_width : q_width, kv_width);
-      op.v = values.col_range(values.cols - kv_width, kv_width);
+      const int64_t first_k = config.gated ? 2 * q_width : q_width;
+      op.k = projected.col_range(first_k, kv_width);
+      op.v = values.col_range(config.v_is_k ? first_k : first_k + kv_width, kv_width);
     }
     if (op.batch.rotary_positions.rows > 1) op.rotary_axes = as_integers(g[config.rotary.axes]);
     g.add(op);
@@ -141,6 +150,12 @@ Branch attention(Builder& model, const AttentionConfig& config, const AttentionW
     if (config.gated) {
       const Tensor gate = projected.col_range(q_width, q_width);
       g.add(Elementwise{.a = gate, .b = attended, .y = attended, .activation = Activation::sigmoid});
+    }
+    if (config.output_gate) {
+      const int64_t first = q_width + 2 * kv_width;
+      const Tensor gate = projected.col_range(first, projected.cols - first);
+      g.add(Elementwise{
+          .a = gate, .b = attended, .y = attended, .activation = *config.output_gate, .a_repeat = q_width / gate.cols});
     }
     g.add(Matmul{
         .x = attended, .w = g[w.output.weight], .y = out.y, .bias = g[w.output.bias], .accumulate = out.accumulate});

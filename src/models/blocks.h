@@ -29,7 +29,7 @@ Block residual(const Branch& branch);
 /// x = keep * (x + norm(y)), where y is a branch's result.
 class PostNorm {
  public:
-  PostNorm(Builder& model, const std::string& name, float keep = 1);
+  PostNorm(Builder& model, const std::string& name, float keep = 1, std::optional<float> eps = {});
 
   /// With `more`, y is the sum of the two. Overwrites y.
   void join(Graph& graph, const Tensor& x, const Tensor& y, const Tensor& more = {}) const;
@@ -86,6 +86,8 @@ struct AttentionConfig {
   bool has_kv = true;           // if not, the layer only reads what an earlier one left in `cache`
   std::optional<size_t> cache;  // an earlier layer's, instead of a new one
   VectorId relative_bias;       // see `AttentionVariant`
+  /// Of the matrix "attn_gate", whose outputs multiply the result: one for each head, or for each element.
+  std::optional<Activation> output_gate;
 };
 
 struct AttentionWeights {
@@ -94,15 +96,23 @@ struct AttentionWeights {
   Linear output;
   RmsWeight q_norm;
   RmsWeight k_norm;
+  VectorId sinks;  // optional
 };
+
+/// From Llama's tensors, with whatever biases the checkpoint has.
+AttentionWeights read_attention(Builder& model, const AttentionConfig& config);
 
 /// O(attention(QKV(norm(x)))), with grouped queries. Each norm is optional.
 Branch attention(Builder& model, const AttentionConfig& config, const AttentionWeights& weights);
-/// The same from Llama's tensors, and whatever biases the checkpoint has.
 Branch attention(Builder& model, const AttentionConfig& config);
 
 /// O(DeltaNet(projections(norm(x)))), with a new entry in `Network::states`.
 Branch delta_net(Builder& model);
+
+/// O(Mamba2(convolution(projections(norm(x))))), with two new entries in `Network::states`.
+Branch mamba2(Builder& model);
+/// O(C * convolution(B * u)), where B, C and u are projections of norm(x), with a new entry in `Network::states`.
+Branch gated_convolution(Builder& model);
 
 Activation read_activation(Builder& model);
 

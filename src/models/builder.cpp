@@ -19,6 +19,8 @@ constexpr const char* kRoots[] = {"language_model.model.",
                                   "model.text_model.",
                                   "text_model.",
                                   "language_model.",
+                                  "language_model.backbone.",
+                                  "backbone.",
                                   "transformer.",
                                   "bert.",
                                   "roberta.",
@@ -83,7 +85,9 @@ Builder::Builder(const Checkpoint& checkpoint, const NetworkOptions& options, Re
       if (has("token_embd.weight")) break;
     }
   }
-  layers_ = settings_.count("block_count") - settings_.count_or_zero("nextn_predict_layers");
+  const int64_t listed = settings_.length("layer_types");
+  layers_ = settings_.count("block_count", listed > 0 ? std::optional(listed) : std::nullopt) -
+            settings_.count_or_zero("nextn_predict_layers");
   if (layers_ < 1) settings_.refuse("nextn_predict_layers", "leaves no layer for the model itself");
   state("block_count", layers_);
   network_.hidden = count("embedding_length");
@@ -194,7 +198,8 @@ bool Builder::is_rewritten(Change change, std::string_view name) const {
 // Files disagree on axes of size 1, which move no value.
 Builder::Found Builder::find_stored(const std::string& name, std::vector<int64_t> shape, int64_t expert) {
   const StoredTensor& stored = checkpoint_->tensor(stored_name(name, expert));
-  if (shape.size() == 2 && is_rewritten(Change::transposed, name)) std::ranges::reverse(shape);
+  const bool transposed = name.ends_with(".weight") && is_rewritten(Change::transposed, name);
+  if (transposed) std::swap(shape.back(), shape[shape.size() - 2]);
   Matrix all = stored.matrix;
   if (without_ones(stored.shape) != without_ones(shape) || (all.cols != shape.back() && !all.format->is_dense())) {
     fail(ErrorKind::bad_file, "{}: the tensor {} has the shape {}, but the model's settings call for {}",
@@ -203,7 +208,7 @@ Builder::Found Builder::find_stored(const std::string& name, std::vector<int64_t
   read_.insert(stored.name);
   all.cols = shape.back();
   const int64_t rows = shape.size() > 1 ? shape[shape.size() - 2] : 1;
-  Found found{stored.name};
+  Found found{.stored_name = stored.name, .transposed = transposed};
   for (int64_t e = 0; e < (shape.size() == 3 ? shape[0] : 1); ++e) found.parts.push_back(all.row_range(e * rows, rows));
   const bool has_e4m3 = all.format->scale.encoding == Encoding::e4m3 || all.format->code.encoding == Encoding::e4m3;
   if (!settings_.is_gguf() || !has_e4m3 || !name.ends_with(".weight")) return found;
@@ -245,6 +250,19 @@ void Builder::split(const std::string& fused, const std::vector<Projection>& par
   }
 }
 
+void Builder::split_alternating(const std::string& fused, const std::array<std::string, 2>& parts,
+                                std::vector<int64_t> shape) {
+  shape[1] *= 2;
+  for (const char* suffix : {".weight", ".bias"}) {
+    if (has(fused + suffix)) {
+      Found whole = find_stored(fused + suffix, shape);
+      for (whole.alternate = 0; whole.alternate < 2; ++whole.alternate)
+        pieces_[parts[whole.alternate] + suffix] = whole;
+    }
+    shape.pop_back();
+  }
+}
+
 void Builder::gather(const std::string& single, const std::string& stack, const std::vector<int64_t>& shape) {
   if (!has(single + ".weight")) return;
   Found& all = pieces_[stack + ".weight"] = {stored_name(single + ".weight")};
@@ -253,8 +271,12 @@ void Builder::gather(const std::string& single, const std::string& stack, const 
 }
 
 std::vector<float> Builder::floats(const std::string& name, const std::vector<int64_t>& shape) {
-  std::vector<float> values =
-      StoredTensor{.matrix = checkpoint_->unpack(take(name, shape).parts[0]).matrix}.to_floats();
+  const Found found = take(name, shape);
+  std::vector<float> values = StoredTensor{.matrix = checkpoint_->unpack(found.parts[0]).matrix}.to_floats();
+  if (found.alternate >= 0) {
+    for (size_t i = 0; i < values.size() / 2; ++i) values[i] = values[2 * i + found.alternate];
+    values.resize(values.size() / 2);
+  }
   if (is_rewritten(Change::less_one, name)) std::ranges::for_each(values, [](float& value) { value += 1; });
   if (is_rewritten(Change::log_of_negated, name))
     std::ranges::for_each(values, [](float& value) { value = -std::exp(value); });
@@ -284,12 +306,11 @@ const Format* Builder::quantized_format(const Found& found) const {
 
 std::vector<WeightPart> Builder::matrices(const std::string& name, const std::vector<int64_t>& shape) {
   const Found found = take(name + ".weight", shape);
-  const bool transposed = is_rewritten(Change::transposed, name);
   const Format* format = inventory_.tensors.back().quantized = quantized_format(found);
   std::vector<WeightPart> parts;
   for (const Matrix& matrix : found.parts) {
-    parts.push_back(
-        {matrix, format != nullptr && matrix.format->is_dense() ? format : &runnable(*matrix.format), transposed});
+    parts.push_back({matrix, format != nullptr && matrix.format->is_dense() ? format : &runnable(*matrix.format),
+                     found.transposed, found.alternate});
   }
   return parts;
 }
@@ -318,6 +339,11 @@ VectorId Builder::bias(const std::vector<Projection>& parts) {
     for (const Rows& rows : row_order(part)) std::copy_n(&values[rows.first], rows.count, std::back_inserter(all));
   }
   return network_.weights.add(all);
+}
+
+VectorId Builder::expert_biases(const std::string& name, int64_t experts, int64_t outputs) {
+  if (!pieces_.contains(name + ".bias") && !has(name + ".bias")) return {};
+  return network_.weights.add(floats(name + ".bias", {experts, outputs}));
 }
 
 WeightId Builder::weights(const std::string& name, WeightRecipe recipe) {

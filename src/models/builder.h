@@ -1,6 +1,7 @@
 // What a family uses to describe its network: settings, tensors checked against their shapes, and blocks.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <map>
 #include <set>
@@ -86,12 +87,16 @@ class Builder {
   std::vector<WeightPart> matrices(const std::string& name, const std::vector<int64_t>& shape);
   /// If the file has `fused`, then within this layer `parts` are its rows. Without `experts` it is one matrix.
   void split(const std::string& fused, const std::vector<Projection>& parts, int64_t inputs, int64_t experts = 0);
+  /// The same for a stack whose rows are those of two others in turn, each of `shape`.
+  void split_alternating(const std::string& fused, const std::array<std::string, 2>& parts, std::vector<int64_t> shape);
   /// If the file has a tensor `single` for each expert, then within this layer `stack` is all of them.
   void gather(const std::string& single, const std::string& stack, const std::vector<int64_t>& shape);
   /// With `joined`, neighbours of one format are copied into one matrix.
   Linear linear(const std::vector<Projection>& parts, int64_t inputs, bool joined = false);
   /// Absent if the checkpoint has none.
   VectorId bias(const std::vector<Projection>& parts);
+  /// The same for a stack: one expert's after another's.
+  VectorId expert_biases(const std::string& name, int64_t experts, int64_t outputs);
   RmsWeight norm(const std::string& name, int64_t width, float gain = 1);
   WeightId weights(const std::string& name, WeightRecipe recipe);
   /// The head's matrix, which may be the embedding.
@@ -101,6 +106,8 @@ class Builder {
   struct Found {
     std::string stored_name;
     std::vector<Matrix> parts;
+    bool transposed = false;
+    int alternate = -1;  // as in `WeightPart`
   };
 
   [[nodiscard]] std::string stored_name(const std::string& name, int64_t expert = 0) const;

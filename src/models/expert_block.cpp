@@ -30,13 +30,18 @@ std::vector<int64_t> matrix_shape(const MlpRole& role, int64_t outer, int64_t in
 
 /// Files hold experts stacked, stacked with gate and up fused, or one by one.
 MlpWeights read_routed(Builder& model, const MlpConfig& config, int64_t experts, int64_t outer) {
-  model.split("ffn_gate_up_exps", {{"ffn_gate_exps", config.width}, {"ffn_up_exps", config.width}}, outer, experts);
+  if (model.is_rewritten(Change::alternating_rows, "ffn_gate_up_exps")) {
+    model.split_alternating("ffn_gate_up_exps", {"ffn_gate_exps", "ffn_up_exps"}, {experts, config.width, outer});
+  } else {
+    model.split("ffn_gate_up_exps", {{"ffn_gate_exps", config.width}, {"ffn_up_exps", config.width}}, outer, experts);
+  }
   MlpWeights weights;
   for (const MlpRole& role : roles_of(config)) {
     const std::string name = role.name;
     const std::vector<int64_t> shape = matrix_shape(role, outer, config.width);
     model.gather(name + ".#", name + "_exps", {experts, shape[0], shape[1]});
-    (weights.*role.projection).matrices = model.matrices(name + "_exps", {experts, shape[0], shape[1]});
+    weights.*role.projection = {model.matrices(name + "_exps", {experts, shape[0], shape[1]}),
+                                model.expert_biases(name + "_exps", experts, shape[0])};
   }
   return weights;
 }

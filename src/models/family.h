@@ -60,6 +60,7 @@ enum class Change {
   paired_rows,     // in each head, the two rows that RoPE turns together are neighbours
   dealt_rows,      // value heads that share a key head lie apart, as if dealt out in turn
   dealt_columns,
+  alternating_rows,  // of a fused pair of matrices, as gate and up in turn
 };
 
 struct Rewrite {

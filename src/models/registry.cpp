@@ -10,6 +10,11 @@
   ROW(gemma3)                     \
   ROW(gemma4)                     \
   ROW(phi3)                       \
+  ROW(gpt_oss)                    \
+  ROW(nemotron_h)                 \
+  ROW(lfm2)                       \
+  ROW(laguna)                     \
+  ROW(muse_glimmer)               \
   ROW(gpt2)                       \
   ROW(bert)
 

@@ -7,8 +7,10 @@ Block residual(const Branch& branch) {
   return {[emit = branch.emit](Graph& g, const Tensor& x) { emit(g, x, {x, true}); }, branch.reach};
 }
 
-PostNorm::PostNorm(Builder& model, const std::string& name, float keep)
-    : norm_(model.norm(name, model.hidden(), keep)), keep_(keep) {}
+PostNorm::PostNorm(Builder& model, const std::string& name, float keep, std::optional<float> eps)
+    : norm_(model.norm(name, model.hidden(), keep)), keep_(keep) {
+  norm_.eps = eps.value_or(norm_.eps);
+}
 
 void PostNorm::join(Graph& graph, const Tensor& x, const Tensor& y, const Tensor& more) const {
   graph.add(Norm{.x = y, .y = y, .weight = graph[norm_.weight], .eps = norm_.eps, .addend = more});

@@ -33,6 +33,8 @@ class Settings {
   /// Whether the checkpoint itself has it.
   [[nodiscard]] bool has(std::string_view name) const { return locate(name).entries.has_value(); }
   [[nodiscard]] bool is_list(std::string_view name) const { return locate(name).is_list; }
+  /// Of a list; 0 for anything else.
+  [[nodiscard]] int64_t length(std::string_view name) const { return is_list(name) ? *locate(name).entries : 0; }
   /// Not positive or absent: an error, unless the table or the caller has a fallback.
   [[nodiscard]] int64_t count(std::string_view name, std::optional<int64_t> fallback = {}) const;
   [[nodiscard]] double real(std::string_view name, std::optional<double> fallback = {}) const;

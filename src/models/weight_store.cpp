@@ -34,6 +34,19 @@ OwnedMatrix transpose(const Matrix& source) {
   return result;
 }
 
+OwnedMatrix every_second_row(const Matrix& source, int64_t first) {
+  OwnedMatrix result{source, std::make_unique_for_overwrite<std::byte[]>(source.bytes() / 2)};
+  result.matrix.rows /= 2;
+  std::byte* next = result.storage.get();
+  for (int s = 0; s < kMaxStreams && source.row_bytes(s) > 0; ++s) {
+    result.matrix.streams[s] = next;
+    for (int64_t row = first; row < source.rows; row += 2) {
+      next = std::copy_n(source.streams[s] + row * source.row_bytes(s), source.row_bytes(s), next);
+    }
+  }
+  return result;
+}
+
 /// The parts have one format.
 OwnedMatrix concatenate(std::span<const WeightPart> parts) {
   OwnedMatrix result{parts[0].matrix, nullptr};
@@ -81,6 +94,7 @@ WeightId WeightStore::add(std::string name, int64_t layer, WeightRecipe recipe) 
     }
     Matrix& matrix = loaded.parts.emplace_back(part.matrix);
     if (part.transposed) std::swap(matrix.rows, matrix.cols);
+    if (part.alternate >= 0) matrix.rows /= 2;
     matrix.format = part.format;
     matrix.column_order = nullptr;
     bytes += matrix.bytes();
@@ -189,6 +203,7 @@ void WeightStore::prepare(Entry& entry, const Checkpoint& checkpoint, int thread
   for (const WeightPart& part : recipe.joined ? join(recipe.parts, checkpoint, copies) : recipe.parts) {
     Matrix& matrix = source.parts.emplace_back(part.matrix);
     if (part.transposed) replace(matrix, transpose(matrix));
+    if (part.alternate >= 0) replace(matrix, every_second_row(matrix, part.alternate));
     if (part.format != matrix.format) replace(matrix, quantize(matrix, *part.format, threads));
   }
   source.mapped = copies.empty() && !recipe.storage;

@@ -15,6 +15,7 @@
 #include "ops/columns.h"
 #include "ops/head_matmul.h"
 #include "ops/low_rank.h"
+#include "ops/mamba.h"
 #include "ops/matmul.h"
 #include "ops/recurrent.h"
 #include "ops/route.h"
@@ -45,6 +46,8 @@ struct Op : std::variant<Matmul,         //
                          WriteStreams,   //
                          MatchStreams,   //
                          DeltaNet,       //
+                         ShortConv,      //
+                         Mamba2,         //
                          Sample,         //
                          Accept,         //
                          Patch,          //

@@ -363,6 +363,56 @@ void check(const DeltaNet& op, Operands& in) {
   in.require(op.filter.stride == s.taps && op.states.stride % 4 == 0, "filter or states has a gap that is not allowed");
 }
 
+void check_states(Operands& in, const Tensor& states, int64_t floats, const Batch& batch, int64_t rows) {
+  in.input("state_slots", batch.state_slots, {i32});
+  in.require(batch.state_slots.cols >= 2, "state_slots has one column, and must have two or more");
+  check_batch(in, batch, rows, batch.state_slots.rows);
+  in.output("states", states, {f32, kAny, floats});
+  in.memory("states", states.data, 16);
+  in.require(states.stride % 4 == 0, "the rows of states do not start on 16 bytes");
+}
+
+void check(const ShortConv& op, Operands& in) {
+  in.input("x", op.x, {f32});
+  in.require(op.x.cols % 4 == 0, "x has {} columns, and must have a multiple of 4", op.x.cols);
+  const Operands::Spec like_x{f32, op.x.rows, op.x.cols};
+  in.optional_input("input_gate", op.input_gate, like_x);
+  in.optional_input("output_gate", op.output_gate, like_x);
+  in.input("filter", op.filter, {f32, kAny, op.x.cols});
+  in.require(op.filter.rows >= 2 && op.filter.rows <= kMaxConvTaps, "filter has {} taps, and must have 2 to {}",
+             op.filter.rows, kMaxConvTaps);
+  in.memory("filter", op.filter.data, 16);
+  in.require(op.filter.stride == op.filter.cols, "filter has gaps");
+  in.optional_input("bias", op.bias, {f32, 1, op.x.cols});
+  if (op.bias) in.memory("bias", op.bias.data, 16);
+  check_activation(in, op.activation);
+  check_states(in, op.states, (op.filter.rows - 1) * op.x.cols, op.batch, op.x.rows);
+  in.output("y", op.y, like_x);
+}
+
+void check(const Mamba2& op, Operands& in) {
+  const MambaShape& s = op.shape;
+  in.require(s.groups > 0 && s.heads > 0 && s.heads <= kMaxDeltaHeads && s.heads % s.groups == 0,
+             "there are {} heads, and must be a multiple of the {} groups up to {}", s.heads, s.groups, kMaxDeltaHeads);
+  in.require(s.head_dim > 0 && s.head_dim % 16 == 0 && s.head_dim <= kMaxMambaGroupWidth / (s.heads / s.groups),
+             "head_dim is {}, and must be a multiple of 16 that makes a group at most {} wide", s.head_dim,
+             kMaxMambaGroupWidth);
+  in.require(s.state_dim > 0 && s.state_dim % 16 == 0 && s.state_dim <= kMaxMambaStateDim,
+             "state_dim is {}, and must be a multiple of 16 up to {}", s.state_dim, kMaxMambaStateDim);
+  in.input("xbc", op.xbc, {f32, kAny, s.channels()});
+  const int64_t rows = op.xbc.rows;
+  in.input("gate", op.gate, {f32, rows, s.width()});
+  in.input("step", op.step, {f32, rows, s.heads});
+  in.input("decay_rate", op.decay_rate, {f32, 1, s.heads});
+  in.input("step_bias", op.step_bias, {f32, 1, s.heads});
+  in.input("skip", op.skip, {f32, 1, s.heads});
+  in.require(static_cast<bool>(op.norm), "norm is missing");
+  check_rms(in, "norm", op.norm, s.width());
+  in.memory("norm", op.norm.weight.data, 16);
+  check_states(in, op.states, s.state_floats(), op.batch, rows);
+  in.output("y", op.y, {f32, rows, s.width()});
+}
+
 void check(const Sample& op, Operands& in) {
   in.input("logits", op.logits, {floating});
   in.optional_input("settings", op.settings, {i32, op.logits.rows, kSampleSettingsWords});
@@ -436,11 +486,11 @@ void validate(const DeltaShape& s) {
 }
 
 void validate(const Op& op, const Device& device, Addresses addresses) {
-  constexpr std::array kNames{"matmul",      "embed",         "low_rank",      "gather_rows",   "gather_columns",
-                              "sum_squares", "elementwise",   "norm",          "softmax",       "route",
-                              "rope",        "attention",     "head_matmul",   "choose_blocks", "norm_streams",
-                              "mix_streams", "write_streams", "match_streams", "delta_net",     "sample",
-                              "accept",      "patch",         "change_logits", "logprobs"};
+  constexpr std::array kNames{
+      "matmul",       "embed",       "low_rank",      "gather_rows",   "gather_columns", "sum_squares", "elementwise",
+      "norm",         "softmax",     "route",         "rope",          "attention",      "head_matmul", "choose_blocks",
+      "norm_streams", "mix_streams", "write_streams", "match_streams", "delta_net",      "short_conv",  "mamba2",
+      "sample",       "accept",      "patch",         "change_logits", "logprobs"};
   static_assert(kNames.size() == std::variant_size_v<Op::variant>);
   Operands in(kNames[op.index()], device, addresses);
   std::visit([&](const auto& one) { check(one, in); }, op);

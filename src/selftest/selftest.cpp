@@ -63,18 +63,18 @@ std::vector<Case> find_cases(Cost largest, const std::string& filter) {
   std::vector<Case> cases;
   for (const auto add :
        {add_embed_cases, add_matmul_cases, add_low_rank_cases, add_row_cases, add_column_cases, add_attention_cases,
-        add_latent_cases, add_sparse_cases, add_stream_cases, add_delta_cases, add_invariance_cases, add_sample_cases,
-        add_logit_cases, add_speculation_cases, add_chain_cases}) {
+        add_latent_cases, add_sparse_cases, add_stream_cases, add_delta_cases, add_mamba_cases, add_invariance_cases,
+        add_sample_cases, add_logit_cases, add_speculation_cases, add_chain_cases}) {
     add(cases);
   }
   return selected(std::move(cases), largest, filter);
 }
 
 std::span<const Generator> generators() {
-  static constexpr std::array kAll{
-      Generator{"matmul", draw_matmul_case},       Generator{"experts", draw_experts_case},
-      Generator{"embed", draw_embed_case},         Generator{"rows", draw_row_case},
-      Generator{"attention", draw_attention_case}, Generator{"delta_net", draw_delta_case}};
+  static constexpr std::array kAll{Generator{"matmul", draw_matmul_case},       Generator{"experts", draw_experts_case},
+                                   Generator{"embed", draw_embed_case},         Generator{"rows", draw_row_case},
+                                   Generator{"attention", draw_attention_case}, Generator{"delta_net", draw_delta_case},
+                                   Generator{"mamba", draw_mamba_case}};
   return kAll;
 }
 

@@ -112,6 +112,34 @@ TEST_P(Refused, Lookups) {
   expect_errors(GatherRows{in(4, 8), in(1, 2, i32), out(2, 8)}, {CHANGE("gather_rows: y is [2, 7]", op.y.cols = 7)});
 }
 
+TEST_P(Refused, MambaOps) {
+  const Batch batch{.positions = in(1, 3, i32), .starts = in(1, 2, i32), .state_slots = in(1, 2, i32)};
+  expect_errors(ShortConv{.x = in(3, 8), .y = out(3, 8), .filter = in(3, 8), .states = out(2, 16), .batch = batch},
+                {
+                    CHANGE("short_conv: x has 6 columns", op.x.cols = 6),
+                    CHANGE("filter has 17 taps", op.filter = in(17, 8)),
+                    CHANGE("states is [2, 8], and must be", op.states = out(2, 8)),
+                    CHANGE("state_slots has one column", op.batch.state_slots = in(1, 1, i32)),
+                });
+  expect_errors(Mamba2{in(3, 64),
+                       in(3, 32),
+                       in(3, 2),
+                       out(3, 32),
+                       {2, 16, 1, 16},
+                       in(1, 2),
+                       in(1, 2),
+                       in(1, 2),
+                       {in(1, 32)},
+                       out(1, 512),
+                       batch},
+                {
+                    CHANGE("mamba2: there are 2 heads", op.shape.groups = 3),
+                    CHANGE("head_dim is 24", op.shape.head_dim = 24),
+                    CHANGE("state_dim is 272", op.shape.state_dim = 272),
+                    CHANGE("norm is missing", op.norm = {}),
+                });
+}
+
 TEST_P(Refused, RowOps) {
   const Tensor x = in(4, 8), y = out(4, 8);
   expect_errors(Elementwise{.a = x, .y = y},

@@ -30,6 +30,8 @@ inline ScratchSize scratch_size(const GatherColumns& /*op*/) { return {}; }
 inline ScratchSize scratch_size(const SumSquares& /*op*/) { return {}; }
 inline ScratchSize scratch_size(const Elementwise& /*op*/) { return {}; }
 inline ScratchSize scratch_size(const Route& /*op*/) { return {}; }
+inline ScratchSize scratch_size(const ShortConv& /*op*/) { return {}; }
+inline ScratchSize scratch_size(const Mamba2& /*op*/) { return {}; }
 
 void execute(const Matmul& op, Context& context);
 void execute(const Embed& op, Context& context);
@@ -50,6 +52,8 @@ void execute(const MixStreams& op, Context& context);
 void execute(const WriteStreams& op, Context& context);
 void execute(const MatchStreams& op, Context& context);
 void execute(const DeltaNet& op, Context& context);
+void execute(const ShortConv& op, Context& context);
+void execute(const Mamba2& op, Context& context);
 void execute(const Sample& op, Context& context);
 void execute(const Accept& op, Context& context);
 void execute(const Patch& op, Context& context);

@@ -7,6 +7,7 @@
 
 #include "backends/cpu/tile_format.h"
 #include "ops/attention.h"
+#include "ops/mamba.h"
 #include "ops/matmul.h"
 #include "ops/recurrent.h"
 #include "quant/matrix.h"
@@ -144,6 +145,10 @@ struct Kernels {
   void (*rotate)(const Rotation&, const float* cosines, const float* sines, float* head);
   /// Advances S, and writes the head's share of y from `first_row` on.
   void (*delta_tile)(const DeltaHead&, int64_t first_row, int64_t tokens);
+  /// Rows [first, end) of one sequence, for `count` channels. `window` is their last inputs, [taps - 1][count].
+  void (*short_conv)(const ShortConv&, int64_t channel, int64_t count, int64_t first, int64_t end, float* window);
+  /// The same rows of one head, whose output goes to y before the gate and the norm.
+  void (*mamba_head)(const Mamba2&, int64_t head, int64_t first, int64_t end, float* state);
 
   void (*convert)(Row from, Row to, int64_t count);
   void (*rms_scale)(const RmsScale&, float* x, int64_t count);

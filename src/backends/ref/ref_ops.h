@@ -39,6 +39,8 @@ void execute(const MixStreams& op);
 void execute(const WriteStreams& op);
 void execute(const MatchStreams& op);
 void execute(const DeltaNet& op, Fault& fault);
+void execute(const ShortConv& op, Fault& fault);
+void execute(const Mamba2& op, Fault& fault);
 void execute(const Elementwise& op);
 void execute(const Norm& op);
 void execute(const Softmax& op);

@@ -32,7 +32,7 @@ class SchemeReader {
                                                    : Qweight::gptq;
     } else if (method == "compressed-tensors") {
       read_compressed_tensors();
-    } else if (method != "fp8" && method != "modelopt") {
+    } else if (method != "fp8" && method != "mxfp4" && method != "modelopt") {
       refuse(fmt::format("is quantized by {}, which is not supported", section_["quant_method"].dump()));
     }
     for (const char* key : {"transform_config", "rotation", "rotation_config"}) {

@@ -26,6 +26,7 @@ void add_latent_cases(std::vector<Case>& cases);
 void add_sparse_cases(std::vector<Case>& cases);
 void add_stream_cases(std::vector<Case>& cases);
 void add_delta_cases(std::vector<Case>& cases);
+void add_mamba_cases(std::vector<Case>& cases);
 void add_invariance_cases(std::vector<Case>& cases);
 void add_sample_cases(std::vector<Case>& cases);
 void add_speculation_cases(std::vector<Case>& cases);
@@ -38,6 +39,7 @@ Case draw_experts_case(Chooser& choose);
 Case draw_row_case(Chooser& choose);
 Case draw_attention_case(Chooser& choose);
 Case draw_delta_case(Chooser& choose);
+Case draw_mamba_case(Chooser& choose);
 
 inline DType draw_type(Chooser& choose) { return choose.among({DType::f32, DType::f16, DType::bf16}); }
 inline Placement draw_placement(Chooser& choose) { return static_cast<Placement>(choose.between(0, 2)); }

@@ -6,6 +6,7 @@
 #include "backends/cpu/kernels/float_product.h"
 #include "backends/cpu/kernels/int8_panel.h"
 #include "backends/cpu/kernels/int8_stream.h"
+#include "backends/cpu/kernels/mamba.h"
 #include "backends/cpu/kernels/quantize.h"
 #include "backends/cpu/kernels/repack.h"
 #include "backends/cpu/kernels/rows.h"
@@ -29,6 +30,8 @@ constexpr Kernels all_kernels() {
           .angles = angles,
           .rotate = rotate,
           .delta_tile = delta_tile,
+          .short_conv = short_conv,
+          .mamba_head = mamba_head,
           .convert = convert,
           .rms_scale = rms_scale,
           .elementwise = elementwise,

@@ -1,0 +1,138 @@
+"""gpt-oss, Nemotron-H, LFM2, Laguna and Muse-Glimmer against transformers in float32, from each kind of file."""
+
+from functools import cache
+
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+import pytest
+import transformers
+from llama_cpp_tools import convert, needs_llama_cpp
+from model_zoo import TOLERANCE, Example, logits, on_every_device
+from serving import Server
+from tiny_families import CONFIGS, FamilyOracle, with_mxfp4_experts, write_model
+from tiny_mlx import write_mlx
+from tiny_models import json_copy, read_weights, write_weights
+from tokenizers import Tokenizer
+
+KINDS = [*CONFIGS, "gpt_oss_mxfp4"]
+
+
+@pytest.fixture(scope="module")
+def zoo(tmp_path_factory):
+    @cache
+    def make(kind):
+        root = tmp_path_factory.mktemp(kind)
+        if kind == "gpt_oss_mxfp4":
+            folder, decoded = with_mxfp4_experts(make("gpt_oss").path, root / "hf", root / "decoded")
+            return Example(folder, FamilyOracle(decoded))
+        folder = write_model(root / "hf", CONFIGS[kind])
+        return Example(folder, FamilyOracle(folder))
+
+    return make
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@on_every_device
+def test_whole_and_token_by_token(bitmill, zoo, kind, device):
+    zoo(kind).check(bitmill, device, length=12 if device == "sim" else None)
+    zoo(kind).check(bitmill, device, "--chunk", 1, length=2 if device == "sim" else None)
+
+
+@pytest.mark.parametrize("kind", ["gpt_oss_mxfp4", "nemotron_h_moe", "lfm3"])
+def test_apple_kernels(bitmill, zoo, kind):
+    zoo(kind).check(bitmill, "sim:apple", "--chunk", 3, length=4)
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in ("gpt_oss", "nemotron_h_moe")])
+def test_converted_by_llama_cpp(bitmill, zoo, tmp_path, kind):
+    Example(convert(zoo(kind).path, tmp_path / "model.gguf"), zoo(kind).oracle).check(bitmill, "ref")
+
+
+# mlx-lm has no LFM3, and reads gpt-oss only in MXFP4.
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in ("gpt_oss", "lfm3")])
+def test_converted_by_mlx_lm(bitmill, zoo, tmp_path, kind):
+    folder = write_mlx(tmp_path / "mlx", zoo(kind).path, q_bits=8)
+    ids = zoo(kind).oracle.example()[0][:12]
+    model, _ = mlx_lm.load(str(folder))
+    model.set_dtype(mx.float32)
+    expected = np.array(model(mx.array([ids]))[0])
+    error = np.linalg.norm(logits(bitmill, folder, ids, "--device", "ref") - expected) / np.linalg.norm(expected)
+    assert error < TOLERANCE["ref"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("gpt_oss", {"swiglu_limit": 2.0, "rope_scaling": CONFIGS["gpt_oss"]["rope_scaling"] | {"truncate": True}}),
+        ("nemotron_h_moe", {"norm_topk_prob": False, "moe_shared_expert_intermediate_size": 64, "use_bias": True}),
+        ("lfm2_moe", {"use_expert_bias": False, "conv_bias": True, "routed_scaling_factor": 1.5}),
+        ("lfm3", {"use_sandwich_norm": False, "use_attention_gate": False}),
+        ("laguna", {"gating": "per-element", "moe_router_logit_softcapping": 0.7}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_other_settings_as_transformers_saves_them(bitmill, tmp_path, kind, changes):
+    folder = write_model(tmp_path / "hf", CONFIGS[kind] | changes)
+    transformers.AutoConfig.for_model(**json_copy(CONFIGS[kind] | changes)).save_pretrained(folder)
+    Example(folder, FamilyOracle(folder)).check(bitmill, "ref", "--chunk", 7)
+
+
+@pytest.mark.parametrize(
+    ("kind", "wrapper", "old_root", "root"),
+    [
+        ("lfm2", "lfm2_vl", "model.", "model.language_model."),
+        ("nemotron_h", "nemotron_h_omni", "", "language_model."),
+    ],
+)
+def test_text_model_within_a_multimodal_one(bitmill, zoo, tmp_path, kind, wrapper, old_root, root):
+    weights = {root + name.removeprefix(old_root): array for name, array in read_weights(zoo(kind).path).items()}
+    folder = write_weights(tmp_path / "model", {"model_type": wrapper, "text_config": CONFIGS[kind]}, weights)
+    Example(folder, zoo(kind).oracle).check(bitmill, "ref")
+
+
+@pytest.mark.parametrize("kind", ["nemotron_h", "lfm3"])
+def test_states_survive_batches_the_prefix_cache_and_wrong_guesses(bitmill, zoo, kind):
+    example = zoo(kind)
+    tokenizer = Tokenizer.from_file(str(example.path / "tokenizer.json"))
+
+    def greedy(prompt):
+        ids = tokenizer.encode(prompt).ids
+        for _ in range(6):
+            ids.append(int(example.oracle.logits(ids)[-1, : tokenizer.get_vocab_size()].argmax()))
+        return tokenizer.decode(ids[-6:])
+
+    start = "".join(np.random.default_rng(3).choice(list("abcdefgxyz"), 70))
+    prompts = [start + "one", start + "and two", start[:9]]
+    with Server(example.path, "--parallel", 4, "--device", "ref") as server:
+        request = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
+        server.answer("/v1/completions", request | {"prompt": start})
+        answer = server.answer("/v1/completions", request | {"prompt": prompts})
+    assert [choice["text"] for choice in answer["choices"]] == [greedy(prompt) for prompt in prompts]
+    assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+    options = ("--raw", "-p", start, "-n", 6, "--temp", 0, "--ignore-eos", "--device", "ref")
+    draft = zoo("nemotron_h" if kind == "lfm3" else "lfm3").path
+    assert bitmill("run", example.path, *options, "--draft", draft) == greedy(start)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("gpt_oss", {"swiglu_alpha": 1.0}),
+        ("gpt_oss", {"rope_scaling": None}),
+        ("nemotron_h", {"time_step_limit": [0.001, 100.0]}),
+        ("nemotron_h", {"mamba_hidden_act": "gelu"}),
+        ("nemotron_h", {"mamba_head_dim": 24}),
+        ("nemotron_h", {"ssm_state_size": 512}),
+        ("nemotron_h_moe", {"n_group": 3}),
+        ("lfm2", {"conv_L_cache": 17}),
+        ("lfm3", {"rope_parameters": None}),
+        ("laguna", {"moe_apply_router_weight_on_input": True}),
+        ("laguna", {"moe_router_score_func": "sqrtsoftplus"}),
+    ],
+    ids=str,
+)
+def test_refused_config(bitmill, zoo, tmp_path, kind, changes):
+    folder = write_weights(tmp_path / "model", CONFIGS[kind] | changes, read_weights(zoo(kind).path))
+    assert next(iter(changes)) in bitmill.error("logits", folder, "--ids", 1, "-o", tmp_path / "logits.npy")
