@@ -3,12 +3,16 @@
 //
 // XGrammar settles a token in advance only within one rule, so under `(a | b)*`, as in any string, it would try the
 // whole vocabulary at each step. Such a loop becomes one rule that calls itself: `loop ::= "" | a loop | b loop`.
+// A counted one becomes a chain of such rules.
 #include "grammar/gbnf.h"
 
 #include <algorithm>
 #include <cctype>
+#include <charconv>
 #include <map>
+#include <optional>
 #include <set>
+#include <tuple>
 
 #include "base/error.h"
 #include "base/strings.h"
@@ -21,6 +25,30 @@ constexpr size_t kNowhere = std::string_view::npos;
 
 bool is_name_character(char c) { return std::isalnum(static_cast<uint8_t>(c)) != 0 || c == '-' || c == '_'; }
 
+struct Repetition {
+  int64_t least = 0;
+  int64_t most = -1;  // -1: no limit
+  size_t length = 1;  // of its operator
+};
+
+/// The one that the text starts with, unless it is too long to write out, or is for XGrammar to refuse.
+std::optional<Repetition> repetition_at(std::string_view text) {
+  if (text.starts_with('*') || text.starts_with('+')) return Repetition{text[0] == '+' ? 1 : 0};
+  const size_t close = text.find_first_not_of("0123456789, ", 1);
+  if (!text.starts_with('{') || close == kNowhere || text[close] != '}') return std::nullopt;
+  const auto number = [](std::string_view digits) {
+    int64_t value = 0;
+    const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
+    return error == std::errc() && end == digits.data() + digits.size() ? value : INT64_MAX;
+  };
+  const std::string_view inside = text.substr(1, close - 1);
+  const size_t comma = inside.find(',');
+  const std::string_view second = trimmed(comma == kNowhere ? inside : inside.substr(comma + 1));
+  const Repetition found{number(trimmed(inside.substr(0, comma))), second.empty() ? -1 : number(second), close + 1};
+  const bool rises = found.most < 0 || found.most >= std::max<int64_t>(found.least, 1);
+  return rises && std::max(found.least, found.most) <= kUnrolledRepeats ? std::optional(found) : std::nullopt;
+}
+
 class Translator {
  public:
   explicit Translator(std::string_view source) : source_(source), rest_(source) {}
@@ -28,13 +56,7 @@ class Translator {
   std::string run() && {
     while (!rest_.empty()) read_element();
     end_rule();
-    for (const std::string& name : looped_) {
-      result_ += fmt::format("\n{}.loop ::= \"\"", name);
-      const auto rule = alternatives_.find(name);
-      for (const std::string& alternative : rule != alternatives_.end() ? rule->second : std::vector{name}) {
-        result_ += fmt::format(" | {} {}.loop", alternative, name);
-      }
-    }
+    for (const auto& [name, least, most] : repeated_) define_repetition(name, least, most);
     return result_ + hoisted_ + '\n';
   }
 
@@ -98,15 +120,35 @@ class Translator {
     end_rule();
     result_.append(rule_ = name).append(take(next + 3));
     open_ = {{result_.size()}};
+    sizes_[rule_] = -size_.total();
+  }
+
+  static std::string name_of_repetition(const std::string& name, int64_t least, int64_t most) {
+    return most == 0 ? "" : fmt::format("{}.{}.{}", name, least, most);
   }
 
   void refer_to(const std::string& name) {
-    if (!rest_.starts_with('*') && !rest_.starts_with('+')) {
-      result_.append(" ").append(name);
-      return;
+    const std::optional<Repetition> count = repetition_at(rest_);
+    result_.append(" ").append(count ? name_of_repetition(name, count->least, count->most) : name);
+    if (!count) return;
+    take(count->length);
+    int64_t least = count->least;
+    int64_t most = count->most;
+    while (most != 0 && repeated_.emplace(name, least, most).second) {
+      size_.add(1);
+      least = std::max<int64_t>(least - 1, 0);
+      most = std::max<int64_t>(most - 1, -1);
     }
-    result_ += fmt::format(" ({} {}.loop)", take(1) == "+" ? name : "", name);
-    looped_.insert(name);
+  }
+
+  void define_repetition(const std::string& name, int64_t least, int64_t most) {
+    if (const auto size = sizes_.find(name); size != sizes_.end()) size_.add(size->second);
+    const std::string rest = name_of_repetition(name, std::max<int64_t>(least - 1, 0), std::max<int64_t>(most - 1, -1));
+    const auto rule = alternatives_.find(name);
+    std::vector<std::string> choices = rule != alternatives_.end() ? rule->second : std::vector{name};
+    for (std::string& choice : choices) choice.append(" ").append(rest);
+    if (least == 0) choices.emplace_back("\"\"");
+    result_ += fmt::format("\n{} ::= {}", name_of_repetition(name, least, most), any_of(choices));
   }
 
   void end_alternative() {
@@ -137,7 +179,8 @@ class Translator {
     const size_t start = open_.back().front() - 1;
     std::vector<std::string> alternatives = end_alternatives();
     result_ += take(1);
-    if (!rest_.starts_with('*') && !rest_.starts_with('+')) return;
+    if (!repetition_at(rest_)) return;
+    if (rest_.starts_with('{')) size_.repeat(rest_);
     const std::string name = fmt::format("group.{}", alternatives_.size());
     const auto lines = static_cast<size_t>(std::ranges::count(std::string_view(result_).substr(start), '\n'));
     hoisted_ += fmt::format("\n{} ::= {}", name, any_of(alternatives));
@@ -148,7 +191,9 @@ class Translator {
 
   void end_rule() {
     if (open_.size() > 1) refuse("a `(` that is not closed");
-    if (!open_.empty()) alternatives_[rule_] = end_alternatives();
+    if (open_.empty()) return;
+    alternatives_[rule_] = end_alternatives();
+    sizes_[rule_] += size_.total();
   }
 
   std::string_view source_;
@@ -157,7 +202,8 @@ class Translator {
   std::string rule_;
   std::vector<Bounds> open_;  // the rule, and the groups within it
   std::map<std::string, std::vector<std::string>> alternatives_;
-  std::set<std::string> looped_;
+  std::map<std::string, int64_t> sizes_;  // of the rules that the source defines
+  std::set<std::tuple<std::string, int64_t, int64_t>> repeated_;
   std::string hoisted_;  // rules for the groups that are looped
   UnrolledSize size_;
 };

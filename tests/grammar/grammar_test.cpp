@@ -185,6 +185,13 @@ TEST_F(Grammars, GbnfLoopsKeepTheirMeaning) {
   expect_refusal({Kind::gbnf, "root ::= (\n\"a\")*\nb ::= c"}, "line 3");
 }
 
+TEST_F(Grammars, GbnfCountsKeepTheirMeaning) {
+  expect({Kind::gbnf, R"(root ::= c{2, 3} "-" (c | "!"){2} "-" c{1,} c{0} ("." c){0,200}
+c ::= "a" | "\\" [nt])"},
+         {"aa-!a-a", "a\\na-\\t!-aaaa.a.a"}, {"a-!a-a", "aaaa-!a-a", "aa-!-a", "aa-!!!-a", "aa-!a-"});
+  expect_refusal({Kind::gbnf, "root ::= c{128} c{0,128} c{50,128}\nc ::= [^a] | \"ab\""}, "too large");
+}
+
 TEST_F(Grammars, NoTokenBreaksUtf8) {
   const std::shared_ptr<TokenConstraint> constraint = compile({Kind::gbnf, "root ::= [^a]*"}).start();
   EXPECT_FALSE(allows(*constraint, 0xC0) || allows(*constraint, 0xF5));
