@@ -33,6 +33,7 @@ constexpr std::array kRoutes{
     Route{"/api/version", ollama::error_json, nullptr, ollama::version},
     Route{"/tokenize", openai::error_json, tokenize},
     Route{"/detokenize", openai::error_json, detokenize},
+    Route{"/tokenizer_info", openai::error_json, nullptr, describe_tokenizer},
     Route{"/health", openai::error_json},
     Route{"/metrics", openai::error_json},
 };

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/mapped_file.h"
+#include "text/settings.h"
 
 namespace bitmill {
 
@@ -34,6 +35,11 @@ ModelCard filled_in(ModelCard card, const Session& session) {
   if (card.embeds) card.adapters.clear();  // an encoder always uses its one
   card.chats = !card.embeds && session.text().has_chat();
   card.reasons = card.chats && session.text().chat().source(/*with_tools=*/false).find("think") != std::string::npos;
+  Json tokenizer = Json::object();
+  for (const auto& [role, text] : text::read_named_tokens(checkpoint)) tokenizer[role] = text;
+  if (card.chats) tokenizer["chat_template"] = session.text().chat().source(/*with_tools=*/false);
+  card.tokenizer_json =
+      std::make_shared<const std::string>(tokenizer.dump(-1, ' ', false, Json::error_handler_t::replace));
   return card;
 }
 

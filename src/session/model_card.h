@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <ctime>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -23,6 +24,8 @@ struct ModelCard {
   bool chats = false;
   bool reasons = false;
   bool loaded = false;
+  std::shared_ptr<const std::string>
+      tokenizer_json;                 // its special tokens and chat template, as transformers names them
   std::vector<std::string> adapters;  // their names
 
   /// Ollama's clients add a tag to a name that has none.

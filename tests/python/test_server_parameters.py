@@ -60,6 +60,9 @@ def test_tokenize_detokenize_and_truncation(server):
     ids = server.answer("/tokenize", {"prompt": "é<end>"})["tokens"]
     assert (len(ids), ids[-1], server.answer("/tokenize", {"content": "é<end>"})["tokens"]) == (3, VOCAB - 1, ids)
     assert server.answer("/detokenize", {"tokens": ids}) == {"prompt": "é<end>", "content": "é<end>"}
+    described = json.loads(server.request("/tokenizer_info")[1])
+    assert described["eos_token"] == "<end>"
+    assert "messages" in described["chat_template"]
     usage = server.answer(CHAT, HELLO | {"max_tokens": 1})["usage"]
     assert server.answer("/tokenize", {"messages": HELLO["messages"]})["count"] == usage["prompt_tokens"]
     short = {"max_tokens": 4, "temperature": 0, "echo": True}

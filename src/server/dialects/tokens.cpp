@@ -22,6 +22,10 @@ Work tokenize(RequestBody& body, const Target& target) {
                      fmt::join(tokens, ","));
 }
 
+std::string describe_tokenizer(const std::vector<ModelCard>& models, std::string_view /*name*/) {
+  return *models[0].tokenizer_json;
+}
+
 Work detokenize(RequestBody& body, const Target& target) {
   StreamDecoder decoder(target.session.text().tokenizer(), {.show_control = true, .starts_text = true});
   std::string text;
