@@ -30,7 +30,7 @@ void Chat::say(const std::string& text) {
   }
   // A copy, so that an error costs no turn.
   Conversation asked = conversation_;
-  asked.messages.push_back(next_message(text));
+  asked.messages.emplace_back(next_message(text)).images = std::exchange(attached_, {});
   if (unanswered_.size() > 1) {
     unanswered_.erase(unanswered_.begin());
   } else {
@@ -47,7 +47,13 @@ void Chat::say(const std::string& text) {
   conversation_ = std::move(asked);
 }
 
+void Chat::attach(std::vector<std::string> files) {
+  if (raw_ && !files.empty()) throw Error(ErrorKind::invalid_argument, "images need a chat template");
+  for (std::string& file : files) attached_.push_back({std::move(file)});
+}
+
 void Chat::clear() {
+  attached_.clear();
   std::erase_if(conversation_.messages, [](const Message& message) { return message.role != "system"; });
   unanswered_.clear();
 }

@@ -15,6 +15,8 @@ class Chat {
 
   /// While a call of the last answer has no result, the text is that result.
   void say(const std::string& text);
+  /// The files' bytes go before the next text.
+  void attach(std::vector<std::string> files);
   /// Forgets all but the system message.
   void clear();
   /// Empty text removes it.
@@ -31,6 +33,7 @@ class Chat {
   GenerateOptions options_;
   bool raw_;
   std::vector<ToolCall> unanswered_;
+  std::vector<Image> attached_;
   bool line_open_ = false;
   bool reasoning_ = false;
 };

@@ -10,6 +10,7 @@
 #include "apps/output.h"
 #include "base/error.h"
 #include "base/strings.h"
+#include "media/image/header.h"
 #include "session/conversation_json.h"
 #include "text/exact_json.h"
 #include "text/unicode.h"
@@ -37,6 +38,12 @@ std::string read_source(const std::optional<std::string>& path) {
   std::string source = read_text(*path);
   if (trimmed(source).empty()) fail(ErrorKind::invalid_argument, "{} is empty", *path);
   return source;
+}
+
+std::vector<std::string> read_images(const std::vector<std::string>& paths) {
+  std::vector<std::string> files;
+  for (const std::string& path : paths) read_image_header(files.emplace_back(read_file(path)), path);
+  return files;
 }
 
 std::vector<std::string> read_tool_list(const std::string& path) {

@@ -13,6 +13,8 @@ std::string read_text(const std::string& path);
 std::vector<std::string> read_lines(const std::string& path);
 /// A template, a schema or a grammar, which must not be empty; nothing if none was named.
 std::string read_source(const std::optional<std::string>& path);
+/// The bytes of each file, whose header is checked.
+std::vector<std::string> read_images(const std::vector<std::string>& paths);
 /// The items of a JSON list of tools.
 std::vector<std::string> read_tool_list(const std::string& path);
 /// All of standard input, with `unix_lines`; nothing if it is a terminal, or closed.

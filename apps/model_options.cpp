@@ -43,6 +43,10 @@ void ModelArguments::declare_template(Options& parser) {
   parser.add("--template", template_file, "A Jinja file to use instead of the model's chat template");
 }
 
+void ModelArguments::declare_projector(Options& parser) {
+  parser.add("--mmproj", options.projector, "The file with a GGUF model's vision tower (default: the one beside it)");
+}
+
 ModelOptions ModelArguments::complete() const {
   if (options.lora.size() > 1 && !model.empty()) throw UsageError("only `serve` can choose among several --lora");
   ModelOptions result = options;

@@ -21,6 +21,7 @@ struct ModelArguments {
   /// All but MODEL.
   void declare_loading(Options& parser);
   void declare_template(Options& parser);
+  void declare_projector(Options& parser);
   /// `--speculate` and `--draft`.
   void declare_speculation(Options& parser, bool by_default = true);
   /// With a progress bar and notes on standard error.

@@ -24,6 +24,9 @@ build libpcre2-dev          header pcre2.h
 build libutf8proc-dev       header utf8proc.h
 build libmd-dev             header sha2.h
 build libcurl4-openssl-dev  header curl/curl.h
+build libturbojpeg0-dev     header turbojpeg.h
+build libpng-dev            header png.h
+build libwebp-dev           header webp/decode.h
 build libedit2              line_editing
 bindings python3-dev        python_headers
 test  ccache                program ccache
@@ -62,6 +65,9 @@ homebrew_name() {
     libpcre2-dev) echo pcre2 ;;
     libutf8proc-dev) echo utf8proc ;;
     libmd-dev) echo libmd ;;
+    libturbojpeg0-dev) echo jpeg-turbo ;;
+    libpng-dev) echo libpng ;;
+    libwebp-dev) echo webp ;;
     libgtest-dev | libgmock-dev) echo googletest ;;
     python3-venv | python3-dev) echo python ;;
   esac

@@ -27,6 +27,7 @@ class Pull final : public Command {
     const auto progress = [&](const DownloadProgress& now) { bar.update(now.done, now.total, now.file); };
     const std::filesystem::path path = pull_model(name_, {.progress = progress, .screen = require_supported});
     if (could_use_draft_head(path)) resolve_draft_head(name_, path, {.progress = progress});
+    if (path.extension() == ".gguf") fetch_projector(name_, {.progress = progress});
     bar.clear();
     print(path.string() + "\n");
   }

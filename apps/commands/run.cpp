@@ -14,9 +14,17 @@ namespace {
 
 constexpr std::string_view kHelp = R"(/clear        Starts over
 /system TEXT  Sets the system message; with no text, removes it
+/image FILE   Puts an image before the next message
 /bye          Leaves, as Ctrl-D does
 Ctrl-C        Stops an answer
 A paste is one message. To type several lines, end each with \, or put """ before and after them.)";
+
+/// A terminal quotes the name of a file that is dropped on it.
+void attach(Chat& chat, std::string_view path) try {
+  chat.attach(read_images({std::string(trimmed(path, "'\""))}));
+} catch (const Error& error) {
+  throw Error(ErrorKind::invalid_argument, error.what());  // which the conversation outlives
+}
 
 void converse(Chat& chat) {
   note("Ctrl-C stops an answer, Ctrl-D leaves, and /help says more.");
@@ -26,6 +34,8 @@ void converse(Chat& chat) {
     try {
       if (word == "/system") {
         chat.set_system(std::string(rest));
+      } else if (word == "/image") {
+        attach(chat, rest);
       } else if (trimmed(*turn) == "/bye") {
         return;
       } else if (trimmed(*turn) == "/clear") {
@@ -47,6 +57,8 @@ class Run final : public Command {
   void declare(Options& options) override {
     model_.declare(options);
     options.add("-p,--prompt", prompt_, "The prompt, after any text on standard input (default: a chat on a terminal)");
+    options.repeated("--image", image_files_, "A JPEG, PNG or WebP file, which comes before the prompt's text");
+    model_.declare_projector(options);
     options.add("--system", system_, "The system message");
     options.flag("--raw", raw_, "Continue the prompt as it is, with no chat template");
     model_.declare_template(options);
@@ -68,9 +80,9 @@ class Run final : public Command {
   }
 
   void run() override {
-    const bool wants_template = system_ || model_.template_file || tools_file_;
+    const bool wants_template = system_ || model_.template_file || tools_file_ || !image_files_.empty();
     if (raw_ && wants_template) {
-      throw UsageError("--raw uses no chat template, so it excludes --system, --template and --tools");
+      throw UsageError("--raw uses no chat template, so it excludes --system, --template, --tools and --image");
     }
     if (const std::optional<std::string> piped = read_piped_input()) {
       prompt_ = *piped +
@@ -84,12 +96,15 @@ class Run final : public Command {
     if (tools_file_) start.tools = read_tool_list(*tools_file_);
     generate_.json_schema = read_source(schema_file_);
     generate_.grammar = unix_lines(read_source(grammar_file_));
+    std::vector<std::string> images = read_images(image_files_);
+    model_.options.expect_images = !images.empty();
     Model model = model_.load();
     const bool lacks_template = !raw_ && !wants_template && !model.has_chat_template();
     static_cast<void>(model.tokenize(""));  // a model that cannot read text is an error before it is a note
     if (lacks_template) note("note: the model has no chat template, so it continues the text as it is");
     const CtrlC ctrl_c;
     Chat chat(model, start, generate_, raw_ || lacks_template);
+    chat.attach(std::move(images));
     prompt_ ? chat.say(*prompt_) : converse(chat);
   }
 
@@ -101,6 +116,7 @@ class Run final : public Command {
   std::optional<std::string> tools_file_;
   std::optional<std::string> schema_file_;
   std::optional<std::string> grammar_file_;
+  std::vector<std::string> image_files_;
   std::string effort_;
   bool raw_ = false;
 };

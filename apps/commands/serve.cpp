@@ -16,6 +16,8 @@ class Serve final : public Command {
     model_.declare_loading(options);
     model_.declare_template(options);
     model_.declare_speculation(options);
+    model_.declare_projector(options);
+    options.flag("--mostly-text", mostly_text_, "Fetch no projector and keep no GPU memory for images until one comes");
     options.add("--host", server_.host, "The address to listen on; 0.0.0.0 lets other machines connect");
     options.add("--port", server_.port, "The port; 0 picks a free one", {0, 65535});
     options.repeated("--api-key", server_.api_keys, "A key that lets a client in (default: $BITMILL_API_KEY)");
@@ -45,6 +47,8 @@ class Serve final : public Command {
                                !model_.options.lora.empty())) {
       throw UsageError("--alias, --template, --draft and --lora are for one model");
     }
+    if (models_.size() > 1 && !model_.options.projector.empty()) throw UsageError("--mmproj is for one model");
+    model_.options.expect_images = !mostly_text_;
     server_.log = note;
     server::serve(models_, model_.complete(), server_);
   }
@@ -53,6 +57,7 @@ class Serve final : public Command {
   std::vector<std::string> models_;
   ModelArguments model_;
   server::ServerOptions server_;
+  bool mostly_text_ = false;
 };
 
 }  // namespace

@@ -326,6 +326,10 @@ BITMILL_API bitmill_status bitmill_logits(bitmill_model* model, const int32_t* t
 BITMILL_API bitmill_status bitmill_embed_texts(bitmill_model* model, const char* const* texts, size_t count,
                                                float** vectors, size_t* width);
 
+/* The same for CLIP's or SigLIP's images. Each is the bytes of a JPEG, PNG or WebP file. */
+BITMILL_API bitmill_status bitmill_embed_images(bitmill_model* model, const void* const* files, const size_t* sizes,
+                                                size_t count, float** vectors, size_t* width);
+
 typedef struct bitmill_encode_options {
   size_t size;
   int32_t truncate;

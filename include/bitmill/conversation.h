@@ -1,6 +1,7 @@
 // What a chat model reads, and what it writes back. All text is UTF-8.
 #pragma once
 
+#include <cstddef>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -17,14 +18,22 @@ struct ToolCall {
   bool operator==(const ToolCall&) const = default;
 };
 
+struct Image {
+  std::string file;   // the bytes of a JPEG, PNG or WebP file
+  size_t offset = 0;  // it comes after this many bytes of its message's content
+
+  bool operator==(const Image&) const = default;
+};
+
 struct Message {
   std::string role;  // "system", "developer", "user", "assistant" or "tool"
   std::string content;
   std::string reasoning{};  // of the assistant
   std::vector<ToolCall> tool_calls{};
-  std::string tool_call_id{};  // of the call that a tool's message answers
-  std::string name{};          // of the speaker or the tool
-  std::string fields{};        // a JSON object of whatever else the model's template reads in a message
+  std::string tool_call_id{};   // of the call that a tool's message answers
+  std::string name{};           // of the speaker or the tool
+  std::string fields{};         // a JSON object of whatever else the model's template reads in a message
+  std::vector<Image> images{};  // in order
 
   bool operator==(const Message&) const = default;
 };

@@ -30,6 +30,10 @@ struct ModelOptions {
   std::string draft;           // a small model that makes the guesses, 4 by default; empty: they come from the context
   /// LoRA adapters: PEFT folders, GGUF files or hub names. Each is known by its file's name, or given as "NAME=PATH".
   std::vector<std::string> lora{};
+  std::string projector{};  // the file with a GGUF model's vision tower; empty: the one beside the model
+  /// Fetches a hub model's projector at once, and keeps room for the tower on a GPU. Without it images still work: the
+  /// first one fetches the projector, and the tower runs on the CPU if the cache has taken the GPU's memory.
+  bool expect_images = false;
 };
 
 /// Settings that are left empty come from the checkpoint.
@@ -110,6 +114,7 @@ class BITMILL_API Model {
   [[nodiscard]] std::string detokenize(std::span<const int32_t> tokens) const;
   [[nodiscard]] bool has_chat_template() const;
   /// The prompt that asks for the assistant's next message. Text in the messages never becomes a control token.
+  /// An image is only a run of placeholders in it, which `generate` cannot fill: use `chat`.
   [[nodiscard]] std::vector<int32_t> chat_prompt(std::span<const Message> messages) const;
   [[nodiscard]] std::vector<int32_t> chat_prompt(const Conversation& conversation) const;
 
@@ -131,6 +136,8 @@ class BITMILL_API Model {
   /// For a cross-encoder: its logit for each document, in their order. Higher is more relevant.
   std::vector<float> rerank(std::string_view query, std::span<const std::string> documents,
                             const RerankOptions& options = {});
+  /// CLIP's or SigLIP's vector, of unit length, for each image: the bytes of a JPEG, PNG or WebP file.
+  std::vector<std::vector<float>> embed_images(std::span<const std::string> files);
 
  private:
   struct Impl;

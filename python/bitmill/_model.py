@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _native
+from ._images import Image, file_of, part_of, with_image_data
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 UNREAD_AT_EXIT = 16  # pieces: after the main thread's end, this many unread ones show that nobody will come for them
@@ -132,13 +133,23 @@ class Model:
         return message
 
     def generate(
-        self, prompt: str | Messages | Sequence[int], *, raw: bool = False, **settings: Unpack[Chatting]
+        self,
+        prompt: str | Messages | Sequence[int],
+        *,
+        raw: bool = False,
+        images: Sequence[Image] = (),
+        **settings: Unpack[Chatting],
     ) -> Generator[str, None, None]:
         """Yields the answer's text as it comes. Closing or dropping the iterator cancels the rest.
 
         A string is the user's message, or is continued as it is if `raw` or if the model has no chat template.
         The answer to a message comes without its reasoning, which `chat` gives.
+        `images` come before the text of a string.
         """
+        if isinstance(images, str | bytes) or (images and (raw or not isinstance(prompt, str))):
+            raise TypeError("images are a list, and go with a string that is not raw; a message has its own, as parts")
+        if images:
+            prompt = [{"role": "user", "content": [*map(part_of, images), {"type": "text", "text": prompt}]}]
         if isinstance(prompt, str):
             is_chat = not raw and self._model.has_chat_template()
             prompt = [{"role": "user", "content": prompt}] if is_chat else self.tokenize(prompt)
@@ -171,6 +182,12 @@ class Model:
         values = np.frombuffer(self._model.embed(texts, truncate, dimensions or 0), np.float32)
         return values.reshape(len(texts), -1) if len(texts) > 0 else values
 
+    def embed_images(self, images: Sequence[Image]) -> NDArray[np.float32]:
+        """CLIP's or SigLIP's row for each image: a path, a file's bytes or a PIL image. Rows have unit length."""
+        if isinstance(images, str | bytes):
+            raise TypeError("embed_images takes a list of images, not one")
+        return np.array(self._model.embed_images(list(map(file_of, images))), np.float32)
+
     def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> NDArray[np.float32]:
         """A cross-encoder's logit for each document, in their order. Higher is more relevant."""
         if isinstance(documents, str):
@@ -182,7 +199,7 @@ def request_of(messages: Messages, settings: Mapping[str, object]) -> str:
     if unknown := settings.keys() - Chatting.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     prompting = {name: value for name, value in settings.items() if name in Prompting.__annotations__}
-    return json.dumps({"messages": [dict(message) for message in messages], **prompting})
+    return json.dumps({"messages": list(map(with_image_data, messages)), **prompting})
 
 
 def options_of(settings: Mapping[str, object], known: type = Chatting) -> _native.GenerateOptions:

@@ -97,6 +97,13 @@ nb::bytearray embed(Model& model, const std::vector<std::string>& texts, bool tr
   return nb::bytearray(all.data(), all.size() * sizeof(float));
 }
 
+std::vector<std::vector<float>> embed_images(Model& model, const std::vector<nb::bytes>& images) {
+  std::vector<std::string> files;
+  for (const nb::bytes& image : images) files.emplace_back(image.c_str(), image.size());
+  const nb::gil_scoped_release unlocked;
+  return model.embed_images(files);
+}
+
 std::vector<float> rerank(Model& model, const std::string& query, const std::vector<std::string>& documents,
                           bool truncate) {
   return model.rerank(query, documents, {truncate});
@@ -142,6 +149,7 @@ void bind_model(nb::module_& m) {
       .def("generate", generate)
       .def("logits", logits)
       .def("embed", embed)
+      .def("embed_images", embed_images)
       .def("rerank", rerank, Unlocked());
 }
 

@@ -38,6 +38,7 @@ struct Model::Impl {
       for (const Drawn& drawn : engine.step()) {
         if (answer.stop()) break;
         answer.push(drawn);
+        result.cached_tokens = drawn.cached_tokens;
         result.tokens.push_back(drawn.token);
       }
       const Reply part = answer.take();
@@ -105,7 +106,7 @@ std::vector<int32_t> Model::chat_prompt(std::span<const Message> messages) const
 }
 
 std::vector<int32_t> Model::chat_prompt(const Conversation& conversation) const {
-  return impl_->session.text().prompt(conversation).tokens;
+  return impl_->session.prompt({conversation}).tokens;
 }
 
 Generation Model::chat(const Conversation& conversation, const GenerateOptions& options,
@@ -134,6 +135,12 @@ std::vector<std::vector<float>> Model::embed(std::span<const std::string> texts,
   const int64_t keep = options.truncate ? usual_truncation(session) : kKeepAll;
   return impl_->encode(
       texts, [&](std::string_view text) { return embedding_input(session, text, keep); }, options.dimensions);
+}
+
+std::vector<std::vector<float>> Model::embed_images(std::span<const std::string> files) {
+  impl_->session.model().network().require(Output::embedding);
+  const std::scoped_lock lock(impl_->turn);
+  return impl_->session.sight().embed(files);
 }
 
 std::vector<float> Model::rerank(std::string_view query, std::span<const std::string> documents,

@@ -10,6 +10,7 @@
 #include "io/hub/cache.h"
 #include "io/hub/name.h"
 #include "io/limits.h"
+#include "io/projector.h"
 #include "io/shards.h"
 
 namespace bitmill {
@@ -62,10 +63,11 @@ class HubModel {
   }
 
   /// It goes by the listing that came with the model, so the hub is asked only for a file that is known to be there.
-  [[nodiscard]] std::optional<fs::path> draft_head(const fs::path& model) const {
+  template <class Choose>
+  std::optional<fs::path> accessory(const Choose& choose) const {
     std::optional<hub::Listing> listing = cache_.remembered_listing();
     if (!listing || settings_.offline) listing = cache_.present_listing();
-    const auto file = listing ? draft_head_for(model.filename().string(), listing->files) : std::nullopt;
+    const auto file = listing ? choose(listing->files) : std::nullopt;
     if (!file) return std::nullopt;
     if (!cache_.has(listing->commit, *file)) {
       hub::Remote remote(settings_, name_.repo, [&](int64_t seconds) { report_wait(seconds); });
@@ -157,7 +159,9 @@ std::optional<fs::path> resolve_draft_head(std::string_view model, const fs::pat
   if (resolved.extension() != ".gguf") return std::nullopt;
   std::error_code ignored;
   if (std::optional<hub::ModelName> name = hub::ModelName::parse(model); name && !fs::exists(model, ignored)) {
-    return HubModel(std::move(*name), options).draft_head(resolved);
+    return HubModel(std::move(*name), options).accessory([&](const auto& files) {
+      return draft_head_for(resolved.filename().string(), files);
+    });
   }
   const fs::path folder = fs::absolute(resolved, ignored).parent_path();
   std::vector<std::string> names = names_in(folder, ".gguf");
@@ -173,6 +177,15 @@ fs::path pull_model(std::string_view model, const HubOptions& options) {
   std::optional<hub::ModelName> name = hub::ModelName::parse(model);
   if (!name) fail(ErrorKind::invalid_argument, "{} is not a hub name such as owner/repo", model);
   return HubModel(std::move(*name), options).resolve(/*update=*/true);
+}
+
+void fetch_projector(std::string_view model, const HubOptions& options) {
+  std::optional<hub::ModelName> name = hub::ModelName::parse(model);
+  if (std::error_code ignored; !name || fs::exists(model, ignored)) return;
+  HubModel(std::move(*name), options).accessory([](const auto& files) {
+    const std::vector<std::string> projectors = gguf_projectors(files);
+    return projectors.empty() ? std::nullopt : std::optional(projectors[0]);
+  });
 }
 
 }  // namespace bitmill

@@ -37,5 +37,8 @@ std::filesystem::path pull_model(std::string_view model, const HubOptions& optio
 /// has one. For a hub name it is downloaded if need be.
 std::optional<std::filesystem::path> resolve_draft_head(std::string_view model, const std::filesystem::path& resolved,
                                                         const HubOptions& options = {});
+/// Gets the file with a GGUF model's vision tower into the cache too, if `model` is a hub name whose repository has
+/// one.
+void fetch_projector(std::string_view model, const HubOptions& options = {});
 
 }  // namespace bitmill

@@ -7,6 +7,7 @@ namespace {
 
 Activation activation_named(std::string_view name) {
   if (name == "silu" || name == "swish") return Activation::silu;
+  if (name == "quick_gelu") return Activation::gelu_sigmoid;
   if (name == "relu2") return Activation::relu_squared;
   return name == "gelu" ? Activation::gelu_erf : Activation::gelu_tanh;
 }

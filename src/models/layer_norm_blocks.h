@@ -8,15 +8,16 @@ namespace bitmill {
 class LayerNorm {
  public:
   LayerNorm(Builder& model, const std::string& name);
+  LayerNorm(VectorId weight, VectorId bias, float eps) : weight_(weight), bias_(bias), eps_(eps) {}
 
   /// x = norm(x)
   [[nodiscard]] Block in_place() const;
   /// x += branch(norm(x))
   [[nodiscard]] Block before(const Branch& branch) const;
-
- private:
+  /// y = norm(x)
   void emit(Graph& graph, const Tensor& x, const Tensor& y) const;
 
+ private:
   VectorId weight_;
   VectorId bias_;
   float eps_;

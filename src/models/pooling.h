@@ -28,6 +28,7 @@ struct Pooling {
   bool lower_case = false;
   int64_t longest = 0;  // if not 0, the tokens that the model's own library cuts a text to
   std::vector<Dense> dense;
+  std::string pad_token;  // if there is one, it fills each text up to the model's whole context
 
   /// Of a finished vector, from rows of `hidden`.
   [[nodiscard]] int64_t width(int64_t hidden) const;

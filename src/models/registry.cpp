@@ -16,6 +16,7 @@
   ROW(laguna)                     \
   ROW(muse_glimmer)               \
   ROW(gpt2)                       \
+  ROW(clip)                       \
   ROW(bert)
 
 namespace bitmill {

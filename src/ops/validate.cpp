@@ -143,6 +143,7 @@ void check(const Elementwise& op, Operands& in) {
   in.optional_input("b", op.b, spec(op.b));
   in.optional_input("c", op.c, spec(op.c));
   check_activation(in, op.activation);
+  in.require(op.lowest <= op.highest, "lowest is {}, and highest {}", op.lowest, op.highest);
   in.output("y", op.y, {floating}, {"a", "b", "c"});
 }
 

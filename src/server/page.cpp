@@ -24,6 +24,11 @@ constexpr std::array kFiles{
 #include <page/chat.js.inc>
     },
     PageFile{
+        "/page/attachments.js",
+        "text/javascript; charset=utf-8",
+#include <page/attachments.js.inc>
+    },
+    PageFile{
         "/page/markdown.js",
         "text/javascript; charset=utf-8",
 #include <page/markdown.js.inc>

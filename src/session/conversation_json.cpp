@@ -1,9 +1,15 @@
 #include "session/conversation_json.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "base/base64.h"
+#include "base/percent.h"
+#include "base/strings.h"
+#include "media/image/header.h"
 #include "text/exact_json.h"
 
 namespace bitmill {
@@ -21,8 +27,52 @@ ToolCall read_call(const JsonField& call) {
           call["id"].text_or_empty()};
 }
 
+std::string from_base64(const JsonField& field, std::string_view text) {
+  std::optional<std::string> file = decode_base64(text);
+  if (!file) field.refuse("must hold an image in base64");
+  return *std::move(file);
+}
+
+std::string read_data_url(const JsonField& field) {
+  const std::string_view url = field.text();
+  const size_t comma = url.find(',');
+  if (comma == std::string_view::npos || lowercase(url.substr(0, 5)) != "data:" ||
+      !lowercase(url.substr(0, comma)).ends_with(";base64")) {
+    field.refuse("must be a data: URL with the image in base64; no other address is opened", "unsupported_value");
+  }
+  return from_base64(field, percent_decoded(url.substr(comma + 1)));
+}
+
+std::string_view text_of_part(const JsonField& part) {
+  const JsonField type = part["type"];
+  const bool is_refusal = type.json() == R"("refusal")";
+  if (type && !is_refusal && !is_among(type.text(), {"text", "input_text", "output_text"})) {
+    type.refuse("names a kind of part that the model cannot read here", "unsupported_value");
+  }
+  return part[is_refusal ? "refusal" : "text"].text();
+}
+
+OrderedJson content_json(const Message& message) {
+  if (message.images.empty()) return message.content;
+  OrderedJson parts = OrderedJson::array();
+  size_t done = 0;
+  const auto add_text = [&](size_t end) {
+    if (end > done) parts.push_back({{"type", "text"}, {"text", message.content.substr(done, end - done)}});
+    done = std::max(done, end);
+  };
+  for (const auto& [file, offset] : message.images) {
+    add_text(std::min(offset, message.content.size()));
+    const auto url =
+        fmt::format("data:{};base64,{}", image_media_type(file), encode_base64(std::as_bytes(std::span(file))));
+    parts.push_back({{"type", "image_url"}, {"image_url", {{"url", url}}}});
+  }
+  add_text(message.content.size());
+  return parts;
+}
+
 Message read_message(const JsonField& field) {
-  Message message{field["role"].text(), read_text(field["content"])};
+  Message message{field["role"].text()};
+  read_content(field["content"], message);
   for (const auto& [key, value] : field.members()) {
     // Beside those that are read above: what clients keep of a response, and hints about caching.
     if (value.is_empty() || is_among(key, {"role", "content", "id", "type", "status", "annotations", "parsed", "prefix",
@@ -40,7 +90,9 @@ Message read_message(const JsonField& field) {
       message.name = value.text();
     } else if (key == "refusal") {
       message.content += value.text();
-    } else if (is_among(key, {"images", "audio", "function_call"})) {
+    } else if (key == "images") {
+      read_image_list(value, message);
+    } else if (is_among(key, {"audio", "function_call"})) {
       value.refuse("is not supported", "unsupported_parameter");
     } else {
       message.fields += (message.fields.empty() ? "{" : ",") + OrderedJson(key).dump() + ":" + value.json();
@@ -56,15 +108,43 @@ std::string read_text(const JsonField& content) {
   if (!content.is_list()) return content.text_or_empty();
   std::string text;
   const char* separator = "";
-  for (const JsonField& part : content.items()) {
-    const JsonField type = part["type"];
-    const bool is_refusal = type.json() == R"("refusal")";
-    if (type && !is_refusal && !is_among(type.text(), {"text", "input_text", "output_text"})) {
-      type.refuse("must be text: the model reads nothing else", "unsupported_value");
-    }
-    text.append(std::exchange(separator, "\n")).append(part[is_refusal ? "refusal" : "text"].text());
-  }
+  for (const JsonField& part : content.items()) text.append(std::exchange(separator, "\n")).append(text_of_part(part));
   return text;
+}
+
+void append_text(Message& message, std::string_view text) {
+  const size_t start = message.images.empty() ? 0 : message.images.back().offset;
+  message.content.append(message.content.size() > start ? "\n" : "").append(text);
+}
+
+bool read_image_part(const JsonField& part, Message& message) {
+  if (!part["type"].is_text() || !is_among(part["type"].text(), {"image", "image_url", "input_image"})) return false;
+  std::string file;
+  if (const JsonField source = part["source"]) {
+    source["type"].allow_only({R"("base64")"}, "no address is opened");
+    file = from_base64(source["data"], source["data"].text());
+  } else {
+    const JsonField url = part["image_url"];
+    file = read_data_url(url.is_object() ? url["url"] : url);
+  }
+  message.images.push_back({std::move(file), message.content.size()});
+  return true;
+}
+
+void read_image_list(const JsonField& list, Message& message) {
+  std::vector<Image> images;
+  for (const JsonField& item : list.items()) {
+    images.push_back({item.text().starts_with("data:") ? read_data_url(item) : from_base64(item, item.text())});
+  }
+  message.images.insert(message.images.begin(), std::make_move_iterator(images.begin()),
+                        std::make_move_iterator(images.end()));
+}
+
+void read_content(const JsonField& content, Message& message) {
+  if (!content.is_list()) return append_text(message, content.text_or_empty());
+  for (const JsonField& part : content.items()) {
+    if (!read_image_part(part, message)) append_text(message, text_of_part(part));
+  }
 }
 
 std::vector<Message> read_messages(const JsonField& list) {
@@ -114,7 +194,7 @@ Conversation read_conversation(JsonFields& request) {
 }
 
 std::string message_json(const Message& message) {
-  OrderedJson json = {{"role", message.role}, {"content", message.content}};
+  OrderedJson json = {{"role", message.role}, {"content", content_json(message)}};
   if (!message.reasoning.empty()) json["reasoning_content"] = message.reasoning;
   for (const ToolCall& call : message.tool_calls) {
     const OrderedJson function = {{"name", call.name}, {"arguments", call.arguments}};

@@ -8,6 +8,7 @@
 #include "io/adapter.h"
 #include "io/hub.h"
 #include "models/draft_head.h"
+#include "models/vision/tower.h"
 #include "text/tokenizer.h"
 
 namespace bitmill {
@@ -121,7 +122,8 @@ std::unique_ptr<Engine> LoadedModel::make_engine(int64_t context, int64_t slots,
                                                  std::optional<double> assumed_acceptance) const {
   return std::make_unique<Engine>(*device_, network_,
                                   EngineOptions{context, slots, cache_tokens, kv_type_, deterministic_, draft_tokens_,
-                                                draft_ ? &draft_->network : nullptr, assumed_acceptance});
+                                                draft_ ? &draft_->network : nullptr, assumed_acceptance,
+                                                network_.joint_spans ? longest_joint_span(checkpoint_) : 0});
 }
 
 std::unique_ptr<Encoder> LoadedModel::make_encoder(int64_t context) const {

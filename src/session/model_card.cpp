@@ -35,6 +35,7 @@ ModelCard filled_in(ModelCard card, const Session& session) {
   if (card.embeds) card.adapters.clear();  // an encoder always uses its one
   card.chats = !card.embeds && session.text().has_chat();
   card.reasons = card.chats && session.text().chat().source(/*with_tools=*/false).find("think") != std::string::npos;
+  card.sees = card.chats && session.sight().tower().is_present();
   Json tokenizer = Json::object();
   for (const auto& [role, text] : text::read_named_tokens(checkpoint)) tokenizer[role] = text;
   if (card.chats) tokenizer["chat_template"] = session.text().chat().source(/*with_tools=*/false);

@@ -23,6 +23,7 @@ struct ModelCard {
   bool embeds = false;
   bool chats = false;
   bool reasons = false;
+  bool sees = false;
   bool loaded = false;
   std::shared_ptr<const std::string>
       tokenizer_json;                 // its special tokens and chat template, as transformers names them

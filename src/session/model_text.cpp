@@ -1,7 +1,9 @@
 #include "session/model_text.h"
 
 #include <algorithm>
+#include <iterator>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "session/field.h"
 #include "text/exact_json.h"
@@ -17,6 +19,31 @@ Tool tool_of(const std::string& json) {
   Tool read = make_tool(name, function.value("parameters", OrderedJson()));
   read.strict = JsonField(&function, "tools[].function")["strict"].boolean(false);
   return read;
+}
+
+/// An image's rows come between control tokens, so the texts on either side of them can be tokenized apart.
+Prompt tokenized(const ChatPrompt& rendered, const ImageMarkup& markup, const Tokenizer& tokenizer) {
+  Prompt prompt;
+  prompt.image_rows.resize(markup.images.size());
+  MarkedText pending;
+  const auto flush = [&] {
+    std::ranges::copy(tokenizer.encode_prompt(std::exchange(pending, {}), prompt.tokens.empty()),
+                      std::back_inserter(prompt.tokens));
+  };
+  size_t done = 0;
+  for (const auto& [image, begin, end] : rendered.images) {
+    pending.append(rendered.text, std::exchange(done, end), begin);
+    for (const auto& [text, rows] : markup.images[image]) {
+      pending.append(text);
+      if (rows == 0) continue;
+      flush();
+      prompt.image_rows[image].push_back(std::ssize(prompt.tokens));
+      prompt.tokens.insert(prompt.tokens.end(), rows, markup.row_token);
+    }
+  }
+  pending.append(rendered.text, done);
+  flush();
+  return prompt;
 }
 
 template <class Read>
@@ -58,9 +85,10 @@ std::optional<int32_t> ModelText::token_of(std::string_view text) const {
   return !ids.empty() && tokenizer().piece(ids.back()) == text ? std::optional(ids.back()) : std::nullopt;
 }
 
-Prompt ModelText::prompt(const Conversation& conversation) const {
-  const ChatPrompt rendered = chat().render(conversation);
-  Prompt prompt{tokenizer().encode_prompt(rendered.text), {}};
+Prompt ModelText::prompt(const Conversation& conversation, const ImageMarkup& markup) const {
+  const ChatPrompt rendered = chat().render(conversation, markup.placeholder);
+  Prompt prompt = tokenized(rendered, markup, tokenizer());
+  prompt.format = {};
   ReplyFormat& format = prompt.format;
   format.reasoning_end = reasoning_end_after(rendered.text);
   format.calls =

@@ -19,9 +19,23 @@ namespace bitmill {
 
 struct Prompt {
   std::vector<int32_t> tokens;
-  ReplyFormat format{.raw = true};       // of what the model will write after it
-  std::optional<int64_t> stable_tokens;  // as in `Request`
-  bool taught_tools = false;             // as in `ChatPrompt`
+  ReplyFormat format{.raw = true};               // of what the model will write after it
+  std::optional<int64_t> stable_tokens;          // as in `Request`
+  bool taught_tools = false;                     // as in `ChatPrompt`
+  std::vector<std::vector<int64_t>> image_rows;  // for each image, where the rows of each of its views start
+};
+
+/// What stands for a conversation's images in its prompt.
+struct ImageMarkup {
+  /// Text, and then rows that the vision tower fills.
+  struct Piece {
+    std::string text;
+    int64_t rows = 0;
+  };
+
+  std::string placeholder;  // as in `ChatTemplate::render`
+  int32_t row_token = 0;
+  std::vector<std::vector<Piece>> images;
 };
 
 /// For any thread. A part that is missing or bad is an error only for the calls that need it.
@@ -42,7 +56,7 @@ class ModelText {
   [[nodiscard]] std::vector<int32_t> encode(std::string_view text, EncodeOptions options = {}) const;
   /// The token that this is the whole text of.
   [[nodiscard]] std::optional<int32_t> token_of(std::string_view text) const;
-  [[nodiscard]] Prompt prompt(const Conversation& conversation) const;
+  [[nodiscard]] Prompt prompt(const Conversation& conversation, const ImageMarkup& markup = {}) const;
 
  private:
   // Each holds its result, or its error.

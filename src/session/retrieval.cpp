@@ -53,6 +53,12 @@ EncoderInput embedding_input(const Session& session, std::string_view text, int6
   append(input.tokens, session.text().encode(pooling.lower_case ? lowered(whole) : whole, kPlain),
          std::max<int64_t>(keep - frame.size(), 0));
   append(input.tokens, frame.after);
+  if (const int64_t context = session.model().network().context;
+      !pooling.pad_token.empty() && std::ssize(input.tokens) < context) {
+    const std::optional<int32_t> pad = session.text().token_of(pooling.pad_token);
+    if (!pad) fail(ErrorKind::bad_file, "the tokenizer lacks its own pad_token, {}", pooling.pad_token);
+    input.tokens.resize(context, *pad);
+  }
   return input;
 }
 

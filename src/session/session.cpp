@@ -18,6 +18,7 @@ void Session::load(const ModelOptions& options, const Capacity& capacity) {
     encoder_ = model_.make_encoder(options.context);
     return;
   }
+  const Buffer room = options.expect_images ? sight_.tower().keep_room() : Buffer();
   engine_ = model_.make_engine(options.context, capacity.slots, capacity.cache_tokens);
   if (!options.on_note) return;
   const int64_t trained = model_.network().context;
@@ -62,7 +63,7 @@ Prompt Session::prompt(const Query& query) const {
   if (const auto* tokens = std::get_if<std::vector<int32_t>>(&query.input)) return {*tokens};
   if (const auto* plain = std::get_if<std::string>(&query.input)) return {text_.encode(*plain)};
   if (const auto* gap = std::get_if<Gap>(&query.input)) return fill_in_prompt(*gap, text_);
-  return text_.prompt(std::get<Conversation>(query.input));
+  return sight_.prompt(std::get<Conversation>(query.input), text_);
 }
 
 Choices Session::prepare(const Query& query) const {
@@ -70,6 +71,7 @@ Choices Session::prepare(const Query& query) const {
   const Engine& checker = engine();
   Prompt prompt = this->prompt(query);
   if (std::ssize(prompt.tokens) > query.keep_last) {
+    if (!prompt.image_rows.empty()) fail(ErrorKind::invalid_argument, "a prompt with images cannot be truncated");
     prompt.tokens.erase(prompt.tokens.begin(), prompt.tokens.end() - query.keep_last);
     prompt.stable_tokens.reset();
   }
@@ -85,6 +87,8 @@ Choices Session::prepare(const Query& query) const {
   request.prompt = std::move(prompt.tokens);
   request.stable_tokens = prompt.stable_tokens;
   request.adapter = choose_adapter(model_.adapters(), query.options.lora);
+  if (const auto* chat = std::get_if<Conversation>(&query.input))
+    request.embeddings = sight_.spans(*chat, prompt, query.cache_scope);
   checker.check(request);
 
   prompt.format.stops = choose_stops(query, text_);

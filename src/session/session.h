@@ -11,6 +11,7 @@
 #include "session/answer.h"
 #include "session/loaded_model.h"
 #include "session/query.h"
+#include "session/sight.h"
 
 namespace bitmill {
 
@@ -36,7 +37,7 @@ class Session {
  public:
   /// Finds and checks the model, and reads no weights yet.
   Session(std::string_view model, const ModelOptions& options)
-      : model_(model, options), text_(model_.checkpoint(), options.chat_template) {}
+      : model_(model, options), text_(model_.checkpoint(), options.chat_template), sight_(model_, model, options) {}
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
 
@@ -46,6 +47,7 @@ class Session {
 
   [[nodiscard]] const LoadedModel& model() const { return model_; }
   [[nodiscard]] const ModelText& text() const { return text_; }
+  [[nodiscard]] Sight& sight() const { return sight_; }
   [[nodiscard]] bool embeds() const { return encoder_ != nullptr; }
   [[nodiscard]] int64_t context() const { return embeds() ? encoder_->context() : engine_->context(); }
   [[nodiscard]] int64_t slots() const { return embeds() ? 1 : engine_->slots(); }
@@ -64,6 +66,7 @@ class Session {
  private:
   LoadedModel model_;
   ModelText text_;
+  mutable Sight sight_;  // which has its own locks
   std::unique_ptr<Engine> engine_;
   std::unique_ptr<Encoder> encoder_;
 };

@@ -7,6 +7,7 @@
 #include "base/strings.h"
 #include "io/checkpoint.h"
 #include "text/chat_fit.h"
+#include "text/chat_images.h"
 #include "text/exact_json.h"
 #include "text/jinja/from_json.h"
 #include "text/jinja/render.h"
@@ -58,18 +59,30 @@ Value call_value(const ToolCall& call) {
 }
 
 struct ParsedTemplate {
-  explicit ParsedTemplate(std::string_view text) : source(text), root(jinja::parse(text)) {}
+  explicit ParsedTemplate(std::string_view text) : source(text), root(jinja::parse(text)) {
+    // Some templates for images take a text only as a list of parts, and find none in a string.
+    needs_parts = quotes("image") && !shows_question();
+    needs_parts = needs_parts && shows_question();
+  }
+
+  [[nodiscard]] bool shows_question() const try {
+    return render(std::array{Message{"user", "zq7"}}, {}).str().find("zq7") != std::string::npos;
+  } catch (const Error&) {
+    return false;
+  }
 
   [[nodiscard]] bool mentions(std::string_view word) const { return source.find(word) != std::string::npos; }
   [[nodiscard]] bool quotes(std::string_view word) const {
     return mentions(fmt::format("'{}'", word)) || mentions(fmt::format("\"{}\"", word));
   }
 
-  [[nodiscard]] Value message_value(const Message& message) const {
+  [[nodiscard]] Value message_value(const Message& message, const text::ImageTags& images) const {
     const std::string role = message.role == "developer" && !mentions(message.role) ? "system" : message.role;
+    const MarkedText content = role == "assistant" ? mark_assistant_text(checked(message.content))
+                                                   : MarkedText(checked(message.content), /*marked=*/true);
     Entries entries{
         {"role", std::ranges::count(kRoles, role) > 0 ? MarkedText(role) : marked(role)},
-        {"content", role == "assistant" ? mark_assistant_text(checked(message.content)) : marked(message.content)}};
+        {"content", needs_parts || images.has_parts(message.content) ? images.parts(content) : Value(content)}};
     const auto add = [&](const char* key, const std::string& text) {
       if (!text.empty()) entries.emplace_back(key, marked(text));
     };
@@ -90,9 +103,10 @@ struct ParsedTemplate {
     return Value::dict(std::move(entries));
   }
 
-  [[nodiscard]] MarkedText render(std::span<const Message> messages, Entries variables) const {
+  [[nodiscard]] MarkedText render(std::span<const Message> messages, Entries variables,
+                                  const text::ImageTags& images = {}) const {
     Items items;
-    for (const Message& message : messages) items.push_back(message_value(message));
+    for (const Message& message : messages) items.push_back(message_value(message, images));
     variables.emplace_back("messages", Value::list(std::move(items)));
     return jinja::render(root, Value::dict(std::move(variables)));
   }
@@ -129,6 +143,7 @@ struct ParsedTemplate {
 
   std::string source;
   jinja::Node root;
+  bool needs_parts = false;
 };
 
 MarkedText cut_for_continuing(const MarkedText& prompt) {
@@ -179,10 +194,15 @@ ChatTemplate::ChatTemplate(const Checkpoint& checkpoint) {
 ChatTemplate::ChatTemplate(const Checkpoint& checkpoint, std::string_view source)
     : impl_(std::make_shared<const Impl>(Impl{text::read_named_tokens(checkpoint), ParsedTemplate(source)})) {}
 
-ChatPrompt ChatTemplate::render(const Conversation& conversation) const {
+ChatPrompt ChatTemplate::render(const Conversation& conversation, std::string_view placeholder) const {
   std::vector<Message> messages = conversation.messages;
   if (messages.empty()) fail(ErrorKind::invalid_argument, "the conversation has no messages");
   const ParsedTemplate& chosen = impl_->chosen(!conversation.tools.empty());
+  if (placeholder.empty() && std::ranges::any_of(messages, [](auto& message) { return !message.images.empty(); })) {
+    fail(ErrorKind::invalid_argument,
+         "the prompt for an image depends on the model's vision tower, which is not at hand");
+  }
+  const text::ImageTags images(messages, chosen.mentions(placeholder) ? placeholder : "");
   const bool teaches = !conversation.tools.empty() && !chosen.mentions("tools");
   if (teaches) messages = text::with_tools_explained(messages, conversation.tools);
   Entries variables = impl_->variables(conversation.tools);
@@ -204,8 +224,10 @@ ChatPrompt ChatTemplate::render(const Conversation& conversation) const {
     variables.emplace_back("add_generation_prompt", false);
   }
   const MarkedText prompt =
-      text::render_whole(std::move(messages), [&](auto fitted) { return chosen.render(fitted, variables); });
-  return {continues ? cut_for_continuing(prompt) : prompt, continues, teaches};
+      text::render_whole(std::move(messages), [&](auto fitted) { return chosen.render(fitted, variables, images); });
+  ChatPrompt result{continues ? cut_for_continuing(prompt) : prompt, continues, teaches};
+  result.images = images.places_in(result.text);
+  return result;
 }
 
 void ChatTemplate::require_useful() const {

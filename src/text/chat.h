@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "bitmill/conversation.h"
 #include "text/marked_text.h"
@@ -12,10 +13,18 @@ namespace bitmill {
 
 class Checkpoint;
 
+/// The bytes of a prompt that stand for an image.
+struct ImagePlace {
+  size_t image = 0;  // counted through the conversation
+  size_t begin = 0;
+  size_t end = 0;
+};
+
 struct ChatPrompt {
-  MarkedText text;            // for `Tokenizer::encode_prompt`: what came from the conversation is marked
-  bool continues = false;     // it ends within the assistant's last message
-  bool taught_tools = false;  // the template knows no tools, so the prompt explains them, in the form of Hermes
+  MarkedText text;                 // for `Tokenizer::encode_prompt`: what came from the conversation is marked
+  bool continues = false;          // it ends within the assistant's last message
+  bool taught_tools = false;       // the template knows no tools, so the prompt explains them, in the form of Hermes
+  std::vector<ImagePlace> images;  // in order
 };
 
 /// Immutable, cheap to copy, and safe to share between threads. It keeps no reference to the checkpoint.
@@ -30,7 +39,8 @@ class ChatTemplate {
   ChatTemplate(const Checkpoint& checkpoint, std::string_view source);
 
   /// Throws `invalid_argument` for a conversation that the template rejects, or a part of which it would lose.
-  [[nodiscard]] ChatPrompt render(const Conversation& conversation) const;
+  /// Images need `placeholder`: what the templates of the model's family write for one.
+  [[nodiscard]] ChatPrompt render(const Conversation& conversation, std::string_view placeholder = {}) const;
   /// Throws if it would lose even a single question.
   void require_useful() const;
 

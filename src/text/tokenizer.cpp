@@ -139,14 +139,14 @@ std::vector<int32_t> Tokenizer::encode(std::string_view text, EncodeOptions opti
   return ids;
 }
 
-std::vector<int32_t> Tokenizer::encode_prompt(const MarkedText& prompt) const {
+std::vector<int32_t> Tokenizer::encode_prompt(const MarkedText& prompt, bool is_start) const {
   check_size(prompt.size());
   require_utf8(prompt.str(), "the prompt");
   std::vector<int32_t> ids;
   const auto unmarked = [&](size_t begin, size_t end) { return !prompt.marked(begin, end); };
   impl_->encode(prompt.str(), impl_->in_prompt, unmarked, ids);
   const std::vector<int32_t>& before = impl_->spec.before;
-  if (!before.empty() && (ids.empty() || ids[0] != before[0])) ids.insert(ids.begin(), before[0]);
+  if (is_start && !before.empty() && (ids.empty() || ids[0] != before[0])) ids.insert(ids.begin(), before[0]);
   return ids;
 }
 

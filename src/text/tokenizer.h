@@ -42,8 +42,8 @@ class Tokenizer {
   /// Invalid UTF-8 is read as U+FFFD.
   [[nodiscard]] std::vector<int32_t> encode(std::string_view text, EncodeOptions options = {}) const;
   /// For a rendered chat prompt: finds control tokens and other markers only outside the marks, and adds only a BOS
-  /// that is missing.
-  [[nodiscard]] std::vector<int32_t> encode_prompt(const MarkedText& prompt) const;
+  /// that is missing, if it is the prompt's start.
+  [[nodiscard]] std::vector<int32_t> encode_prompt(const MarkedText& prompt, bool is_start = true) const;
   /// What `add_special` adds.
   [[nodiscard]] TextFrame frame() const;
   [[nodiscard]] const std::optional<TextFrame>& pair_frame() const;

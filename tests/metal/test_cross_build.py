@@ -20,6 +20,7 @@ ZIG = Path(ziglang.__file__).parent / "zig"
 CORE = ("src/base/", "src/ops/", "src/gpu/msl/", "src/backends/metal/", "src/backends/cpu/")
 # The host's copies of these are portable, or only declare functions.
 LIBRARIES = ["fmt", "nlohmann", "CLI", "curl", "pcre2.h", "utf8proc.h", "sha1.h", "sha2.h", "boost"]
+LIBRARIES += ["turbojpeg.h", "png.h", "pngconf.h", "pnglibconf.h", "webp"]
 MACH_O_FOR_ARM64 = struct.pack("<II", 0xFEEDFACF, 0x0100000C)
 
 

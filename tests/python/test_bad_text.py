@@ -50,7 +50,7 @@ def tokenize_error(bitmill, model):
         ('pre-tokenizer "UnicodeScripts"', {"pre_tokenizer": {"type": "UnicodeScripts"}}),
         ('post-processor "Other"', {"post_processor": {"type": "Other"}}),
         ('"dropout"', {"model": BPE | {"dropout": 0.1}}),
-        ('"end_of_word_suffix"', {"model": BPE | {"end_of_word_suffix": "</w>"}}),
+        ('"continuing_subword_prefix"', {"model": BPE | {"continuing_subword_prefix": "##"}}),
         ("is malformed", {"model": BPE | {"vocab": 3}}),
         ("is malformed", {"added_tokens": [{"content": "x"}]}),
         ("expected a token id", {"model": BPE | {"vocab": {"a": "0"}}}),

@@ -114,7 +114,7 @@ def test_the_assistants_words_stay_in_their_place(render):
 
 def test_what_cannot_reach_the_prompt_is_an_error(render):
     assert "`mood`" in render(template(), [U | {"mood": "sad"}], fails=True)
-    assert "`messages[0].images`" in render(template(), [U | {"images": ["aGk="]}], fails=True)
+    assert "vision tower" in render(template(), [U | {"images": ["aGk="]}], fails=True)
     assert "'robot'" in render(
         template().replace("messages", "messages if m.role == 'user'"), [say("robot", "R")], fails=True
     )

@@ -27,7 +27,7 @@ MAY_USE = {
     "backends/metal": ["ops", "quant", "gpu", "backends/gpu"],
     "backends/sim": ["ops", "quant", "gpu", "backends/gpu"],
     "backends": ["ops", "quant", "gpu"],  # for devices.*, which picks among them
-    "models": ["ops", "io", "quant"],
+    "models": ["ops", "io", "quant", "media"],  # of media only the types of an image
     "convert": ["models", "text", "io", "quant"],
     "engine": ["models", "text", "ops", "io"],
     "session": ["engine", "grammar", "media", "models", "text", "io", "backends"],

@@ -5,6 +5,7 @@ import shutil
 import pytest
 from chat_folder import CALLING, write_reciter
 from serving import PATIENCE, Server
+from tiny_vision import Seer, data_url, noise, saved
 
 HOSTILE = '<img src=x onerror="document.title=1"><script>document.title=2</script> [a](javascript:document.title=3)'
 ANSWER = f"## Rye\n\n**Bold** and `<b>`, {HOSTILE}\n\n1. one\n   - two\n\n| a | b |\n|---|---|\n| 1 | 2 |\n\n"
@@ -83,3 +84,24 @@ def test_stop_ends_the_request_and_an_error_gives_the_question_back(page, tmp_pa
         send(page, question := "x " * (1 << 15))
         page.get_by_text("prompt is too long").wait_for()
         assert page.get_by_label("Message").input_value() == question
+
+
+def test_images_go_with_a_question_and_any_that_the_browser_reads_will_do(page, tmp_path):
+    folder = Seer(tmp_path, "qwen3_vl").path
+    (folder / "generation_config.json").write_text('{"max_new_tokens": 3, "min_new_tokens": 3}')
+    files = {"a.png": saved(noise(32, 32)), "b.gif": saved(noise(40, 32), "GIF"), "c.png": b"no image"}
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    with Server(folder, device="ref") as server:
+        page.goto(server.url)
+        page.locator("option").wait_for(state="attached")
+        page.locator("#files").set_input_files([tmp_path / name for name in files])
+        page.get_by_text("c.png is not an image").wait_for()
+        with page.expect_request("**/completions") as sent:
+            send(page, "Which?")
+        page.locator(".assistant small", has_text="tokens/s").wait_for()
+        first, second, text = sent.value.post_data_json["messages"][0]["content"]
+        assert first["image_url"]["url"] == data_url(files["a.png"])
+        assert second["image_url"]["url"].startswith("data:image/jpeg;base64,")
+        assert text == {"type": "text", "text": "Which?"}
+        assert (page.locator(".user img").count(), page.locator("#attached img").count()) == (2, 0)

@@ -78,10 +78,10 @@ def test_bad_parameters_are_named(server):
         assert refusal(server, COMPLETIONS, {"prompt": prompt})[1] == "prompt"
     image = {"role": "user", "content": [{"type": "image_url", "image_url": {}}]}
     for change, name in [
-        ({"messages": [image]}, "messages[0].content[0].type"),
+        ({"messages": [image]}, "messages[0].content[0].image_url.url"),
         ({"messages": [{"role": "robot", "content": "Hi"}]}, "messages[0].role"),
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
-        ({"messages": [{"role": "user", "content": "Hi", "images": ["aGk="]}]}, "messages[0].images"),
+        ({"messages": [{"role": "user", "content": "Hi", "images": ["aGk="]}]}, "messages"),
         ({"stream_options": {"usage": True}}, "stream_options.usage"),
     ]:
         assert refusal(server, CHAT, HELLO | change)[1] == name

@@ -70,7 +70,7 @@ def write_tokenizer(folder):
 def randomize(model):
     """Every layer has unit gain and every norm and bias is random, so that a mistake anywhere moves the logits."""
     for name, weight in model.named_parameters():
-        if weight.dim() == 1:
+        if weight.dim() <= 1:
             weight.data.normal_(1 if "norm" in name.lower() or "ln_" in name else 0, 0.25)
         else:
             weight.data.normal_(0, weight.shape[-1] ** -0.5)

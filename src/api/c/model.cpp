@@ -219,6 +219,24 @@ bitmill_status bitmill_embed_texts_with(bitmill_model* model, const char* const*
   });
 }
 
+bitmill_status bitmill_embed_images(bitmill_model* model, const void* const* files, const size_t* sizes, size_t count,
+                                    float** vectors, size_t* width) {
+  return guarded([&] {
+    const Result result(vectors, nullptr);
+    *required(width, "the place for the width") = 0;
+    std::vector<std::string> all;
+    for (const size_t size : array_of(sizes, count, "the array of sizes")) {
+      all.emplace_back(static_cast<const char*>(required(required(files, "the array of files")[all.size()], "a file")),
+                       size);
+    }
+    std::vector<float> values;
+    for (const std::vector<float>& row : cpp(model).embed_images(all))
+      values.insert(values.end(), row.begin(), row.end());
+    result.give(values);
+    if (count > 0) *width = values.size() / count;
+  });
+}
+
 bitmill_status bitmill_logits(bitmill_model* model, const int32_t* tokens, size_t count, float* logits) {
   return guarded([&] {
     required(logits, "the place for the logits");

@@ -93,6 +93,7 @@ void execute(const Elementwise& op) {
     for (int64_t d = 0; d < cols; ++d) {
       y[d] = op.scale * activate(op.activation, op.input_scale * a[d / op.a_repeat]) * b[d] + c[d];
     }
+    for (double& value : y) value = std::clamp<double>(value, op.lowest, op.highest);
     store_row(op.y, i, y);
   }
 }

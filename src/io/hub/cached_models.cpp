@@ -8,6 +8,7 @@
 #include "base/files.h"
 #include "io/hub/cache.h"
 #include "io/hub/name.h"
+#include "io/projector.h"
 #include "io/shards.h"
 
 namespace bitmill {
@@ -130,6 +131,9 @@ int64_t remove_cached_model(std::string_view text) {
     selection = selection_of(cache.remembered_listing().value_or(*present), *name);
     const auto is_here = [&](const std::string& file) { return cache.has(present->commit, file); };
     if (selection && std::ranges::none_of(selection->files, is_here)) selection.reset();
+    if (selection && gguf_models(present->files) == std::vector{selection->entry}) {  // the last that needs them
+      std::ranges::copy(gguf_projectors(present->files), std::back_inserter(selection->files));
+    }
   }
   if (!fs::exists(folder) || (!name->variant.empty() && !selection)) {
     fail(ErrorKind::bad_file, "{} is not in the cache at {}; see bitmill list", name->text(), root.string());

@@ -99,8 +99,9 @@ Selection select_files(const Listing& listing, std::string_view repo, std::strin
     std::copy_if(names.begin(), names.end(), std::back_inserter(selection.files), has);
   };
   take({"config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
-        "chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja", "modules.json",
-        "sentence_bert_config.json", "config_sentence_transformers.json", "tokenizer.json", "adapter_config.json"});
+        "preprocessor_config.json", "processor_config.json", "chat_template.jinja", "chat_template.json",
+        "additional_chat_templates/tool_use.jinja", "modules.json", "sentence_bert_config.json",
+        "config_sentence_transformers.json", "tokenizer.json", "adapter_config.json"});
   std::ranges::copy_if(listing.files, std::back_inserter(selection.files), is_module_config);
   if (weights ? safetensors.empty() : selection.files.empty()) {
     fail(ErrorKind::unsupported, "{} holds no model in GGUF or safetensors form", repo);

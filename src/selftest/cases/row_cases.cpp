@@ -88,6 +88,9 @@ void add_elementwise(std::vector<Case>& cases) {
     const Tensor gates = rig.normal(s.in, s.rows, s.cols / 48, 2);
     return Elementwise{.a = gates, .b = s.input(rig), .y = s.output(rig), .activation = softplus, .a_repeat = 48};
   });
+  add({5, 72}, "clamped/", [](Rig& rig, const Shape& s) {
+    return Elementwise{.a = s.input(rig), .y = s.output(rig), .lowest = -0.5F, .highest = 1};
+  });
   add({2, 1000}, "soft_cap/", [](Rig& rig, const Shape& s) {
     return Elementwise{s.input(rig, 10), {}, {}, s.output(rig), tanh, 30, 1.0F / 30};
   });

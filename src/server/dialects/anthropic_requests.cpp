@@ -22,9 +22,12 @@ std::string read_system(const JsonField& system) {
 }
 
 Message read_result(const JsonField& block) {
-  return {.role = "tool",
-          .content = (block["is_error"].boolean(false) ? "Error: " : "") + read_text(block["content"]),
-          .tool_call_id = block["tool_use_id"].text()};
+  Message result{.role = "tool", .tool_call_id = block["tool_use_id"].text()};
+  read_content(block["content"], result);
+  const std::string_view mark = block["is_error"].boolean(false) ? "Error: " : "";
+  result.content.insert(0, mark);
+  for (Image& image : result.images) image.offset += mark.size();
+  return result;
 }
 
 /// Results come first in a user's turn, and each becomes a message of its own.
@@ -37,10 +40,10 @@ void read_turn(const JsonField& turn, std::vector<Message>& messages) {
   for (const JsonField& block : content.is_list() ? content.items() : std::vector<JsonField>()) {
     const std::string& type = block["type"].text();
     if (type == "text") {
-      append_line(message.content, block["text"].text());
+      append_text(message, block["text"].text());
     } else if (type == "document" && block["source"]["type"].text() == "text") {
       for (const JsonField& text : {block["title"], block["context"], block["source"]["data"]}) {
-        if (text) append_line(message.content, text.text());
+        if (text) append_text(message, text.text());
       }
     } else if (type == "thinking") {
       append_line(message.reasoning, block["thinking"].text());
@@ -49,11 +52,12 @@ void read_turn(const JsonField& turn, std::vector<Message>& messages) {
     } else if (type == "tool_result") {
       messages.push_back(read_result(block));
       has_results = true;
-    } else if (type != "redacted_thinking") {  // which only the model that wrote it can read
-      block["type"].refuse("must be text, thinking, tool_use or tool_result: the model reads nothing else");
+    } else if (type != "redacted_thinking" &&  // which only the model that wrote it can read
+               !read_image_part(block, message)) {
+      block["type"].refuse("must be text, image, thinking, tool_use or tool_result: the model reads nothing else");
     }
   }
-  if (!has_results || !message.content.empty()) messages.push_back(std::move(message));
+  if (!has_results || !message.content.empty() || !message.images.empty()) messages.push_back(std::move(message));
 }
 
 void read_tools(RequestBody& body, Conversation& conversation) {

@@ -80,6 +80,11 @@ void add_choices(Generating& work, const Query& query, const JsonField& source, 
     if (error.kind() != ErrorKind::invalid_argument) throw;
     source.refuse(fmt::format("is refused: {}", error.what()));
   }
+  if (const auto* conversation = std::get_if<Conversation>(&query.input)) {
+    for (const Message& message : conversation->messages) {
+      for (const Image& image : message.images) work.held_bytes += std::ssize(image.file);
+    }
+  }
   work.prompt_tokens += more.answers[0].usage().prompt_tokens;
   std::ranges::move(more.requests, std::back_inserter(work.choices.requests));
   std::ranges::move(more.answers, std::back_inserter(work.choices.answers));

@@ -37,7 +37,7 @@ struct Generating {
   bool stream = false;
   std::unique_ptr<Writer> writer;
   int64_t prompt_tokens = 0;
-  int64_t held_bytes = 0;              // of the request, that its writer keeps
+  int64_t held_bytes = 0;              // of the request, that its writer or its prompt keeps
   std::optional<int64_t> tokens_left;  // that it may hold for its whole response
 };
 

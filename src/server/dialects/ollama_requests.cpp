@@ -96,12 +96,13 @@ Work read_chat(RequestBody& body, const Target& target) {
 Work read_generate(RequestBody& body, const Target& target) {
   const std::string prompt = body["prompt"].text_or_empty();
   const std::string suffix = body["suffix"].text_or_empty();
-  if (prompt.empty() && suffix.empty()) return loaded_json(/*chat=*/false, target);
+  if (prompt.empty() && suffix.empty() && body["images"].is_empty()) return loaded_json(/*chat=*/false, target);
   Query query = read_query(body, target);
-  for (const char* key : {"images", "template", "context"}) {
+  for (const char* key : {"template", "context"}) {
     if (!body[key].is_empty()) body[key].refuse("is not supported");
   }
   Conversation conversation{.messages = {{"user", prompt}}, .reasoning_effort = read_effort(body["think"])};
+  read_image_list(body["images"], conversation.messages[0]);
   if (const JsonField system = body["system"]; !system.is_empty()) {
     conversation.messages.insert(conversation.messages.begin(), {"system", system.text()});
   }
@@ -112,6 +113,9 @@ Work read_generate(RequestBody& body, const Target& target) {
     query.input = prompt;
   } else {
     query.input = std::move(conversation);
+  }
+  if (!body["images"].is_empty() && !std::holds_alternative<Conversation>(query.input)) {
+    body["images"].refuse("need the chat template, so they exclude `raw` and `suffix`");
   }
   return generate(body, query, /*chat=*/false, target);
 }

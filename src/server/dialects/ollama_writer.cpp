@@ -104,9 +104,10 @@ std::string list_loaded(const std::vector<ModelCard>& models, std::string_view /
 
 std::string show_model(const std::vector<ModelCard>& models, std::string_view name) {
   const ModelCard& model = models[find_model(models, name)];
-  return fmt::format(R"({{{},"capabilities":[{}{}{}],"model_info":{{"general.architecture":{},{}:{}}}}})",
+  return fmt::format(R"({{{},"capabilities":[{}{}{}{}],"model_info":{{"general.architecture":{},{}:{}}}}})",
                      details_json(model), model.embeds ? R"("embedding")" : R"("completion")",
-                     model.chats ? R"(,"tools")" : "", model.reasons ? R"(,"thinking")" : "", json_string(model.family),
+                     model.chats ? R"(,"tools")" : "", model.reasons ? R"(,"thinking")" : "",
+                     model.sees ? R"(,"vision")" : "", json_string(model.family),
                      json_string(model.family + ".context_length"), model.context);
 }
 

@@ -7,6 +7,7 @@ int64_t ResponseStore::bytes_of(const std::vector<Message>& messages) {
   size_t bytes = kBookkeeping + messages.capacity() * sizeof(Message);
   for (const Message& message : messages) {
     bytes += message.content.size() + message.reasoning.size() + message.tool_call_id.size();
+    for (const Image& image : message.images) bytes += sizeof(Image) + image.file.size();
     for (const ToolCall& call : message.tool_calls) {
       bytes += sizeof(ToolCall) + call.name.size() + call.arguments.size() + call.id.size();
     }

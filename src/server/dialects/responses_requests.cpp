@@ -30,8 +30,8 @@ void read_item(const JsonField& item, std::vector<Message>& messages) {
     item["role"].allow_only({R"("user")", R"("assistant")", R"("system")", R"("developer")"}, "there is no other");
     const std::string& role = item["role"].text();
     if (!item["content"]) item["content"].refuse("is missing");
-    (role == "assistant" ? assistant_turn(messages, false) : messages.emplace_back(Message{role})).content =
-        read_text(item["content"]);
+    read_content(item["content"],
+                 role == "assistant" ? assistant_turn(messages, false) : messages.emplace_back(Message{role}));
   } else if (type == "reasoning") {
     std::string& reasoning = assistant_turn(messages, false).reasoning;
     for (const JsonField& part : item[item["content"].is_empty() ? "summary" : "content"].items()) {
@@ -42,7 +42,8 @@ void read_item(const JsonField& item, std::vector<Message>& messages) {
         .tool_calls.push_back({full_name(item["namespace"].text_or_empty(), item["name"].text()),
                                item["arguments"].text_or_empty(), item["call_id"].text()});
   } else if (type == "function_call_output") {
-    messages.push_back({.role = "tool", .content = read_text(item["output"]), .tool_call_id = item["call_id"].text()});
+    read_content(item["output"],
+                 messages.emplace_back(Message{.role = "tool", .tool_call_id = item["call_id"].text()}));
   } else {
     item["type"].refuse("must be message, reasoning, function_call or function_call_output", "unsupported_value");
   }

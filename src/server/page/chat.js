@@ -1,14 +1,16 @@
 // A chat through /v1/chat/completions. The conversation lives in this tab alone.
 
+import { Attachments, picture } from "./attachments.js";
 import { element, markdown } from "./markdown.js";
 
-/** @typedef {{role: string, content: string, reasoning_content?: string}} Message */
+/** @typedef {{role: string, content: string | object[], reasoning_content?: string}} Message */
 
 const ui = Object.fromEntries([...document.querySelectorAll("[id]")].map((node) => [node.id, node]));
 /** @type {Message[]} */
 let messages = [];
 /** @type {AbortController | null} */
 let running = null;
+const attachments = new Attachments(ui, report);
 
 /** @type {(text: string) => void} */
 function report(text) {
@@ -94,11 +96,12 @@ function setRunning(controller) {
   ui.stop.hidden = !running;
 }
 
-/** @type {(text: string) => Promise<void>} */
-async function ask(text) {
-  const question = { role: "user", content: text };
+/** @type {(text: string, images: string[]) => Promise<void>} */
+async function ask(text, images) {
+  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  const question = { role: "user", content: parts.length > 0 ? [...parts, { type: "text", text }] : text };
   const answer = { role: "assistant", content: "", reasoning_content: "" };
-  const bubble = Object.assign(element("article", text), { className: "user" });
+  const bubble = Object.assign(element("article", ...images.map(picture), text), { className: "user" });
   const view = new AnswerView(answer);
   ui.turns.append(bubble, view.node);
   ui.turns.scrollTop = ui.turns.scrollHeight;
@@ -125,14 +128,15 @@ async function ask(text) {
   bubble.remove();
   view.node.remove();
   ui.question.value = [text, ui.question.value].filter(Boolean).join("\n");
+  for (const url of images) attachments.add(url);
 }
 
 ui.ask.onsubmit = (event) => {
   event.preventDefault();
   const text = ui.question.value;
-  if (running || !text.trim()) return;
+  if (running || (!text.trim() && attachments.isEmpty())) return;
   ui.question.value = "";
-  ask(text);
+  ask(text, attachments.take());
 };
 ui.question.onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;

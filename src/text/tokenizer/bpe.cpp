@@ -59,7 +59,7 @@ class MergeQueue {
 class Bpe {
  public:
   Bpe(std::shared_ptr<const Vocabulary> vocabulary, BpeOptions options, size_t expected_merges)
-      : vocabulary_(std::move(vocabulary)), options_(options) {
+      : vocabulary_(std::move(vocabulary)), options_(std::move(options)) {
     merges_.reserve(expected_merges);
     for (char32_t code = 0; code < common_.size(); ++code) {
       std::string character;
@@ -67,7 +67,7 @@ class Bpe {
       common_[code] = vocabulary_->find_plain(character);
     }
     for (size_t byte = 0; byte < bytes_.size(); ++byte) {
-      bytes_[byte] = options.byte_fallback ? vocabulary_->find(fmt::format("<0x{:02X}>", byte)) : kNoToken;
+      bytes_[byte] = options_.byte_fallback ? vocabulary_->find(fmt::format("<0x{:02X}>", byte)) : kNoToken;
     }
   }
 
@@ -118,7 +118,10 @@ class Bpe {
       const size_t begin = offset;
       const char32_t code = unicode::next(word, offset);
       const std::string_view character = word.substr(begin, offset - begin);
-      const int32_t id = code < common_.size() ? common_[code] : vocabulary_->find_plain(character);
+      const bool is_marked = offset == word.size() && !options_.last_suffix.empty();
+      const int32_t id = is_marked ? vocabulary_->find_plain(std::string(character) + options_.last_suffix)
+                         : code < common_.size() ? common_[code]
+                                                 : vocabulary_->find_plain(character);
       const bool fused = std::exchange(after_unknown, false) && options_.fuse_unknown;
       if (id != kNoToken) {
         ids.push_back(id);
@@ -200,7 +203,7 @@ MergeRule parse_merge(std::string_view line) {
 WordModel bpe_from_merges(std::shared_ptr<const Vocabulary> vocabulary, std::span<const MergeRule> merges,
                           BpeOptions options) {
   const Vocabulary& tokens = *vocabulary;
-  Bpe bpe(std::move(vocabulary), options, merges.size());
+  Bpe bpe(std::move(vocabulary), std::move(options), merges.size());
   std::string joined;
   uint32_t rank = 0;
   for (const auto& [left, right] : merges) {
@@ -218,7 +221,7 @@ WordModel bpe_from_scores(std::shared_ptr<const Vocabulary> vocabulary, std::spa
                           BpeOptions options) {
   const Vocabulary& tokens = *vocabulary;
   invariant(std::ssize(scores) == tokens.size(), "one score a token");
-  Bpe bpe(std::move(vocabulary), options, 2 * scores.size());
+  Bpe bpe(std::move(vocabulary), std::move(options), 2 * scores.size());
   for (int32_t id = 0; id < tokens.size(); ++id) {
     if (tokens.kind(id) != TokenKind::normal) continue;
     // The bits of a float, arranged so that a higher score is a lower number and equal scores tie.

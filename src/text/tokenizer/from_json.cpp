@@ -264,9 +264,8 @@ class Reader {
   }
 
   void read_bpe(const Json& model, std::span<const MergeRule> merges) {
-    for (const char* affix : {"continuing_subword_prefix", "end_of_word_suffix"}) {
-      if (!string_or(field(model, affix), "").empty()) refuse("BPE option", affix);
-    }
+    if (const char* key = "continuing_subword_prefix"; !string_or(field(model, key), "").empty())
+      refuse("BPE option", key);
     if (const Json& dropout = field(model, "dropout"); !dropout.is_null() && dropout.get<double>() != 0) {
       refuse("BPE option", "dropout");
     }
@@ -274,7 +273,8 @@ class Reader {
                                   {.unknown = read_unknown(model),
                                    .fuse_unknown = flag(model, "fuse_unk"),
                                    .byte_fallback = flag(model, "byte_fallback"),
-                                   .whole_words = flag(model, "ignore_merges")});
+                                   .whole_words = flag(model, "ignore_merges"),
+                                   .last_suffix = string_or(field(model, "end_of_word_suffix"), "")});
   }
 
   void read_unigram(const Json& model, const std::vector<double>& scores) {

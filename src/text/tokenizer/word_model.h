@@ -22,6 +22,7 @@ struct BpeOptions {
   bool fuse_unknown = false;   // one such token for a run of them
   bool byte_fallback = false;  // but first try the tokens <0x00> to <0xFF>
   bool whole_words = false;    // a word that is a token is taken as it is, whatever the merges say
+  std::string last_suffix;     // marks the token of a word's last character, as CLIP's "</w>" does
 };
 
 using MergeRule = std::pair<std::string_view, std::string_view>;

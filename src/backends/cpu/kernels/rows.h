@@ -49,11 +49,13 @@ inline void rms_scale(const RmsScale& norm, float* values, int64_t count) {
 inline void elementwise(const Elementwise& op, int64_t row, int64_t first, int64_t count) {
   const Row a = row_of(op.a, row), b = row_of(op.b, row), c = row_of(op.c, row), y = row_of(op.y, row);
   const int64_t end = first + count;
+  const bool clamps = op.lowest > -__builtin_inff() || op.highest < __builtin_inff();
   for (int64_t i = first; i < end; i += kLanes) {
     const F input = op.a_repeat == 1 ? load(a, i, end) : splat(load(a, i / op.a_repeat, op.a.cols)[0]);
     F v = op.scale * activate(op.activation, op.input_scale * input);
     if (b) v *= load(b, i, end);
     if (c) v += load(c, i, end);
+    if (clamps) v = v < op.lowest ? F{} + op.lowest : v > op.highest ? F{} + op.highest : v;
     store(y, i, end, v);
   }
 }

@@ -1,5 +1,7 @@
 // The ops in which each output element has its own inputs: the one elementwise formula, and gathering rows.
 // The output is cut into runs of adjacent elements, numbered across rows, so that any shape keeps every thread busy.
+#include <cmath>
+
 #include "base/sizes.h"
 #include "gpu/kernels/common/math.h"
 #include "gpu/kernels/lower.h"
@@ -62,6 +64,7 @@ struct ElementwiseProblem {
   TensorKind a, b, c, y;
   Activation activation = Activation::none;
   int a_repeat = 1;
+  bool clamps = false;
 
   auto operator<=>(const ElementwiseProblem&) const = default;
 };
@@ -81,6 +84,9 @@ Kernel elementwise(const ElementwiseProblem& p, const Target& target) {
     const Vals<float> c = input("c", p.c, 0);
     for (int i = 0; i < p.run; ++i) {
       a[i] = fma(activate(p.activation, a[i] * k.scalar<float>("input_scale")) * k.scalar<float>("scale"), b[i], c[i]);
+      if (!p.clamps) continue;
+      const F32 lowest = k.scalar<float>("lowest"), highest = k.scalar<float>("highest");
+      a[i] = select(a[i] < lowest, lowest, select(a[i] > highest, highest, a[i]));  // which keeps a NaN
     }
     return a;
   });
@@ -111,11 +117,13 @@ Kernel gather_rows(const GatherProblem& p, const Target& target) {
 
 void lower(const Elementwise& op, Plan& plan) {
   const int run = widest_run({op.a_repeat == 1 ? op.a : Tensor(), op.b, op.c, op.y});
-  const ElementwiseProblem problem{run, op.a, op.b, op.c, op.y, op.activation, static_cast<int>(op.a_repeat)};
+  ElementwiseProblem problem{run, op.a, op.b, op.c, op.y, op.activation, static_cast<int>(op.a_repeat)};
+  problem.clamps = op.lowest > -INFINITY || op.highest < INFINITY;
   launch_slabs(plan, elementwise, problem, op.y, [&](const Slab& slab) {
     Args args;
     const Slab of_a{slab.row, slab.rows, slab.column / op.a_repeat, slab.columns / op.a_repeat};
     args.tensor("a", of_a.of(op.a)).tensor("b", slab.of(op.b)).tensor("c", slab.of(op.c));
+    args.real("lowest", op.lowest).real("highest", op.highest);
     return args.real("scale", op.scale).real("input_scale", op.input_scale);
   });
 }

@@ -1,0 +1,1 @@
+bitmill_test(media USES media)
