@@ -73,6 +73,7 @@ def encoder_seeds(folder: Path) -> Iterator[bytes]:
 
 def seeds() -> Iterator[bytes]:
     import test_retrieval
+    import tiny_vision
 
     # A vocabulary would be most of a GGUF header, and nothing here reads it.
     no_vocabulary = mock.patch.multiple(gguf.GGUFWriter, add_token_list=mock.DEFAULT, add_token_types=mock.DEFAULT)
@@ -83,6 +84,8 @@ def seeds() -> Iterator[bytes]:
             yield bundle(headers(make(folder).path))
         for family in test_retrieval.CONFIGS:
             yield bundle(headers(test_retrieval.write_model(Path(temporary, family), family)))
+        for family in ("smolvlm", "qwen3_vl"):
+            yield bundle(headers(tiny_vision.Seer(Path(temporary, family), family).path))
         yield from encoder_seeds(Path(temporary, "encoder"))
 
 

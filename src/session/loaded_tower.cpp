@@ -9,6 +9,8 @@ namespace bitmill {
 namespace {
 
 constexpr auto kInvalid = ErrorKind::invalid_argument;
+// An engine takes the memory for its activations as its steps grow, and may have counted on what is still free.
+constexpr int64_t kEngineGrowth = 512 << 20;
 
 /// A tower is a small part of a model that chats, and suffers more from rounding, so it keeps eight bits.
 const Format* tower_format(const Network& network, const std::string& quantize) {
@@ -102,12 +104,14 @@ Buffer LoadedTower::keep_room() {
   } catch (const Error&) {
     return {};  // as in `is_present`
   }
-  return bytes_on(device) <= device.memory().free / 2 ? device.allocate(bytes_on(device)) : Buffer();
+  has_room_ = bytes_on(device) <= device.memory().free / 2;
+  return has_room_ ? device.allocate(bytes_on(device)) : Buffer();
 }
 
 void LoadedTower::load() try {
   Device* device = &model_->device();
-  if (const MemoryInfo memory = device->memory(); !memory.is_hosts && memory.free < bytes_on(*device)) {
+  const int64_t needed = bytes_on(*device) + (has_room_ ? 0 : kEngineGrowth);
+  if (const MemoryInfo memory = device->memory(); !memory.is_hosts && memory.free < needed) {
     spare_device_ = open_device("cpu", threads_);
     device = spare_device_.get();
   }

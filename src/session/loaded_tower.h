@@ -43,6 +43,7 @@ class LoadedTower {
   const Format* format_;
   int threads_;
   bool deterministic_;
+  bool has_room_ = false;  // that `keep_room` held
 
   std::mutex mutex_;
   std::optional<Checkpoint> projector_;

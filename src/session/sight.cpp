@@ -184,7 +184,8 @@ std::vector<float> Sight::vectors_of(Picture& picture, size_t view) {
 
 std::vector<std::vector<float>> Sight::embed(std::span<const std::string> files) {
   const Tower& tower = tower_.get();
-  invariant(tower.pools, "an encoder's tower gives one vector for an image");
+  if (!tower.pools)
+    fail(ErrorKind::unsupported, "the model's vision tower is for a chat; only CLIP and SigLIP embed images");
   for (size_t i = 0; i < files.size(); ++i) read_image_header(files[i], name_of(i));
   const auto at_once = static_cast<size_t>(ceil_div(2 * step_rows_, tower.patch_grid(tower.largest_view).area()));
   std::vector<std::vector<float>> vectors;

@@ -58,6 +58,22 @@ TEST_P(ImageFile, WithChangedBytesIsRefusedOrHasTheSizeOfItsHeader) {
   EXPECT_LT(refused, kRuns);
 }
 
+TEST(JpegFiles, WithHarmlessFaultsDecodeAndHideNoDamage) {
+  const std::string sound = *decode_base64(kProgressiveJpeg);
+  std::string odd = sound;
+  odd[11] = 7;  // the JFIF version
+  odd.insert(odd.find("\xFF\xDB"), "stray");
+  EXPECT_EQ(decode_image(odd, "it").bytes, decode_image(sound, "it").bytes);
+  odd.erase(odd.size() - 8, 6);  // from the last scan
+  EXPECT_THROW(decode_image(odd, "it"), Error);
+}
+
+TEST(ImageHeaders, ThatClaimMoreThanTheirFileCanHoldAreRefused) {
+  std::string file = *decode_base64(kProgressiveJpeg);
+  file.replace(file.find("\xFF\xC2") + 5, 4, "\x20\x01\x20\x01");  // 8193 x 8193
+  EXPECT_THROW(read_image_header(file, "it"), Error);
+}
+
 INSTANTIATE_TEST_SUITE_P(Kinds, ImageFile, testing::Values(kProgressiveJpeg, kPalettePng, kWebp), [](const auto& kind) {
   return std::string(image_media_type(*decode_base64(kind.param)).substr(6));
 });

@@ -121,6 +121,8 @@ ORDINARY = {
     "jpeg, CMYK": saved(square("CMYK"), "JPEG"),
     "jpeg, with a film after it": JPEG + b"\0\0\0\x18ftypmp42\xff\xd8\xff",
     "jpeg, with stray bytes": JPEG.replace(b"\xff\xdb", b"\0\1\xff\xdb", 1),
+    "jpeg, padded": JPEG[:-2] + bytes(40) + JPEG[-2:],
+    "jpeg, with a scan's fields unset": JPEG.replace(b"\x03\x11\x00\x3f\x00", b"\x03\x11\x00\x00\x00", 1),
     "png, alpha": saved(square("RGBA")),
     "png, grey": saved(square("L")),
     "png, grey and alpha": saved(square("LA")),
@@ -188,6 +190,7 @@ BAD = {
     "is cut off": JPEG[:-100],
     "premature end of data segment": JPEG[:-100] + JPEG[-2:],
     "60000 x 60000 pixels, and the limit is 134217728": png(60000, 60000, 8, 2, []),
+    "cannot hold 10000 x 10000 pixels": png(10000, 10000, 8, 2, []),
     "at most 200 times the other": png(1, 201, 8, 0, [b"\0"] * 201),
     "Not enough image data": png(SIDE, SIDE, 8, 0, [b"\0" * SIDE]),
 }

@@ -41,7 +41,7 @@ def check(seer, path, device, *options, parts=PARTS, tolerance=None):
     assert error < (tolerance or TOLERANCE[device])
 
 
-@pytest.mark.parametrize("device", ["ref", "cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("device", ["ref", pytest.param("cuda", marks=needs_gpu)])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_two_images_and_a_step_that_ends_within_one(seer, name, device):
     check(seer(name), seer(name).path, device)

@@ -121,6 +121,12 @@ std::optional<ImageKind> kind_of(std::string_view file) {
   return std::nullopt;
 }
 
+/// So that a few bytes cannot ask for the memory of a large image. In JPEG's Huffman coding a block of 64 pixels takes
+/// a bit at least, and in PNG a pixel does, before a compression by at most 1,032. WebP has no such bound.
+int64_t most_pixels_in_a_byte(ImageKind kind) {
+  return kind == ImageKind::jpeg ? 8 * 64 : kind == ImageKind::png ? 8 * 1032 : INT64_MAX;
+}
+
 [[noreturn]] void refuse_kind(std::string_view file, std::string_view name) {
   struct Other {
     size_t offset;
@@ -154,6 +160,9 @@ ImageHeader read_image_header(std::string_view file, std::string_view name) {
   if (std::max(width, height) > kMaxAspectRatio * std::min(width, height)) {
     fail(kInvalid, "{} has {} x {} pixels, and one side may be at most {} times the other; crop it", name, width,
          height, kMaxAspectRatio);
+  }
+  if (width * height / most_pixels_in_a_byte(header.kind) > std::ssize(file)) {
+    fail(kInvalid, "{} is cut off or damaged: {} bytes cannot hold {} x {} pixels", name, file.size(), width, height);
   }
   return header;
 }

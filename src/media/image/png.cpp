@@ -4,7 +4,6 @@
 #include <array>
 #include <csetjmp>
 #include <cstdio>
-#include <cstring>
 #include <new>
 
 #include "base/error.h"
@@ -80,8 +79,7 @@ class PngReader {
   static void take(png_structp png, png_bytep to, size_t count) {
     std::string_view& rest = of(png).rest_;
     if (count > rest.size()) give_up(png, "it ends too soon");
-    std::memcpy(to, rest.data(), count);
-    rest.remove_prefix(count);
+    rest.remove_prefix(rest.copy(reinterpret_cast<char*>(to), count));
   }
 
   [[noreturn]] static void give_up(png_structp png, const char* problem) {
