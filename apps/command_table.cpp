@@ -22,6 +22,7 @@ std::unique_ptr<Command> make_selftest();
 std::unique_ptr<Command> make_serve();
 std::unique_ptr<Command> make_template();
 std::unique_ptr<Command> make_tokenize();
+std::unique_ptr<Command> make_transcribe();
 
 std::span<const CommandEntry> command_table() {
   static const std::vector<CommandEntry> table = {
@@ -44,6 +45,12 @@ std::span<const CommandEntry> command_table() {
        "Print how well each line of a text answers a query",
        make_rerank,
        {{"One score a line", "cross-encoder/ms-marco-MiniLM-L6-v2 --query 'Why is the sky blue?' --file lines.txt"}}},
+      {"transcribe",
+       "Print the speech in an audio file",
+       make_transcribe,
+       {{"As text", "openai/whisper-small talk.mp3"},
+        {"English subtitles for German speech",
+         "openai/whisper-small talk.flac --language de --translate --format srt"}}},
       {"quantize",
        "Write a float model as a quantized GGUF file or MLX folder",
        make_quantize,

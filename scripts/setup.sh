@@ -22,6 +22,10 @@ build libcli11-dev          header CLI/CLI.hpp
 build libboost-dev          header boost/beast/version.hpp
 build libpcre2-dev          header pcre2.h
 build libutf8proc-dev       header utf8proc.h
+build libsndfile1-dev       header sndfile.h
+build libsoxr-dev           header soxr.h
+build libkissfft-dev        header kissfft/kissfft.hh
+build zlib1g-dev            header zlib.h
 build libmd-dev             header sha2.h
 build libcurl4-openssl-dev  header curl/curl.h
 build libturbojpeg0-dev     header turbojpeg.h
@@ -37,6 +41,7 @@ build python3-venv          python3 -c __import__('ensurepip')
 test  clang-19              stand_in program clang++-19
 metal libclang-rt-19-dev    stand_in compgen -G /usr/lib/llvm-19/lib/clang/19/lib/*/libclang_rt.asan*.so
 peers openssl               program openssl
+peers pocketsphinx-testdata test -d /usr/share/pocketsphinx/test/data
 peers curl                  program curl
 peers chromium-headless-shell program chromium-headless-shell
 peers fonts-dejavu-core     test -d /usr/share/fonts
@@ -64,6 +69,9 @@ homebrew_name() {
     libboost-dev) echo boost ;;
     libpcre2-dev) echo pcre2 ;;
     libutf8proc-dev) echo utf8proc ;;
+    libsndfile1-dev) echo libsndfile ;;
+    libsoxr-dev) echo libsoxr ;;
+    libkissfft-dev) echo kissfft ;;
     libmd-dev) echo libmd ;;
     libturbojpeg0-dev) echo jpeg-turbo ;;
     libpng-dev) echo libpng ;;

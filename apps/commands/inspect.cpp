@@ -70,7 +70,7 @@ Summary summarize(const Checkpoint& checkpoint, const Quantization& quantization
       memory.kv_bytes += per_token * (cache.window > 0 ? std::min(cache.window, memory.context) : memory.context);
     }
     summary.memory = memory;
-    network.require(network.pooling ? Output::embedding : Output::logits);
+    network.require(network.audio ? Output::speech : network.pooling ? network.output : Output::logits);
     // What every command that takes text goes on to read.
     static_cast<void>(Tokenizer(checkpoint));
     if (!network.pooling) read_generation_config(checkpoint);

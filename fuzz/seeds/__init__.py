@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from . import files, models, templates, vocabularies
+from . import files, forms, models, templates, vocabularies
 from .common import ROOT, literals
 
 sys.path.append(str(ROOT / "tests" / "python"))
@@ -23,5 +23,6 @@ TARGETS = {
     "safetensors": Target(files.safetensors_seeds, files.safetensors_words, 2048, 12_000),
     "tokenizer": Target(vocabularies.seeds, vocabularies.words, 4096, 6_000),
     "jinja": Target(templates.seeds, templates.words, 512, 20_000),
+    "multipart": Target(forms.seeds, lambda: literals("server/multipart.cpp"), 512, 10_000),
     "config": Target(models.seeds, models.words, 24_000, 5_000),
 }

@@ -340,6 +340,19 @@ typedef struct bitmill_encode_options {
 BITMILL_API bitmill_status bitmill_embed_texts_with(bitmill_model* model, const char* const* texts, size_t count,
                                                     const bitmill_encode_options* options, float** vectors,
                                                     size_t* width);
+
+typedef struct bitmill_transcribe_options {
+  size_t size;
+  const char *language, *prompt;
+  const char* format; /* "text", which NULL stands for, "json", "srt" or "vtt" */
+  int64_t translate;
+} bitmill_transcribe_options;
+#define BITMILL_TRANSCRIBE_OPTIONS_INIT {sizeof(bitmill_transcribe_options), NULL, NULL, NULL, 0}
+
+/* `Model::transcribe`, of the contents of an audio file. Gives a string, for `bitmill_free`. */
+BITMILL_API bitmill_status bitmill_transcribe(bitmill_model* model, const char* file, size_t bytes,
+                                              const bitmill_transcribe_options* options, char** text);
+
 /* `Model::rerank`. Writes `count` floats. */
 BITMILL_API bitmill_status bitmill_rerank(bitmill_model* model, const char* query, const char* const* documents,
                                           size_t count, const bitmill_encode_options* options, float* scores);

@@ -12,6 +12,7 @@
 
 #include "bitmill/conversation.h"
 #include "bitmill/error.h"
+#include "bitmill/transcription.h"
 
 namespace bitmill {
 
@@ -138,6 +139,11 @@ class BITMILL_API Model {
                             const RerankOptions& options = {});
   /// CLIP's or SigLIP's vector, of unit length, for each image: the bytes of a JPEG, PNG or WebP file.
   std::vector<std::vector<float>> embed_images(std::span<const std::string> files);
+
+  /// For Whisper. `file` is the contents of a WAV, FLAC, MP3 or Ogg file. Calls from several threads share their steps.
+  Transcription transcribe(std::string_view file, const TranscribeOptions& options = {});
+  /// The same for one channel, from -1 to 1, with `rate` samples a second.
+  Transcription transcribe(std::span<const float> samples, int64_t rate, const TranscribeOptions& options = {});
 
  private:
   struct Impl;

@@ -188,6 +188,37 @@ class Model:
             raise TypeError("embed_images takes a list of images, not one")
         return np.array(self._model.embed_images(list(map(file_of, images))), np.float32)
 
+    def transcribe(
+        self,
+        audio: str | os.PathLike[str] | bytes | NDArray[np.floating[Any]],
+        *,
+        sample_rate: int = 16000,
+        language: str | None = None,
+        translate: bool = False,
+        timestamps: bool = False,
+        prompt: str = "",
+        temperature: float = 0,
+        progress: Callable[[float, float], object] | None = None,
+    ) -> dict[str, Any]:
+        """Whisper's "text", "language", "duration" and "segments" for a file's path or contents, or for samples.
+
+        Samples are one channel of floats from -1 to 1, at `sample_rate`. Without `timestamps`, up to 30 s are one
+        segment. `progress(done, total)` counts seconds of sound.
+        """
+        sound: NDArray[np.uint8] | NDArray[np.float32]
+        if isinstance(audio, str | os.PathLike):
+            with open(audio, "rb") as file:
+                sound = np.frombuffer(file.read(), np.uint8)
+        elif isinstance(audio, bytes):
+            sound = np.frombuffer(audio, np.uint8)
+        elif np.ndim(audio) == 1 and np.asarray(audio).dtype.kind == "f":
+            sound = np.ascontiguousarray(audio, np.float32)
+        else:
+            raise TypeError("samples must be one channel of floats, from -1 to 1")
+        options = (language or "", translate, timestamps, prompt, temperature, progress or (lambda *_: None))
+        result: dict[str, Any] = json.loads(self._model.transcribe(sound, sample_rate, *options))
+        return result
+
     def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> NDArray[np.float32]:
         """A cross-encoder's logit for each document, in their order. Higher is more relevant."""
         if isinstance(documents, str):

@@ -150,4 +150,16 @@ class Model:
     def logits(self, tokens: Sequence[int], out: NDArray[np.float32], /) -> None: ...
     def embed(self, texts: Sequence[str], truncate: bool, dimensions: int, /) -> bytearray: ...
     def embed_images(self, files: Sequence[bytes], /) -> list[list[float]]: ...
+    def transcribe(
+        self,
+        audio: NDArray[np.uint8] | NDArray[np.float32],
+        rate: int,
+        language: str,
+        translate: bool,
+        timestamps: bool,
+        prompt: str,
+        temperature: float,
+        on_progress: Callable[[float, float], object],
+        /,
+    ) -> str: ...
     def rerank(self, query: str, documents: Sequence[str], truncate: bool, /) -> list[float]: ...

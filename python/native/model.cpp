@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 #include "python/native/bindings.h"
@@ -109,6 +110,24 @@ std::vector<float> rerank(Model& model, const std::string& query, const std::vec
   return model.rerank(query, documents, {truncate});
 }
 
+/// `audio` is the bytes of a file, or floats at `rate`. The result is JSON.
+std::string transcribe(Model& model, const nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>& audio, int64_t rate,
+                       const std::string& language, bool translate, bool timestamps, const std::string& prompt,
+                       float temperature, const nb::callable& on_progress) {
+  TranscribeOptions options{language, translate, timestamps, prompt, temperature};
+  options.on_progress = [&, reported = -1.0](double done, double total) mutable {
+    const nb::gil_scoped_acquire locked;
+    check_signals();
+    if (std::exchange(reported, done) != done) on_progress(done, total);
+  };
+  const nb::gil_scoped_release unlocked;
+  const std::span samples(static_cast<const float*>(audio.data()), audio.nbytes() / sizeof(float));
+  const std::string_view file(static_cast<const char*>(audio.data()), audio.nbytes());
+  const bool is_file = audio.dtype() == nb::dtype<uint8_t>();
+  return format_transcription(is_file ? model.transcribe(file, options) : model.transcribe(samples, rate, options),
+                              "json");
+}
+
 }  // namespace
 
 void bind_model(nb::module_& m) {
@@ -150,6 +169,7 @@ void bind_model(nb::module_& m) {
       .def("logits", logits)
       .def("embed", embed)
       .def("embed_images", embed_images)
+      .def("transcribe", transcribe)
       .def("rerank", rerank, Unlocked());
 }
 

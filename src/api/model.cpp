@@ -9,13 +9,17 @@
 #include "session/conversation_json.h"
 #include "session/retrieval.h"
 #include "session/session.h"
+#include "session/speech/formats.h"
+#include "session/speech/transcriber.h"
 
 namespace bitmill {
 
 struct Model::Impl {
+  static constexpr int64_t kSoundsAtOnce = 4;
+
   Impl(std::string_view model, const ModelOptions& options)
       : session(model, options), threads(options.threads > 0 ? options.threads : usable_cores()) {
-    session.load(options, {});
+    session.load(options, {.slots = session.model().network().audio ? kSoundsAtOnce : 1});
   }
 
   Generation run(Query query, const ReplyCallback& on_reply) {
@@ -53,6 +57,17 @@ struct Model::Impl {
     result.drafted_tokens = engine.stats().drafted_tokens - before.drafted_tokens;
     result.accepted_tokens = engine.stats().accepted_tokens - before.accepted_tokens;
     return result;
+  }
+
+  Transcription hear(const std::shared_ptr<SpeechJob>& job, const TranscribeOptions& options) {
+    for (bool done = false; !done;) {
+      std::unique_lock lock(turn);
+      done = session.transcriber().advance(job);
+      const double seconds = job->hearing.seconds_done();
+      lock.unlock();
+      if (options.on_progress) options.on_progress(seconds, job->hearing.sound().seconds());
+    }
+    return job->hearing.result();
   }
 
   /// A GPU would wait for one thread's tokenizing.
@@ -141,6 +156,20 @@ std::vector<std::vector<float>> Model::embed_images(std::span<const std::string>
   impl_->session.model().network().require(Output::embedding);
   const std::scoped_lock lock(impl_->turn);
   return impl_->session.sight().embed(files);
+}
+
+Transcription Model::transcribe(std::string_view file, const TranscribeOptions& options) {
+  const Transcriber& transcriber = impl_->session.transcriber();
+  AudioFile audio(file, "the audio file");
+  return impl_->hear(transcriber.prepare(audio, options), options);
+}
+
+Transcription Model::transcribe(std::span<const float> samples, int64_t rate, const TranscribeOptions& options) {
+  return impl_->hear(impl_->session.transcriber().prepare(samples, rate, options), options);
+}
+
+std::string format_transcription(const Transcription& transcription, std::string_view format) {
+  return transcription_file(transcription, format);
 }
 
 std::vector<float> Model::rerank(std::string_view query, std::span<const std::string> documents,

@@ -297,6 +297,7 @@ class TokenizerWriter {
   }
 
   void write_framing() {
+    if (source_.network.audio) return;  // whose prompt is put together for each window
     const auto frames = [&](const std::vector<int32_t>& side, std::optional<int32_t>& role) {
       if (side.empty()) return false;
       if (side.size() > 1 || side[0] != role.value_or(side[0]))

@@ -39,7 +39,8 @@ constexpr int64_t kPagesPerState = 8;
 
 void check(const Network& network, const EngineOptions& options) {
   network.require(Output::logits);
-  if (options.draft != nullptr && options.draft->pooling) fail(kInvalid, "the draft model is an encoder");
+  if (options.draft != nullptr && options.draft->output != Output::logits)
+    fail(kInvalid, "the draft model is an encoder");
   network.check_context(options.context);
   if (options.context < 0 || options.context > kMaxContext || options.slots < 0 || options.slots > kMaxSlots) {
     fail(kInvalid, "cannot hold {} sequences of {} tokens; the limits are {} and {}", options.slots, options.context,

@@ -139,6 +139,18 @@ void Builder::in_head_layer(const std::function<void()>& describe) {
   refuse_unread_tensors();
 }
 
+void Builder::for_each_layer_of(const std::string& stack, int64_t count, const std::function<void()>& describe) {
+  const std::string root = prefix_;
+  const std::string name = stored_name(settings_.is_gguf() ? "blk" : stack);
+  for (layer_ = layers_; layer_ < layers_ + count; ++layer_) {
+    prefix_ = fmt::format("{}.{}.", name, settings_.is_gguf() ? layer_ : layer_ - layers_);
+    describe();
+    refuse_unread_tensors();
+  }
+  layer_ = Inventory::kNoLayer;
+  prefix_ = root;
+}
+
 // A variant that adds a norm, a scale or a shared expert to a known family would otherwise run, and be silently wrong.
 void Builder::refuse_unread_tensors() const {
   for (const StoredTensor& stored : checkpoint_->tensors()) {

@@ -63,6 +63,8 @@ class Builder {
   /// The same for the layer of a draft head, which follows the model's.
   void in_head_layer(const std::function<void()>& describe);
   [[nodiscard]] bool has_head_layer() const;
+  /// The same for a second stack, such as an encoder's. GGUF numbers its layers on from the first one's.
+  void for_each_layer_of(const std::string& stack, int64_t count, const std::function<void()>& describe);
   void add(Block block) { network_.blocks.push_back(std::move(block)); }
 
   /// What is stated is what `quantize` writes, under the name that the table has for the output.

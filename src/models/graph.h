@@ -42,8 +42,10 @@ struct Step {
   Tensor logit_adapters;
   std::span<const KvCache> caches;
   std::span<const Tensor> states;  // for each of `Network::states`, f32 [slots, its size]
-  Tensor token_types;              // i32 [1, M]: 1 in the second text of a pair; if absent, all are 0
-  bool batch_invariant = false;    // a row's bits must not depend on the other rows, nor on how its prompt was cut
+  Batch source_batch;  // for cross-attention: each sequence's rows as the last ones of what its encoder stored
+  std::span<const KvCache> source_caches;
+  Tensor token_types;            // i32 [1, M]: 1 in the second text of a pair; if absent, all are 0
+  bool batch_invariant = false;  // a row's bits must not depend on the other rows, nor on how its prompt was cut
 };
 
 /// The same elements of a tensor with no gaps, `cols` in each row.

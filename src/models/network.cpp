@@ -32,6 +32,8 @@ void Network::check_context(int64_t tokens) const {
 
 void Network::require(Output wanted) const {
   if (output == wanted) return;
+  if (output == Output::speech) fail(ErrorKind::unsupported, "the model can only transcribe speech");
+  if (wanted == Output::speech) fail(ErrorKind::unsupported, "the model cannot transcribe: only Whisper can");
   if (wanted == Output::score) fail(ErrorKind::unsupported, "the model cannot rerank: only a cross-encoder can");
   fail(ErrorKind::unsupported, "{}",
        output == Output::score    ? "the model is a reranker or classifier, which can neither embed nor write text"

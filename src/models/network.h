@@ -43,6 +43,16 @@ enum class Output {
   hidden,     // the row as the head would get it
   embedding,  // the same, which `Network::pooling` makes one vector of for each sequence
   score,      // one for each of a classifier's labels, pooled likewise
+  speech,     // logits of the next token, given what `Network::audio` made of a window of sound
+};
+
+/// The first half of a model that transcribes.
+struct AudioEncoder {
+  int64_t bands = 0;
+  int64_t positions = 0;  // that it makes of a window, each of two frames
+  /// From f32 [1 + frames + 1, bands], with zeros in the outer rows, to the keys and values that each of the decoder's
+  /// layers attends to. They go into `Step::source_caches`, at the places of `Step::batch`.
+  std::function<void(Graph& graph, const Tensor& frames)> emit;
 };
 
 struct Network {
@@ -71,6 +81,7 @@ struct Network {
   float logit_cap = 0;                    // if not 0, a logit l becomes cap * tanh(l / cap)
   std::optional<Pooling> pooling;         // set for embeddings and scores
   std::shared_ptr<DraftHead> draft_head;  // optional; `caches` ends with its own
+  std::optional<AudioEncoder> audio;
 
   /// Optional: sees each matmul as its block states it, and may add ops before it.
   std::function<void(Graph& graph, const Matmul& op)> before_matmul;
@@ -85,7 +96,7 @@ struct Network {
   [[nodiscard]] int64_t input_width() const { return hidden * (1 + later_inputs); }
   /// Of a row of the output.
   [[nodiscard]] int64_t output_width() const {
-    return output == Output::logits ? vocab : output == Output::score ? labels : hidden;
+    return output == Output::logits || output == Output::speech ? vocab : output == Output::score ? labels : hidden;
   }
 
   /// Returns the output, f32 [L, output_width()]; nothing if L is 0. With `stream`, all rows go through all blocks,

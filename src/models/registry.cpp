@@ -17,6 +17,7 @@
   ROW(muse_glimmer)               \
   ROW(gpt2)                       \
   ROW(clip)                       \
+  ROW(whisper)                    \
   ROW(bert)
 
 namespace bitmill {

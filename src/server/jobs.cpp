@@ -4,6 +4,8 @@
 
 #include "base/error.h"
 #include "base/printable.h"
+#include "server/dialects/openai.h"
+#include "session/speech/transcriber.h"
 
 namespace bitmill::server {
 namespace {
@@ -41,7 +43,8 @@ TaskQueue::Task Jobs::stage(const OrderPtr& order, void (Jobs::*work)(const Orde
       order->abandoned ? then(order, {}) : (this->*work)(order);
     } catch (const std::exception& cause) {
       const auto* ours = dynamic_cast<const Error*>(&cause);
-      if (work == &Jobs::embed_some && ours != nullptr && ours->kind() == ErrorKind::device) throw;
+      const bool on_device = work == &Jobs::embed_some || work == &Jobs::transcribe_some;
+      if (on_device && ours != nullptr && ours->kind() == ErrorKind::device) throw;
       fail_later(order, ApiError::current());
     }
   };
@@ -76,7 +79,11 @@ size_t Jobs::choose_model(const JsonField& name, const std::vector<ModelCard>& m
 }
 
 void Jobs::read(const OrderPtr& order) {
-  RequestBody body(order->request.body);
+  const HttpRequest& request = order->request;
+  Upload upload{.hold_more = [&](int64_t bytes) { request.charge->hold(std::ssize(request.body) + bytes); }};
+  const bool is_form = order->route->takes_form;
+  const std::string fields = is_form ? openai::form_as_json(request.header("content-type"), request.body, upload) : "";
+  RequestBody body(is_form ? fields : request.body);
   const std::vector<ModelCard> models = with_adapters(parts_.registry->cards());
   const size_t model = choose_model(body[order->route->list != nullptr && !body["model"] ? "name" : "model"], models);
   if (order->route->list != nullptr) {
@@ -92,10 +99,13 @@ void Jobs::read(const OrderPtr& order) {
   }
   const Session& session = order->model->session();
   const int64_t most = std::min(session.slots() + parts_.options->max_queue, kMaxInputs);
-  order->work = order->route->read(body, {session, models[model].name, order->request.client, most, responses_});
+  order->work =
+      order->route->read(body, {session, models[model].name, order->request.client, most, responses_, upload});
   std::string().swap(order->request.body);
   order->request.charge->hold(std::visit(bytes_held_by, order->work));
   if (std::holds_alternative<Embedding>(order->work)) return order->model->post(stage(order, &Jobs::embed_some));
+  if (std::holds_alternative<Transcribing>(order->work))
+    return order->model->post(stage(order, &Jobs::transcribe_some));
   then(order, [this](Job& job) {
     auto* json = std::get_if<std::string>(&job.order->work);
     json != nullptr ? respond(job, std::move(*json)) : generate(job);
@@ -124,6 +134,20 @@ void Jobs::write_vectors(const OrderPtr& order) {
   });
 }
 
+/// On the model's thread. One step, which serves every sound that is under way.
+void Jobs::transcribe_some(const OrderPtr& order) {
+  const bool done = order->model->session().transcriber().advance(std::get<Transcribing>(order->work).job);
+  done ? parts_.workers->push(stage(order, &Jobs::write_transcription))
+       : order->model->post(stage(order, &Jobs::transcribe_some));
+}
+
+void Jobs::write_transcription(const OrderPtr& order) {
+  const auto& work = std::get<Transcribing>(order->work);
+  then(order, [this, type = work.content_type, text = work.respond(work.job->hearing.result())](Job& job) mutable {
+    respond(job, std::move(text), type);
+  });
+}
+
 void Jobs::generate(Job& job) {
   auto& work = std::get<Generating>(job.order->work);
   count_slots(job.order->model->session().slots());
@@ -134,8 +158,8 @@ void Jobs::generate(Job& job) {
   if (work.stream) parts_.http->begin_stream(job.order->id, work.writer->stream_type());
 }
 
-void Jobs::respond(Job& job, std::string json) {
-  parts_.http->respond(job.order->id, 200, kJsonType, std::move(json));
+void Jobs::respond(Job& job, std::string body, std::string_view type) {
+  parts_.http->respond(job.order->id, 200, type, std::move(body));
   end(job.order->id, 200);
 }
 

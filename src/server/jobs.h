@@ -70,9 +70,11 @@ class Jobs {
   void read(const OrderPtr& order);
   void embed_some(const OrderPtr& order);
   void write_vectors(const OrderPtr& order);
+  void transcribe_some(const OrderPtr& order);
+  void write_transcription(const OrderPtr& order);
 
   void generate(Job& job);
-  void respond(Job& job, std::string json);
+  void respond(Job& job, std::string body, std::string_view type = kJsonType);
   void hold(Job& job, int64_t places);
   void take_token(Job& job, size_t choice, const Drawn& drawn);
   void fail(ExchangeId id, const ApiError& error);

@@ -13,6 +13,7 @@ struct Route {
   Reader* read = nullptr;
   Lister* list = nullptr;  // with neither, the service answers by itself
   bool lists_by_post = false;
+  bool takes_form = false;  // in place of JSON
 
   [[nodiscard]] bool takes_post() const { return read != nullptr || lists_by_post; }
 };

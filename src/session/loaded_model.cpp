@@ -9,6 +9,7 @@
 #include "io/hub.h"
 #include "models/draft_head.h"
 #include "models/vision/tower.h"
+#include "session/speech/transcriber.h"
 #include "text/tokenizer.h"
 
 namespace bitmill {
@@ -124,6 +125,10 @@ std::unique_ptr<Engine> LoadedModel::make_engine(int64_t context, int64_t slots,
                                   EngineOptions{context, slots, cache_tokens, kv_type_, deterministic_, draft_tokens_,
                                                 draft_ ? &draft_->network : nullptr, assumed_acceptance,
                                                 network_.joint_spans ? longest_joint_span(checkpoint_) : 0});
+}
+
+std::shared_ptr<Transcriber> LoadedModel::make_transcriber(const ModelText& text, int64_t slots) const {
+  return std::make_shared<Transcriber>(*device_, network_, text, slots, kv_type_, deterministic_);
 }
 
 std::unique_ptr<Encoder> LoadedModel::make_encoder(int64_t context) const {

@@ -12,6 +12,9 @@
 
 namespace bitmill {
 
+class ModelText;
+class Transcriber;
+
 class LoadedModel {
  public:
   /// Opens the device, downloads the model if need be, and checks it.
@@ -32,6 +35,7 @@ class LoadedModel {
   [[nodiscard]] std::unique_ptr<Engine> make_engine(int64_t context, int64_t slots, int64_t cache_tokens = 0,
                                                     std::optional<double> assumed_acceptance = {}) const;
   [[nodiscard]] std::unique_ptr<Encoder> make_encoder(int64_t context) const;
+  [[nodiscard]] std::shared_ptr<Transcriber> make_transcriber(const ModelText& text, int64_t slots) const;
 
  private:
   LoadedModel(std::string_view model, const ModelOptions& options, std::unique_ptr<Device> device);

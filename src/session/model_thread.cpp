@@ -50,7 +50,7 @@ void ModelThread::join() {
 }
 
 void ModelThread::run() {
-  Engine* engine = session_->embeds() ? nullptr : &session_->engine();
+  Engine* engine = session_->generates() ? &session_->engine() : nullptr;
   while (tasks_->run_waiting()) {
     // A step may be long, and the metrics should not wait for it.
     if (engine != nullptr && std::exchange(changed_, false)) report({}, engine->stats());

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "session/constraint.h"
+#include "session/speech/transcriber.h"
 
 namespace bitmill {
 
@@ -13,7 +14,14 @@ void Session::load(const ModelOptions& options, const Capacity& capacity) {
   if (model_.network().pooling && model_.adapters().size() > 1) {
     fail(ErrorKind::unsupported, "an encoder can have only one adapter");
   }
+  if (model_.network().audio && !model_.adapters().empty()) {
+    fail(ErrorKind::unsupported, "Whisper takes no adapter; merge it into the weights");
+  }
   model_.load(options);
+  if (model_.network().audio) {
+    transcriber_ = model_.make_transcriber(text_, capacity.slots);
+    return;
+  }
   if (model_.network().pooling) {
     encoder_ = model_.make_encoder(options.context);
     return;
@@ -33,7 +41,9 @@ void Session::load(const ModelOptions& options, const Capacity& capacity) {
 }
 
 void Session::warm_up() {
-  if (embeds()) {
+  if (transcriber_) {
+    transcriber_->warm_up();
+  } else if (encoder_) {
     encoder_->embed(std::array{EncoderInput{{0}}});
   } else {
     engine_->limit_vocabulary(vocab());
@@ -41,11 +51,17 @@ void Session::warm_up() {
   }
 }
 
+int64_t Session::context() const {
+  return engine_ ? engine_->context() : encoder_ ? encoder_->context() : model_.network().context;
+}
+
+int64_t Session::slots() const { return engine_ ? engine_->slots() : transcriber_ ? transcriber_->slots() : 1; }
+
 int32_t Session::vocab() const { return std::min<int64_t>(text_.tokenizer().vocab_size(), model_.network().vocab); }
 
 std::string Session::summary() const {
   const std::string batch =
-      embeds() ? "" : fmt::format(", {} at once, {} tokens of cache", slots(), engine_->cache_tokens());
+      !engine_ ? "" : fmt::format(", {} at once, {} tokens of cache", slots(), engine_->cache_tokens());
   return fmt::format("on {}, sequences of {} tokens{}", model_.device().name(), context(), batch);
 }
 
@@ -57,6 +73,12 @@ Engine& Session::engine() const {
 Encoder& Session::encoder() const {
   if (!encoder_) model_.network().require(Output::embedding);
   return *encoder_;
+}
+
+Transcriber& Session::transcriber() const {
+  model_.network().require(Output::speech);
+  model_.require_intact();
+  return *transcriber_;
 }
 
 Prompt Session::prompt(const Query& query) const {

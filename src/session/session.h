@@ -32,7 +32,7 @@ class ContextOverflow : public Error {
   explicit ContextOverflow(const std::string& message) : Error(ErrorKind::invalid_argument, message) {}
 };
 
-/// Once loaded it is for any thread, but for the engine and the encoder, which are for one at a time.
+/// Once loaded it is for any thread, but for the engine, the encoder and the transcriber, which are for one at a time.
 class Session {
  public:
   /// Finds and checks the model, and reads no weights yet.
@@ -48,9 +48,9 @@ class Session {
   [[nodiscard]] const LoadedModel& model() const { return model_; }
   [[nodiscard]] const ModelText& text() const { return text_; }
   [[nodiscard]] Sight& sight() const { return sight_; }
-  [[nodiscard]] bool embeds() const { return encoder_ != nullptr; }
-  [[nodiscard]] int64_t context() const { return embeds() ? encoder_->context() : engine_->context(); }
-  [[nodiscard]] int64_t slots() const { return embeds() ? 1 : engine_->slots(); }
+  [[nodiscard]] bool generates() const { return engine_ != nullptr; }
+  [[nodiscard]] int64_t context() const;
+  [[nodiscard]] int64_t slots() const;
   /// The ids that both the tokenizer and the weights have.
   [[nodiscard]] int32_t vocab() const;
   /// The device and the sizes, in words.
@@ -61,6 +61,7 @@ class Session {
   // These throw `unsupported` for a model of the other kind.
   [[nodiscard]] Engine& engine() const;
   [[nodiscard]] Encoder& encoder() const;
+  [[nodiscard]] Transcriber& transcriber() const;
   [[nodiscard]] Choices prepare(const Query& query) const;
 
  private:
@@ -69,6 +70,7 @@ class Session {
   mutable Sight sight_;  // which has its own locks
   std::unique_ptr<Engine> engine_;
   std::unique_ptr<Encoder> encoder_;
+  std::shared_ptr<Transcriber> transcriber_;
 };
 
 }  // namespace bitmill

@@ -21,6 +21,7 @@ CORE = ("src/base/", "src/ops/", "src/gpu/msl/", "src/backends/metal/", "src/bac
 # The host's copies of these are portable, or only declare functions.
 LIBRARIES = ["fmt", "nlohmann", "CLI", "curl", "pcre2.h", "utf8proc.h", "sha1.h", "sha2.h", "boost"]
 LIBRARIES += ["turbojpeg.h", "png.h", "pngconf.h", "pnglibconf.h", "webp"]
+LIBRARIES += ["sndfile.h", "soxr.h", "zlib.h", "zconf.h", "kissfft"]
 MACH_O_FOR_ARM64 = struct.pack("<II", 0xFEEDFACF, 0x0100000C)
 
 

@@ -194,7 +194,8 @@ def test_a_classifier_does_not_embed_nor_lose_its_head(bitmill, copy, tmp_path, 
     config = transformers.AutoConfig.for_model(**CONFIG, id2label={0: "no", 1: "maybe", 2: "yes"})
     getattr(transformers, f"BertFor{task}Classification")(config).save_pretrained(copy)
     assert "classifier" in bitmill.error("embed", copy, "--file", text_file("a"))
-    assert "classifier" in json.loads(bitmill("inspect", copy, "--json"))["problem"]
+    problem = json.loads(bitmill("inspect", copy, "--json"))["problem"]
+    assert "classifier" in problem if task == "Token" else not problem
     file = tmp_path / "model.gguf"
     if task == "Token":
         assert "classifier" in bitmill.error("quantize", copy, file, "--format", "F32")

@@ -32,8 +32,8 @@ MAY_USE = {
     "engine": ["models", "text", "ops", "io"],
     "session": ["engine", "grammar", "media", "models", "text", "io", "backends"],
     "selftest": ["ops", "quant", "backends/ref"],
-    "api": ["quant", "io", "ops", "text", "gpu", "backends", "session"],
-    "server": ["session", "engine", "text"],
+    "api": ["media", "quant", "io", "ops", "text", "gpu", "backends", "session"],
+    "server": ["session", "media", "engine", "text"],
 }
 
 

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "api/c/boundary.h"
+#include "session/speech/formats.h"
 
 using namespace bitmill;
 using c::create;
@@ -193,6 +194,21 @@ bitmill_status bitmill_chat(bitmill_model* model, const char* conversation, cons
 bitmill_status bitmill_embed_texts(bitmill_model* model, const char* const* texts, size_t count, float** vectors,
                                    size_t* width) {
   return bitmill_embed_texts_with(model, texts, count, nullptr, vectors, width);
+}
+
+bitmill_status bitmill_transcribe(bitmill_model* model, const char* file, size_t bytes,
+                                  const bitmill_transcribe_options* options, char** text) {
+  return guarded([&] {
+    const Result result(text, nullptr);
+    const auto o = read_options(options, BITMILL_TRANSCRIBE_OPTIONS_INIT);
+    const std::string_view format = o.format != nullptr ? o.format : "text";
+    check_transcription_format(format);
+    TranscribeOptions settings{.translate = o.translate != 0, .timestamps = format != "text"};
+    if (o.language != nullptr) settings.language = o.language;
+    if (o.prompt != nullptr) settings.prompt = o.prompt;
+    const std::string_view contents(array_of(file, bytes, "the file").data(), bytes);
+    result.give(format_transcription(cpp(model).transcribe(contents, settings), format));
+  });
 }
 
 bitmill_status bitmill_rerank(bitmill_model* model, const char* query, const char* const* documents, size_t count,

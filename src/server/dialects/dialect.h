@@ -16,6 +16,10 @@
 #include "session/field.h"
 #include "session/registry.h"
 
+namespace bitmill {
+struct SpeechJob;
+}
+
 namespace bitmill::server {
 
 constexpr int64_t kMaxInputs = 2048;  // sequences of one request
@@ -54,8 +58,21 @@ struct Embedding {
   void add(EncoderInput input, const JsonField& source, const Session& session);
 };
 
+struct Transcribing {
+  std::shared_ptr<SpeechJob> job;
+  std::string_view content_type;
+  std::function<std::string(const Transcription&)> respond;
+  int64_t held_bytes = 0;
+};
+
 /// A string is the response itself, in JSON.
-using Work = std::variant<std::string, Generating, Embedding>;
+using Work = std::variant<std::string, Generating, Embedding, Transcribing>;
+
+/// The part `file` of a form.
+struct Upload {
+  std::optional<std::string_view> contents;
+  std::function<void(int64_t bytes)> hold_more;  // for what it is decoded to; throws if all requests hold too much
+};
 
 /// What a request meets.
 struct Target {
@@ -64,6 +81,7 @@ struct Target {
   std::string client;  // tells the API keys apart
   int64_t most_sequences;
   ResponseStore& responses;
+  Upload upload;
 };
 
 /// Runs on a worker. It reads every field before it tokenizes any text, so that a mistake costs little.

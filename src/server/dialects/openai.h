@@ -1,13 +1,16 @@
-// OpenAI's chat completions, completions, embeddings and models, with the extensions of vLLM and llama-server.
+// OpenAI's chat completions, completions, embeddings, audio and models, with the extensions of vLLM and llama-server.
 #pragma once
 
 #include "server/dialects/dialect.h"
 
 namespace bitmill::server::openai {
 
-Reader read_chat, read_completion, read_embeddings;
+Reader read_chat, read_completion, read_embeddings, read_transcription, read_translation;
 Lister list_models, show_model;
 ErrorWriter error_json;
+
+/// The fields of a form as a JSON object of strings. Its file goes to `upload`.
+std::string form_as_json(std::string_view content_type, std::string_view body, Upload& upload);
 
 struct CompletionShape {
   bool chat = false;
