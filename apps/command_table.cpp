@@ -8,6 +8,7 @@ namespace bitmill::cli {
 // Each is defined in commands/NAME.cpp.
 std::unique_ptr<Command> make_bench();
 std::unique_ptr<Command> make_embed();
+std::unique_ptr<Command> make_imatrix();
 std::unique_ptr<Command> make_inspect();
 std::unique_ptr<Command> make_kernels();
 std::unique_ptr<Command> make_list();
@@ -56,6 +57,10 @@ std::span<const CommandEntry> command_table() {
        make_quantize,
        {{"A GGUF file for llama.cpp", "HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf --format Q4_K_M"},
         {"A folder for mlx-lm", "model-f16.gguf model-mlx --format mlx-4 --group 32"}}},
+      {"imatrix",
+       "Measure which weights matter most, for quantize",
+       make_imatrix,
+       {{"Then give it to quantize --imatrix", "model-f16.gguf --file book.txt -o imatrix.gguf"}}},
       {"pull",
        "Download a model, or bring it up to date",
        make_pull,

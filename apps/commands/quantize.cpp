@@ -18,11 +18,14 @@ class Quantize final : public Command {
     options.add("--format", format_, "A GGUF mix such as Q4_K_M, Q6_K or Q8_0, or mlx-2, -3, -4, -5, -6 or -8")
         .required = true;
     options.add("--group", group_, "For MLX, the weights that share a scale: 32, 64 (the default) or 128");
+    options.add("--imatrix", imatrix_, "For GGUF, an importance matrix from `imatrix` or llama-imatrix");
     options.add("-t,--threads", threads_, "CPU threads (default: all cores)", {0, 1024});
   }
 
   void run() override {
     convert::Job job{.output = output_, .target = convert::parse_target(format_, group_), .threads = threads_};
+    if (imatrix_ && job.target.mix == nullptr) fail(ErrorKind::invalid_argument, "only GGUF formats take --imatrix");
+    if (imatrix_) job.importance = read_imatrix(*imatrix_);
     const auto screen = [&](const Checkpoint& outline) { convert::require_convertible(outline, job.target); };
     const Checkpoint checkpoint = open_checkpoint(model_, /*weights=*/true, screen);
     const CtrlC ctrl_c;  // unwinding removes a temporary file that has a name
@@ -51,6 +54,7 @@ class Quantize final : public Command {
   std::string model_;
   std::string output_;
   std::string format_;
+  std::optional<std::string> imatrix_;
   std::optional<int> group_;
   int threads_ = 0;
 };

@@ -54,6 +54,9 @@ def gguf_seeds() -> Iterator[bytes]:
         yield bundle({"m.gguf": gguf_file({"a.one": one, "a.two": [one, one]})})
     for kind in gguf.GGMLQuantizationType:
         yield bundle({"open.gguf": gguf_file({}, {"w": (kind, [1, 1])})})
+    sums = {"w.in_sum2": (0, [2, 2]), "w.counts": (0, [2, 1])}
+    yield bundle({"open.gguf": gguf_file({"imatrix.datasets": ["a"], "imatrix.chunk_count": 1}, sums)})
+    yield bundle({"open.dat": struct.pack("<ii1sii2fii1s", 1, 1, b"w", 1, 2, 1, 1, 1, 1, b"a")})
     for stem in ("open", "m"):
         split = {"split.count": 2, "split.tensors.count": 2}
         shards = [gguf_file(split | {"split.no": i}, {f"w{i}": (0, [2])}) for i in range(2)]

@@ -1,11 +1,14 @@
-// The GGUF reader: one file or its shards, every value of the metadata, and every tensor.
+// The GGUF reader: one file or its shards, every value of the metadata, and every tensor. Also that of
+// importance matrices.
 #include "fuzz/harness/folder.h"
 #include "fuzz/targets/tensors.h"
+#include "io/imatrix.h"
 
 namespace bitmill::fuzz {
 
 void test_input(std::string_view input) {
   const Folder folder(input);
+  attempt([&] { read_imatrix(folder.model()); });
   const Checkpoint checkpoint(folder.model());
   const GgufMetadata& metadata = checkpoint.metadata();
   for (const auto& [key, value] : metadata.entries()) {

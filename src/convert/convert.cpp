@@ -81,6 +81,7 @@ void require_convertible(const Checkpoint& checkpoint, const Target& target) {
 
 Summary write_quantized(const Checkpoint& checkpoint, const Job& job) {
   if (job.output.empty()) fail(ErrorKind::invalid_argument, "the output has no name");
+  invariant(!job.importance || job.target.mix != nullptr, "only GGUF takes an importance matrix");
   refuse_own_input(checkpoint, job.output);
   require_convertible(checkpoint, job.target);
   return job.target.mix != nullptr ? write_gguf(checkpoint, job) : write_mlx(checkpoint, job);

@@ -9,6 +9,7 @@
 #include <string>
 #include <string_view>
 
+#include "io/imatrix.h"
 #include "models/mixes.h"
 
 namespace bitmill::convert {
@@ -26,7 +27,8 @@ Target parse_target(std::string_view format, std::optional<int> group = {});
 struct Job {
   std::filesystem::path output;
   Target target;
-  int threads = 0;  // 0: all cores
+  int threads = 0;                             // 0: all cores
+  std::optional<ImportanceMatrix> importance;  // only with a mix
   /// In weights; called by one thread at a time. An exception from it stops the job.
   std::function<void(int64_t done, int64_t total)> progress = [](int64_t, int64_t) {};
   /// Hears of what the output cannot keep.

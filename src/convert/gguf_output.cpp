@@ -3,6 +3,7 @@
 #include <array>
 
 #include "base/error.h"
+#include "convert/importance.h"
 #include "convert/outputs.h"
 #include "io/generation_config.h"
 #include "text/settings.h"
@@ -108,10 +109,11 @@ Summary write_gguf(const Checkpoint& checkpoint, const Job& job) {
   refuse_other_model(job.output, contents.tensors);
   std::ranges::sort(contents.tensors, {},
                     [](const PlannedTensor& t) { return std::pair(layer_of(t.name), std::string_view(t.name)); });
-  const MixPlan mix = plan_mix(*job.target.mix, checkpoint);
+  const MixPlan mix = plan_mix(*job.target.mix, checkpoint, job.importance.has_value());
   for (PlannedTensor& tensor : contents.tensors) {
     if (mix.contains(tensor.name)) tensor.format = mix.at(tensor.name);
   }
+  if (job.importance) apply_importance(job, contents.tensors, contents.keys);
   contents.keys.set("general.quantization_version", kQuantizationVersion);
   contents.keys.set("general.file_type", job.target.mix->file_type);
   int64_t size = 0;

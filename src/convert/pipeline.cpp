@@ -35,6 +35,11 @@ OwnedMatrix allocate(const Format* format, int64_t rows, int64_t cols) {
   return result;
 }
 
+/// An expert's, if each has its own.
+int64_t rows_of_one_importance(const PlannedTensor& tensor) {
+  return tensor.importance.empty() ? tensor.rows() : tensor.rows() / (std::ssize(tensor.importance) / tensor.cols());
+}
+
 bool is_rearranged(const PlannedTensor& tensor) {
   return tensor.transposed || !tensor.row_order.empty() || !tensor.column_order.empty();
 }
@@ -77,8 +82,9 @@ class Pipeline {
       if (tensor.format->code) encoders_.try_emplace(tensor.format, *tensor.format);
       const int64_t step = ceil_div(kChunkWeights, tensor.cols());
       for (int64_t part = 0; part < std::ssize(tensor.parts); ++part) {
-        for (int64_t first = 0; first < tensor.rows_of_part(); first += step, ++chunks_left_[t]) {
-          chunks_.push_back({t, part, first, std::min(step, tensor.rows_of_part() - first)});
+        for (int64_t first = 0; first < tensor.rows_of_part(); first += chunks_.back().rows, ++chunks_left_[t]) {
+          const int64_t alike = rows_of_one_importance(tensor);
+          chunks_.push_back({t, part, first, std::min({step, tensor.rows_of_part() - first, alike - first % alike})});
         }
       }
     }
@@ -125,7 +131,10 @@ class Pipeline {
     for (int s = 1; s < kMaxStreams; ++s) {
       result.matrix.streams[s] = streams[s] = streams[s - 1] + source.rows * result.matrix.row_bytes(s - 1);
     }
-    encoders_.at(tensor.format).encode(source, streams, first);
+    std::span<const float> importance = tensor.importance;
+    if (!importance.empty())
+      importance = importance.subspan(first / rows_of_one_importance(tensor) * source.cols, source.cols);
+    encoders_.at(tensor.format).encode(source, streams, first, importance);
     return result;
   } catch (const Error& error) {
     fail(ErrorKind::bad_file, "{}: {}", tensor.name, error.what());

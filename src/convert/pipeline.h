@@ -26,6 +26,7 @@ struct PlannedTensor {
   std::vector<int64_t> column_order;
   std::function<float(float)> adjust;                // optional, and slow: for vectors
   std::shared_ptr<const std::vector<float>> values;  // what `parts` views, if no file does
+  std::vector<float> importance;  // of each column of the output, for one expert after another; empty if there is none
 
   [[nodiscard]] int64_t cols() const { return transposed ? parts[0].rows : parts[0].cols; }
   [[nodiscard]] int64_t rows_of_part() const { return transposed ? parts[0].cols : parts[0].rows; }

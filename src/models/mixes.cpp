@@ -17,7 +17,7 @@ namespace {
 constexpr Mix kMixes[] = {
     {"Q2_K", 10, "Q2_K"},
     {"Q3_K_S", 11, "Q3_K"}, {"Q3_K_M", 12, "Q3_K"}, {"Q3_K_L", 13, "Q3_K"},
-    {"IQ4_XS", 30, "IQ4_XS"}, {"IQ4_NL", 25, "IQ4_NL"},
+    {"IQ3_S", 26, "IQ3_S"}, {"IQ3_M", 27, "IQ3_S"}, {"IQ4_XS", 30, "IQ4_XS"}, {"IQ4_NL", 25, "IQ4_NL"},
     {"Q4_0", 2, "Q4_0"}, {"Q4_1", 3, "Q4_1"}, {"Q4_K_S", 14, "Q4_K"}, {"Q4_K_M", 15, "Q4_K"},
     {"Q5_0", 8, "Q5_0"}, {"Q5_1", 9, "Q5_1"}, {"Q5_K_S", 16, "Q5_K"}, {"Q5_K_M", 17, "Q5_K"},
     {"Q6_K", 18, "Q6_K"}, {"Q8_0", 7, "Q8_0"},
@@ -54,6 +54,7 @@ struct MixContext {
   int64_t layers = 0;
   int64_t queries_per_kv_head = 0;
   int64_t experts = 0;
+  bool has_importance = false;
   std::vector<MixedTensor> tensors;
 };
 
@@ -81,6 +82,11 @@ bool favoured(const Place& p) {
 bool few_kv_heads(const Place& p) { return p.model.queries_per_kv_head >= 4; }
 bool seventy_billion(const Place& p) { return p.model.layers == 80 && p.model.queries_per_kv_head > 1; }
 bool eight_experts(const Place& p) { return p.model.experts == 8; }
+bool favoured_of_eight_experts(const Place& p) { return favoured(p) && eight_experts(p); }
+template <bool HasImportance>
+bool first_eighth_if(const Place& p) {
+  return first_part<8>(p) && p.model.has_importance == HasImportance;
+}
 
 struct Rule {
   Role role;
@@ -96,22 +102,29 @@ constexpr Rule kRules[] = {
     {kValue, "Q3_K_M", always, "Q4_K"},
     {kValue, "Q3_K_M", first<2>, "Q5_K"},
     {kValue, "Q3_K_L", always, "Q5_K"},
+    {kValue, "IQ3_S", few_kv_heads, "Q4_K"},
+    {kValue, "IQ3_M", always, "Q4_K"},
     {kValue, "IQ4_XS IQ4_NL", few_kv_heads, "Q5_K"},
     {kValue, "Q4_K_S", first<4>, "Q5_K"},
-    {kValue, "Q2_K Q3_K_S Q3_K_M Q4_K_S Q4_K_M", seventy_billion, "Q5_K"},
+    {kValue, "Q2_K Q3_K_S Q3_K_M IQ3_S IQ3_M Q4_K_S Q4_K_M", seventy_billion, "Q5_K"},
     {kValue, "Q4_K_M Q5_K_M", favoured, "Q6_K"},
     {kValue, "", eight_experts, "Q8_0"},
     {kKey, "", eight_experts, "Q8_0"},
     {kAttentionOutput, "Q2_K", always, "Q3_K"},
-    {kAttentionOutput, "Q3_K_M", always, "Q4_K"},
+    {kAttentionOutput, "Q3_K_M IQ3_M", always, "Q4_K"},
     {kAttentionOutput, "Q3_K_L", always, "Q5_K"},
     {kAttentionOutput, "Q3_K_L", eight_experts, "Q3_K"},
-    {kAttentionOutput, "Q2_K Q3_K_S Q3_K_M IQ4_XS IQ4_NL Q4_K_S Q4_K_M", eight_experts, "Q5_K"},
+    {kAttentionOutput, "Q2_K Q3_K_S Q3_K_M IQ3_S IQ3_M IQ4_XS IQ4_NL Q4_K_S Q4_K_M", eight_experts, "Q5_K"},
     {kDown, "Q2_K", always, "Q3_K"},
     {kDown, "Q3_K_M", always, "Q4_K"},
     {kDown, "Q3_K_M", first_part<16>, "Q5_K"},
     {kDown, "Q3_K_L", always, "Q5_K"},
-    {kDown, "IQ4_XS IQ4_NL Q4_K_S", first_part<8>, "Q5_K"},
+    {kDown, "IQ3_M", first_part<8>, "Q4_K"},
+    {kDown, "IQ3_M", favoured_of_eight_experts, "Q4_K"},
+    {kDown, "IQ4_XS IQ4_NL", first_eighth_if<false>, "Q5_K"},
+    {kDown, "Q4_0", first_eighth_if<true>, "Q4_1"},
+    {kDown, "Q5_0", first_eighth_if<true>, "Q5_1"},
+    {kDown, "Q4_K_S", first_part<8>, "Q5_K"},
     {kDown, "Q4_K_M Q5_K_M", favoured, "Q6_K"},
 };
 
@@ -191,8 +204,9 @@ int64_t layer_of(std::string_view gguf_name) {
   return layer;
 }
 
-MixPlan plan_mix(const Mix& mix, const Checkpoint& checkpoint) {
+MixPlan plan_mix(const Mix& mix, const Checkpoint& checkpoint, bool has_importance) {
   MixContext context = context_of(checkpoint);
+  context.has_importance = has_importance;
   std::vector<MixedTensor>& tensors = context.tensors;
   std::ranges::sort(tensors, {},
                     [](const MixedTensor& t) { return std::pair(layer_of(t.name), std::string_view(t.name)); });

@@ -30,6 +30,6 @@ int64_t layer_of(std::string_view gguf_name);
 /// The format of each tensor that the mix covers, by its whole name in the checkpoint's GGUF file, be that the
 /// checkpoint itself or what `quantize` makes of it.
 using MixPlan = std::map<std::string, const Format*>;
-MixPlan plan_mix(const Mix& mix, const Checkpoint& checkpoint);
+MixPlan plan_mix(const Mix& mix, const Checkpoint& checkpoint, bool has_importance = false);
 
 }  // namespace bitmill

@@ -62,13 +62,15 @@ EncodeBlocks fastest_block_encoder() {
   return encode_blocks_plain;
 }
 
-WeightEncoder::WeightEncoder(const Format& format, EncodeBlocks blocks) : plan_(format), blocks_(blocks) {}
+WeightEncoder::WeightEncoder(const Format& format, EncodeBlocks blocks)
+    : plan_(format), blocks_(format.code.codebook != nullptr ? encode_vectors : blocks) {}
 
-void WeightEncoder::encode(const Matrix& source, const Streams& out, int64_t first_row) const {
+void WeightEncoder::encode(const Matrix& source, const Streams& out, int64_t first_row,
+                           std::span<const float> importance) const {
   const Format& format = plan_.format;
   const int64_t per_row = source.cols / format.block;
   if (source.format->is_dense() && source.scale == 1 &&
-      blocks_(plan_, {source.streams[0], source.format->code.encoding, source.rows * per_row, out})) {
+      blocks_(plan_, {source.streams[0], source.format->code.encoding, source.rows * per_row, out, importance})) {
     return;
   }
   // The slow way takes any source, and finds the row at fault.
@@ -77,7 +79,7 @@ void WeightEncoder::encode(const Matrix& source, const Streams& out, int64_t fir
     decode_row(source, row, weights);
     Streams line = out;
     for (int s = 0; s < kMaxStreams; ++s) line[s] += row * format.row_bytes(s, source.cols);
-    if (blocks_(plan_, {reinterpret_cast<const std::byte*>(weights.data()), Encoding::f32, per_row, line})) continue;
+    if (blocks_(plan_, {std::as_bytes(std::span(weights)).data(), Encoding::f32, per_row, line, importance})) continue;
     if (std::ranges::all_of(weights, [](float weight) { return std::isfinite(weight); })) {
       fail(ErrorKind::invalid_argument, "a weight in row {} is too large for {}", first_row + row, format.name);
     }

@@ -51,12 +51,20 @@ struct BlockRun {
   Encoding encoding;
   int64_t count;
   Streams out;
+  std::span<const float> importance{};  // of each column, from 0 to 1; empty if there is none
+
+  /// Null if there is none.
+  [[nodiscard]] const float* importance_of(int64_t block, const Format& format) const {
+    return importance.empty() ? nullptr : &importance[block * format.block % importance.size()];
+  }
 };
 
 /// False if a weight is not finite, or too large for the format. All of these write the same bytes.
 using EncodeBlocks = bool (*)(const BlockPlan& plan, const BlockRun& run);
 bool encode_blocks_plain(const BlockPlan& plan, const BlockRun& run);
 EncodeBlocks fastest_block_encoder();
+/// For a format with a codebook.
+bool encode_vectors(const BlockPlan& plan, const BlockRun& run);
 
 /// Throws `invalid_argument` for a format that is only read.
 void require_writable(const Format& format);
@@ -72,8 +80,10 @@ class WeightEncoder {
   explicit WeightEncoder(const Format& format, EncodeBlocks blocks = fastest_block_encoder());
 
   /// Fills `out` with the rows of `source`, which may be in any format. Throws `invalid_argument` at a weight that
-  /// cannot be stored; the message counts rows from `first_row`. Safe from any thread.
-  void encode(const Matrix& source, const Streams& out, int64_t first_row = 0) const;
+  /// cannot be stored; the message counts rows from `first_row`. With `importance`, a column's error counts in
+  /// proportion to its value there. Safe from any thread.
+  void encode(const Matrix& source, const Streams& out, int64_t first_row = 0,
+              std::span<const float> importance = {}) const;
 
  private:
   BlockPlan plan_;

@@ -12,7 +12,8 @@ namespace {
 
 /// The stand-ins for formats with blocks of 256. Each has a little more precision than the one it replaces.
 constexpr std::pair<std::string_view, std::string_view> kSmallerBlocks[] = {
-    {"Q2_K", "IQ4_NL"}, {"Q3_K", "IQ4_NL"}, {"IQ4_XS", "IQ4_NL"}, {"Q4_K", "Q5_0"}, {"Q5_K", "Q5_1"}, {"Q6_K", "Q8_0"},
+    {"Q2_K", "IQ4_NL"}, {"Q3_K", "IQ4_NL"}, {"IQ3_S", "IQ4_NL"}, {"IQ4_XS", "IQ4_NL"},
+    {"Q4_K", "Q5_0"},   {"Q5_K", "Q5_1"},   {"Q6_K", "Q8_0"},
 };
 
 const Format* with_smaller_blocks(const Format& format) {

@@ -127,8 +127,7 @@ constexpr BitRun in_words(int width, int per_word, int word_stride, int offset) 
   return run;
 }
 
-/// The formats that bitmill runs but does not write. The IQ ones need an importance matrix to be any good, and the
-/// others are for models that were trained or calibrated for them.
+/// The formats that bitmill runs but, except for IQ3_S, does not write.
 void add_read_only_formats(std::vector<Format>& formats) {
   using enum Encoding;
   using enum CodebookName;
@@ -171,7 +170,7 @@ void add_read_only_formats(std::vector<Format>& formats) {
       {"FP8", -1, 64, 64, {64, 4}, number(e4m3, 0), number(f32, 0, 1)},
   };
   // clang-format on
-  for (const Format& row : rows) formats.emplace_back(row).read_only = true;
+  for (const Format& row : rows) formats.emplace_back(row).read_only = row.name != "IQ3_S";
 }
 
 void add_mlx_formats(std::vector<Format>& formats) {

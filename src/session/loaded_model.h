@@ -29,6 +29,8 @@ class LoadedModel {
   [[nodiscard]] const Checkpoint& checkpoint() const { return checkpoint_; }
   [[nodiscard]] const Network& network() const { return network_; }
   [[nodiscard]] const std::vector<NamedAdapter>& adapters() const { return adapters_; }
+  /// For changes before `load`.
+  Network& network() { return network_; }
   [[nodiscard]] Device& device() const { return *device_; }
   /// Only after `load`. An engine or encoder must not outlive the model. The arguments are those of `EngineOptions`,
   /// and its other fields come from the `ModelOptions`.

@@ -7,8 +7,8 @@ import pytest
 from stored import assert_same_weights, decoded, mlx_layer, write_gguf, write_mlx
 
 GGUF_FORMATS = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "IQ4_XS", "MXFP4"]
-GGUF_FORMATS += ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
-READ_ONLY_FORMATS = ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0", "TQ2_0", "NVFP4"]
+GGUF_FORMATS += ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ3_S"]
+READ_ONLY_FORMATS = ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "TQ1_0", "TQ2_0", "NVFP4"]
 SCALE_TYPES = {"f16": mx.float16, "bf16": mx.bfloat16, "f32": mx.float32}
 MLX_FORMATS = {
     f"mlx-{bits}-g{group}-{name}": ({"bits": bits, "group_size": group}, dtype)
@@ -19,7 +19,7 @@ MLX_FORMATS = {
 MLX_FORMATS |= {f"mlx-{mode}": ({"mode": mode}, mx.float32) for mode in ("mxfp4", "nvfp4", "mxfp8")}
 # The gguf package cannot write these. The errors are those of ggml 0.12's ggml_quantize_chunk on `weights`.
 GGML_ERRORS = {"Q2_K": 0.32886, "Q3_K": 0.17185, "Q4_K": 0.08089, "Q5_K": 0.04110, "Q6_K": 0.02078}
-GGML_ERRORS |= {"IQ4_NL": 0.08618, "IQ4_XS": 0.08693}
+GGML_ERRORS |= {"IQ4_NL": 0.08618, "IQ4_XS": 0.08693, "IQ3_S": 0.18405}
 
 
 def random_blocks(kind, count):
@@ -131,7 +131,7 @@ def test_format_names_and_fallbacks(bitmill, float_model, tensor, asked, used):
 
 
 def test_a_format_that_is_only_read_is_not_written(bitmill, float_model):
-    assert "runs IQ3_S weights but cannot make them" in bitmill.error("inspect", float_model, "--quantize", "iq3_s")
+    assert "runs IQ2_S weights but cannot make them" in bitmill.error("inspect", float_model, "--quantize", "iq2_s")
 
 
 def test_the_tests_cover_every_named_format(bitmill, float_model):

@@ -1,11 +1,12 @@
 // Loads a block into each lane, encodes them side by side, and stores them. See prelude.h.
 #pragma once
 
+#include "quant/lanes/emphasis.h"
 #include "quant/lanes/fit.h"
 
 /// Fits a line to each group, takes the outer scales from the largest, and then picks for each group the storable scale
 /// and min of least error.
-template <class Codes>
+template <class Codes, bool Emphasized>
 class BlockLanes {
  public:
   explicit BlockLanes(const BlockPlan& plan)
@@ -15,6 +16,7 @@ class BlockLanes {
     for (int64_t first = 0; first < run.count; first += kLanes) {
       const auto count = static_cast<int>(std::min<int64_t>(kLanes, run.count - first));
       load(run, first, count);
+      if constexpr (Emphasized) load_emphasis(run, first, count);
       for (int w = 0; w < plan_.first_word.back(); ++w) words_[w] = U{};
       for (int g = 0; g < groups_; ++g) lines_[g] = fit_line(group(g), codes_, plan_);
       const Line unit = {write_outer(plan_.outer_scale, plan_.scale, &Line::scale, 1),
@@ -26,7 +28,19 @@ class BlockLanes {
   }
 
  private:
-  [[nodiscard]] Group group(int index) const { return {weights_ + index * format_.group, format_.group}; }
+  using Group = WeightGroup<Emphasized>;
+
+  [[nodiscard]] Group group(int index) const {
+    return {weights_ + index * format_.group, emphasis_ + index * format_.group, format_.group};
+  }
+
+  void load_emphasis(const BlockRun& run, int64_t first, int count) {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const float* importance = run.importance_of(first + std::min(lane, count - 1), format_);
+      for (int i = 0; i < format_.block; ++i) emphasis_[i][lane] = importance[i];
+    }
+    for (int i = 0; i < format_.block; i += format_.group) emphasize(weights_ + i, emphasis_ + i, format_.group);
+  }
 
   /// Spare lanes repeat the last block.
   void load(const BlockRun& run, int64_t first, int count) {
@@ -125,6 +139,7 @@ class BlockLanes {
   }
 
   F weights_[BlockPlan::kMaxBlock];
+  F emphasis_[BlockPlan::kMaxBlock];
   Line lines_[BlockPlan::kMaxGroups];
   U words_[BlockPlan::kMaxWords];
   I faults_{};
@@ -165,11 +180,17 @@ bool convert_floats_from(const BlockRun& run, Encoding target) {
                                  : convert_floats<From, uint16_t>(run, target);
 }
 
+template <class Codes>
+bool encode_codes(const BlockPlan& plan, const BlockRun& run) {
+  return run.importance.empty() ? BlockLanes<Codes, false>(plan).encode(run)
+                                : BlockLanes<Codes, true>(plan).encode(run);
+}
+
 inline bool encode_blocks(const BlockPlan& plan, const BlockRun& run) {
   if (plan.format.is_dense()) {
     const Encoding target = plan.format.code.encoding;
     return run.encoding == Encoding::f32 ? convert_floats_from<uint32_t>(run, target)
                                          : convert_floats_from<uint16_t>(run, target);
   }
-  return plan.code.levels.is_uniform() ? BlockLanes<Integers>(plan).encode(run) : BlockLanes<Table>(plan).encode(run);
+  return plan.code.levels.is_uniform() ? encode_codes<Integers>(plan, run) : encode_codes<Table>(plan, run);
 }

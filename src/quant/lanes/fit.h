@@ -13,12 +13,16 @@ struct Line {
   F offset;
 };
 
-struct Group {
+/// If `Emphasized`, each weight's squared error counts by a factor: see emphasis.h.
+template <bool Emphasized>
+struct WeightGroup {
   const F* weights;
+  const F* emphasis;
   int size;
 
-  [[nodiscard]] const F* begin() const { return weights; }
-  [[nodiscard]] const F* end() const { return weights + size; }
+  [[nodiscard]] F counted(int i, F term) const { return Emphasized ? emphasis[i] * term : term; }
+  /// Emphasis makes the error more jagged, and so repays a finer search.
+  [[nodiscard]] int starts(const BlockPlan& plan) const { return Emphasized ? 2 * plan.starts + 2 : plan.starts; }
 };
 
 /// The line that explains the most of the weights' sum of squares, which is the one of least error.
@@ -34,46 +38,48 @@ struct BestLine {
 };
 
 /// Spreads the starts evenly from -1 to 1.
-inline float reach_of(const BlockPlan& plan, int start) {
-  return static_cast<float>(start) / static_cast<float>(std::max(plan.starts, 1));
+inline float reach_of(int starts, int start) {
+  return static_cast<float>(start) / static_cast<float>(std::max(starts, 1));
 }
 
-template <class Codes>
+template <class Group, class Codes>
 F line_error(Group group, const Codes& codes, const Line& line) {
   const F inverse = inverse_of(line.scale);
   F error{};
-  for (const F weight : group) {
-    const F x = weight - line.offset;
+  for (int i = 0; i < group.size; ++i) {
+    const F x = group.weights[i] - line.offset;
     const F residual = x - codes.value(x * inverse) * line.scale;
-    error += residual * residual;
+    error += group.counted(i, residual) * residual;
   }
   return error;
 }
 
-template <class Codes>
+template <class Group, class Codes>
 void step_through_zero(Group group, const Codes& codes, F scale, BestLine& best) {
   const F inverse = inverse_of(scale);
   F qq{}, qx{};
-  for (const F x : group) {
+  for (int i = 0; i < group.size; ++i) {
+    const F x = group.weights[i];
     const F q = codes.value(x * inverse);
-    qq += q * q;
-    qx += q * x;
+    qq += group.counted(i, q) * q;
+    qx += group.counted(i, q) * x;
   }
   best.offer({qx / qq, F{}}, qx / qq * qx);
 }
 
 /// `peak` is the weight farthest from zero. It goes near the end of the codes that is farthest from zero.
-template <class Codes>
+template <class Group, class Codes>
 Line fit_through_zero(Group group, const Codes& codes, const BlockPlan& plan, F peak) {
   const Levels& levels = plan.code.levels;
   const float step = (levels.highest() - levels.lowest()) / static_cast<float>(levels.count() - 1);
   const float end = plan.negative_scale ? levels.extreme() : levels.highest();
   if (!plan.negative_scale) peak = magnitude(peak);
+  const int starts = group.starts(plan);
   BestLine best{{peak / end, F{}}};
-  for (int start = -plan.starts; start <= plan.starts; ++start) {
-    // With many codes, giving up a few costs little, and each start is a fresh draw of the rounding errors.
-    const float inward =
-        step * (reach_of(plan, start) + (levels.count() > 32 ? 0.3F * static_cast<float>(start + plan.starts) : 0));
+  // With many codes, giving up a few costs little, and each start is a fresh draw of the rounding errors.
+  const float stride = levels.count() > 32 ? 0.3F * reach_of(starts, plan.starts) : 0;
+  for (int start = -starts; start <= starts; ++start) {
+    const float inward = step * (reach_of(starts, start) + stride * static_cast<float>(start + starts));
     step_through_zero(group, codes, peak / (end < 0 ? end + inward : end - inward), best);
     // A lopsided table may suit the group better the other way round.
     if (!levels.is_uniform() && plan.negative_scale && start % 2 == 0) {
@@ -85,17 +91,17 @@ Line fit_through_zero(Group group, const Codes& codes, const BlockPlan& plan, F 
 }
 
 /// The regression is on the weights less their mean, which keeps it precise at 8 bits.
-template <class Codes>
+template <class Group, class Codes>
 void step_with_offset(Group group, const Codes& codes, F mean, bool negative, const Line& line, BestLine& best) {
   const F inverse = inverse_of(line.scale);
   const F shift = (mean - line.offset) * inverse;
   F q1{}, qq{}, qx{};
-  for (const F weight : group) {
-    const F x = weight - mean;
+  for (int i = 0; i < group.size; ++i) {
+    const F x = group.weights[i] - mean;
     const F q = codes.value(x * inverse + shift);
-    q1 += q;
-    qq += q * q;
-    qx += q * x;
+    q1 += group.counted(i, q);
+    qq += group.counted(i, q) * q;
+    qx += group.counted(i, q) * x;
   }
   const auto n = static_cast<float>(group.size);
   const F spread = qq - q1 * q1 / n;
@@ -109,21 +115,22 @@ void step_with_offset(Group group, const Codes& codes, F mean, bool negative, co
              allowed ? scale * qx : whole / qq * whole - n * mean * mean);
 }
 
-template <class Codes>
+template <class Group, class Codes>
 Line fit_with_offset(Group group, const Codes& codes, const BlockPlan& plan, F low, F high) {
   const bool negative = plan.offset == BlockPlan::Offset::negative;
   const F most = all(negative ? 0 : kInfinity);
   low = min(low, most);
   F mean{};
-  for (const F weight : group) mean += weight;
+  for (int i = 0; i < group.size; ++i) mean += group.counted(i, group.weights[i]);
   mean /= static_cast<float>(group.size);
   const float steps = plan.code.levels.highest();  // such codes start at 0
+  const int starts = group.starts(plan);
   BestLine best{{(high - low) / steps, low}};
-  for (int start = -plan.starts; start <= plan.starts; ++start) {
-    const float excess = 0.25F + reach_of(plan, start);  // in codes; clipping pays more often than not
+  for (int start = -starts; start <= starts; ++start) {
+    const float excess = 0.25F + reach_of(starts, start);  // in codes; clipping pays more often than not
     const F scale = (high - low) / (steps + excess);
     // The excess goes to the low end, both ends and the high end in turn.
-    const F offset = low + scale * (excess * 0.5F * static_cast<float>((start + plan.starts) % 3));
+    const F offset = low + scale * (excess * 0.5F * static_cast<float>((start + starts) % 3));
     step_with_offset(group, codes, mean, negative, {scale, min(offset, most)}, best);
   }
   for (int i = 0; i < plan.polish_steps; ++i) step_with_offset(group, codes, mean, negative, Line(best.line), best);
@@ -131,13 +138,13 @@ Line fit_with_offset(Group group, const Codes& codes, const BlockPlan& plan, F l
 }
 
 /// A line of nearly the least error, before its two numbers are themselves rounded.
-template <class Codes>
+template <class Group, class Codes>
 Line fit_line(Group group, const Codes& codes, const BlockPlan& plan) {
   F low = group.weights[0];
   F high = low;
-  for (const F weight : group) {
-    low = min(low, weight);
-    high = max(high, weight);
+  for (int i = 1; i < group.size; ++i) {
+    low = min(low, group.weights[i]);
+    high = max(high, group.weights[i]);
   }
   if (plan.offset != BlockPlan::Offset::none) return fit_with_offset(group, codes, plan, low, high);
   const F peak = -low > high ? low : high;
