@@ -119,14 +119,16 @@ std::array<F32, 2> TileDot::multiply(Bytes tile, U32 k_tile) const {
     const int first = group * layout_.group_cols();
     auto c = FragmentC<int32_t>::zeros(8);
     for (int column = first; column < first + layout_.group_cols(); column += 8) {
-      const FragmentA codes({reader[0].bytes(column).word, reader[1].bytes(column).word,
-                             reader[0].bytes(column + 4).word, reader[1].bytes(column + 4).word},
-                            ir::MmaKind::u8_s8);
-      c = mma(codes, FragmentB(slice(b, column / 4, 2), ir::MmaKind::u8_s8), c);
+      std::array<Vals<uint32_t>, 4> terms;
+      for (int i = 0; i < 4; ++i) terms[i] = reader[i % 2].byte_terms(column + i / 2 * 4);
+      for (size_t term = 0; term < terms[0].size(); ++term) {
+        const FragmentA codes({terms[0][term], terms[1][term], terms[2][term], terms[3][term]}, ir::MmaKind::u8_s8);
+        c = mma(codes, FragmentB(slice(b, column / 4, 2), ir::MmaKind::u8_s8), c);
+      }
     }
     for (int half = 0; half < 2; ++half) {
       F32 dot = convert<float>(fma(c[{8 * half, 0}], 256, c[{8 * half, 1}]));
-      const int bias = byte_bias(f.code) * byte_factor(half);
+      const int bias = terms_bias(f.code) * byte_factor(half);
       if (bias != 0) dot = fma(sums[group], static_cast<float>(-bias), dot);
       if (f.has_zero_points) {
         const F32 sum = sums[group] * static_cast<float>(-byte_factor(half));

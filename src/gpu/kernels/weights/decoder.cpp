@@ -1,5 +1,6 @@
 #include "gpu/kernels/weights/decoder.h"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 
@@ -53,9 +54,30 @@ BiasedNumber as_subnormal(const Field& code, const BitsAt& at) {
   return {unpack_f16(pair, at.first / 16), static_cast<float>(byte_bias(code)) / unit, unit};
 }
 
+/// A permute looks up eight entries. Where a nibble's top bit is set, it gives the entry's sign in its place: 0 or 255.
+/// So with the nibbles inverted for the second eight, each permute gives a constant for the other's codes.
+Vals<uint32_t> look_up_halves(const std::array<uint32_t, 4>& table, const BitsAt& at) {
+  // In a selector's 16 bits this factor is -1. Permutes and logic share one unit, and a multiply-add runs beside it;
+  // the factor's other half keeps ptxas from seeing that logic would do.
+  constexpr uint32_t kMinusOne = 0x5A5AFFFF;
+  const auto reversed = [](uint32_t word) { return __builtin_bswap32(word); };
+  const U32 selector = at.word >> (at.first & 16);
+  return {permute(table[0], table[1], selector),
+          permute(reversed(table[3]), reversed(table[2]), fma(selector, U32(kMinusOne), U32(kMinusOne)))};
+}
+
+/// IQ4's is too wide for both constants to be 0. But its first eight are negative and the rest are not, so the 255 that
+/// the former give for the latter's codes can be the bias of all.
+bool is_ascending_table(const Field& code) {
+  return code.encoding == Encoding::table && std::ranges::is_sorted(code.table) && code.table[0] > -128 &&
+         code.table[7] < 0 && code.table[8] >= 0;
+}
+
 BiasedNumber without_offset(const BiasedNumber& number) { return {number.raw - number.offset, 0, number.unit}; }
 
 }  // namespace
+
+int terms_bias(const Field& code) { return is_ascending_table(code) ? 255 : byte_bias(code); }
 
 float largest_code(const Format& format) {
   const Field& code = format.code;
@@ -130,14 +152,24 @@ BitsAt Decoder::table_bytes(int column) {
   const int down = at.first & 16;
   const int first = at.first % 16 * 2;
   if (largest_byte(format_->code) < 128) {
-    // A nibble's top bit asks for its entry's sign, which is 0. So each permute gives 0 for the other's codes.
-    const U32 lower = permute(table[0], table[1], at.word >> down);
-    return {lower + permute(table[2], table[3], (at.word ^ 8 * kEachNibble) >> down), first, true};
+    const Vals<uint32_t> halves = look_up_halves(table, at);
+    return {halves[0] + halves[1], first, true};
   }
   // Otherwise a third permute chooses by each code's top bit.
   const U32 index = (at.word & 7 * kEachNibble) >> down;
   const U32 choice = ((at.word >> 1 & 4 * kEachNibble) | 0x32103210) >> down;
   return {permute(permute(table[0], table[1], index), permute(table[2], table[3], index), choice), first, true};
+}
+
+Vals<uint32_t> Decoder::byte_terms(int column) {
+  const Field& code = format_->code;
+  if (is_ascending_table(code)) {
+    std::array<uint32_t, 4> table{};
+    for (int i = 0; i < 16; ++i) table[i / 4] |= static_cast<uint32_t>(code.table[i] + (i < 8 ? 255 : 0)) << i % 4 * 8;
+    return look_up_halves(table, source_->find(code, column));
+  }
+  if (code.encoding != Encoding::table || largest_byte(code) >= 128) return {bytes(column).word};
+  return look_up_halves(byte_table(code), source_->find(code, column));
 }
 
 U32 Decoder::entry(int column) {

@@ -42,6 +42,9 @@ class Decoder {
   /// An integer code as a masked byte (see `byte_bias`), with its neighbours in the word's other bytes. Codes that lie
   /// higher in their bytes are left there, and so are `1 << first % 8` times too large.
   BitsAt bytes(int column);
+  /// The same four codes for the int8 tensor cores, as words whose bytes add up to them plus `terms_bias`. Summing two
+  /// terms costs those cores less than joining them costs the others.
+  Vals<uint32_t> byte_terms(int column);
   BiasedNumber code(int column);
   F32 weight(int column);
   /// `total` plus the products of the weights in `columns` with `x`.
@@ -69,6 +72,9 @@ class Decoder {
   std::map<int, U32> entries_;              // of the codebook, by their first column
   std::map<ir::Value, Vals<float>> pairs_;  // of the pair table, by their byte
 };
+
+/// See `Decoder::byte_terms`.
+int terms_bias(const Field& code);
 
 /// The largest magnitude that a code of a format with scales can have.
 float largest_code(const Format& format);
