@@ -50,21 +50,19 @@ int64_t CpuWeights::scratch_bytes(const Part& part, int64_t count) const {
   return tiles_ ? 0 : count * part.tile_bytes;
 }
 
+const std::byte* CpuWeights::stored_tiles(const Part& part, int64_t expert, int64_t first, int64_t count,
+                                          std::byte* scratch) const {
+  if (tiles_) return tiles_.get() + expert * expert_bytes_ + part.offset + first * part.stored_tile_bytes;
+  for (int64_t i = 0; i < count; ++i) repack(part, expert, first + i, scratch + i * part.stored_tile_bytes);
+  return scratch;
+}
+
 const std::byte* CpuWeights::tiles(const Part& part, int64_t expert, int64_t first, int64_t count,
                                    std::byte* scratch) const {
-  const auto stored = [&](int64_t tile, std::byte* room) -> const std::byte* {
-    if (tiles_) return tiles_.get() + expert * expert_bytes_ + part.offset + tile * part.stored_tile_bytes;
-    repack(part, expert, tile, room);
-    return room;
-  };
-  if (tiles_ && !part.format.has_codebook()) return stored(first, nullptr);
+  if (!part.format.has_codebook()) return stored_tiles(part, expert, first, count, scratch);
   for (int64_t i = 0; i < count; ++i) {
-    std::byte* tile = scratch + i * part.tile_bytes;
-    if (part.format.has_codebook()) {
-      kernels_.expand(part.format, stored(first + i, scratch + count * part.tile_bytes), padded_cols_, tile);
-    } else {
-      stored(first + i, tile);
-    }
+    const std::byte* stored = stored_tiles(part, expert, first + i, 1, scratch + count * part.tile_bytes);
+    kernels_.expand(part.format, stored, padded_cols_, scratch + i * part.tile_bytes);
   }
   return scratch;
 }

@@ -38,6 +38,9 @@ class CpuWeights final : public Weights {
 
   /// Consecutive tiles as the kernels read them: where they lie, or else made in `scratch`.
   const std::byte* tiles(const Part& part, int64_t expert, int64_t first, int64_t count, std::byte* scratch) const;
+  /// The same, but a codebook's are not expanded.
+  const std::byte* stored_tiles(const Part& part, int64_t expert, int64_t first, int64_t count,
+                                std::byte* scratch) const;
   [[nodiscard]] int64_t scratch_bytes(const Part& part, int64_t count) const;
 
  private:

@@ -174,9 +174,7 @@ class MatmulRun {
   /// As many as suit the kernel, in a number of tasks that the threads can share evenly.
   [[nodiscard]] int64_t panels_per_task() const {
     const int64_t tokens = slots_ / segments_;
-    // Tiles that are expanded first should still be near when they are read.
-    const bool expands = std::ranges::all_of(w_.parts(), &TileFormat::has_codebook, &Part::format);
-    if ((tokens > 1 || expands) && tokens < kStreamingTokens) return 1;
+    if (tokens > 1 && tokens < kStreamingTokens) return 1;
     const int64_t panels = segments_ * ceil_div(w_.shape().rows, kernels_.panel_rows());
     const int64_t share = ceil_div(panels, context_.pool.threads());
     const int64_t most = tokens == 1 ? kStreams / kPanelTiles : kMaxTaskRows / kernels_.panel_rows();
@@ -199,9 +197,10 @@ class MatmulRun {
   void multiply(const Segment& segment, const Part& part, int64_t first_panel, int64_t panels,
                 const ThreadScratch& scratch) const {
     const Input& input = shared_.inputs[part.index];
+    const auto tiles = segment.count == 1 ? &CpuWeights::stored_tiles : &CpuWeights::tiles;
     const Product product{
         .format = &part.format,
-        .weights = w_.tiles(part, segment.expert, first_panel * kPanelTiles, panels * kPanelTiles, scratch.panels),
+        .weights = (w_.*tiles)(part, segment.expert, first_panel * kPanelTiles, panels * kPanelTiles, scratch.panels),
         .panels = panels,
         .cols = w_.padded_cols(),
         .x = input.chunks + segment.first * input.chunk_bytes(),

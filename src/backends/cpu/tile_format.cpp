@@ -53,7 +53,7 @@ void choose_bytes(TileFormat& tile, bool signed_full_bytes) {
   const Field& code = tile.format->code;
   if (tile.has_table) {
     const auto [lowest, highest] = std::ranges::minmax(code.table);
-    tile.byte_bits = highest - lowest < 32 ? 5 : 8;
+    tile.byte_bits = highest - lowest < 32 ? 5 : highest - lowest < 128 ? 7 : 8;
     tile.input.bias = tile.byte_bits == 8 && signed_full_bytes ? 0 : -lowest;
     for (size_t i = 0; i < tile.table.size(); ++i) tile.table[i] = code.table[i] + tile.input.bias;
   } else if (tile.code_bits == 8 && signed_full_bytes != (code.encoding == Encoding::twos_complement)) {

@@ -10,7 +10,7 @@
 //           as many quads as fit in its bytes. Float codes are one array over the rows for each column.
 //
 // A codebook's entries become 4-bit table codes, so the same kernels serve them. Its tiles are stored with indices in
-// place of units, and a task expands them just before it multiplies: see kernels/codebook.h.
+// place of units, and a task with several tokens expands them just before it multiplies: see kernels/codebook.h.
 #pragma once
 
 #include <algorithm>

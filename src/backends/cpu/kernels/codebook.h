@@ -46,30 +46,59 @@ inline void store_indices(const TileFormat& tile, const SourceChunk& source, int
   }
 }
 
+/// Looks up the entries of a stored chunk. Its indices are first widened in memory, from where a level that has no
+/// quick gather loads them one by one.
+template <int Width>
+class ChunkEntries {
+ public:
+  BITMILL_INLINE ChunkEntries(const TileFormat::Indices& layout, const std::byte* words, int cols)
+      : entries_(layout.entries), has_signs_(layout.has_signs) {
+    const int count = cols / Width;
+    const int bits = layout.high_bits;
+    const uint32_t high_mask = low_bits(bits) << 8;
+    const std::byte* high_words = words + count / 4 * kVectorBytes;
+    signs_ = high_words + count * bits / 32 * kVectorBytes;
+    for (int first = 0; first < count; first += 4) {
+      const U low = load<U>(words + first / 4 * kVectorBytes);
+      BITMILL_UNROLL for (int i = 0; i < 4; ++i) indices_[first + i] = low >> 8 * i & 0xFFU;
+    }
+    for (int first = 0; bits > 0 && first < count; first += 4) {
+      const std::byte* word = high_words + first * bits / 32 * kVectorBytes;
+      const int shift = first * bits % 32;
+      U high = load<U>(word) >> shift;
+      if (shift + 4 * bits > 32) high |= load<U>(word + kVectorBytes) << (32 - shift);
+      high <<= 8;
+      BITMILL_UNROLL for (int i = 0; i < 4; ++i, high >>= bits) indices_[first + i] |= high & high_mask;
+    }
+  }
+
+  /// Word j of a unit.
+  [[nodiscard]] BITMILL_INLINE U word(int unit, int j) const {
+    const U* indices = indices_ + (4 * unit + j) * 8 / Width;
+    U digits = gather(entries_, indices[0]);
+    if constexpr (Width == 4) digits |= gather(entries_, indices[1]) << 4;
+    return has_signs_ ? digits | (load<U>(signs_ + unit * kVectorBytes) << (3 - j) & 0x88888888U) : digits;
+  }
+
+  /// The same as two quads of table codes.
+  BITMILL_INLINE void nibbles(int unit, int j, U* quads) const {
+    const U both = word(unit, j);
+    quads[0] = both & 0xFU * kEachByte;
+    quads[1] = both >> 4 & 0xFU * kEachByte;
+  }
+
+ private:
+  U indices_[kChunkCols / Width];
+  const uint32_t* entries_;
+  const std::byte* signs_;
+  bool has_signs_;
+};
+
 template <int Width>
 void expand_units(const TileFormat::Indices& layout, const std::byte* words, int cols, std::byte* units) {
-  constexpr int kPerUnit = kUnitCols / Width;
-  const TileFormat::Indices at = layout;  // a copy, which the stores below cannot be taken to change
-  const std::byte* high_words = words + cols / Width / 4 * kVectorBytes;
-  const std::byte* sign_words = high_words + cols / Width * at.high_bits / 32 * kVectorBytes;
-  const uint32_t high_mask = low_bits(at.high_bits);
+  const ChunkEntries<Width> entries(layout, words, cols);
   for (int unit = 0; unit < cols / kUnitCols; ++unit) {
-    const int first_high = unit * kPerUnit * at.high_bits;
-    const std::byte* high_word = high_words + first_high / 32 * kVectorBytes;
-    const int shift = first_high % 32;
-    U high = at.high_bits > 0 ? load<U>(high_word) >> shift : U{};
-    if (shift + kPerUnit * at.high_bits > 32) high |= load<U>(high_word + kVectorBytes) << (32 - shift);
-    const U signs = at.has_signs ? load<U>(sign_words + unit * kVectorBytes) : U{};
-    U entries[kPerUnit];
-    BITMILL_UNROLL for (int i = 0; i < kPerUnit; ++i, high >>= at.high_bits) {
-      const U low = load<U>(words + (unit * kPerUnit + i) / 4 * kVectorBytes) >> i % 4 * 8 & 0xFFU;
-      entries[i] = gather(at.entries, low | (high & high_mask) << 8);
-    }
-    BITMILL_UNROLL for (int j = 0; j < 4; ++j) {
-      U digits = entries[j * kPerUnit / 4];
-      if constexpr (Width == 4) digits |= entries[2 * j + 1] << 4;
-      store(units + (4 * unit + j) * kVectorBytes, digits | (signs << (3 - j) & 0x88888888U));
-    }
+    BITMILL_UNROLL for (int j = 0; j < 4; ++j) store(units + (4 * unit + j) * kVectorBytes, entries.word(unit, j));
   }
 }
 

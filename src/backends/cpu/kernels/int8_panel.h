@@ -110,6 +110,7 @@ inline Passes passes_for(const TileFormat& tile) {
   if constexpr (Dot<8>::kRun < kUnitQuads) {
     if (tile.byte_bits <= 4) return passes_for<4>(tile);
     if (tile.byte_bits <= 6) return passes_for<6>(tile);
+    if (tile.byte_bits == 7) return passes_for<7>(tile);
   }
   return passes_for<8>(tile);
 }

@@ -1,7 +1,7 @@
 // One token's product. The tiles are read once, as they lie, so memory sets the pace.
 #pragma once
 
-#include "backends/cpu/kernels/int8_product.h"
+#include "backends/cpu/kernels/codebook_stream.h"
 
 namespace bitmill::cpu::BITMILL_LEVEL {
 
@@ -96,7 +96,9 @@ void stream_tiles(const Product& p, int64_t first_tile, int64_t tiles) {
 
 #undef BITMILL_EACH_TILE
 
+/// A codebook's tiles come as they are stored.
 inline void stream_int8(const Product& p) {
+  if (p.format->has_codebook()) return stream_codebook(p);
   with_codes(*p.format, [&]<class Kind>(Kind /*kind*/) {
     const auto stream = p.format->input.group < kUnitCols ? stream_tiles<4, Kind> : stream_tiles<8, Kind>;
     const int64_t tiles = p.panels * kPanelTiles;

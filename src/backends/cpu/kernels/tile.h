@@ -131,6 +131,7 @@ struct Codes {
 /// Calls `body` with the `Codes` of a format.
 template <class Body>
 BITMILL_INLINE void with_codes(const TileFormat& tile, const Body& body) {
+  if (tile.byte_bits == 7) return body(Codes<4, 7>{});
   if (tile.has_table) return tile.byte_bits == 8 ? body(Codes<4, 8>{}) : body(Codes<4, 5>{});
   switch (tile.code_bits) {
     case 2: return body(Codes<2>{});
