@@ -108,7 +108,7 @@ std::array<F32, 2> TileDot::multiply(Bytes tile, U32 k_tile) const {
   });
 
   const Format& f = layout_.format();
-  TileReader reader(layout_, tile, k_->lane(), context_);
+  TileReader reader(layout_, tile, k_->lane(), context_.holding_tables(*k_));
   const Vals<uint32_t> b = read(b_);
   const Vals<float> sums = (sums_ + (k_tile * 4 + t) * layout_.groups()).load(layout_.groups());
   const auto byte_factor = [&](int half) { return 1 << reader[half].bytes(0).first; };

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "base/error.h"
+#include "gpu/lang/warp.h"
 
 namespace bitmill::gpu {
 namespace {
@@ -23,7 +24,7 @@ std::array<uint32_t, 4> byte_table(const Field& code) {
 }
 
 DecodeContext::DecodeContext(KernelBuilder& k, const Format& format)
-    : is_apple_(k.target().is_apple()), index_bits_(format.code.bits()) {
+    : is_apple_(k.target().is_apple()), has_table_(has_table(format.code)), index_bits_(format.code.bits()) {
   if (const Codebook* book = format.code.codebook) {
     entries_ = k.constant<uint32_t>(kCodebooksArgument) + (book->entries.data() - all_codebook_entries().data());
   }
@@ -83,6 +84,12 @@ DecodeContext DecodeContext::with_pair_table(KernelBuilder& k, const Format& for
   k.loop(k.thread_index(), 256, k.threads(),
          [&](U32 byte) { (context.pairs_ + byte * 2).store({low, value(byte / 16)}); });
   k.sync_block();
+  return context;
+}
+
+DecodeContext DecodeContext::holding_tables(KernelBuilder& k) const {
+  DecodeContext context = *this;
+  if (has_table_) context.hidden_zero_ = shuffle(k.lane(), k.lane()) - k.lane();
   return context;
 }
 

@@ -33,6 +33,11 @@ class DecodeContext {
   /// byte's two nibbles to shared memory, and passes a barrier.
   static DecodeContext with_pair_table(KernelBuilder& k, const Format& format);
 
+  /// A permute takes one half of its table from a register. If ptxas knows that half, it fills a fresh register for
+  /// each lookup, which is a fifth of a one-row kernel's instructions. This context, made by a whole warp, hides it.
+  [[nodiscard]] DecodeContext holding_tables(KernelBuilder& k) const;
+  [[nodiscard]] U32 held(uint32_t bits) const { return hidden_zero_ + bits; }
+
   [[nodiscard]] bool is_apple() const { return is_apple_; }
 
   /// The codebook's entry: its digits as nibbles or, if `entries_are_bytes`, already as `byte_table` gives them.
@@ -44,12 +49,14 @@ class DecodeContext {
 
  private:
   bool is_apple_;
+  bool has_table_;
   int index_bits_;
   Ptr<uint32_t> entries_;
   int entry_shift_ = 2;  // from an index to its entry's offset
   U32 own_copy_;         // the offset of the lane's copy within an entry
   bool entries_are_bytes_ = false;
   Ptr<float> pairs_;
+  U32 hidden_zero_ = 0;
 };
 
 }  // namespace bitmill::gpu

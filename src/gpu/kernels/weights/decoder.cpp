@@ -54,20 +54,7 @@ BiasedNumber as_subnormal(const Field& code, const BitsAt& at) {
   return {unpack_f16(pair, at.first / 16), static_cast<float>(byte_bias(code)) / unit, unit};
 }
 
-/// A permute looks up eight entries. Where a nibble's top bit is set, it gives the entry's sign in its place: 0 or 255.
-/// So with the nibbles inverted for the second eight, each permute gives a constant for the other's codes.
-Vals<uint32_t> look_up_halves(const std::array<uint32_t, 4>& table, const BitsAt& at) {
-  // In a selector's 16 bits this factor is -1. Permutes and logic share one unit, and a multiply-add runs beside it;
-  // the factor's other half keeps ptxas from seeing that logic would do.
-  constexpr uint32_t kMinusOne = 0x5A5AFFFF;
-  const auto reversed = [](uint32_t word) { return __builtin_bswap32(word); };
-  const U32 selector = at.word >> (at.first & 16);
-  return {permute(table[0], table[1], selector),
-          permute(reversed(table[3]), reversed(table[2]), fma(selector, U32(kMinusOne), U32(kMinusOne)))};
-}
-
-/// IQ4's is too wide for both constants to be 0. But its first eight are negative and the rest are not, so the 255 that
-/// the former give for the latter's codes can be the bias of all.
+/// As IQ4's: the first eight entries are negative, and the rest are not.
 bool is_ascending_table(const Field& code) {
   return code.encoding == Encoding::table && std::ranges::is_sorted(code.table) && code.table[0] > -128 &&
          code.table[7] < 0 && code.table[8] >= 0;
@@ -152,8 +139,9 @@ BitsAt Decoder::table_bytes(int column) {
   const int down = at.first & 16;
   const int first = at.first % 16 * 2;
   if (largest_byte(format_->code) < 128) {
-    const Vals<uint32_t> halves = look_up_halves(table, at);
-    return {halves[0] + halves[1], first, true};
+    // A nibble's top bit asks for its entry's sign, which is 0. So each permute gives 0 for the other's codes.
+    const U32 lower = permute(table[0], table[1], at.word >> down);
+    return {lower + permute(table[2], table[3], (at.word ^ 8 * kEachNibble) >> down), first, true};
   }
   // Otherwise a third permute chooses by each code's top bit.
   const U32 index = (at.word & 7 * kEachNibble) >> down;
@@ -161,15 +149,25 @@ BitsAt Decoder::table_bytes(int column) {
   return {permute(permute(table[0], table[1], index), permute(table[2], table[3], index), choice), first, true};
 }
 
+// A permute looks up eight entries, and where a nibble's top bit is set it gives the entry's sign instead: 0 or 255.
+// With the nibbles inverted for the second eight, each permute so gives a constant for the other's codes. That is 0 for
+// a table within 7 bits. In an ascending one the first eight give 255, which serves as the bias of the second.
 Vals<uint32_t> Decoder::byte_terms(int column) {
   const Field& code = format_->code;
-  if (is_ascending_table(code)) {
-    std::array<uint32_t, 4> table{};
-    for (int i = 0; i < 16; ++i) table[i / 4] |= static_cast<uint32_t>(code.table[i] + (i < 8 ? 255 : 0)) << i % 4 * 8;
-    return look_up_halves(table, source_->find(code, column));
+  const bool ascending = is_ascending_table(code);
+  if (code.encoding != Encoding::table || (!ascending && largest_byte(code) >= 128)) return {bytes(column).word};
+  std::array<uint32_t, 4> table{};
+  for (int i = 0; i < 16; ++i) {
+    const int place = i < 8 ? i : 23 - i;
+    table[place / 4] |= static_cast<uint32_t>(code.table[i] + (ascending && i >= 8 ? 0 : terms_bias(code)))
+                        << place % 4 * 8;
   }
-  if (code.encoding != Encoding::table || largest_byte(code) >= 128) return {bytes(column).word};
-  return look_up_halves(byte_table(code), source_->find(code, column));
+  // In a selector's 16 bits this is -1. A multiply-add runs beside the permutes, where logic would share their unit.
+  const U32 minus_one = 0x5A5AFFFFU;
+  const BitsAt at = source_->find(code, column);
+  const U32 selector = at.word >> (at.first & 16);
+  return {permute(context_.held(table[0]), table[1], selector),
+          permute(context_.held(table[2]), table[3], fma(selector, minus_one, minus_one))};
 }
 
 U32 Decoder::entry(int column) {
@@ -184,7 +182,7 @@ BitsAt Decoder::codebook_bytes(int column) {
   // Two bits of digit and the sign pick one of eight values, which is one permute.
   if (code.codebook->digit_bits <= 2) {
     const U32 nibbles = entry(column) | source_->sign_nibbles(column & ~7, 2);
-    return {permute(table[0], table[2], nibbles >> column % 8 / 4 * 16), column % 4 * 8, true};
+    return {permute(context_.held(table[0]), table[2], nibbles >> column % 8 / 4 * 16), column % 4 * 8, true};
   }
   // Else the sign negates, which takes a byte from twice the bias. A permute spreads each sign over its byte.
   const U32 positive = context_.entries_are_bytes() ? entry(column) : permute(table[0], table[1], entry(column));
