@@ -32,6 +32,9 @@ class Imatrix final : public Command {
   }
 
   void run() override {
+    if (model_.device.device.find(',') != std::string::npos) {
+      fail(ErrorKind::invalid_argument, "imatrix runs on one device, not on {}", model_.device.device);
+    }
     const std::string text = read_text(file_);
     convert::ImatrixOutput output(output_);
     const ModelOptions options = model_.complete();

@@ -80,7 +80,7 @@ ImportanceMeter::ImportanceMeter(const Checkpoint& checkpoint, Network& network,
 
 void ImportanceMeter::add_ops(Graph& graph, const Matmul& op) const {
   const auto tap = std::ranges::find(taps_, op.w.weights, [&](const Tap& each) { return graph[each.id].weights; });
-  if (tap == taps_.end()) return;
+  if (tap == taps_.end() || op.w.weights == nullptr) return;  // a plan of memory comes before the weights
   const int64_t first = op.expert_ids ? 0 : op.w.expert;
   const int64_t experts = op.expert_ids ? tap->sums.rows : 1;
   graph.add(SumSquares{normed_input(graph, op), op.expert_ids, tap->sums.row_range(first, experts),
