@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "grammar/json_schema.h"
 #include "text/exact_json.h"
+#include "text/reply/messages.h"
 
 namespace bitmill::grammar {
 namespace {
@@ -31,10 +32,13 @@ std::string arguments_of(Rules& rules, const Tool& tool, Notation notation, int&
 
 Notation notation_of(CallForm form) {
   if (form == CallForm::tagged_xml) return Notation::xml_object;
+  if (form == CallForm::tagged_keys) return Notation::keyed_object;
+  if (form == CallForm::atem) return Notation::atem_object;
+  if (form == CallForm::pythonic) return Notation::python_object;
   return form == CallForm::gemma4 ? Notation::gemma : Notation::json;
 }
 
-/// What stands between a call's markers.
+/// What stands between a call's markers, or else its whole message.
 std::string body_of(CallForm form, const std::string& name, const std::string& arguments) {
   const std::string id = repeated("[0-9A-Za-z]", 9, 9);
   const auto envelope = [&](const char* key) {
@@ -48,6 +52,16 @@ std::string body_of(CallForm form, const std::string& name, const std::string& a
     case CallForm::mistral_list: return fmt::format(R"({} (", \"id\": \"" {} "\"")? "}}")", envelope("arguments"), id);
     case CallForm::mistral_named:
       return fmt::format(R"({} ("[CALL_ID]" {})? "[ARGS]" {})", literal(name), id, arguments);
+    case CallForm::tagged_keys: return fmt::format(R"({} "\n"? {})", literal(name), arguments);
+    case CallForm::pythonic: return literal(name) + " " + arguments;
+    case CallForm::harmony:
+      return fmt::format(R"(({1} {0} | {0} {1}) (" <|constrain|>json" | " json")? "<|message|>" {2})",
+                         literal(" to=functions." + name), literal("<|channel|>commentary"), arguments);
+    case CallForm::atem:
+      return fmt::format(
+          R"({} {} "</atem:invoke>\n</atem:function_calls>")",
+          literal(fmt::format(" to={0}<|message|><atem:function_calls>\n<atem:invoke name=\"{0}\">\n", name)),
+          arguments);
     default: return envelope("arguments") + R"( "}")";
   }
 }
@@ -70,7 +84,14 @@ std::string block_rule(Rules& rules, const ReplyFormat& format, std::string_view
     case CallForm::llama3: return rules.add(body + " " + more("; "));
     case CallForm::gemma4: return rules.add(body + R"( "<tool_call|>")");
     case CallForm::mistral_list: return rules.add(fmt::format(R"(" "? "[" {} {} "]")", body, more(", ")));
-    case CallForm::mistral_named: return body;
+    case CallForm::mistral_named:
+    case CallForm::harmony: return body;  // whose call ends the turn
+    case CallForm::atem: return rules.add(body + " " + more("<|eom|><|start|>assistant"));
+    case CallForm::tagged_keys: return rules.add(body + R"( "</tool_call>")");
+    case CallForm::nemotron_list:
+    case CallForm::pythonic:
+      return rules.add(
+          fmt::format(R"("[" {} {} "]" {})", body, more(", "), literal(reply::call_markers(format.calls).close)));
     default: return rules.add(fmt::format(R"("\n" {} "\n</tool_call>")", body));
   }
 }
@@ -80,13 +101,27 @@ std::string block_rule(Rules& rules, const ReplyFormat& format, std::string_view
 std::string calls_rule(Rules& rules, const ReplyFormat& format, std::string_view only_tool) {
   const std::string open = literal(reply::call_markers(format.calls).open);
   const std::string block = block_rule(rules, format, only_tool);
+  if (format.has_messages()) return block;
   if (format.calls == CallForm::llama3) return rules.add(open + "? " + block);
   const bool one_block = format.single_call || !only_tool.empty() || format.calls == CallForm::mistral_list;
   return rules.add(fmt::format(fmt::runtime(one_block ? "{0} {1}" : R"({0} {1} ("\n"? {0} {1})*)"), open, block));
 }
 
+std::string message_text_rule(Rules& rules) {
+  return rules.add(text_without({"<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|eom|>"}));
+}
+
 std::string text_with_calls_rule(Rules& rules, const ReplyFormat& format) {
   const std::string block = block_rule(rules, format, "");
+  if (format.has_messages()) {
+    const reply::MessageSyntax& syntax = reply::message_syntax(format.calls);
+    const std::string text = message_text_rule(rules);
+    const std::string then_calls =
+        fmt::format("({} {} {})?", literal(syntax.end), literal(reply::kMessageStart), block);
+    if (format.continues && format.reasoning_end.empty()) return rules.add(text + " " + then_calls);
+    const char* preamble = format.calls == CallForm::harmony ? R"( | "<|channel|>commentary<|message|>")" : "";
+    return rules.add(fmt::format("{} | ({}{}) {} {}", block, literal(syntax.answer), preamble, text, then_calls));
+  }
   // A call without its opening marker would escape the grammar, so its start is kept out of the text.
   std::string bare = literal("<function=");
   for (const Tool& tool : format.tools) {

@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "grammar/reply_grammar.h"
+#include "text/reply/messages.h"
 #include "text/unicode.h"
 
 namespace bitmill {
@@ -108,7 +109,8 @@ struct GrammarCompiler::Impl {
     std::vector<std::string> pieces;
     for (int32_t id = 0; id < tokenizer.vocab_size(); ++id) {
       const bool is_control = tokenizer.is_control(id);
-      const bool is_marker = is_control && is_reply_marker(tokenizer.piece(id));
+      const bool is_marker =
+          is_control && (is_reply_marker(tokenizer.piece(id)) || reply::is_message_marker(tokenizer.piece(id)));
       if (is_marker) markers.push_back(id);
       const std::string_view piece = tokenizer.piece(id);
       if (!piece.empty() && unicode::is_continuation(piece[0])) continuing.push_back(id);

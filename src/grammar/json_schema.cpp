@@ -20,8 +20,16 @@ using Expression = std::optional<std::string>;  // nothing if no value is valid
 constexpr int64_t kMaxMultiples = 1000;
 constexpr std::string_view kBareKey = "[A-Za-z_] [A-Za-z0-9_\\-]*";
 
+/// Whether tags set the members of an object apart, which then has no braces and no commas.
+bool is_tagged(Notation notation) {
+  return notation == Notation::xml_object || notation == Notation::keyed_object || notation == Notation::atem_object;
+}
+
+bool has_bare_strings(Notation notation) { return notation == Notation::xml_value || notation == Notation::bare_value; }
+
 Notation within(Notation notation) {
   if (notation == Notation::xml_object) return Notation::xml_value;
+  if (is_tagged(notation)) return Notation::bare_value;
   return notation == Notation::gemma ? notation : Notation::json;
 }
 
@@ -43,8 +51,10 @@ std::string gemma_text(const OrderedJson& value) {
 }
 
 std::string constant_text(const OrderedJson& value, Notation notation) {
-  if (notation == Notation::xml_object) refuse_keyword("const", "it stands for all the arguments of a call");
-  if (notation == Notation::xml_value && value.is_string()) return value.get<std::string>();
+  if (is_tagged(notation) || notation == Notation::python_object) {
+    refuse_keyword("const", "it stands for all the arguments of a call");
+  }
+  if (has_bare_strings(notation) && value.is_string()) return value.get<std::string>();
   return notation == Notation::gemma ? gemma_text(value) : json_text(value);
 }
 
@@ -124,7 +134,7 @@ class Writer {
       if ((types & kBoolean) != 0) add(R"("true" | "false")");
       if ((types & kInteger) != 0) add(number(schema, (types & kFraction) == 0));
       if ((types & kString) != 0) add_line(string_expression(rules_, schema, notation));
-      const Notation structure = notation == Notation::xml_value ? Notation::json : notation;
+      const Notation structure = has_bare_strings(notation) ? Notation::json : notation;
       if ((types & kArray) != 0) add(array(schema, structure));
       if ((types & kObject) != 0) add(object(schema, structure));
     }
@@ -135,14 +145,16 @@ class Writer {
   [[nodiscard]] std::string space(Notation notation) const { return notation == Notation::json ? space_ : ""; }
 
   [[nodiscard]] std::string comma(Notation notation) const {
-    return notation == Notation::xml_object ? "" : R"("," )" + space(notation);
+    if (notation == Notation::python_object) return literal(", ");
+    return is_tagged(notation) ? "" : R"("," )" + space(notation);
   }
 
   [[nodiscard]] std::string enclosed(const char* open, const Expression& inside, bool may_be_empty, const char* close,
                                      Notation notation) const {
     const std::string full =
         inside ? fmt::format("({0} {1} {0}){2}", space(notation), *inside, may_be_empty ? "?" : "") : "";
-    if (notation == Notation::xml_object) return inside ? full : literal("");
+    if (is_tagged(notation)) return inside ? full : literal("");
+    if (notation == Notation::python_object) return fmt::format(R"x("(" {} ")")x", full);
     return fmt::format("{} {} {}", literal(open), full, literal(close));
   }
 
@@ -180,6 +192,13 @@ class Writer {
   }
 
   static std::string member(const std::string& key, const std::string& content, Notation notation) {
+    if (notation == Notation::python_object) return fmt::format(R"({} "=" {})", key, content);
+    if (notation == Notation::keyed_object) {
+      return fmt::format(R"("<arg_key>" {} "</arg_key>" "\n"? "<arg_value>" {} "</arg_value>" "\n"?)", key, content);
+    }
+    if (notation == Notation::atem_object) {
+      return fmt::format(R"("<atem:parameter name=\"" {} "\">" {} "</atem:parameter>\n")", key, content);
+    }
     if (notation != Notation::xml_object)
       return fmt::format(R"({} ":" {} {})", key, notation == Notation::json ? R"(" "?)" : "", content);
     return fmt::format(R"("<parameter=" {} ">\n" {} "</parameter>\n")", key, content);

@@ -11,6 +11,7 @@
 #include "grammar/regex.h"
 #include "text/exact_json.h"
 #include "text/markers.h"
+#include "text/reply/messages.h"
 #include "text/unicode.h"
 
 namespace bitmill::grammar {
@@ -37,12 +38,26 @@ std::string answer_rule(Rules& rules, Kind kind, std::string_view source) {
   }
 }
 
+/// Harmony's may name the answer's type.
+std::string answer_header(const ReplyFormat& format) {
+  if (!format.has_messages()) return "";
+  if (format.calls == CallForm::harmony) return R"("<|channel|>final" " <|constrain|>json"? "<|message|>" )";
+  return literal(reply::kAtem.answer) + " ";
+}
+
 /// What may come before the answer. A model reasons only if the prompt has begun that, or it has a token to begin with.
 std::string reasoning_expression(Rules& rules, const ReplyFormat& format, const Tokenizer& tokenizer) {
   const auto until = [&](std::string_view close) {
     return fmt::format(R"({} {} "\n"{{0,2}})", rules.add(text_without({std::string(close)})), literal(close));
   };
   if (format.raw) return "";
+  if (format.has_messages()) {
+    const reply::MessageSyntax& syntax = reply::message_syntax(format.calls);
+    const std::string rest =
+        fmt::format("{} {} {}", message_text_rule(rules), literal(syntax.end), literal(reply::kMessageStart));
+    if (!format.reasoning_end.empty()) return rest;
+    return format.continues ? "" : fmt::format("({} {})?", literal(syntax.reasoning), rest);
+  }
   if (!format.reasoning_end.empty()) return until(format.reasoning_end);
   for (const auto& [open, close] : reply::kReasoning) {
     const std::string_view marker = open.substr(0, text::marker_length(open));
@@ -79,7 +94,8 @@ std::string reply_grammar(const OutputConstraint& constraint, const ReplyFormat&
   if (!whole) options.push_back(text_with_calls_rule(rules, format));
   if (whole && has_tools)
     options.push_back(calls_rule(rules, format, constraint.call_required ? constraint.required_tool : ""));
-  if (whole && !constraint.call_required) options.push_back(answer_rule(rules, constraint.kind, source));
+  if (whole && !constraint.call_required)
+    options.push_back(answer_header(format) + answer_rule(rules, constraint.kind, source));
   rules.define(std::string(kRootRule), reasoning_expression(rules, format, tokenizer) + " " + any_of(options));
   return (constraint.kind == Kind::gbnf ? ebnf_of_gbnf(source) : "") + rules.text();
 }

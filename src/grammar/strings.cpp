@@ -7,6 +7,8 @@
 
 #include "grammar/regex.h"
 #include "text/reply/literal.h"
+#include "text/reply/messages.h"
+#include "text/reply/tagged_call.h"
 
 namespace bitmill::grammar {
 namespace {
@@ -60,12 +62,18 @@ std::string free_string(Rules& rules, Notation notation) {
                {"<parameter=", "</parameter>", "<function=", "</function>", "<tool_call>", "</tool_call>"})) +
            R"( "\n")";
   }
+  if (notation == Notation::bare_value) {
+    std::vector<std::string> tags;
+    for (const reply::ArgumentTags& all : {reply::kKeyTags, reply::kAtemTags}) tags.emplace_back(all.value.close);
+    tags.emplace_back(reply::kMessageStart);
+    return rules.add(text_without(tags));
+  }
   if (notation == Notation::gemma) {
     const std::string quote(reply::kGemmaQuote);
     return fmt::format("{0} {1} {0}", literal(quote), rules.add(text_without({quote})));
   }
   // With what may follow it stated, XGrammar settles nearly every token when it compiles, and few at each step.
-  const std::string body = fmt::format(R"(("\"" | {1} {0} | {2} {0}) (= [ \n\t]* [,}}\]:]))", Rules::kItself,
+  const std::string body = fmt::format(R"(("\"" | {1} {0} | {2} {0}) (= [ \n\t]* [,}}\]:)]))", Rules::kItself,
                                        kPlainInJson, rules.add(std::string(kEscapeInJson)));
   return R"("\"" )" + rules.add(body, kAnyCharacterSize);
 }

@@ -11,9 +11,13 @@ namespace bitmill::grammar {
 
 enum class Notation {
   json,
-  gemma,       // keys without quotes, and strings in Gemma's own, with nothing escaped
-  xml_object,  // a `<parameter=KEY>` for each property
-  xml_value,   // within one: a string as it is, or anything else as JSON, and then a line break
+  gemma,          // keys without quotes, and strings in Gemma's own, with nothing escaped
+  xml_object,     // a `<parameter=KEY>` for each property
+  xml_value,      // within one: a string as it is, or anything else as JSON, and then a line break
+  keyed_object,   // an `<arg_key>` and an `<arg_value>` for each property
+  atem_object,    // an `<atem:parameter>` for each property
+  bare_value,     // within either: the same as `xml_value`, with no line break
+  python_object,  // `(key=value, ...)`, with values in JSON
 };
 
 /// With what encloses it. Nothing if there is none.

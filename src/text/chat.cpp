@@ -58,6 +58,32 @@ Value call_value(const ToolCall& call) {
   return Value::dict(std::move(entries));
 }
 
+/// As LFM2 writes calls, for those of its templates that leave them out.
+MarkedText in_python(std::span<const ToolCall> calls) {
+  std::string list;
+  for (const ToolCall& call : calls) {
+    list.append(list.empty() ? "" : ", ").append(call.name).append("(");
+    const OrderedJson arguments = parse_arguments(call.arguments).value_or(OrderedJson{{"arguments", call.arguments}});
+    for (const auto& [key, value] : arguments.items()) {
+      list.append(list.ends_with('(') ? "" : ", ").append(key).append("=").append(json_text(value));
+    }
+    list += ')';
+  }
+  const auto [open, close] = reply::call_markers(CallForm::pythonic);
+  MarkedText text{std::string(open)};
+  text.append(checked("[" + list + "]"), /*marked=*/true);
+  text.append(close);
+  return text;
+}
+
+/// The APIs let a tool do without one, but some templates do not.
+std::string with_description(const std::string& tool) {
+  OrderedJson whole = parse_exact_json(tool, "a tool");
+  OrderedJson& function = whole.contains("function") ? whole["function"] : whole;
+  if (function.is_object() && function["description"].is_null()) function["description"] = "";
+  return json_text(whole);
+}
+
 struct ParsedTemplate {
   explicit ParsedTemplate(std::string_view text) : source(text), root(jinja::parse(text)) {
     // Some templates for images take a text only as a list of parts, and find none in a string.
@@ -76,10 +102,22 @@ struct ParsedTemplate {
     return mentions(fmt::format("'{}'", word)) || mentions(fmt::format("\"{}\"", word));
   }
 
+  [[nodiscard]] const char* effort_variable() const {
+    return mentions("reasoning_strength") && !mentions("reasoning_effort") ? "reasoning_strength" : "reasoning_effort";
+  }
+
+  [[nodiscard]] MarkedText assistant_text(const Message& message) const {
+    MarkedText text = mark_assistant_text(checked(message.content));
+    if (!message.tool_calls.empty() && !mentions("tool_calls") && call_form_of(source) == CallForm::pythonic) {
+      text.append(in_python(message.tool_calls));
+    }
+    return text;
+  }
+
   [[nodiscard]] Value message_value(const Message& message, const text::ImageTags& images) const {
     const std::string role = message.role == "developer" && !mentions(message.role) ? "system" : message.role;
-    const MarkedText content = role == "assistant" ? mark_assistant_text(checked(message.content))
-                                                   : MarkedText(checked(message.content), /*marked=*/true);
+    const MarkedText content =
+        role == "assistant" ? assistant_text(message) : MarkedText(checked(message.content), /*marked=*/true);
     Entries entries{
         {"role", std::ranges::count(kRoles, role) > 0 ? MarkedText(role) : marked(role)},
         {"content", needs_parts || images.has_parts(message.content) ? images.parts(content) : Value(content)}};
@@ -114,7 +152,7 @@ struct ParsedTemplate {
   /// The usual three levels count unless the template rejects them, and the others only if it names them.
   [[nodiscard]] bool has_effort(std::string_view level, Entries variables) const {
     if (level != "low" && level != "medium" && level != "high" && !quotes(level)) return false;
-    variables.emplace_back("reasoning_effort", MarkedText(std::string(level)));
+    variables.emplace_back(effort_variable(), MarkedText(std::string(level)));
     try {
       static_cast<void>(render(std::array{Message{"user", "?"}}, std::move(variables)));
       return true;
@@ -130,7 +168,7 @@ struct ParsedTemplate {
            "the reasoning effort '{}' is not none, minimal, low, medium, high, xhigh or max", effort);
     }
     if (mentions("enable_thinking")) variables.emplace_back("enable_thinking", effort != "none");
-    if (!mentions("reasoning_effort")) return;
+    if (!mentions(effort_variable())) return;
     std::vector<std::string_view> nearest{effort};
     for (int64_t step = 1; step < std::ssize(kEfforts) && (asked > 0 || !mentions("enable_thinking")); ++step) {
       for (const int64_t level : {asked + step, asked - step}) {
@@ -138,7 +176,7 @@ struct ParsedTemplate {
       }
     }
     const auto found = std::ranges::find_if(nearest, [&](auto level) { return has_effort(level, variables); });
-    if (found != nearest.end()) variables.emplace_back("reasoning_effort", marked(std::string(*found)));
+    if (found != nearest.end()) variables.emplace_back(effort_variable(), marked(std::string(*found)));
   }
 
   std::string source;
@@ -205,7 +243,12 @@ ChatPrompt ChatTemplate::render(const Conversation& conversation, std::string_vi
   const text::ImageTags images(messages, chosen.mentions(placeholder) ? placeholder : "");
   const bool teaches = !conversation.tools.empty() && !chosen.mentions("tools");
   if (teaches) messages = text::with_tools_explained(messages, conversation.tools);
-  Entries variables = impl_->variables(conversation.tools);
+  std::vector<std::string> tools = conversation.tools;
+  Entries variables = impl_->variables(tools);
+  if (ReplyFormat{.calls = call_form_of(chosen.source)}.has_messages()) {
+    std::ranges::transform(tools, tools.begin(), with_description);
+    variables = impl_->variables(tools);
+  }
   if (!conversation.reasoning_effort.empty()) chosen.add_effort(conversation.reasoning_effort, variables);
 
   Message& last = messages.back();

@@ -206,6 +206,21 @@ Messages give_system_text_to_user(const Messages& messages) {
   return join_turns(changed);
 }
 
+/// Before a call, Harmony's template takes reasoning or a preamble, and writes either as reasoning, in the present
+/// turn.
+Messages join_reasoning_to_preambles(const Messages& messages) {
+  Messages joined = messages;
+  bool in_present_turn = true;
+  for (auto message = joined.rbegin(); message != joined.rend(); ++message) {
+    in_present_turn &= message->role != "user";
+    if (message->tool_calls.empty() || message->content.empty()) continue;
+    std::string text = std::exchange(message->reasoning, {});
+    append_paragraph(text, message->content);
+    if (in_present_turn) message->content = std::move(text);
+  }
+  return joined;
+}
+
 Messages separate_preambles(const Messages& messages) {
   Messages separated;
   for (Message message : messages) {
@@ -240,6 +255,7 @@ Messages spell_out_names(const Messages& messages) {
 struct Remedy {
   unsigned faults;  // that it may cure
   Messages (*apply)(const Messages&);
+  bool must_cure = false;  // or else it is undone
 };
 
 /// A rejection does not say why, so the mildest come first.
@@ -248,6 +264,7 @@ constexpr std::array kRemedies{
     Remedy{kRejected, number_calls},
     Remedy{kRejected, join_turns},
     Remedy{kRejected | kLostCall, separate_calls},
+    Remedy{kRejected, join_reasoning_to_preambles, true},
     Remedy{kRejected | kLostCall | kLostResult, spell_out_calls},
     Remedy{kRejected | kLostSystem, give_system_text_to_user},
     Remedy{kLostPreamble, separate_preambles},
@@ -286,11 +303,12 @@ MarkedText render_whole(std::vector<Message> messages, const Renderer& render) {
   sort_results(messages);
   Attempt best(std::move(messages), render);
   const std::string first_rejection = best.rejection;
-  for (const auto& [faults, apply] : kRemedies) {
+  for (const auto& [faults, apply, must_cure] : kRemedies) {
     if ((best.losses.faults & faults) == 0) continue;
     Messages changed = apply(best.messages);
     if (changed == best.messages) continue;
-    if (Attempt next(std::move(changed), render); best.rejected() || !next.rejected()) best = std::move(next);
+    if (Attempt next(std::move(changed), render); (best.rejected() && !must_cure) || !next.rejected())
+      best = std::move(next);
   }
   if (best.rejected()) throw Error(ErrorKind::invalid_argument, first_rejection);
   if (best.losses.faults != 0) fail_to_render(best.messages[best.losses.first_message]);

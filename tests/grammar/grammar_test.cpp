@@ -22,7 +22,8 @@ Tokenizer byte_tokenizer() {
   TokenizerSpec spec{.vocabulary = vocabulary, .spelling = Spelling::space_mark, .end_tokens = {kEnd}};
   for (int byte = 0; byte < 256; ++byte)
     vocabulary->set(byte, fmt::format("<0x{:02X}>", byte), text::TokenKind::normal);
-  for (const char* text : {"<|end|>", "<|user|>", "<think>", "</think>", "<tool_call>", "<|\"|>"}) {
+  for (const char* text : {"<|stop|>", "<|user|>", "<|end|>", "<|start|>", "<|channel|>", "<|message|>", "<think>",
+                           "</think>", "<tool_call>", "<|\"|>"}) {
     spec.added.push_back({.id = vocabulary->size(), .control = true});
     vocabulary->set(vocabulary->size(), text, text::TokenKind::control);
   }
@@ -231,7 +232,12 @@ TEST_F(Grammars, CallsAreInEachFamilysSyntax) {
       {CallForm::llama3, R"({"name": "weather", "parameters": )" + arguments + "}"},
       {CallForm::gemma4, R"(<|tool_call>call:weather{city:<|"|>Bern<|"|>,days:2}<tool_call|>)"},
       {CallForm::mistral_list, "[TOOL_CALLS][" + json + "]"},
-      {CallForm::mistral_named, "[TOOL_CALLS]weather[ARGS]" + arguments}};
+      {CallForm::mistral_named, "[TOOL_CALLS]weather[ARGS]" + arguments},
+      {CallForm::tagged_keys,
+       "<tool_call>weather<arg_key>city</arg_key><arg_value>Bern</arg_value>\n<arg_key>days</arg_key><arg_value>2</"
+       "arg_value></tool_call>"},
+      {CallForm::nemotron_list, "<TOOLCALL>[" + json + "]</TOOLCALL>"},
+      {CallForm::pythonic, R"(<|tool_call_start|>[weather(city="Bern", days=2), now()]<|tool_call_end|>)"}};
   for (const auto& [form, call] : calls) {
     const std::string wrong = std::string(call).replace(call.find('2'), 1, "20");
     give_tools(form, /*strict=*/false);
@@ -248,6 +254,26 @@ TEST_F(Grammars, CallsAreInEachFamilysSyntax) {
   format_.single_call = true;
   expect({.call_required = true}, {call}, {call + "\n" + call});
   expect_refusal({.call_required = true, .required_tool = "other"}, "`other`");
+}
+
+TEST_F(Grammars, MessagesHaveTheirHeaders) {
+  const std::vector<std::tuple<CallForm, std::string, std::string, std::string>> replies = {
+      {CallForm::harmony, "<|channel|>analysis<|message|>Hm.<|end|>", "<|channel|>final<|message|>",
+       R"(<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"city":"Bern","days":2})"},
+      {CallForm::atem, " to=self<|message|>Hm.<|eom|>", " to=user<|message|>",
+       " to=weather<|message|><atem:function_calls>\n<atem:invoke name=\"weather\">\n"
+       "<atem:parameter name=\"city\">Bern</atem:parameter>\n<atem:parameter name=\"days\">2</atem:parameter>\n"
+       "</atem:invoke>\n</atem:function_calls>"}};
+  for (const auto& [form, reasoning, answer, call] : replies) {
+    const std::string thought = reasoning + "<|start|>assistant";
+    const std::string wrong = std::string(call).replace(call.find('2'), 1, "20");
+    give_tools(form, /*strict=*/false);
+    expect({.call_required = true}, {call, thought + call}, {thought, answer + "No.", wrong});
+    expect({Kind::regex, "Dry"}, {answer + "Dry", std::string(thought).append(answer).append("Dry"), call},
+           {"Dry", answer + "Wet"});
+    give_tools(form, /*strict=*/true);
+    expect({}, {answer + "No < 3.", thought + call}, {wrong, std::string(answer).append(call)});
+  }
 }
 
 TEST_F(Grammars, OnlyAStrictToolMustBeEnforceable) {

@@ -5,6 +5,8 @@
 #include "base/strings.h"
 #include "text/markers.h"
 #include "text/reply/literal.h"
+#include "text/reply/messages.h"
+#include "text/reply/tagged_call.h"
 #include "text/unicode.h"
 
 namespace bitmill {
@@ -22,6 +24,8 @@ bool is_call_marker(CallForm form, std::string_view text) {
   const auto [open, close] = call_markers(form);
   if (text == open || text == close) return !text.empty();
   if (form == CallForm::gemma4) return text == kGemmaQuote;
+  if (form == CallForm::tagged_keys) return kKeyTags.has(text);
+  if (form == CallForm::atem) return text.starts_with("<atem:") || text.starts_with("</atem:");
   return open == call_markers(CallForm::mistral_named).open && (text == kMistralArguments || text == kMistralCallId);
 }
 
@@ -30,16 +34,20 @@ bool is_call_marker(CallForm form, std::string_view text) {
 Markers reply::call_markers(CallForm form) {
   switch (form) {
     case CallForm::tagged_json:
+    case CallForm::tagged_keys:
     case CallForm::tagged_xml: return {"<tool_call>", "</tool_call>"};
     case CallForm::llama3: return {"<|python_tag|>", ""};
     case CallForm::gemma4: return {"<|tool_call>", "<tool_call|>"};
     case CallForm::mistral_list:
     case CallForm::mistral_named: return {"[TOOL_CALLS]", ""};
+    case CallForm::nemotron_list: return {"<TOOLCALL>", "</TOOLCALL>"};
+    case CallForm::pythonic: return {"<|tool_call_start|>", "<|tool_call_end|>"};
     default: return {};
   }
 }
 
 bool ReplyFormat::has_marker(std::string_view text) const {
+  if (has_messages() && is_message_marker(text)) return true;
   return !raw && (is_reasoning_marker(text) || (!tools.empty() && is_call_marker(calls, text)));
 }
 
@@ -51,6 +59,10 @@ std::string_view reasoning_end_after(const MarkedText& prompt) {
       const size_t begin = end - open.size();
       if (text.substr(0, end).ends_with(open) && !prompt.marked(begin, begin + text::marker_length(open))) return close;
     }
+    for (const MessageSyntax& syntax : {kHarmony, kAtem}) {
+      const std::string_view open = syntax.reasoning;
+      if (text.substr(0, end).ends_with(open) && !prompt.marked(end - open.size(), end)) return syntax.end;
+    }
     if (kSpace.find(text[end - 1]) == kNowhere && !prompt.marked(end - 1, end)) break;
   }
   return {};
@@ -59,14 +71,21 @@ std::string_view reasoning_end_after(const MarkedText& prompt) {
 CallForm call_form_of(std::string_view template_source) {
   const auto has = [&](std::string_view word) { return template_source.find(word) != kNowhere; };
   const auto writes = [&](CallForm form) { return has(call_markers(form).open); };
+  if (has(kMessageBody) && has(kChannel)) return CallForm::harmony;
+  if (has(kMessageBody) && has(kAtemBlock.open)) return CallForm::atem;
   if (writes(CallForm::gemma4)) return CallForm::gemma4;
+  if (writes(CallForm::tagged_keys) && has(kKeyTags.key.open)) return CallForm::tagged_keys;
+  if (writes(CallForm::nemotron_list)) return CallForm::nemotron_list;
   if (writes(CallForm::tagged_json)) return has("<function=") ? CallForm::tagged_xml : CallForm::tagged_json;
   if (writes(CallForm::mistral_list)) return has(kMistralArguments) ? CallForm::mistral_named : CallForm::mistral_list;
+  if (writes(CallForm::pythonic) || has("List of tools: ")) return CallForm::pythonic;  // some never write a call
   return has("ipython") && has("\"parameters\"") ? CallForm::llama3 : CallForm::none;
 }
 
 bool is_reply_marker(std::string_view text) {
-  constexpr std::array kForms{CallForm::tagged_json, CallForm::llama3, CallForm::gemma4, CallForm::mistral_named};
+  constexpr std::array kForms{CallForm::tagged_json,   CallForm::llama3,      CallForm::gemma4,
+                              CallForm::mistral_named, CallForm::tagged_keys, CallForm::nemotron_list,
+                              CallForm::pythonic,      CallForm::atem};
   return is_reasoning_marker(text) ||
          std::ranges::any_of(kForms, [&](CallForm form) { return is_call_marker(form, text); });
 }

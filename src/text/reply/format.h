@@ -20,6 +20,11 @@ enum class CallForm {
   gemma4,         // <|tool_call>call:f{x:1,y:<|"|>text<|"|>}<tool_call|>
   mistral_list,   // [TOOL_CALLS][{"name": "f", "arguments": {"x": 1}}]
   mistral_named,  // [TOOL_CALLS]f[ARGS]{"x": 1}
+  tagged_keys,    // <tool_call>f<arg_key>x</arg_key><arg_value>1</arg_value></tool_call>
+  nemotron_list,  // <TOOLCALL>[{"name": "f", "arguments": {"x": 1}}]</TOOLCALL>
+  pythonic,       // <|tool_call_start|>[f(x=1)]<|tool_call_end|>
+  harmony,        // a message to=functions.f, with {"x": 1}
+  atem,  // a message to=f, with <atem:invoke name="f"><atem:parameter name="x">1</atem:parameter></atem:invoke>
 };
 
 struct ReplyFormat {
@@ -31,6 +36,8 @@ struct ReplyFormat {
   bool continues = false;           // the reply goes on with text that ends the prompt, so nothing is trimmed from it
   bool raw = false;                 // it is no chat's reply, and only `stops` apply
 
+  /// Whether the reply is a series of messages, each with a header that says what it is: see messages.h.
+  [[nodiscard]] bool has_messages() const { return !raw && (calls == CallForm::harmony || calls == CallForm::atem); }
   /// Whether the parser must be shown a control token with this text.
   [[nodiscard]] bool has_marker(std::string_view text) const;
 };

@@ -31,6 +31,7 @@ ReplyParser::ReplyParser(const ReplyFormat& format)
   list_markers();
   if (!format.reasoning_end.empty()) begin_reasoning(format.reasoning_end);
   (in_reasoning() ? reasoning_.started : answered_) = format.continues;
+  before_header_ = !in_reasoning() && !format.continues;
 }
 
 /// Of two that start at the same place, the first in its list counts.
@@ -81,7 +82,11 @@ void ReplyParser::finish(Reply& reply, TextEnd end) {
 }
 
 void ReplyParser::advance(Reply& reply) {
-  while (!ended() && (in_reasoning() ? read_reasoning(reply) : read_answer(reply))) {
+  const auto read = [&] {
+    if (format_->has_messages()) return read_message(reply);
+    return in_reasoning() ? read_reasoning(reply) : read_answer(reply);
+  };
+  while (!ended() && read()) {
   }
   held_.erase(0, read_);
   dropped_ += std::exchange(read_, 0);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "text/reply/format.h"
+#include "text/reply/messages.h"
 #include "text/reply/stop_strings.h"
 #include "text/reply/tool_call.h"
 
@@ -59,7 +60,11 @@ class ReplyParser {
   bool read_draft(Reply& reply);
   bool read_answer(Reply& reply);
   bool read_answer_call(std::string_view opening, Reply& reply);
+  bool read_message(Reply& reply);
+  bool read_header();
+  bool read_message_call(Reply& reply);
 
+  void end_message(size_t marker_length, Reply& reply);
   void begin_reasoning(std::string_view close);
   void end_reasoning();
   bool reasoning_ends_ahead();
@@ -104,6 +109,10 @@ class ReplyParser {
   bool after_call_ = false;  // with no malformed one since, so a closing marker is one too many
   bool in_block_ = false;
   bool in_fence_ = false;
+
+  // A reply of messages.
+  bool before_header_ = false;
+  reply::MessageHeader header_;  // of the present one
 
   // What keeps the time linear.
   size_t next_attempt_ = 0;  // the size at which an unfinished call is read again

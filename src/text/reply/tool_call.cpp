@@ -7,6 +7,7 @@
 #include "text/exact_json.h"
 #include "text/reply/literal.h"
 #include "text/reply/schema.h"
+#include "text/reply/tagged_call.h"
 #include "text/reply/xml_call.h"
 
 namespace bitmill::reply {
@@ -29,10 +30,14 @@ class CallReader {
     // Llama's tag also starts the code for its built-in interpreter.
     any_name_ = opened && format_.calls != CallForm::llama3;
     const bool is_json = cursor_.sees("{") || cursor_.sees("[");
-    if (is_json) {
+    if (format_.calls == CallForm::pythonic && !cursor_.sees("{") && !cursor_.sees("[{")) {
+      read_python();
+    } else if (is_json) {
       read_json();
     } else if (cursor_.take(kFunctionOpen)) {
       read_xml();
+    } else if (format_.calls == CallForm::tagged_keys) {
+      read_keyed();
     } else {
       read_named();
     }
@@ -45,14 +50,10 @@ class CallReader {
   }
 
  private:
-  /// Models that were taught namespaces write `functions.f` or `default_api:f`.
   const Tool* find_tool(std::string_view name) {
-    for (const std::string_view spelling : {name, name.substr(name.find_last_of(".:") + 1)}) {
-      const auto tool = std::ranges::find(format_.tools, spelling, &Tool::name);
-      if (tool != format_.tools.end()) return &*tool;
-    }
-    cursor_.insist(any_name_ && !name.empty());
-    return nullptr;
+    const Tool* tool = reply::find_tool(format_, name);
+    cursor_.insist(tool != nullptr || (any_name_ && !name.empty()));
+    return tool;
   }
 
   void add(const Tool* tool, std::string_view name, const OrderedJson& arguments) {
@@ -127,6 +128,31 @@ class CallReader {
                    (any_name_ && cursor_.at_end_of_turn()));
   }
 
+  void read_keyed() {
+    cursor_.skip(kSpace);
+    const std::string_view name = cursor_.skip_to_any(kEndsName);
+    const Tool* tool = find_tool(name);
+    add(tool, name, read_tagged_arguments(cursor_, kKeyTags, Schema(tool)));
+  }
+
+  /// A list of calls with keyword arguments. `read_ending` takes its closing bracket.
+  void read_python() {
+    cursor_.take("[");
+    do {
+      cursor_.skip(kSpace);
+      const std::string_view name = cursor_.skip_to_any(kEndsName);
+      const Tool* tool = find_tool(name);
+      cursor_.insist(cursor_.take("("));
+      std::vector<std::pair<std::string, OrderedJson>> members;
+      for (bool more = true; cursor_.ok() && !cursor_.take(")"); more = cursor_.take(",")) {
+        const std::string key(trimmed(cursor_.skip_to_any("=,()<")));
+        cursor_.insist(more && !key.empty() && cursor_.take("="));
+        members.emplace_back(key, read_literal(cursor_, {}));
+      }
+      add_conformed(tool, name, make_object(std::move(members)));
+    } while (cursor_.take(",") && !cursor_.sees("]"));
+  }
+
   /// A name and then an object, as Gemma and Mistral write it.
   void read_named() {
     if (notation_.gemma && !cursor_.take("call:") && !cursor_.take("call ")) cursor_.take(":");
@@ -160,6 +186,15 @@ class CallReader {
 };
 
 }  // namespace
+
+const Tool* find_tool(const ReplyFormat& format, std::string_view name) {
+  for (const std::string_view spelling :
+       {name, name.substr(name.find('.') + 1), name.substr(name.find_last_of(".:") + 1)}) {
+    const auto tool = std::ranges::find(format.tools, spelling, &Tool::name);
+    if (tool != format.tools.end()) return &*tool;
+  }
+  return nullptr;
+}
 
 std::vector<BareOpening> bare_openings(CallForm form) {
   switch (form) {

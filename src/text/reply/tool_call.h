@@ -30,6 +30,9 @@ struct CallReading {
   bool open = false;            // its block has been opened and not closed
 };
 
+/// Null if no tool has the name. Models that were taught namespaces write `functions.f` or `default_api:f`.
+const Tool* find_tool(const ReplyFormat& format, std::string_view name);
+
 /// Moves the cursor past the call and its markers. The result holds unless the cursor is starved.
 CallReading read_call(Cursor& cursor, const ReplyFormat& format, Setting setting);
 

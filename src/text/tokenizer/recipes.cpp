@@ -47,6 +47,7 @@ std::vector<Recipe> all_recipes() {
       {{"smaug-bpe", "dbrx"}, {llama3}},
       {{"qwen2", "deepseek-r1-qwen", "f2llmv2"}, {qwen2}, /*nfc=*/true},
       {{"stablelm2", "megrez", "kormo"}, {qwen2}},
+      {{"laguna"}, {R"([^\n]+|\n+)", qwen2}},
       {{"qwen35"}, {llama3_words(R"(\p{L}\p{M})", kDigit)}, /*nfc=*/true},
       {.names = {"tekken", "pixtral"}, .patterns = {cased_words("", kDigit)}, .whole_words = true, .add_bos = true},
       {{"gpt-4o", "llama4", "kanana2"}, {cased_words("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", kThreeDigits)}},
@@ -74,9 +75,9 @@ std::vector<int32_t> well_known_end_tokens(const Vocabulary& vocabulary) {
   std::vector<int32_t> ids;
   // In Harmony, which has `<|return|>`, `<|end|>` only ends one channel's message.
   const char* end = vocabulary.find("<|return|>") == kNoToken ? "<|end|>" : "<|return|>";
-  for (const char* name :
-       {"<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<eos>",
-        "<turn|>", "<|tool_response>", end, "<|call|>", "<EOT>", "<end_of_utterance>", "<｜end▁of▁sentence｜>"}) {
+  for (const char* name : {"<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>",
+                           "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>", end, "<|call|>", "<|eot|>", "<EOT>",
+                           "<end_of_utterance>", "<｜end▁of▁sentence｜>"}) {
     const int32_t id = vocabulary.find(name);
     if (id != kNoToken && vocabulary.kind(id) != TokenKind::unused) ids.push_back(id);
   }
