@@ -64,9 +64,14 @@ def randomize(model: Any) -> None:
 def write_and_run_oracle(name: str, folder: Path, ids: np.ndarray, device: str) -> tuple[np.ndarray, np.ndarray]:
     """The logits, and which rows are clear of ties."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(**CUTS | CONFIGS[name])
+    settings = CONFIGS[name]
+    loader: Any = transformers.AutoModelForCausalLM
+    if "text_config" in settings:  # its head exists only in the multimodal model
+        settings = settings | {"text_config": CUTS | settings["text_config"]}
+        loader = transformers.AutoModelForImageTextToText
+    config = transformers.AutoConfig.for_model(**CUTS | settings)
     with torch.device(device), torch.no_grad():
-        model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model: Any = loader.from_config(config, dtype=torch.bfloat16)
         randomize(model)
         model.save_pretrained(folder)
         model.set_attn_implementation("eager")

@@ -1,5 +1,7 @@
 """gpt-oss, Nemotron-H, LFM2, Laguna and Muse-Glimmer against transformers in float32, from each kind of file."""
 
+import re
+import shutil
 from functools import cache
 
 import mlx.core as mx
@@ -9,6 +11,7 @@ import pytest
 import transformers
 from llama_cpp_tools import convert, needs_llama_cpp
 from model_zoo import TOLERANCE, Example, logits, on_every_device
+from safetensors.torch import load_file, save_file
 from serving import Server
 from tiny_families import CONFIGS, FamilyOracle, with_mxfp4_experts, write_model
 from tiny_mlx import write_mlx
@@ -53,7 +56,14 @@ def test_converted_by_llama_cpp(bitmill, zoo, tmp_path, kind):
 # mlx-lm has no LFM3, and reads gpt-oss only in MXFP4.
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in ("gpt_oss", "lfm3")])
 def test_converted_by_mlx_lm(bitmill, zoo, tmp_path, kind):
-    folder = write_mlx(tmp_path / "mlx", zoo(kind).path, q_bits=8)
+    """It ignores two settings of YaRN, and does not expect Muse's tower under transformers' names."""
+    source = shutil.copytree(zoo(kind).path, tmp_path / "hf")
+    ignored = r', "(truncate|attention_factor)": [\w.]+'
+    (source / "config.json").write_text(re.sub(ignored, "", (source / "config.json").read_text()))
+    weights = load_file(source / "model.safetensors")
+    save_file({name: weights[name].clone() for name in weights if "vision" not in name}, tmp_path / "text")
+    (tmp_path / "text").replace(source / "model.safetensors")
+    folder = write_mlx(tmp_path / "mlx", source, q_bits=8)
     ids = zoo(kind).oracle.example()[0][:12]
     model, _ = mlx_lm.load(str(folder))
     model.set_dtype(mx.float32)
@@ -120,7 +130,7 @@ def test_states_survive_batches_the_prefix_cache_and_wrong_guesses(bitmill, zoo,
     ("kind", "changes"),
     [
         ("gpt_oss", {"swiglu_alpha": 1.0}),
-        ("gpt_oss", {"rope_scaling": None}),
+        ("gpt_oss", {"rope_parameters": None, "rope_scaling": None}),
         ("nemotron_h", {"time_step_limit": [0.001, 100.0]}),
         ("nemotron_h", {"mamba_hidden_act": "gelu"}),
         ("nemotron_h", {"mamba_head_dim": 24}),

@@ -8,24 +8,25 @@
 namespace bitmill {
 namespace {
 
-MlpConfig read_ungated(Builder& model, std::string_view width) {
-  MlpConfig config = read_mlp_config(model, "attn_norm", width);
-  config.gated = false;
-  return config;
+MlpConfig read_ungated(Builder& model, int64_t width) {
+  return {.norm = model.norm("attn_norm", model.hidden()),
+          .width = width,
+          .activation = read_activation(model),
+          .gated = false};
 }
 
 Branch experts(Builder& model) {
   RouterConfig router = read_sigmoid_router(model);
   router.shared_width = model.count("expert_shared_feed_forward_length");
   router.latent_width = model.settings().count_or_zero("moe_latent_size");
-  return expert_mlp(model, read_ungated(model, "expert_feed_forward_length"), router);
+  return expert_mlp(model, read_ungated(model, model.count("expert_feed_forward_length")), router);
 }
 
 /// Configs and GGUF files spell the pattern of layers in four ways, while the tensors are always the same.
 Branch mixer(Builder& model) {
   if (model.has("ssm_in.weight")) return mamba2(model);
   if (model.has("ffn_gate_inp.weight")) return experts(model);
-  if (model.has("ffn_up.weight")) return plain_mlp(model, read_ungated(model, "feed_forward_length"));
+  if (model.has("ffn_up.weight")) return plain_mlp(model, read_ungated(model, model.rows_of("ffn_up.weight")));
   return attention(model, {.heads = read_heads(model)});
 }
 
@@ -89,6 +90,7 @@ std::vector<Family> nemotron_h_families() {
 
   Family moe = dense;
   moe.gguf = "nemotron_h_moe";
+  moe.model_types = "";  // folders have one type for both
   return {dense, moe};
 }
 

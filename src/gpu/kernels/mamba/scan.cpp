@@ -63,6 +63,14 @@ F32 sum_across_row(U32 lane, Vals<float> values) {
   return values[0];
 }
 
+/// e^x. A head with a long memory multiplies thousands of these just below 1, where the bias of the GPU's own
+/// exponential would add up, so there the series takes over.
+F32 decay_of(F32 x) {
+  F32 series = 1.0F / 120;
+  for (const float coefficient : {1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) series = fma(series, x, coefficient);
+  return select(x > -0.125F, series, exp(x));
+}
+
 /// The tokens in shared memory, and the next ones on their way there.
 class TokenTile {
  public:
@@ -79,7 +87,7 @@ class TokenTile {
         next_b_and_c_(k.variables<float>(ceil_div(runs_, k.threads()) * kRun)),
         next_x_(k.variables<float>(kRun)),
         next_step_(k.variable<float>()),
-        decay_rate_(of_head("decay_rate") * kLog2E),
+        decay_rate_(of_head("decay_rate")),
         step_bias_(of_head("step_bias")),
         skip_(of_head("skip")) {}
 
@@ -115,7 +123,7 @@ class TokenTile {
       };
       (written + k_.thread_index() * kRun).store(x_times(step));
       (skipped + k_.thread_index() * kRun).store(x_times(skip_));
-      k_.when(own_run() == 0, [&] { (decays + own_token()).store(exp2(step * decay_rate_)); });
+      k_.when(own_run() == 0, [&] { (decays + own_token()).store(decay_of(step * decay_rate_)); });
     });
   }
 
