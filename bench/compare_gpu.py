@@ -28,7 +28,12 @@ class Row:
 
 
 LLAMA, LLAMA_Q6, EXPERTS = "llama-8b-Q4_K_M.gguf", "llama-8b-Q6_K.gguf", "qwen3-30b-a3b-Q4_K_M.gguf"
-RECENT = ["gemma4-26b-a4b-Q4_K_M.gguf", "qwen3.5-35b-a3b-Q4_K_M.gguf"]
+RECENT = [
+    "gemma4-26b-a4b-Q4_K_M.gguf",
+    "qwen3.5-35b-a3b-Q4_K_M.gguf",
+    "gpt-oss-20b-MXFP4.gguf",
+    "nemotron3-30b-a3b-Q4_K_M.gguf",
+]
 DECODED = [LLAMA, LLAMA_Q6, "llama-8b-mlx-4", "qwen2-1.5b-Q4_K_M.gguf", "qwen3-0.6b-Q4_K_M.gguf", EXPERTS]
 ROWS = [
     *(Row(model, "decode", 128) for model in DECODED + RECENT),
