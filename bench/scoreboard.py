@@ -3,8 +3,8 @@
     scoreboard.py MODELS --gpu-peer A/llama-bench --gpu-peer B/llama-bench \\
         --cpu-peer llama.cpp=C/llama-bench --cpu-peer "ik_llama.cpp=D/llama-bench -rtr 1" --versions "llama.cpp b9222"
 
-Models that are missing from the folder MODELS are generated there, 120 GB in all. GPU rows are measured if a GPU peer is
-given and CPU rows if a CPU peer is; the other kind keeps its figures. With neither, only the docs are rewritten.
+Models that are missing from the folder MODELS are generated there, 120 GB in all. GPU rows are measured if a GPU peer
+is given and CPU rows if a CPU peer is; the other kind keeps its figures. With neither, only the docs are rewritten.
 A peer's figure is the best of its builds. Batches use the llama-batched-bench beside the first GPU peer.
 """
 
