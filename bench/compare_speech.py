@@ -82,6 +82,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--data", type=Path, default=Path("/usr/share/pocketsphinx/test/data"))
+    parser.add_argument("--clips", type=int, default=10)
     parser.add_argument("--quantize")
     parser.add_argument("--window", action="store_true", help="only time 30 s, as for a model of synth_whisper.py")
     args = parser.parse_args()
@@ -90,7 +91,7 @@ def main() -> None:
         "bitmill": lambda samples: ours.transcribe(samples)["text"],
         "transformers": peer(args.model, args.device),
     }
-    all_clips = clips(args.data)
+    all_clips = clips(args.data)[: args.clips]
     if args.window:
         return time_window(engines, joined(all_clips, 30)[0][: 30 * RATE])
     mine, theirs = ([run(samples) for samples, _ in all_clips] for run in engines.values())

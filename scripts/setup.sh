@@ -72,6 +72,7 @@ homebrew_name() {
     libsndfile1-dev) echo libsndfile ;;
     libsoxr-dev) echo libsoxr ;;
     libkissfft-dev) echo kissfft ;;
+    zlib1g-dev) echo zlib ;;
     libmd-dev) echo libmd ;;
     libturbojpeg0-dev) echo jpeg-turbo ;;
     libpng-dev) echo libpng ;;
