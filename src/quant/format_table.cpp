@@ -168,6 +168,8 @@ void add_read_only_formats(std::vector<Format>& formats) {
       {"Q1_0", 41, 128, 128, {18}, binary, half(0)},
       {"NVFP4", 40, 64, 16, {36}, e2m1(striped(4, 8, at_byte(4))), number(e4m3, 0)},
       {"FP8", -1, 64, 64, {64, 4}, number(e4m3, 0), number(f32, 0, 1)},
+      {.name = "FP8-A8", .block = 128, .group = 128, .block_bytes = {128, 4}, .code = number(e4m3, 0),
+       .scale = number(f32, 0, 1), .e4m3_activations = true},
   };
   // clang-format on
   for (const Format& row : rows) formats.emplace_back(row).read_only = row.name != "IQ3_S";

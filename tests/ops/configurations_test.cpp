@@ -34,6 +34,7 @@ TEST_P(Configurations, EveryShapeOfTheTiledMatmul) {
   const std::unique_ptr<Device> sim = gpu::make_gpu_device(std::move(owned));
   gpu::Launcher launcher(runtime);
   gpu::TiledShape shape;
+  gpu::ir::MmaKind kind{};
   AlteredDevice device(*sim, [&](const Op& any) {
     const auto& op = std::get<Matmul>(any);
     const std::vector<gpu::Segment>& segments = gpu::segments_of(op.w);
@@ -41,27 +42,35 @@ TEST_P(Configurations, EveryShapeOfTheTiledMatmul) {
     const gpu::PackFormat format{.form = gpu::PackedForm::blocks,
                                  .cols = static_cast<int>(op.x.cols),
                                  .tile_cols = segments[0].tiles->cols(),
-                                 .block_tokens = shape.block_tokens};
+                                 .block_tokens = shape.block_tokens,
+                                 .kind = kind};
     const gpu::Packed packed(format, {}, op.x.rows, plan);
     lower_pack(gpu::Rows(op.x), packed, plan);
     lower_tiled(op, segments, packed, shape, {}, plan);
     launcher.run(plan, {});
   });
 
-  constexpr int64_t kCols = 1024;
-  const Format& format = format_named("Q4_K");
-  const gpu::Segment any{{&format, 16, kCols}, gpu::TileLayout(format, kCols)};
-  for (const gpu::TiledShape& offered : gpu::tiled_shapes({&any, 1}, runtime.target())) {
-    const gpu::WarpGrid& grid = offered.grid;
-    for (const int splits : {1, grid.depth == 1 ? 3 : 2}) {
-      shape = offered;
-      shape.splits = splits;
-      SCOPED_TRACE(fmt::format("{} tokens, {} tiles a warp, {} x {} x {} warps, {} splits", shape.block_tokens,
-                               grid.tiles, grid.rows, grid.depth, grid.tokens, splits));
-      const int64_t outputs = grid.job_tiles() * gpu::kTileRows + 5;
-      expect_pass(device, std::array{matmul_case({{"Q4_K", shape.block_tokens + 3, outputs, kCols}, {.bias = true}})});
+  const auto try_every_shape = [&](const char* name, int64_t cols, Inputs inputs) {
+    const Format& format = format_named(name);
+    const gpu::Segment any{{&format, 16, cols}, gpu::TileLayout(format, cols)};
+    for (const gpu::TiledShape& offered : gpu::tiled_shapes({&any, 1}, kind, runtime.target())) {
+      const gpu::WarpGrid& grid = offered.grid;
+      for (const int splits : {1, grid.depth == 1 ? 3 : 2}) {
+        shape = offered;
+        shape.splits = splits;
+        SCOPED_TRACE(fmt::format("{} tokens, {} tiles a warp, {} x {} x {} warps, {} splits", shape.block_tokens,
+                                 grid.tiles, grid.rows, grid.depth, grid.tokens, splits));
+        const int64_t outputs = grid.job_tiles() * gpu::kTileRows + 5;
+        expect_pass(
+            device,
+            std::array{matmul_case({{name, shape.block_tokens + 3, outputs, cols}, {.bias = true, .inputs = inputs}})});
+      }
     }
-  }
+  };
+  try_every_shape("Q4_K", 1024, Inputs::normal);
+  if (!runtime.target().is_hopper()) return;
+  kind = gpu::ir::MmaKind::e4m3;
+  try_every_shape("FP8-A8", 384, Inputs::e4m3);
 }
 
 }  // namespace

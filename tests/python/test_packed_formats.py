@@ -27,6 +27,7 @@ from tiny_models import Oracle, config_of, write_published, write_weights
 
 GPTQ = {"quant_method": "gptq", "group_size": 128}
 AWQ = {"quant_method": "awq", "version": "GEMM", "group_size": 128}
+E4M3 = {"type": "float", "num_bits": 8}
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 TENSORS = {"quant_method": "compressed-tensors"}
 SIZES = {"hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 1}
@@ -74,6 +75,11 @@ def format_of(bitmill, model, name):
         (AWQ, awq, {"group": 64}, "uint4-g64-f16"),
         (FP8, fp8_blocks, {}, "FP8"),
         (FP8, fp8_blocks, {"exponents": True}, "FP8"),
+        (FP8 | {"activation_scheme": "dynamic"}, fp8_blocks, {}, "FP8-A8"),
+        (FP8 | {"quant_method": "modelopt", "quant_algo": "FP8"}, fp8_blocks, {}, "FP8-A8"),
+        (FP8 | {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}, fp8_blocks, {}, "FP8"),
+        (TENSORS | {"config_groups": {"a": {"weights": E4M3, "input_activations": E4M3}}}, fp8_blocks, {}, "FP8-A8"),
+        (TENSORS | {"config_groups": {"a": {"weights": E4M3, "input_activations": None}}}, fp8_blocks, {}, "FP8"),
         ({"quant_method": "modelopt"}, modelopt_nvfp4, {}, "mlx-nvfp4"),
     ],
 )
@@ -255,7 +261,7 @@ def test_floats_that_expect_a_rotation_do_not_run(bitmill, llama, tmp_path):
     assert "rotated" in bitmill.error("logits", tmp_path, "--ids", 1, "-o", tmp_path / "out.npy", "--device", "ref")
 
 
-@pytest.mark.parametrize(("kind", "expected"), [("gptq", "int4-g128-f16"), ("fp8", "FP8"), ("nvfp4", "mlx-nvfp4")])
+@pytest.mark.parametrize(("kind", "expected"), [("gptq", "int4-g128-f16"), ("fp8", "FP8-A8"), ("nvfp4", "mlx-nvfp4")])
 def test_a_synthetic_folder_runs(bitmill, tmp_path, kind, expected):
     cuts = ["--layers", "1", "--vocab", "512"]
     subprocess.run([sys.executable, ROOT / "bench/synth_hf.py", "qwen3-0.6b", kind, tmp_path / "m", *cuts], check=True)

@@ -155,8 +155,9 @@ class Describer {
     layer_.codes = Codes::rows;
     read_scales(scales);
     choose(
-        [](const Format& format) {
-          return format.code.encoding == Encoding::e4m3 && format.scale.encoding == Encoding::f32;
+        [&](const Format& format) {
+          return format.code.encoding == Encoding::e4m3 && format.scale.encoding == Encoding::f32 &&
+                 (scheme_.e4m3_activations || !format.e4m3_activations);
         },
         "FP8");
   }

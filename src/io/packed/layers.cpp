@@ -12,7 +12,7 @@
 namespace bitmill::packed {
 namespace {
 
-// Activations and the cache are never quantized to the checkpoint's types, so their scales go unused.
+// Activations get their scales as they are computed, and the cache never has the checkpoint's types.
 constexpr std::array kUnusedArrays = {"input_scale",  "input_zero_point", "input_global_scale",
                                       "output_scale", "k_scale",          "v_scale",
                                       "kv_scale",     "q_scale",          "activation_scale"};

@@ -32,7 +32,13 @@ class SchemeReader {
                                                    : Qweight::gptq;
     } else if (method == "compressed-tensors") {
       read_compressed_tensors();
-    } else if (method != "fp8" && method != "mxfp4" && method != "modelopt") {
+    } else if (method == "fp8") {
+      const std::string activations = word(section_, "activation_scheme");
+      scheme_.e4m3_activations = activations == "dynamic" || activations == "static";
+    } else if (method == "modelopt") {
+      const std::string algorithm = word(section_, "quant_algo");
+      scheme_.e4m3_activations = algorithm == "fp8" || algorithm == "fp8_per_channel_per_token";
+    } else if (method != "mxfp4") {
       refuse(fmt::format("is quantized by {}, which is not supported", section_["quant_method"].dump()));
     }
     for (const char* key : {"transform_config", "rotation", "rotation_config"}) {
@@ -82,7 +88,13 @@ class SchemeReader {
     };
     allow_format_of(section_);
     if (!is_set(section_, "config_groups")) return;
+    const auto is_fp8 = [](const Json& group, const char* key) {
+      return is_set(group, key) && word(group[key], "type") == "float" && is_set(group[key], "num_bits") &&
+             group[key]["num_bits"] == 8;
+    };
+    scheme_.e4m3_activations = true;
     for (const Json& group : section_["config_groups"]) {
+      if (is_fp8(group, "weights") && !is_fp8(group, "input_activations")) scheme_.e4m3_activations = false;
       allow_format_of(group);
       if (is_set(group, "weights")) read_block(group["weights"], "block_structure");
     }

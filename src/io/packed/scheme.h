@@ -17,7 +17,8 @@ struct Scheme {
   int64_t group = 0;         // the usual one, needed where it does not divide a row
   int64_t block_rows = 128;  // that share one of FP8's scales
   int64_t block_cols = 128;
-  std::string refusal;  // why no such layer can be read, as in "is quantized by ..."
+  bool e4m3_activations = false;  // for every layer whose weights are FP8
+  std::string refusal;            // why no such layer can be read, as in "is quantized by ..."
 };
 
 Scheme read_scheme(const Json& config);

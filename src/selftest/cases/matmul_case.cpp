@@ -1,6 +1,7 @@
 #include "selftest/cases/matmul_case.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "base/sizes.h"
@@ -10,6 +11,9 @@ namespace {
 
 /// The relative error of a few dot products is mostly luck, so small problems are repeated on fresh inputs.
 constexpr int64_t kFewestResults = 128;
+/// Rounding x to three bits of mantissa gives an error of 2.7%. The cases with `Inputs::e4m3` get no such allowance.
+constexpr double kE4m3Tolerance = 4e-2;
+constexpr int64_t kMostRowsWithoutE4m3 = 32;
 constexpr int64_t kLargeStackBytes = int64_t{1} << 30;
 
 bool has_ids(const MatmulSpec& s) { return s.experts.routing != Routing::none && s.experts.routing != Routing::view; }
@@ -31,7 +35,7 @@ int64_t weight_bytes(const MatmulSpec& s) {
 }
 
 std::string name_of(const MatmulSpec& s) {
-  constexpr std::array kInputs{"", "large/", "large_sum/", "uneven/"};
+  constexpr std::array kInputs{"", "large/", "large_sum/", "uneven/", "e4m3/"};
   constexpr std::array kSizes{"", "range_by_row/", "range_by_column/", "own_scales/"};
   constexpr std::array kRoutings{"", "scattered/", "crowded/", "sparse/", "out_of_range/", "view/"};
   std::string name = fmt::format("{}/{}/m{}/n{}/k{}/", has_ids(s) ? "experts" : "matmul", s.format, s.m, s.n, s.k);
@@ -57,6 +61,13 @@ std::vector<float> activations(const MatmulSpec& s, int64_t rows, Random& random
       std::ranges::fill(row.subspan(32 * int64_t{random.below(s.k / 32)}, 32), 3000.0F);
     } else if (s.inputs == Inputs::uneven) {
       for (float& value : row) value *= std::array{1e5F, 1e-5F, 0.0F, 1.0F}[i % 4];
+    } else if (s.inputs == Inputs::e4m3) {
+      const float unit = 1 / (100.0F + static_cast<float>(i));
+      for (float& value : row) {
+        const float magnitude = std::ldexp(8.0F + static_cast<float>(random.below(8)), random.below(10) - 5);
+        value = unit * std::copysign(magnitude, value);
+      }
+      row[random.below(s.k)] = unit * 448;
     }
   }
   return values;
@@ -82,7 +93,12 @@ double tolerance_of(const MatmulSpec& s, Arithmetic arithmetic) {
   const bool outliers = s.inputs == Inputs::large || s.inputs == Inputs::large_sum;
   double tolerance = 0;
   for (const PartSpec& part : weight_spec(s).parts) {
-    tolerance = std::max(tolerance, matmul_tolerance(arithmetic, format_named(part.format), s.x, outliers));
+    const Format& format = format_named(part.format);
+    tolerance = std::max(tolerance, matmul_tolerance(arithmetic, format, s.x, outliers));
+    const bool many_rows = s.m * s.experts.slots > kMostRowsWithoutE4m3;
+    if (format.e4m3_activations && arithmetic == Arithmetic::half && many_rows && s.inputs != Inputs::e4m3) {
+      tolerance = std::max(tolerance, kE4m3Tolerance);
+    }
   }
   return s.gated ? 2 * tolerance : tolerance;  // The relative errors of a product's two factors add.
 }

@@ -10,6 +10,7 @@ enum class Inputs {
   large,      // a few of 1e5, beyond the range of f16
   large_sum,  // 32 neighbours of 3,000, whose sum is beyond it
   uneven,     // rows of about 1e5, 1e-5, 0 and 1 in turn
+  e4m3,       // rows that lose nothing if they are scaled and rounded to E4M3
 };
 
 enum class Routing {

@@ -149,6 +149,26 @@ void add_codebooks(Specs& specs) {
   specs.push_back({{"IQ1_M", 40, 32, 256}, {.gated = true, .activation = silu, .experts = {scattered, 4, 2}}});
 }
 
+/// Weights that Hopper multiplies in FP8.
+void add_e4m3(Specs& specs) {
+  using enum Routing;
+  constexpr const char* kFp8 = "FP8-A8";
+  constexpr Inputs kExact = Inputs::e4m3;
+  const Specs cases{
+      {{kFp8, 32, 40, 256}},
+      {{kFp8, 33, 40, 256}, {.inputs = kExact}},
+      {{kFp8, 40, 24, 4096}, {.bias = true, .accumulate = true, .inputs = kExact}},
+      {{kFp8, 70, 32, 384}, {.more_parts = {{kFp8, 7}, {"Q8_0", 16}}, .inputs = kExact, .sizes = Sizes::by_matrix}},
+      {{kFp8, 50, 24, 128}, {.inputs = kExact, .sizes = Sizes::by_row}},
+      {{kFp8, 50, 45, 256}, {.inputs = kExact, .residence = borrowed}},
+      {{kFp8, 70, 24, 128}, {.gated = true, .experts = {scattered, 3, 2}, .inputs = kExact}},
+      {{kFp8, 67, 43, 256, bf16}, {.norm = true, .gated = true, .activation = silu, .inputs = Inputs::uneven}},
+      {{kFp8, 67, 40, 512}, {.inputs = Inputs::large}},
+      {{kFp8, 2100, 4096, 2048}, {.inputs = kExact}},
+  };
+  specs.insert(specs.end(), cases.begin(), cases.end());
+}
+
 void add_model_sizes(Specs& specs) {
   for (const int64_t m : {1, 8, 512}) {
     specs.push_back({{"Q4_K", m, 4096, 4096}, {.more_parts = {{"Q4_K", 1024}, {"Q6_K", 1024}}, .norm = true}});
@@ -221,6 +241,7 @@ void add_matmul_cases(std::vector<Case>& cases) {
   for (const int64_t m : {1, 13, 67}) add_variants(specs, m);
   add_weight_ranges(specs);
   add_codebooks(specs);
+  add_e4m3(specs);
   add_model_sizes(specs);
   add_experts(specs);
   for (const MatmulSpec& spec : specs) cases.push_back(matmul_case(spec));

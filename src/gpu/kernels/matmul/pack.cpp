@@ -109,19 +109,40 @@ struct PackProblem {
 
 using Runs = std::vector<Vals<float>>;
 
+/// What brings a row into the range of its type, and the inverse of that.
+struct RowRange {
+  F32 scale;
+  F32 factor;
+};
+
+/// E4M3 is so coarse that it pays to make the largest value exact, as one outlier may outweigh the rest of the row.
+RowRange row_range(ir::MmaKind kind, F32 largest) {
+  if (kind != ir::MmaKind::e4m3) {
+    const HalfRange range(bitcast<uint32_t>(largest));
+    return {range.scale, range.factor};
+  }
+  constexpr float kLargestE4m3 = 448;
+  const F32 factor = max(largest, 0x1p-100F) * (1 / kLargestE4m3);
+  return {reciprocal(factor), factor};
+}
+
+/// From `values[first]` on.
+U32 packed_word(ir::MmaKind kind, const Vals<float>& values, int first, F32 scale) {
+  const auto at = [&](int i) { return values[first + i] * scale; };
+  if (kind == ir::MmaKind::e4m3) return permute(pack_e4m3(at(0), at(1)), pack_e4m3(at(2), at(3)), 0x5410);
+  return kind == ir::MmaKind::bf16 ? pack_bf16(at(0), at(1)) : bitcast<uint32_t>(pack_f16(at(0), at(1)));
+}
+
 void store_runs(KernelBuilder& k, const PackProblem& p, U32 place, U32 first, const Runs& runs, F32 scale) {
   const Vals<uint32_t> columns = p.columns(first);
   for (int run = 0; run < std::ssize(runs); run += p.spans()) {
     k.when(p.exact() ? Bool(true) : columns[run] < p.format.padded_cols(), [&] {
-      for (int i = 0; i < kRun; i += 2) {
-        Vals<uint32_t> pairs;
+      for (int i = 0; i < kRun; i += 4 / operand_bytes(p.format.kind)) {
+        Vals<uint32_t> words;
         for (const Vals<float>& values : slice(runs, run, p.spans())) {
-          const F32 low = values[i] * scale;
-          const F32 high = values[i + 1] * scale;
-          pairs.push_back(p.format.kind == ir::MmaKind::bf16 ? pack_bf16(low, high)
-                                                             : bitcast<uint32_t>(pack_f16(low, high)));
+          words.push_back(packed_word(p.format.kind, values, i, scale));
         }
-        PackedRef(k, "packed", p.format).pair(place, columns[run] + i).store(pairs);
+        PackedRef(k, "packed", p.format).pair(place, columns[run] + i).store(words);
       }
     });
   }
@@ -178,7 +199,7 @@ Kernel pack(const PackProblem& p, const Target& target) {
 
     // Find its scale.
     if (p.copies > 0) k.sync_block();
-    const HalfRange range(bitcast<uint32_t>(block_max(k, *largest)));
+    const RowRange range = row_range(p.format.kind, block_max(k, *largest));
     const F32 factor = p.format.norm ? range.factor * packed.norm_factor(block_sum(k, *squares)) : range.factor;
 
     // Store it.

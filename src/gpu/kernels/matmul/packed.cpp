@@ -10,7 +10,8 @@ Packed::Packed(const PackFormat& its_format, const RmsScale& its_norm, int64_t p
   const int64_t rows = round_up<int64_t>(places, format.block_tokens);
   const int64_t cols = format.padded_cols();
   const bool fragments = format.form == PackedForm::fragments;
-  const int64_t value_bytes = fragments ? 4 * cols / format.tile_cols * format.words_a_tile() : 2 * rows * cols;
+  const int64_t value_bytes =
+      fragments ? 4 * cols / format.tile_cols * format.words_a_tile() : operand_bytes(format.kind) * rows * cols;
   bytes = value_bytes + 4 * rows * (fragments ? cols / kSquaresCols : 1);
   values = plan.scratch(bytes);
   by_row = values + value_bytes;
@@ -41,8 +42,10 @@ Ptr<uint32_t> PackedRef::pair(U32 place, U32 column) const {
   const U32 along = column / format_.tile_cols * span_cols + column % span_cols;  // counted within the spans
   const int tokens = format_.block_tokens;
   const U32 token = place % tokens;
-  const U32 line = (place / tokens * (format_.padded_cols() / 64) + along / 16) * tokens + token;
-  return words + mul_wide(line, SwizzledTile::kRowBytes / 4) + ((along % 16 / 2 ^ token % 8) * 4 + span);
+  const int word_cols = 4 / operand_bytes(format_.kind);
+  const int line_cols = 8 * word_cols;  // of each span
+  const U32 line = (place / tokens * (format_.padded_cols() / (4 * line_cols)) + along / line_cols) * tokens + token;
+  return words + mul_wide(line, SwizzledTile::kRowBytes / 4) + ((along % line_cols / word_cols ^ token % 8) * 4 + span);
 }
 
 Ptr<float> PackedRef::row_factor(U32 place) const { return k_->global<float>(name_ + "_by_row") + place; }

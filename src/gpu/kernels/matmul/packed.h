@@ -1,10 +1,10 @@
-// Activations in the 16-bit forms that the batch and tiled matmuls read. Both have k in the order of TileReader's
-// fragments, a norm's gains applied, and values scaled by powers of two so that f16 holds them.
+// Activations in the forms that the batch and tiled matmuls read. Both have k in the order of TileReader's
+// fragments, a norm's gains applied, and values scaled so that the tensor cores' type holds them.
 //
 // Fragments, for the batch kernel, are mma B operands as they lie in registers. Every run of eight columns has its own
 // factor, so whichever warp computes a run can pack it without hearing from any other block.
 //
-// Blocks, for the tiled kernel, are sequences of SwizzledTiles, each 64 values of k for every token of the block. The
+// Blocks, for the tiled kernel, are sequences of SwizzledTiles, each 128 bytes of k for every token of the block. The
 // tensor cores read them as they are, so a row has one factor, which includes that of its norm.
 #pragma once
 
@@ -33,6 +33,8 @@ struct HalfRange {
     factor = bitcast<float>((exponent - 14) << 23);
   }
 };
+
+constexpr int operand_bytes(ir::MmaKind kind) { return kind == ir::MmaKind::e4m3 ? 1 : 2; }
 
 enum class PackedForm { none, fragments, blocks };
 
@@ -84,7 +86,8 @@ class PackedRef {
   PackedRef(KernelBuilder& k, std::string name, const PackFormat& format)
       : k_(&k), name_(std::move(name)), format_(format) {}
 
-  /// The word that holds an even column and the next. In blocks, the other three spans' words follow the first's.
+  /// The word that starts at `column`: two values, or four of E4M3. In blocks, the other three spans' words follow the
+  /// first's.
   [[nodiscard]] Ptr<uint32_t> pair(U32 place, U32 column) const;
   /// Of blocks.
   [[nodiscard]] Ptr<float> row_factor(U32 place) const;

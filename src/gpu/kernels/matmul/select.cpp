@@ -40,17 +40,11 @@ bool streams_experts(const Matmul& op, const Segment& segment) {
   return op.x.rows == pairs && !op.norm && !segment.gated && op.activation == Activation::none;
 }
 
-/// The type in which the tensor cores take a segment.
-ir::MmaKind mma_kind(const Matmul& op, const Segment& segment) {
-  const bool all_bf16 = op.x.dtype == DType::bf16 && segment.matrix.format->code.encoding == Encoding::bf16;
-  return all_bf16 ? ir::MmaKind::bf16 : ir::MmaKind::f16;
-}
-
 /// Whether the segments read the same packed activations, and so take one launch.
-bool share_launch(const Matmul& op, std::span<const Segment> segments) {
+bool share_launch(const Matmul& op, std::span<const Segment> segments, const Target& target) {
   return std::ranges::all_of(segments, [&](const Segment& segment) {
     return segment.tiles && segment.tiles->cols() == segments[0].tiles->cols() &&
-           mma_kind(op, segment) == mma_kind(op, segments[0]);
+           operand_kind(op, segment, target) == operand_kind(op, segments[0], target);
   });
 }
 
@@ -60,9 +54,9 @@ PackFormat fragments_for(const Matmul& op, const Segment& segment) {
   return {PackedForm::fragments, static_cast<int>(op.x.cols), segment.tiles->cols(), op.norm.weight};
 }
 
-PackFormat blocks_for(const Matmul& op, const Segment& segment, const TiledShape& shape) {
+PackFormat blocks_for(const Matmul& op, const Segment& segment, const TiledShape& shape, const Target& target) {
   return {PackedForm::blocks, static_cast<int>(op.x.cols), segment.tiles->cols(),
-          op.norm.weight,     shape.block_tokens,          mma_kind(op, segment)};
+          op.norm.weight,     shape.block_tokens,          operand_kind(op, segment, target)};
 }
 
 class MatmulLowering {
@@ -99,7 +93,7 @@ class MatmulLowering {
 
   void tiled(const Matmul& op, std::span<const Segment> segments) {
     const TiledShape shape = choose_tiled_shape(op, segments, 0, plan_.target());
-    const Packed& x = packed(op, blocks_for(op, segments[0], shape));
+    const Packed& x = packed(op, blocks_for(op, segments[0], shape, plan_.target()));
     lower_tiled(op, segments, x, shape, shape.splits > 1 ? wanted_next(op) : PackFormat(), plan_);
   }
 
@@ -110,7 +104,8 @@ class MatmulLowering {
     const bool sorted = earlier != nullptr && earlier->sort.block_tokens == shape.block_tokens;
     const ExpertGroups groups =
         sorted ? *earlier : ExpertGroups(op.expert_ids, segments[0].experts, shape.block_tokens, plan_);
-    Packed x(blocks_for(op, segments[0], shape), op.norm, groups.most_blocks * shape.block_tokens, plan_);
+    Packed x(blocks_for(op, segments[0], shape, plan_.target()), op.norm, groups.most_blocks * shape.block_tokens,
+             plan_);
     x.groups = groups;
     Matmul each = op;
     if (op.expert_mix) {
@@ -142,7 +137,8 @@ class MatmulLowering {
     slab.matrix.streams[0] = tiles;
     slab.transient = true;
     // The caller may change these weights at any time, so they are measured at each use.
-    const bool measured = may_need_row_scales(*matrix.format) && mma_kind(op, slab) == ir::MmaKind::f16;
+    const bool measured =
+        may_need_row_scales(*matrix.format) && operand_kind(op, slab, plan_.target()) == ir::MmaKind::f16;
     std::byte* row_scales = measured ? plan_.scratch(row_scale_bytes(slab) + 4) : nullptr;
     slab.row_scales = row_scales;
     whole_ = whole_ && matrix.rows <= slab_rows;
@@ -167,9 +163,9 @@ PackFormat format_for_next_op(const Tensor& y, const Plan& plan) {
   if (next == nullptr || next->batch_invariant || plan.target().is_apple()) return {};
   if (!same_view(next->x, y) || y.dtype != DType::f32 || y.rows == 1 || next->expert_ids) return {};
   const std::vector<Segment>& segments = segments_of(next->w);
-  if (!share_launch(*next, segments) || y.cols % segments[0].tiles->cols() != 0) return {};
+  if (!share_launch(*next, segments, plan.target()) || y.cols % segments[0].tiles->cols() != 0) return {};
   if (is_few_rows(*next)) return fragments_for(*next, segments[0]);
-  return blocks_for(*next, segments[0], choose_tiled_shape(*next, segments, 0, plan.target()));
+  return blocks_for(*next, segments[0], choose_tiled_shape(*next, segments, 0, plan.target()), plan.target());
 }
 
 void lower(const Matmul& op, Plan& plan) {
@@ -179,7 +175,7 @@ void lower(const Matmul& op, Plan& plan) {
     for (Segment& segment : segments) segment = segment.expert(op.w.expert);
     const bool all_tiled = std::ranges::all_of(segments, [](const Segment& s) { return s.tiles.has_value(); });
     if (op.x.rows == 1 && is_few_rows(op) && all_tiled && lower_streaming(op, segments, plan)) return;
-    if (share_launch(op, segments)) return MatmulLowering(plan, true).lower(op, segments);
+    if (share_launch(op, segments, plan.target())) return MatmulLowering(plan, true).lower(op, segments);
   }
   MatmulLowering lowering(plan, segments.size() == 1);
   for (Segment& segment : segments) {

@@ -7,48 +7,17 @@
 
 #include "gpu/kernels/common/chain.h"
 #include "gpu/kernels/common/ring.h"
+#include "gpu/kernels/matmul/e4m3_product.h"
 #include "gpu/kernels/matmul/pack.h"
 #include "gpu/kernels/matmul/parts.h"
-#include "gpu/kernels/matmul/tiled_jobs.h"
+#include "gpu/kernels/matmul/tiled_resources.h"
 #include "gpu/kernels/tiles/reader.h"
 #include "gpu/lang/fragment.h"
 
 namespace bitmill::gpu {
 namespace {
 
-constexpr int kStepsAPiece = 4;  // of 16 values of k, in one SwizzledTile
 constexpr int kWarpgroup = 4;
-
-/// A block's shared memory and registers.
-struct Resources {
-  int piece_bytes;
-  int pieces_a_tile;
-  bool x_by_turns;  // a stage of activations is a whole turn along K, and not one piece
-  int x_bytes;      // of a stage
-  int w_bytes = 0;
-  int exchange_floats;  // in which the warps along K add up their sums
-  int x_stages;
-  int w_stages;
-  int steps_at_once;  // that are decoded together. The registers must hold two such batches
-
-  Resources(const std::vector<TiledPart>& parts, int tokens, const WarpGrid& grid, bool in_chain, const Target& target)
-      : piece_bytes(tokens * SwizzledTile::kRowBytes),
-        pieces_a_tile(parts[0].layout.cols() / 64),
-        x_by_turns(tokens <= (target.is_hopper() ? 48 : 32) || grid.depth > 1),
-        x_bytes(piece_bytes * (x_by_turns ? pieces_a_tile * grid.depth : 1)),
-        exchange_floats((grid.depth - 1) * grid.job_tiles() * kTileRows * tokens),
-        steps_at_once(grid.tiles > 1 || (in_chain && tokens > 16 && parts.size() > 1) ? 2 : kStepsAPiece) {
-    int room = (in_chain ? chain_shared_bytes(target) : target.shared_bytes_per_block) - 1024 - 4 * exchange_floats;
-    for (const TiledPart& part : parts) {
-      w_bytes = std::max(w_bytes, grid.job_tiles() * grid.depth * part.layout.bytes());
-      room -= DecodeContext::staged_bytes(part.layout.format());
-    }
-    // The two rings get about the same reach along K; with few tokens the weights, which come from memory, get more.
-    const int even_stages = room / (w_bytes + pieces_a_tile * grid.depth * piece_bytes);
-    w_stages = std::clamp(tokens <= 32 ? std::min(even_stages + 1, (room - 2 * x_bytes) / w_bytes) : even_stages, 2, 8);
-    x_stages = std::min(16, (room - w_stages * w_bytes) / x_bytes);
-  }
-};
 
 /// A ring that one warp fills and those that multiply empty.
 struct Pipe {
@@ -120,7 +89,7 @@ void fetch_weights(KernelBuilder& k, const TiledProblem& p, const Pipe& pipe) {
   if (p.starts_early) k.await_previous_kernel();
 }
 
-void fetch_activations(KernelBuilder& k, const TiledProblem& p, const Resources& r, const Pipe& pipe) {
+void fetch_activations(KernelBuilder& k, const TiledProblem& p, const TiledResources& r, const Pipe& pipe) {
   k.await_previous_kernel();
   const RingCursor cursor(k, pipe.stages);
   const int stages_a_turn = r.x_by_turns ? 1 : r.pieces_a_tile;
@@ -134,7 +103,7 @@ void fetch_activations(KernelBuilder& k, const TiledProblem& p, const Resources&
 /// One of the warps that multiply.
 class Consumer {
  public:
-  Consumer(KernelBuilder& k, const TiledProblem& p, const Resources& r, const Pipe& x, const Pipe& w,
+  Consumer(KernelBuilder& k, const TiledProblem& p, const TiledResources& r, const Pipe& x, const Pipe& w,
            std::span<const DecodeContext> contexts)
       : k_(k),
         p_(p),
@@ -153,7 +122,9 @@ class Consumer {
     std::vector<VarFragmentC> sums;
     for (int i = 0; i < p_.grid.tiles; ++i) sums.emplace_back(k_, tokens_);
     const std::vector<Token> tokens = load_tokens(job);
-    in_part_of(k_, p_, job, [&](int index) { multiply(job, index, sums); });
+    in_part_of(k_, p_, job, [&](int index) {
+      p_.packed.kind == ir::MmaKind::e4m3 ? multiply_e4m3(job, index, sums) : multiply(job, index, sums);
+    });
     if (p_.grid.depth > 1) add_across_depth(sums);
     k_.when(own_depth_ == 0, [&] { write(job, sums, tokens); });
   }
@@ -176,17 +147,44 @@ class Consumer {
     return tokens;
   }
 
+  /// The warp's `i`-th row of tiles within the job. A warp past the part's last one repeats that.
+  [[nodiscard]] U32 own_tile(const Job& job, const TiledPart& part, int i) const {
+    const int row_tiles = p_.row_tiles(part);
+    if (row_tiles % p_.grid.job_tiles() == 0) return first_tile_ + i;
+    return min(first_tile_ + i, row_tiles - 1 - job.first_row_tile);
+  }
+
+  [[nodiscard]] TileReader reader_of(U32 w_stage, U32 tile, int part_index) const {
+    const TileLayout& layout = p_.parts[part_index].layout;
+    return {layout, w_.at(w_stage) + (tile * p_.grid.depth + own_depth_) * layout.bytes(), k_.lane(),
+            contexts_[part_index]};
+  }
+
+  /// While one warpgroup scales its partial sums, the other keeps the tensor cores busy.
+  void multiply_e4m3(const Job& job, int part_index, const std::vector<VarFragmentC>& sums) {
+    const E4m3Product product(k_, tokens_);
+    k_.loop(job.first_turn, job.end_turn, 1, [&](U32) {
+      const U32 w_stage = w_.pop(w_cursor_);
+      U32 x_stage;
+      for (int i = 0; i < p_.grid.tiles; ++i) {
+        const E4m3Tile tile(reader_of(w_stage, own_tile(job, p_.parts[part_index], i), part_index));
+        if (i == 0) x_stage = x_.pop(x_cursor_);
+        if (i + 1 == p_.grid.tiles) w_.release(k_, w_stage);
+        product.add(tile, SwizzledTile(x_.at(x_stage)), sums[i]);
+      }
+      x_.release(k_, x_stage);
+    });
+  }
+
   void multiply(const Job& job, int part_index, const std::vector<VarFragmentC>& sums) {
     const TiledPart& part = p_.parts[part_index];
-    const int row_tiles = p_.row_tiles(part);
-    Vals<uint32_t> tiles;  // within the job. A warp past the part's last row of tiles repeats that one
+    Vals<uint32_t> tiles;
     std::vector<RowScales> scales(p_.grid.tiles);
     for (int i = 0; i < p_.grid.tiles; ++i) {
-      const bool exists = row_tiles % p_.grid.job_tiles() == 0;
-      tiles.push_back(exists ? first_tile_ + i : min(first_tile_ + i, row_tiles - 1 - job.first_row_tile));
+      tiles.push_back(own_tile(job, part, i));
       if (!part.has_row_scales) continue;
       scales[i] = {k_.global<float>(name_of_part(part_index) + "_row_scales"),
-                   job.expert * row_tiles + job.first_row_tile + tiles[i], k_.lane()};
+                   job.expert * p_.row_tiles(part) + job.first_row_tile + tiles[i], k_.lane()};
     }
 
     const bool hopper = k_.target().is_hopper();
@@ -199,10 +197,7 @@ class Consumer {
     k_.loop(job.first_turn, job.end_turn, 1, [&](U32 turn) {
       const U32 w_stage = w_.pop(w_cursor_);
       std::vector<TileReader> readers;
-      for (const U32& tile : tiles) {
-        readers.emplace_back(part.layout, w_.at(w_stage) + (tile * p_.grid.depth + own_depth_) * part.layout.bytes(),
-                             k_.lane(), contexts_[part_index]);
-      }
+      for (const U32& tile : tiles) readers.push_back(reader_of(w_stage, tile, part_index));
       for (int first = 0; first < steps; first += r_.steps_at_once) {
         const int end = first + r_.steps_at_once;
         std::vector<FragmentA> weights;  // [step][tile]
@@ -329,7 +324,7 @@ class Consumer {
 
   KernelBuilder& k_;
   const TiledProblem& p_;
-  const Resources& r_;
+  const TiledResources& r_;
   const Pipe& x_;
   const Pipe& w_;
   std::span<const DecodeContext> contexts_;  // for each part
@@ -350,7 +345,7 @@ Kernel tiled_matmul(const TiledProblem& p, const Target& target) {
   KernelBuilder k("tiled_matmul", target, {threads, target.is_hopper() && in_chain ? kChainBlocksPerSm : 1});
 
   // Set up the rings.
-  const Resources r(p.parts, p.packed.block_tokens, p.grid, in_chain, target);
+  const TiledResources r(p.parts, p.packed.kind, p.packed.block_tokens, p.grid, in_chain, target);
   const Pipe x(k, r.x_stages, r.x_bytes, 1024, warps);
   const Pipe w(k, r.w_stages, r.w_bytes, 128, warps);
   std::vector<DecodeContext> contexts;
@@ -380,43 +375,7 @@ Kernel tiled_matmul(const TiledProblem& p, const Target& target) {
   return k.finish();
 }
 
-std::vector<TiledPart> parts_of(std::span<const Segment> segments, bool bare) {
-  std::vector<TiledPart> parts;
-  for (const Segment& segment : segments) {
-    const int64_t outputs = bare && segment.gated ? segment.row_tiles() * kTileRows : segment.outputs();
-    parts.push_back({*segment.tiles, static_cast<int>(outputs), static_cast<int>(segment.first_output),
-                     segment.row_scales != nullptr});
-  }
-  return parts;
-}
-
 }  // namespace
-
-std::vector<TiledShape> tiled_shapes(std::span<const Segment> segments, const Target& target) {
-  const std::vector<TiledPart> parts = parts_of(segments, false);
-  std::vector<TiledShape> shapes;
-  const bool has_codebook =
-      std::ranges::any_of(parts, [](const TiledPart& part) { return part.layout.format().code.codebook != nullptr; });
-  const int k_tiles = segments[0].tiles->k_tiles(segments[0].matrix.cols);
-  for (const int tokens : {8, 16, 32, 48, 64, 96, 128, 192, 256}) {
-    const auto offer = [&](const WarpGrid& grid, bool in_chain) {
-      const bool fits = k_tiles % grid.depth == 0 && Resources(parts, tokens, grid, in_chain, target).x_stages >= 2;
-      if (fits) shapes.push_back({tokens, grid, 1, in_chain});
-      return fits;
-    };
-    if (!target.is_hopper()) {
-      // With two tiles a warp, each fragment of x that it loads serves two mma; with one, shared memory sets the pace.
-      const int most_tokens = has_codebook ? 96 : 128;  // its decoder leaves fewer registers for sums
-      if (tokens <= most_tokens) offer(tokens >= 64 ? WarpGrid{.tiles = 2, .rows = 4, .tokens = 2} : WarpGrid{}, false);
-      continue;
-    }
-    if (tokens > 32 || !offer({}, true)) offer({}, false);
-    if (tokens <= 16) offer({.rows = 4, .depth = 2}, true);
-    if (tokens <= 16) offer({.depth = 2}, false);
-    if (tokens <= 128) offer(tokens <= 64 ? WarpGrid{.rows = 16} : WarpGrid{.tiles = 2}, false);
-  }
-  return shapes;
-}
 
 void lower_tiled(const Matmul& op, std::span<const Segment> segments, const Packed& packed, const TiledShape& shape,
                  const PackFormat& wanted, Plan& plan) {
@@ -424,7 +383,7 @@ void lower_tiled(const Matmul& op, std::span<const Segment> segments, const Pack
   const bool gated = segments[0].gated;
   const int64_t term_cols = gated ? segments[0].row_tiles() * kTileRows : op.y.cols;
   const Tensor y = split ? allocate_terms(op.y.rows * shape.splits, term_cols, plan) : op.y;
-  TiledProblem p{.parts = parts_of(segments, split),
+  TiledProblem p{.parts = tiled_parts(segments, split),
                  .packed = packed.format,
                  .grid = shape.grid,
                  .in_chain = shape.in_chain,

@@ -28,8 +28,11 @@ struct TiledShape {
   bool in_chain = false;  // has the footprint of chain.h
 };
 
+/// The type in which the tensor cores take a segment and the op's x.
+ir::MmaKind operand_kind(const Matmul& op, const Segment& segment, const Target& target);
+
 /// All that the kernel can take for these segments, whose tiles have one width.
-std::vector<TiledShape> tiled_shapes(std::span<const Segment> segments, const Target& target);
+std::vector<TiledShape> tiled_shapes(std::span<const Segment> segments, ir::MmaKind kind, const Target& target);
 
 /// The shape that should be fastest. It has `block_tokens` if some shape does.
 TiledShape choose_tiled_shape(const Matmul& op, std::span<const Segment> segments, int block_tokens,

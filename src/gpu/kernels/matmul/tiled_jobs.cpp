@@ -41,6 +41,16 @@ void for_each_grouped_job(KernelBuilder& k, const TiledProblem& p, const std::fu
 
 }  // namespace
 
+std::vector<TiledPart> tiled_parts(std::span<const Segment> segments, bool bare) {
+  std::vector<TiledPart> parts;
+  for (const Segment& segment : segments) {
+    const int64_t outputs = bare && segment.gated ? segment.row_tiles() * kTileRows : segment.outputs();
+    parts.push_back({*segment.tiles, static_cast<int>(outputs), static_cast<int>(segment.first_output),
+                     segment.row_scales != nullptr});
+  }
+  return parts;
+}
+
 int TiledProblem::row_blocks() const {
   int total = 0;
   for (const TiledPart& part : parts) total += row_blocks(part);

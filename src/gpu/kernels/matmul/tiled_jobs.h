@@ -16,6 +16,9 @@ struct TiledPart {
   auto operator<=>(const TiledPart&) const = default;
 };
 
+/// `bare` parts have an output for each row of weights, gated or not.
+std::vector<TiledPart> tiled_parts(std::span<const Segment> segments, bool bare);
+
 struct TiledProblem {
   std::vector<TiledPart> parts;
   PackFormat packed;
