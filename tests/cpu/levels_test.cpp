@@ -20,13 +20,14 @@ class Level : public testing::TestWithParam<std::string> {
   static std::unique_ptr<Device> open(int threads) { return make_cpu_device({threads, GetParam()}); }
 };
 
-std::vector<float> multiply(Device& device, const Matrix& matrix, std::span<float> x) {
+std::vector<float> multiply(Device& device, const Matrix& matrix, std::span<float> x, bool batch_invariant = false) {
   const int64_t tokens = std::ssize(x) / matrix.cols;
   std::vector<float> y(tokens * matrix.rows);
   const std::unique_ptr<Weights> weights = device.prepare({{matrix}});
   const Op op = Matmul{.x = {x.data(), DType::f32, tokens, matrix.cols},
                        .w = {weights.get()},
-                       .y = {y.data(), DType::f32, tokens, matrix.rows}};
+                       .y = {y.data(), DType::f32, tokens, matrix.rows},
+                       .batch_invariant = batch_invariant};
   device.run({&op, 1}, {});
   return y;
 }
@@ -128,6 +129,54 @@ INSTANTIATE_TEST_SUITE_P(Cpu, Level, testing::ValuesIn(cpu_levels()), [](const a
   std::ranges::replace(name, '-', '_');
   return name;
 });
+
+/// The emulation everywhere, and the real one where there is one.
+std::vector<std::string> matrix_units() {
+  std::vector<std::string> levels{"amx-emulated"};
+  if (cpu_levels().front() == "amx") levels.emplace_back("amx");
+  return levels;
+}
+
+TEST(MatrixUnit, PassesTheTinyMatmuls) {
+  std::vector<selftest::Case> cases = selftest::find_cases(Cost::tiny);
+  std::erase_if(cases, [](const selftest::Case& test) {
+    return test.name.find("matmul") == std::string::npos && !test.name.starts_with("experts/");
+  });
+  ASSERT_FALSE(cases.empty());
+  for (const selftest::Outcome& outcome : run_cases(*make_cpu_device({3, "amx-emulated"}), cases)) {
+    EXPECT_NE(outcome.verdict, selftest::Verdict::failed) << outcome.name << ": " << outcome.message;
+  }
+}
+
+// Outliers cost int8 activations more than this tolerance, so it also shows that the unit was used.
+TEST(MatrixUnit, RoundsOnlyToBf16) {
+  constexpr int64_t kCols = 1280, kTokens = 37;
+  selftest::Random random(5);
+  std::vector<float> x = random.normals(kTokens * kCols);
+  for (size_t i = 5; i < x.size(); i += 37) x[i] *= 20;
+  for (const std::string& level : matrix_units()) {
+    const auto device = make_cpu_device({1, level});
+    for (const Format& format : typical_formats()) {
+      const selftest::RandomMatrix weights(format, 37, kCols, 1, random);
+      EXPECT_EQ(fault_in_product(*device, weights.matrix(), x, 3e-3), "") << level << ", " << format.name;
+    }
+  }
+}
+
+TEST(MatrixUnit, IsLeftOutOfInvariantOps) {
+  constexpr int64_t kCols = 256, kTokens = 40;
+  selftest::Random random(6);
+  std::vector<float> x = random.normals(kTokens * kCols);
+  const selftest::RandomMatrix weights(*find_format("Q4_K"), 40, kCols, 1, random);
+  for (const std::string& level : matrix_units()) {
+    const auto device = make_cpu_device({1, level});
+    const std::vector<float> one = multiply(*device, weights.matrix(), std::span(x).last(kCols));
+    for (const bool invariant : {false, true}) {
+      const std::vector<float> all = multiply(*device, weights.matrix(), x, invariant);
+      EXPECT_EQ(same_bits(one, std::span(all).last(one.size())), invariant) << level;
+    }
+  }
+}
 
 #if defined(__aarch64__) && defined(__linux__)
 // Otherwise a fault in the detection would only leave out the tests above.

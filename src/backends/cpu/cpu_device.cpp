@@ -113,7 +113,7 @@ class CpuDevice final : public Device {
 std::vector<std::string> cpu_levels() {
   std::vector<std::string> names;
   for (const cpu::Level& level : cpu::all_levels()) {
-    if (level.supported()) names.emplace_back(level.name);
+    if (!level.emulated && level.supported()) names.emplace_back(level.name);
   }
   return names;
 }

@@ -11,7 +11,7 @@ namespace bitmill {
 
 struct CpuOptions {
   int threads = 0;    // 0: one for each usable core
-  std::string level;  // one of `cpu_levels()`; empty: the first
+  std::string level;  // one of `cpu_levels()`, or "amx-emulated"; empty: the first
 };
 
 /// The instruction sets that this machine can run, fastest first. The last is always "plain".

@@ -30,6 +30,7 @@ class CpuWeights final : public Weights {
   void own(const WeightSource& source, WeightArena& arena, ThreadPool& pool);
 
   [[nodiscard]] const std::vector<Part>& parts() const { return parts_; }
+  [[nodiscard]] const Kernels& kernels() const { return kernels_; }
   [[nodiscard]] int64_t padded_cols() const { return padded_cols_; }
   /// What the kernels' results must be multiplied by. In gated weights, side 1 is the up rows.
   [[nodiscard]] float scale(const Part& part, int64_t expert, int side = 0) const {

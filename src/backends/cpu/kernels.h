@@ -48,13 +48,21 @@ struct FloatChunk {
   float values[kChunkCols];
 };
 
+/// Of a matrix unit's register, and so the tokens that it takes at once.
+constexpr int kMatrixRows = 16;
+
+struct Bf16Chunk {
+  uint16_t values[kChunkCols];
+  uint16_t gap[32];  // spreads the rows of a register over the cache's sets
+};
+
 /// sums = x W^T for consecutive panels and consecutive tokens.
 struct Product {
   const TileFormat* format;
   const std::byte* weights;
   int64_t panels;
   int64_t cols;      // padded to whole units
-  const void* x;     // [chunk][x_stride] of QuantizedChunk or FloatChunk
+  const void* x;     // [chunk][x_stride] of QuantizedChunk, FloatChunk or Bf16Chunk
   int64_t x_stride;  // at least `tokens`
   int64_t tokens;
   float* sums;  // [panel][token][row of the panel]
@@ -135,6 +143,8 @@ struct Kernels {
   void (*stream_int8)(const Product&);  // for one token
   void (*multiply_int8)(const Product&);
   void (*multiply_float)(const Product&);
+  /// For integer codes, and a multiple of `kMatrixRows` tokens. Null unless the level has a matrix unit.
+  void (*multiply_bf16)(const Product&);
   void (*finish)(const Epilogue&);
 
   void (*attend)(const QueryBlock&, const HeadPage&, int64_t page_start);
@@ -166,7 +176,8 @@ struct Level {
   const char* name;
   const char* description;
   bool (*supported)();
-  Kernels (*kernels)();  // only if supported
+  Kernels (*kernels)();   // only if supported
+  bool emulated = false;  // for tests, which ask for it by name
 };
 
 /// Those that this build has, fastest first.

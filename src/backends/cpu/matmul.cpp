@@ -17,6 +17,11 @@ constexpr int64_t kTokenMultiple = 12;  // of every level's tokens in a pass
 // With fewer tokens than this the weights are the larger stream, and a task reads them in the order of memory.
 constexpr int64_t kStreamingTokens = 16;
 constexpr int64_t kTasksPerThread = 12;
+// A matrix unit first decodes the weights, which this many tokens repay. It then reads x so fast that a task needs
+// more rows to share it.
+constexpr int64_t kFewestMatrixTokens = 24;
+constexpr int64_t kMatrixTaskRows = 256;
+constexpr int64_t kMatrixTasksPerThread = 4;
 
 /// Consecutive slots that use one expert. A slot is a row of x, or with experts a (token, choice) pair.
 struct Segment {
@@ -27,12 +32,23 @@ struct Segment {
 
 int64_t slot_count(const Matmul& op) { return op.expert_ids ? op.expert_ids.rows * op.expert_ids.cols : op.x.rows; }
 
+/// It rounds differently from the kernels for few tokens.
+bool uses_matrix_unit(const Matmul& op) {
+  const CpuWeights& w = weights_of(op.w);
+  return w.kernels().multiply_bf16 != nullptr && !op.batch_invariant &&
+         slot_count(op) >= kFewestMatrixTokens * (op.expert_ids ? w.shape().experts : 1) &&
+         std::ranges::all_of(w.parts(), [](const Part& part) { return part.format.input.integer; });
+}
+
 /// The activations in one layout, as [chunk][slot].
 struct Input {
   InputLayout layout;
+  bool bf16;  // for the matrix unit, whatever the layout
   std::byte* chunks;
 
-  [[nodiscard]] int64_t chunk_bytes() const { return layout.integer ? sizeof(QuantizedChunk) : sizeof(FloatChunk); }
+  [[nodiscard]] int64_t chunk_bytes() const {
+    return bf16 ? sizeof(Bf16Chunk) : layout.integer ? sizeof(QuantizedChunk) : sizeof(FloatChunk);
+  }
 };
 
 struct SharedScratch {
@@ -46,10 +62,14 @@ struct SharedScratch {
     const CpuWeights& w = weights_of(op.w);
     const int64_t slots = slot_count(op);
     inputs = carver.take<Input>(std::ssize(w.parts()));
+    const bool bf16 = uses_matrix_unit(op);
+    const int64_t spare = bf16 ? kMatrixRows : 0;  // the unit reads whole registers of tokens
     for (const Part& part : w.parts()) {
-      const auto same = std::ranges::find(w.parts(), part.format.input, [](const Part& p) { return p.format.input; });
-      Input input{part.format.input, nullptr};
-      const int64_t bytes = checked_mul(slots, ceil_div(w.padded_cols(), kChunkCols) * input.chunk_bytes());
+      const auto same =
+          std::ranges::find_if(w.parts(), [&](const Part& p) { return bf16 || p.format.input == part.format.input; });
+      Input input{part.format.input, bf16, nullptr};
+      const int64_t bytes =
+          checked_mul(checked_mul(slots, ceil_div(w.padded_cols(), kChunkCols)) + spare, input.chunk_bytes());
       if (same->index == part.index) input.chunks = carver.take<std::byte>(bytes);
       if (inputs != nullptr) inputs[part.index] = same->index == part.index ? input : inputs[same->index];
     }
@@ -69,12 +89,13 @@ struct ThreadScratch {
 
   ThreadScratch(Carver& carver, const Matmul& op) {
     const CpuWeights& w = weights_of(op.w);
+    const int64_t rows = uses_matrix_unit(op) ? kMatrixTaskRows : kMaxTaskRows;
     int64_t repacked = 0;
     for (const Part& part : w.parts()) {
-      repacked = std::max(repacked, w.scratch_bytes(part, kMaxTaskRows / part.format.lanes));
+      repacked = std::max(repacked, w.scratch_bytes(part, rows / part.format.lanes));
     }
     row = carver.take<float>(w.padded_cols());
-    sums = carver.take<float>(kMaxTaskRows * std::min(kMaxTaskTokens, slot_count(op)));
+    sums = carver.take<float>(rows * round_up(std::min(kMaxTaskTokens, slot_count(op)), kMatrixRows));
     panels = carver.take<std::byte>(repacked);
   }
 };
@@ -86,6 +107,7 @@ class MatmulRun {
         context_(context),
         kernels_(context.kernels),
         w_(weights_of(op.w)),
+        on_matrix_unit_(uses_matrix_unit(op)),
         shared_(context.carve_shared<SharedScratch>(op)) {}
 
   void run() {
@@ -116,7 +138,8 @@ class MatmulRun {
   /// Gives an expert the next `count` slots, in segments of about equal size.
   void add_segments(int64_t expert, int64_t count) {
     if (count == 0) return;
-    const int64_t step = round_up(ceil_div(count, ceil_div(count, kMaxTaskTokens)), kTokenMultiple);
+    const int64_t step =
+        round_up(ceil_div(count, ceil_div(count, kMaxTaskTokens)), on_matrix_unit_ ? kMatrixRows : kTokenMultiple);
     for (int64_t done = 0; done < count; done += step) {
       shared_.segments[segments_++] = {expert, slots_ + done, std::min(step, count - done)};
     }
@@ -162,7 +185,9 @@ class MatmulRun {
       for (int64_t first = 0; first < w_.padded_cols(); first += kChunkCols) {
         std::byte* out = input->chunks + (first / kChunkCols * slots_ + slot) * input->chunk_bytes();
         const int cols = chunk_cols(w_.padded_cols(), first);
-        if (input->layout.integer) {
+        if (input->bf16) {
+          kernels_.convert({values + first}, {out, DType::bf16}, cols);
+        } else if (input->layout.integer) {
           kernels_.quantize(input->layout, values + first, cols, *reinterpret_cast<QuantizedChunk*>(out));
         } else {
           std::copy_n(values + first, cols, reinterpret_cast<FloatChunk*>(out)->values);
@@ -177,6 +202,10 @@ class MatmulRun {
     if (tokens > 1 && tokens < kStreamingTokens) return 1;
     const int64_t panels = segments_ * ceil_div(w_.shape().rows, kernels_.panel_rows());
     const int64_t share = ceil_div(panels, context_.pool.threads());
+    if (on_matrix_unit_) {
+      const int64_t most = kMatrixTaskRows / kernels_.panel_rows();
+      return ceil_div(share, std::max(ceil_div(share, most), kMatrixTasksPerThread));
+    }
     const int64_t most = tokens == 1 ? kStreams / kPanelTiles : kMaxTaskRows / kernels_.panel_rows();
     return ceil_div(share, std::max(ceil_div(share, most), tokens == 1 ? 2 : kTasksPerThread));
   }
@@ -205,14 +234,14 @@ class MatmulRun {
         .cols = w_.padded_cols(),
         .x = input.chunks + segment.first * input.chunk_bytes(),
         .x_stride = slots_,
-        .tokens = segment.count,
+        .tokens = on_matrix_unit_ ? round_up(segment.count, kMatrixRows) : segment.count,
         .sums = scratch.sums};
     const auto multiply_int8 = segment.count == 1 ? kernels_.stream_int8 : kernels_.multiply_int8;
-    (input.layout.integer ? multiply_int8 : kernels_.multiply_float)(product);
+    (input.bf16 ? kernels_.multiply_bf16 : input.layout.integer ? multiply_int8 : kernels_.multiply_float)(product);
 
     const int64_t first = first_panel * part.panel_outputs;
     const int64_t column = part.first_output + first;
-    Epilogue epilogue{.panel_stride = segment.count * kernels_.panel_rows(),
+    Epilogue epilogue{.panel_stride = product.tokens * kernels_.panel_rows(),
                       .count = std::min(panels * part.panel_outputs, part.outputs - first),
                       .scale = w_.scale(part, segment.expert),
                       .up_scale = w_.scale(part, segment.expert, w_.shape().gated ? 1 : 0),
@@ -248,6 +277,7 @@ class MatmulRun {
   Context& context_;
   const Kernels& kernels_;
   const CpuWeights& w_;
+  bool on_matrix_unit_;
   SharedScratch shared_;
   int64_t slots_ = 0;
   int64_t segments_ = 0;

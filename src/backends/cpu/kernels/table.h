@@ -14,8 +14,9 @@
 namespace bitmill::cpu::BITMILL_LEVEL {
 
 Kernels kernels();
+Kernels kernels_with_matrix_unit();  // of the levels that have one
 
-constexpr Kernels all_kernels() {
+constexpr Kernels all_kernels(void (*on_matrix_unit)(const Product&) = nullptr) {
   return {.shape = {kLanes, kSignedFullBytes},
           .repack = repack,
           .expand = expand,
@@ -24,6 +25,7 @@ constexpr Kernels all_kernels() {
           .stream_int8 = stream_int8,
           .multiply_int8 = multiply_int8,
           .multiply_float = multiply_float,
+          .multiply_bf16 = on_matrix_unit,
           .finish = finish,
           .attend = attend,
           .index_score = index_score,

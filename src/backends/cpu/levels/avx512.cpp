@@ -1,4 +1,4 @@
-// AVX-512 with VNNI: Intel from Cascade Lake and Ice Lake on, AMD from Zen 4 on.
+// AVX-512 with VNNI: Intel from Cascade Lake and Ice Lake on, AMD from Zen 4 on. Xeons from Sapphire Rapids on add AMX.
 #if defined(__x86_64__)
 #if !defined(__clang__)
 // The intrinsics of g++ 12 trip these with their own undefined vectors.
@@ -56,9 +56,12 @@ struct Dot {
 
 }  // namespace bitmill::cpu::avx512
 
+#include "backends/cpu/kernels/bf16_panel.h"
 #include "backends/cpu/kernels/table.h"
+#include "backends/cpu/levels/amx_unit.h"
 
 bitmill::cpu::Kernels bitmill::cpu::avx512::kernels() { return all_kernels(); }
+bitmill::cpu::Kernels bitmill::cpu::avx512::kernels_with_matrix_unit() { return all_kernels(multiply_bf16<AmxUnit>); }
 
 BITMILL_END_TARGET
 #endif

@@ -74,6 +74,11 @@ struct Dot {
 
 }  // namespace bitmill::cpu::plain
 
+#include "backends/cpu/kernels/bf16_panel.h"
+#include "backends/cpu/kernels/emulated_matrix_unit.h"
 #include "backends/cpu/kernels/table.h"
 
 bitmill::cpu::Kernels bitmill::cpu::plain::kernels() { return all_kernels(); }
+bitmill::cpu::Kernels bitmill::cpu::plain::kernels_with_matrix_unit() {
+  return all_kernels(multiply_bf16<EmulatedMatrixUnit>);
+}
