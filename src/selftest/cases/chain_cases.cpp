@@ -82,6 +82,37 @@ void model_steps(Rig& rig, int64_t sequences, int64_t chunk, int64_t width, int6
   rig.require(rig.read(logits) == before, "the same step gave other bits the second time");
 }
 
+/// A GPU routes few tokens within the matmuls, unless gate and up overwrite the logits.
+void routed_mlp(Rig& rig, int64_t rows, bool has_groups, bool overwrites_logits) {
+  constexpr int64_t kExperts = 16, kSlots = 3, kWidth = 64;
+  const Tensor inner = rig.writable(rig.normal(f32, rows * kSlots, kWidth));
+  Route route{overwrites_logits ? inner.row_range(0, rows).col_range(0, kExperts) : rig.normal(f32, rows, kExperts),
+              rig.output(i32, rows, kSlots), rig.output(f32, rows, kSlots)};
+  if (has_groups) {
+    route.sigmoid = true;
+    route.choice_bias = rig.normal(f32, 1, kExperts, 0.1F);
+    route.groups = 4;
+    route.chosen_groups = 2;
+    route.shared_id = kExperts;
+    route.shared_gated = false;
+  }
+  const Matmul up{.x = rig.normal(f32, rows, kWidth),
+                  .w = rig.weights({{{"Q4_0", kWidth}}, kWidth, kExperts + 1, true}),
+                  .y = inner,
+                  .activation = Activation::silu,
+                  .expert_ids = route.ids};
+  const Matmul down{.x = inner,
+                    .w = rig.weights({{{"Q8_0", 200}}, kWidth, kExperts + 1}),
+                    .y = rig.output(f32, rows, 200),
+                    .bias = rig.normal(f32, kExperts + 1, 200, 0.1F),
+                    .expert_ids = route.ids,
+                    .expert_mix = route.mix};
+  rig.device().compile({route, up, down})->run();
+  rig.expect("ids", route.ids, kExact);
+  rig.expect("mix", route.mix, kF32Tolerance);
+  rig.expect("y", down.y, std::sqrt(5) * matmul_tolerance(rig.arithmetic(), format_named("Q4_0"), f32, false));
+}
+
 /// Each matmul reads the y of the one before, which a GPU then packs as it computes it. The rows are far outside f16's
 /// range on both sides.
 void matmuls_in_a_row(Rig& rig, int64_t rows, int64_t width, int64_t inner) {
@@ -181,6 +212,13 @@ void add_chain_cases(std::vector<Case>& cases) {
   add_model(32, 1, 2048, 1, Cost::huge);
   add_model(128, 1, 1024, 32, Cost::huge);
   add_model(1, 300, 1024, 8, Cost::huge);
+  const auto add_routed = [&](int64_t rows, bool groups, bool overwrites) {
+    cases.push_back({"chain/routed/" + tag("m", rows) + tag(groups, "groups") + tag(overwrites, "overwrites"),
+                     Cost::tiny, [=](Rig& rig) { routed_mlp(rig, rows, groups, overwrites); }, true});
+  };
+  for (const int64_t rows : {1, 4, 9}) add_routed(rows, true, false);
+  add_routed(1, false, false);
+  add_routed(3, false, true);
   const auto add_matmuls = [&](int64_t rows, int64_t width, int64_t inner) {
     cases.push_back({fmt::format("chain/matmuls/m{}/d{}/", rows, width), cost_of(4 * rows * width * inner),
                      [=](Rig& rig) { matmuls_in_a_row(rig, rows, width, inner); }, true});

@@ -20,7 +20,7 @@ struct Part {
   bool has_row_scales = false;
 
   auto operator<=>(const Part&) const = default;
-  /// Of any one block: at most 32, since their partial sums are kept in shared memory.
+  /// Of any one block: a few dozen at most, since their partial sums are kept in shared memory.
   [[nodiscard]] int most_rows() const { return ceil_div(row_tiles, blocks); }
 };
 

@@ -4,6 +4,7 @@
 //   tiles          1       streaming
 //   tiles          to 8    (make fragments,) batch
 //   tiles          more    (pack,) tiled (, add the splits)
+//   experts' tiles few     streaming, which also does the `Route` before it
 //   experts' tiles more    (sort,) pack, tiled (, mix)
 //   file layout    few     file matvec
 //   file layout    many    f32: f32 matmul; others: repack a slab into scratch, then as for tiles
@@ -23,6 +24,7 @@
 #include "gpu/kernels/matmul/streaming.h"
 #include "gpu/kernels/matmul/tiled.h"
 #include "gpu/kernels/portable/file_matmul.h"
+#include "gpu/kernels/portable/route.h"
 #include "gpu/kernels/tiles/row_scales.h"
 
 namespace bitmill::gpu {
@@ -31,11 +33,12 @@ namespace {
 constexpr int64_t kSlabBytes = 128 << 20;
 
 /// Whether the op is one of the two forms of expert matmul that the streaming kernel has, on few enough tokens that
-/// they seldom share an expert.
-bool streams_experts(const Matmul& op, const Segment& segment) {
+/// reading an expert for each pair costs less than sorting them. On Hopper, pairs that share an expert meet in L2.
+bool streams_experts(const Matmul& op, const Segment& segment, const Target& target) {
   const Tensor& ids = op.expert_ids;
   const int64_t pairs = ids.rows * ids.cols;
-  if (op.batch_invariant || ids.cols > kWarpSize || (ids.rows > 1 && 4 * pairs > segment.experts)) return false;
+  const int64_t most_pairs = segment.experts * (target.is_hopper() ? 3 : 1) / 4;
+  if (op.batch_invariant || ids.cols > kWarpSize || (ids.rows > 1 && pairs > most_pairs)) return false;
   if (!op.expert_mix) return op.x.rows == ids.rows;
   return op.x.rows == pairs && !op.norm && !segment.gated && op.activation == Activation::none;
 }
@@ -70,7 +73,8 @@ class MatmulLowering {
   void lower(const Matmul& op, std::span<const Segment> segments) {
     if (!segments[0].tiles) return from_file_layout(op, segments[0]);
     if (op.expert_ids) {
-      if (!streams_experts(op, segments[0]) || !lower_streaming(op, segments, plan_)) experts(op, segments);
+      if (!streams_experts(op, segments[0], plan_.target()) || !lower_streaming(op, segments, plan_))
+        experts(op, segments);
       return;
     }
     if (!is_few_rows(op)) return tiled(op, segments);
@@ -168,9 +172,23 @@ PackFormat format_for_next_op(const Tensor& y, const Plan& plan) {
   return blocks_for(*next, segments[0], choose_tiled_shape(*next, segments, 0, plan.target()), plan.target());
 }
 
+// The matmul decides whether it does the routing too.
+void lower(const Route& op, Plan& plan) {
+  const Matmul* next = plan.next_matmul();
+  if (next == nullptr || plan.target().is_apple() || next->expert_mix || !can_fuse(op, *next)) {
+    return launch_route(op, plan);
+  }
+  plan.hand_over(FusedRoute{op}, plan.scratch(0), 0);
+}
+
 void lower(const Matmul& op, Plan& plan) {
   if (plan.target().is_apple()) return apple::lower_matmul(op, plan);
   std::vector<Segment> segments = segments_of(op.w);
+  if (const auto* route = plan.handed_over<FusedRoute>()) {
+    const bool streams = segments.size() == 1 && segments[0].tiles && streams_experts(op, segments[0], plan.target());
+    if (streams && lower_streaming(op, segments, plan, route)) return;
+    if (!route->stored) launch_route(route->op, plan);
+  }
   if (!op.expert_ids) {
     for (Segment& segment : segments) segment = segment.expert(op.w.expert);
     const bool all_tiled = std::ranges::all_of(segments, [](const Segment& s) { return s.tiles.has_value(); });

@@ -268,7 +268,10 @@ void choose_tile(MatvecProblem& p, int64_t outputs, int64_t rows, int sm_count) 
 int64_t most_file_matvec_rows(const Matrix& matrix, const Target& target) {
   if (matrix.format->code.encoding != Encoding::f32) return 16;
   const bool tiles_fill_the_chip = matrix.rows >= 16 * target.sm_count;
-  return tiles_fill_the_chip ? 8 : 32;
+  if (tiles_fill_the_chip) return 8;
+  // Few long rows, as a router has, would take the other kernel three launches.
+  const bool is_small = matrix.cols >= 1024 && matrix.rows * matrix.cols <= 1 << 18;
+  return is_small ? 128 : 32;
 }
 
 void lower_file_matvec(const Matmul& op, const FileWeights& weights, Plan& plan) {

@@ -1,9 +1,9 @@
 // The router's choice of experts, one warp a token.
-#include "ops/route.h"
+#include "gpu/kernels/portable/route.h"
+
 #include "base/sizes.h"
 #include "gpu/kernels/common/chain.h"
 #include "gpu/kernels/common/routing.h"
-#include "gpu/kernels/lower.h"
 
 namespace bitmill::gpu {
 namespace {
@@ -42,7 +42,7 @@ Kernel route(const RouteProblem& p, const Target& target) {
 
 }  // namespace
 
-void lower(const Route& op, Plan& plan) {
+void launch_route(const Route& op, Plan& plan) {
   const int64_t tokens = op.logits.rows;
   const int64_t sm_count = plan.target().sm_count;
   const int64_t blocks = std::max(sm_count, ceil_div(tokens, kWarps));
