@@ -101,11 +101,12 @@ TEST(Budget, MatmulOfOneRow) {
   expect_matmul("mlx-4-g64-bf16", 1, {"streaming_matmul", 1.36, 0.07});
 }
 
+// With 4-bit codes, the count has a mask and an or for each pair of weights, which ptxas makes one instruction.
 TEST(Budget, MatmulOfABatch) {
-  expect_matmul("Q4_K", 8, {"batch_matmul", 3.13, 0});
+  expect_matmul("Q4_K", 8, {"batch_matmul", 3.5, 0});
   expect_matmul("Q6_K", 8, {"batch_matmul", 3.87, 0});
   expect_matmul("BF16", 8, {"batch_matmul", 3.77, 0});  // which row scales would exceed
-  expect_matmul("Q4_K", 32, {"tiled_matmul", 3.5, 0});
+  expect_matmul("Q4_K", 32, {"tiled_matmul", 3.8, 0});
 }
 
 TEST(Budget, MatmulOfAPrompt) {

@@ -79,6 +79,7 @@ void TileDot::stage(U32 run, const Vals<float>& values, Bool in_range) const {
   Vals<uint32_t> high;
   Vals<uint32_t> low;
   for (int i = 0; i < kRun; i += 4) {
+    if (layout_.pairs_in_halves()) std::swap(steps[i + 1], steps[i + 2]);
     const U32 first = permute(steps[i], steps[i + 1], 0x5140);
     const U32 second = permute(steps[i + 2], steps[i + 3], 0x5140);
     high.push_back(permute(first, second, 0x7632));

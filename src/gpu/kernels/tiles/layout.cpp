@@ -10,7 +10,7 @@ namespace bitmill::gpu {
 namespace {
 
 // Each binary digit of `2 * column + half` moves an element by its stride.
-BitRun plane_run(int width, const Field& code) {
+BitRun plane_run(int width, const Field& code, bool pairs_in_halves) {
   // A 16-bit pair is an mma register as it stands, and a table lookup takes four adjacent nibbles.
   if (width == 16) return {width, 0, {32, 16, 64, 128, 256, 512, 1024}};
   if (code.encoding == Encoding::table) return {width, 0, {16, 4, 8, 32, 64, 128, 256}};
@@ -18,7 +18,7 @@ BitRun plane_run(int width, const Field& code) {
   if (code.codebook != nullptr && code.codebook->digit_bits <= 2) return {width, 0, {1, 4, 8, 16, 2, 32, 64}};
   // Otherwise four adjacent columns take the four bytes of a word, so that one mask leaves four byte codes. The other
   // half and further columns fill up those bytes, and then go on to further words.
-  BitRun run{width, 0, {0, 8, 16}};
+  BitRun run{width, 0, {0, pairs_in_halves ? 16 : 8, pairs_in_halves ? 8 : 16}};
   int stride = width;
   for (const int digit : {0, 3, 4, 5, 6}) {
     if (stride == 8) stride = 32;
@@ -42,6 +42,10 @@ TileLayout::TileLayout(const Format& format, int64_t k, bool has_matrix_scales)
 
 int TileLayout::cols_of(const Field& field) const {
   return &field == &kMatrixScale ? span() : std::min(span(), format_->weights_of(field));
+}
+
+bool TileLayout::pairs_in_halves() const {
+  return format_->code.encoding == Encoding::integer && format_->code.bits() == 4;
 }
 
 int TileLayout::plane_bits() const {
@@ -72,7 +76,8 @@ std::vector<Plane> TileLayout::planes() const {
   std::vector<Plane> planes;
   for (int first = 0, bits = plane_bits(); first < bits;) {
     const int width = static_cast<int>(std::bit_floor(static_cast<unsigned>(bits - first)));
-    planes.push_back({first, plane_run(width, format_->code), 2 * span() * width / 32, kTileRows * cols_ * first / 8});
+    planes.push_back({first, plane_run(width, format_->code, pairs_in_halves()), 2 * span() * width / 32,
+                      kTileRows * cols_ * first / 8});
     first += width;
   }
   return planes;

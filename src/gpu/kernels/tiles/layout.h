@@ -71,6 +71,8 @@ class TileLayout {
   [[nodiscard]] int groups() const { return span() / group_cols(); }
   [[nodiscard]] int k_tiles(int64_t k) const { return static_cast<int>((k + cols_ - 1) / cols_); }
   [[nodiscard]] int bytes() const;
+  /// Whether a word's bytes hold columns 0, 2, 1 and 3. An f16 pair then takes one mask, and no permute.
+  [[nodiscard]] bool pairs_in_halves() const;
 
   [[nodiscard]] std::vector<Plane> planes() const;
   [[nodiscard]] std::vector<Record> records() const;

@@ -62,7 +62,13 @@ class TileSource final : public BitSource {
     for (const Plane& each : words_->planes) {
       bytes = bytes | moved(in_plane(each, column & ~3), each.first_bit + lowest, low_bits(each.run.width) * kEachByte);
     }
-    return {bytes, column % 4 * 8 + lowest, true};
+    return {bytes, plane.run.position(column % 4 * 2) + lowest, true};
+  }
+
+  std::optional<U32> code_pair(int column) override {
+    if (!layout_.pairs_in_halves()) return std::nullopt;
+    const BitsAt at = in_plane(words_->planes[0], column);
+    return at.word >> (at.first & 8) & 0x000F000FU << at.first % 8;
   }
 
   F32 matrix_scale() override {

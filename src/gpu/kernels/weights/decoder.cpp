@@ -280,7 +280,9 @@ F16x2 Decoder::f16_pair(int column, F32 multiplier, U32 exponents) {
   const BitsAt at = bytes(column);
   const auto range = static_cast<float>(std::bit_floor(largest_byte(field) - byte_bias(field)));
   const float step = 1 / (range * static_cast<float>(1 << at.first % 8));
-  const U32 biased = permute(at.word, exponents, at.first < 16 ? 0x4140 : 0x4342);
+  const std::optional<U32> pair = source_->code_pair(column);
+  const U32 biased =
+      pair ? *pair | (exponents & 0xFF00FF00U) : permute(at.word, exponents, at.first < 16 ? 0x4140 : 0x4342);
   // Codes with a min count from their middle. From 0, the two terms are larger than their sum, and so are their errors.
   const float middle = format_->min ? 1 : static_cast<float>(byte_bias(field)) / range;
   const F16x2 codes = fma(bitcast<HalfPair>(biased), both(step), both(-1024 * step - middle));

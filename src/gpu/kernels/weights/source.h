@@ -2,6 +2,8 @@
 // knows what they mean and nothing of layouts.
 #pragma once
 
+#include <optional>
+
 #include "gpu/lang/pointer.h"
 #include "quant/format.h"
 
@@ -42,6 +44,9 @@ class BitSource {
 
   /// `Matrix::scale`, if the layout holds it. Otherwise the kernel applies it to its sums.
   virtual F32 matrix_scale() { return 1.0F; }
+
+  /// The masked codes of an even column and the next, as the low bytes of a word's halves, if they lie that way.
+  virtual std::optional<U32> code_pair(int /*column*/) { return std::nullopt; }
 
   // The rest follow from `find`. A source overrides them where its layout has a shorter way.
   virtual BitsAt code_byte(int column) { return find(format().code, column).own_byte(); }
