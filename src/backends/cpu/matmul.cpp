@@ -226,7 +226,7 @@ class MatmulRun {
   void multiply(const Segment& segment, const Part& part, int64_t first_panel, int64_t panels,
                 const ThreadScratch& scratch) const {
     const Input& input = shared_.inputs[part.index];
-    const auto tiles = segment.count == 1 ? &CpuWeights::stored_tiles : &CpuWeights::tiles;
+    const auto tiles = segment.count == 1 && !input.bf16 ? &CpuWeights::stored_tiles : &CpuWeights::tiles;
     const Product product{
         .format = &part.format,
         .weights = (w_.*tiles)(part, segment.expert, first_panel * kPanelTiles, panels * kPanelTiles, scratch.panels),
