@@ -64,7 +64,9 @@ class Head(torch.nn.Module):
         return {"mtp." + name.removeprefix("body."): w.cpu() for name, w in weights if "embed_tokens" not in name}
 
 
-def fit(module: torch.nn.Module, loss_of: Callable[[torch.Tensor], torch.Tensor], text: torch.Tensor, steps: int) -> None:
+def fit(
+    module: torch.nn.Module, loss_of: Callable[[torch.Tensor], torch.Tensor], text: torch.Tensor, steps: int
+) -> None:
     optimizer = torch.optim.AdamW(module.parameters(), 3e-3)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=steps, pct_start=0.1)
     for _ in range(steps):

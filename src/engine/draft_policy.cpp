@@ -15,7 +15,7 @@ constexpr int64_t kMostAutoTokens = 7;
 constexpr double kFading = 0.9;       // of a trial's weight, with each later one
 constexpr double kHeadFading = 0.97;  // a head's luck changes more slowly
 constexpr double kGoodHead = 0.85;    // an acceptance; where even this would not pay, there is nothing to find out
-constexpr double kMostTokensToProbe = 12;
+constexpr double kMostTokensToProbe = 16;
 constexpr double kHeadLaunches = 1.3;  // a guess's kernels are short, and so take longer than their weights say
 constexpr double kKeptState = 0.02;    // of a step, to store a recurrent network's state after a guess
 constexpr double kLeastGain = 1.05;    // that is worth the formula's errors
@@ -55,6 +55,7 @@ void DraftPolicy::update(Record& record, int64_t length, int64_t guessed, int64_
   record.allowance = std::min(further, kMaxDraftTokens);
   record.misses = accepted > 0 ? 0 : std::min(record.misses + 1, kMostMisses);
   record.resumes_at = length + (int64_t{1} << record.misses) - 2;
+  if (accepted > 0) record.probes_at = 0;
   for (int64_t i = 0; i < std::min(accepted + 1, guessed); ++i) {  // nothing is known of those after a wrong one
     record.hits = record.hits * fading + (i < accepted ? 1 : 0);
     record.trials = record.trials * fading + 1;
@@ -74,12 +75,13 @@ DraftPolicy::HeadPlan DraftPolicy::plan_head(std::span<Record* const> records, i
   if (!is_auto_) return {most, most > 0};
   const double cost = (common_only ? costs_.common_guess : costs_.guess) * (is_gpu_ ? kHeadLaunches : 1);
   std::vector<double> acceptances;
-  for (const Record* record : records) acceptances.push_back(record->hits / record->trials);
+  // Counting one more miss keeps a request's first guesses few.
+  for (const Record* record : records) acceptances.push_back(record->hits / (record->trials + 1));
   if (const int64_t depth = best_head_depth(acceptances, most, cost); depth > 0) return {depth, true};
 
   Record& first = *records[0];
   if (length < first.probes_at) return {};
-  first.probes_at = length + static_cast<int64_t>(std::min(first.trials / 2, kMostTokensToProbe));
+  first.probes_at = length + static_cast<int64_t>(std::min(first.trials, kMostTokensToProbe));
   std::ranges::fill(acceptances, kGoodHead);
   return {best_head_depth(acceptances, most, cost) > 0 ? 1 : 0, false};
 }
@@ -127,7 +129,7 @@ double DraftPolicy::step_time(double rows, double guesses) const {
   const double states = is_recurrent_ ? kKeptState * guesses : 0;
   if (!is_gpu_) return 1 + (costs_.has_experts ? 0.6 : 0.3) * (rows - 1) + states;
   if (costs_.has_experts) return std::pow(rows, 0.6) + states;
-  return (rows > 1 ? 1.25 + rows / 40 : 1) + states;
+  return (rows > 1 ? 1.2 + rows / 50 : 1) + states;
 }
 
 }  // namespace bitmill

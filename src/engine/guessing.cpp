@@ -10,10 +10,10 @@
 namespace bitmill {
 namespace {
 
-// The head keeps to the common tokens while a text's last 128 have at most 8 others. That is about where the guesses
-// that it must then miss cost as much as it saves.
+// The head keeps to the common tokens while at most one in 16 of a text's last 128 is another. That is about where the
+// guesses that it must then miss cost as much as it saves.
 constexpr int64_t kRecentTokens = 128;
-constexpr int64_t kMostRareTokens = 8;
+constexpr int64_t kTokensPerRare = 16;
 
 }  // namespace
 
@@ -72,7 +72,6 @@ void Scheduler::plan_host_guesses(int64_t most) {
 // Every sequence gets as many, so that few shapes of step come up.
 void Scheduler::plan_head_guesses(int64_t most) {
   std::vector<DraftPolicy::Record*> records;
-  int64_t rare = 0;
   for (const Share& share : shares_) {
     Sequence& s = *share.sequence;
     if (s.last_step != counts_.steps) return;  // the features of its last draw are gone
@@ -80,12 +79,15 @@ void Scheduler::plan_head_guesses(int64_t most) {
     records.push_back(&s.record);
   }
   if (most < 1 || std::ssize(shares_) > kMaxDraftRows) return;
+  int64_t recent = 0;
+  int64_t rare = 0;
   for (const Share& share : shares_) {
-    const std::span<const int32_t> tokens = share.sequence->text.tokens();
-    rare += std::ranges::count_if(tokens.last(std::min(std::ssize(tokens), kRecentTokens)),
+    const int64_t count = std::min(share.sequence->size(), kRecentTokens);
+    recent += count;
+    rare += std::ranges::count_if(share.sequence->text.tokens().last(count),
                                   [&](int32_t token) { return token >= network_->draft_head->common_tokens; });
   }
-  drafts_.common_only = policy_.pretends() || rare <= kMostRareTokens * std::ssize(shares_);
+  drafts_.common_only = policy_.pretends() || rare * kTokensPerRare <= recent;
   drafts_.assumes = policy_.pretends();
   const auto [count, checked] = policy_.plan_head(records, shares_[0].sequence->size(), most, drafts_.common_only);
   for (const Share& share : shares_) {

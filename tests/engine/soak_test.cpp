@@ -71,6 +71,8 @@ EngineStats soak(const Architecture& architecture, Guesses guesses, int64_t slot
   device.state().asynchronous = seed % 4 != 0;
   TestModel model(device, architecture);
   if (guesses >= Guesses::head) model.add_draft_head();
+  std::vector<Block>& blocks = model.network().blocks;
+  if (guesses == Guesses::automatic_head) blocks.insert(blocks.end(), 14, Block(blocks.back()));  // so that it pays
   const bool is_auto = guesses == Guesses::automatic || guesses == Guesses::automatic_head;
   if (few_states) model.network().states.push_back(1 << 14);
   Architecture similar = architecture;  // so that it is often right, but not always

@@ -13,7 +13,7 @@ from llama_cpp_tools import convert, needs_llama_cpp
 from mock_hub import REPO, MockHub
 from model_zoo import TOLERANCE, logits, needs_gpu
 from tiny_models import VOCAB, Oracle, read_weights, write_published, write_tokenizer, write_weights
-from tiny_qwen3_5 import CONFIGS, FULL, randomize_qwen
+from tiny_qwen3_5 import CONFIGS, FULL, LINEAR, randomize_qwen
 from transformers.modeling_layers import MtpLayer
 
 IDS = np.random.default_rng(3).integers(VOCAB, size=40).tolist()
@@ -73,10 +73,12 @@ def error(bitmill, example, model, *options):
     return np.linalg.norm(actual - example.expected) / np.linalg.norm(example.expected)
 
 
-def answer(bitmill, model, *options):
+def answer(bitmill, model, *options, speculate=3):
     """The text, the number of right guesses, and the notes. So hot a draw makes a random head right often."""
     settings = ("--temp", 30, "--seed", 1, "-n", 40, "--ignore-eos", "--deterministic", "--device", "cpu", "-t", 1)
-    result = bitmill.run("run", model, "-p", "hello", *settings, *options)
+    result = bitmill.run(
+        "run", model, "-p", "hello", *settings, *options, *(("--speculate", speculate) if speculate else ())
+    )
     assert result.returncode == 0, result.stderr
     guessed = re.search(rb"(\d+) of \d+ guesses", result.stderr)
     return result.stdout, int(guessed[1]) if guessed else 0, result.stderr.decode()
@@ -86,15 +88,23 @@ def answer(bitmill, model, *options):
 @pytest.mark.parametrize("device", ["ref", "cpu", pytest.param("cuda", marks=needs_gpu)])
 def test_logits_whole_and_in_chunks(bitmill, headed, family, device):
     for chunk in (0, 3):
-        assert error(bitmill, headed(family), headed(family).path, "--device", device, "--chunk", chunk) < TOLERANCE[device]
+        assert (
+            error(bitmill, headed(family), headed(family).path, "--device", device, "--chunk", chunk)
+            < TOLERANCE[device]
+        )
 
 
 @pytest.mark.parametrize("family", CONFIGS)
-def test_it_is_used_by_default_and_changes_no_text(bitmill, headed, family):
+def test_it_changes_no_text(bitmill, headed, family):
     text, right, _ = answer(bitmill, headed(family).path)
-    assert right > 0
-    assert (text, 0) == answer(bitmill, headed(family).path, "--speculate", "off")[:2]
-    assert text == answer(bitmill, headed(family).path, "--speculate", 5)[0]
+    assert right > 10
+    assert (text, 0) == answer(bitmill, headed(family).path, speculate="off")[:2]
+
+
+def test_it_is_used_by_default_where_it_is_small_beside_the_model(bitmill, tmp_path):
+    deep = make_headed(tmp_path, "qwen3_5", num_hidden_layers=10, layer_types=[LINEAR, FULL] * 5)
+    assert answer(bitmill, deep.path, speculate=None)[1] > 5
+    assert answer(bitmill, deep.bare, speculate=None)[1] == 0
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
@@ -118,7 +128,7 @@ def test_a_hub_name_fetches_it_once(bitmill, published, tmp_path, monkeypatch):
     try:
         bitmill("pull", REPO)
         hub.requests.clear()
-        assert answer(bitmill, REPO)[1] > 0
+        assert answer(bitmill, REPO)[1] > 10
         assert not hub.requests
     finally:
         hub.close()
@@ -128,7 +138,7 @@ def test_a_hub_name_fetches_it_once(bitmill, published, tmp_path, monkeypatch):
 def test_a_broken_one_is_left_out_unless_it_is_named(bitmill, published, tmp_path):
     model = shutil.copy(published[0], tmp_path)
     text, right, _ = answer(bitmill, model, "--draft", published[1])
-    assert right > 0
+    assert right > 10
     cut = tmp_path / published[1].name
     cut.write_bytes(published[1].read_bytes()[:-1000])
     same, _, notes = answer(bitmill, model)
@@ -139,16 +149,24 @@ def test_a_broken_one_is_left_out_unless_it_is_named(bitmill, published, tmp_pat
 
 @needs_llama_cpp
 def test_one_of_another_model_is_refused(bitmill, headed, published, tmp_path):
-    assert "its architecture is qwen35" in bitmill.error("run", headed("qwen3_next").bare, "--draft", published[1], "-p", "a")
+    assert "its architecture is qwen35" in bitmill.error(
+        "run", headed("qwen3_next").bare, "--draft", published[1], "-p", "a"
+    )
     wider = write_published(tmp_path / "wider", CONFIGS["qwen3_5"] | {"hidden_size": 160})
-    assert "its hidden size is 128, and the model's is 160" in bitmill.error("run", wider, "--draft", published[1], "-p", "a")
+    assert "its hidden size is 128, and the model's is 160" in bitmill.error(
+        "run", wider, "--draft", published[1], "-p", "a"
+    )
 
 
 def test_a_damaged_one_inside_is_left_out(bitmill, headed, tmp_path):
     weights = read_weights(headed().path)
-    folder = write_weights(tmp_path / "m", CONFIGS["qwen3_5"], weights | {"mtp.fc.weight": weights["mtp.fc.weight"][:9]})
+    folder = write_weights(
+        tmp_path / "m", CONFIGS["qwen3_5"], weights | {"mtp.fc.weight": weights["mtp.fc.weight"][:9]}
+    )
     write_tokenizer(folder)
     text, _, notes = answer(bitmill, folder)
     assert text == answer(bitmill, headed().bare)[0]
     assert "mtp.fc.weight has the shape" in notes
-    assert "has no draft head" in bitmill.error("logits", headed().bare, "--ids", "1,2", "--draft-head", "-o", tmp_path / "a")
+    assert "has no draft head" in bitmill.error(
+        "logits", headed().bare, "--ids", "1,2", "--draft-head", "-o", tmp_path / "a"
+    )
