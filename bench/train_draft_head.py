@@ -127,7 +127,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("bitmill")
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--steps", type=int, default=300, help="for the model, and again for the head")
+    parser.add_argument("--steps", type=int, default=200, help="for the model, and again for the head")
     parser.add_argument("--devices", default="cpu")
     args = parser.parse_args()
     if not args.folder.exists():

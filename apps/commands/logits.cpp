@@ -16,10 +16,12 @@ class Logits final : public Command {
     options.add("-o,--output", output_, "The .npy file to write: float32 [tokens, vocab]").required = true;
     options.add("--chunk", chunk_, "Tokens in a step (default: all); 1 is the decode path", {0});
     options.flag("--draft-head", of_head_, "The draft head's logits instead, after each token but the first");
+    options.add("--draft", model_.options.draft, "With --draft-head: a head in place of the model's own");
   }
 
   void run() override {
     if (of_head_) return write_heads();
+    if (!model_.options.draft.empty()) throw UsageError("--draft needs --draft-head");
     Model model = model_.load();
     const std::vector<int32_t> tokens = checked_ids(model.vocab_size());
     NpyWriter file(output_, {std::ssize(tokens), model.vocab_size()});

@@ -3,7 +3,7 @@
 #include "apps/output.h"
 #include "base/error.h"
 #include "io/hub.h"
-#include "models/draft_head.h"
+#include "models/mtp_head.h"
 
 namespace bitmill::cli {
 namespace {
@@ -11,7 +11,7 @@ namespace {
 /// What is wrong with a model is for the command that runs it to say.
 bool could_use_draft_head(const std::filesystem::path& model) try {
   const Checkpoint checkpoint(model);
-  return supports_draft_head(checkpoint) && !has_draft_head(checkpoint);
+  return supports_mtp_head(checkpoint) && !has_mtp_head(checkpoint);
 } catch (const Error&) {
   return false;
 }

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "base/error.h"
-#include "models/draft_head.h"
+#include "models/mtp_head.h"
 
 namespace bitmill::convert {
 namespace {
@@ -30,7 +30,7 @@ void note_unused_tensors(const Source& source) {
 
 /// GGUF holds it as one more layer.
 void add_draft_head(Source& source) {
-  const std::vector<Inventory::Tensor> head = draft_head_tensors(source.checkpoint);
+  const std::vector<Inventory::Tensor> head = mtp_head_tensors(source.checkpoint);
   if (head.empty()) return;
   source.inventory.tensors.insert(source.inventory.tensors.end(), head.begin(), head.end());
   source.model.state("block_count", source.model.layers() + 1);

@@ -188,8 +188,8 @@ int64_t HeadStep::emit_guesses(const Step& step, const HeadMemory& memory, std::
     pass.earlier = step.earlier;
     pass.caches = step.caches;
     // The step before has written the first pass's row, in a page that others may share by now.
-    bytes = head.emit(*network_, std::move(pass), j == 0 ? Pass::read : Pass::write_and_read,
-                      {features, features, logits}, scratch + graph.scratch_bytes(), ops);
+    bytes = head.emit(*network_, std::move(pass), j == 0 ? Pass::read : Pass::write_and_read, features, logits,
+                      scratch + graph.scratch_bytes(), ops);
     ops.emplace_back(Sample{.logits = logits.col_range(0, std::min(logits.cols, shape_.candidates)),
                             .tokens = guesses.row_range(j, 1),
                             .settings = pass_.sample_settings(start)});
@@ -201,10 +201,12 @@ int64_t HeadStep::emit_after_draws(Step step, const Tensor& x, const Tensor& log
                                    std::byte* scratch, std::vector<Op>& ops) const {
   const bool gives_logits = shape_.head.use == HeadUse::logits;
   const Tensor kept = gives_logits ? Tensor() : memory.features.row_range(0, shape_.logit_rows);
-  const Tensor features = kept.rows == x.rows ? kept : x;
-  const RmsWeight& norm = network_->head_norm;
-  ops.emplace_back(Norm{.x = x, .y = features, .weight = network_->weights[norm.weight], .eps = norm.eps});
-  if (kept.rows > 0 && kept.rows < x.rows) ops.emplace_back(GatherRows{x, step.logit_rows, kept});
+  Graph graph(network_->weights, step, scratch);
+  const Tensor features = kept.rows == x.rows          ? kept
+                          : x.cols == network_->hidden ? x
+                                                       : graph.activation(x.rows, network_->hidden);
+  ops.push_back(network_->draft_head->features_of(*network_, x, features));
+  if (kept.rows > 0 && kept.rows < x.rows) ops.emplace_back(GatherRows{features, step.logit_rows, kept});
 
   if (shape_.head.checked) {
     const int64_t count = shape_.sequences;
@@ -217,8 +219,9 @@ int64_t HeadStep::emit_after_draws(Step step, const Tensor& x, const Tensor& log
                .accepted = memory.layout.accepted(memory.results).col_range(0, count)});
   }
   step.ids = words_at(memory.words, next_ids_, 1, x.rows);
-  return network_->draft_head->emit(*network_, std::move(step), gives_logits ? Pass::write_and_read : Pass::write,
-                                    {features, x, logits}, scratch, ops);
+  const Pass pass = gives_logits ? Pass::write_and_read : Pass::write;
+  return graph.scratch_bytes() + network_->draft_head->emit(*network_, std::move(step), pass, features, logits,
+                                                            scratch + graph.scratch_bytes(), ops);
 }
 
 }  // namespace bitmill

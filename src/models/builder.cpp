@@ -82,7 +82,7 @@ Builder::Builder(const Checkpoint& checkpoint, const NetworkOptions& options, Re
     kind_ = family.converted_by_mlx != nullptr && family.converted_by_mlx(checkpoint) ? kMlx : kHf;
     for (const char* root : kRoots) {
       prefix_ = root;
-      if (has("token_embd.weight")) break;
+      if (has("token_embd.weight") || (reads == Reads::sizes && has("fc.weight"))) break;  // EAGLE-3 may have only that
     }
   }
   const int64_t listed = settings_.length("layer_types");
@@ -118,8 +118,11 @@ void Builder::for_each_layer(const std::function<void(int64_t)>& describe) {
   settings_ = whole;
 }
 
-// A folder has it under the name that the table gives "nextn", or else as one more layer.
+// A folder has it under the name that the table gives "nextn", or else as one more layer. EAGLE-3's is alone.
 std::string Builder::head_prefix() const {
+  for (std::string prefix : {"midlayer.", "layers.0."}) {
+    if (checkpoint_->contains(prefix + "hidden_norm.weight")) return prefix;
+  }
   const std::vector<std::string> own = settings_.family().hf_names("nextn");
   return settings_.is_gguf() || own.empty() ? fmt::format("{}.{}.", stored_name("blk"), layers_) : own[0] + ".";
 }

@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "models/builder.h"
-#include "models/draft_head.h"
+#include "models/mtp_head.h"
 #include "quant/encode.h"
 
 namespace bitmill {
@@ -149,7 +149,7 @@ MixContext context_of(const Checkpoint& checkpoint) {
   if (checkpoint.kind() != CheckpointKind::gguf) {
     Builder model(checkpoint, {});
     MixContext context = context_from([&](const char* key) { return model.inventory().count(key); });
-    std::vector<Inventory::Tensor> tensors = draft_head_tensors(checkpoint);
+    std::vector<Inventory::Tensor> tensors = mtp_head_tensors(checkpoint);
     context.layers += tensors.empty() ? 0 : 1;
     tensors.insert(tensors.end(), model.inventory().tensors.begin(), model.inventory().tensors.end());
     for (const Inventory::Tensor& tensor : tensors) {

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "models/draft_head.h"
 #include "models/graph.h"
 
 namespace bitmill {
@@ -45,7 +46,14 @@ Tensor Network::emit(Graph& graph, Tensor* stream) const {
   const Step& step = graph.step();
   graph.before_matmul = before_matmul;
   Tensor x = graph.activation(step.ids.cols, hidden);
-  const auto run = [&](const Block& block) { graph.scoped([&] { block.emit(graph, x); }); };
+  const std::span<const size_t> taps = stream != nullptr ? std::span(draft_head->taps) : std::span<size_t>();
+  if (stream != nullptr) *stream = taps.empty() ? x : graph.activation(x.rows, std::ssize(taps) * hidden);
+  const auto run = [&](const Block& block) {
+    for (int64_t i = 0; i < std::ssize(taps); ++i) {
+      if (&block == &blocks[taps[i]]) graph.add(Elementwise{.a = x, .y = stream->col_range(i * hidden, hidden)});
+    }
+    graph.scoped([&] { block.emit(graph, x); });
+  };
   const Tensor inputs = step.inputs.col_range(0, hidden);
   const Tensor tokens = inputs ? inputs.row_range(inputs.rows - x.rows, x.rows) : x;
   graph.add(Embed{graph[embedding], step.ids, tokens, embedding_scale, step.earlier});
@@ -55,7 +63,6 @@ Tensor Network::emit(Graph& graph, Tensor* stream) const {
   // After the last attention, only the rows that need logits matter: a prompt skips the last MLP as well as the head.
   // A step with no such rows has only the caches to fill.
   const int64_t rows = step.logit_rows.cols;
-  if (stream != nullptr) *stream = x;
   const Reach needed = stream != nullptr ? Reach::own_row : rows == 0 ? Reach::writes_cache : Reach::reads_cache;
   const auto tail =
       std::find_if(blocks.rbegin(), blocks.rend(), [&](const Block& b) { return b.reach >= needed; }).base();

@@ -47,6 +47,7 @@ std::string to_text(const SettingValue& value) {
 }
 
 Settings::Settings(const Checkpoint& checkpoint) : checkpoint_(&checkpoint) {
+  text_config_ = find_json("transformer_layer_config");  // of a draft in the format of `speculators`
   const Json* type = find_json("model_type");
   architecture_ = type != nullptr && type->is_string()
                       ? type->get<std::string>()
@@ -55,7 +56,7 @@ Settings::Settings(const Checkpoint& checkpoint) : checkpoint_(&checkpoint) {
     fail(ErrorKind::bad_file, "{} is not a model: it has no {}", checkpoint.path().string(),
          is_gguf() ? "general.architecture" : "config.json with a model_type");
   }
-  text_config_ = find_json("text_config");
+  if (text_config_ == nullptr) text_config_ = find_json("text_config");
   family_ = &find_family();
   if (find_json("rope_parameters.full_attention") != nullptr) rope_parameters_ += "full_attention.";
   rope_section_ = find_json("rope_scaling") != nullptr ? std::string(kRopeScaling) : rope_parameters_;

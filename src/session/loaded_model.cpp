@@ -7,7 +7,8 @@
 #include "base/error.h"
 #include "io/adapter.h"
 #include "io/hub.h"
-#include "models/draft_head.h"
+#include "models/eagle_head.h"
+#include "models/mtp_head.h"
 #include "models/vision/tower.h"
 #include "session/speech/transcriber.h"
 #include "text/tokenizer.h"
@@ -75,8 +76,14 @@ LoadedModel::LoadedModel(std::string_view model, const ModelOptions& options, st
     return;
   }
   Checkpoint draft = open_checkpoint(options.draft, options);
-  if (is_draft_head(draft)) {
-    attach_draft_head(network_, checkpoint_, head_checkpoint_.emplace(std::move(draft)), network_options_);
+  if (draft.contains("fc.weight") && draft.contains("hidden_norm.weight")) {
+    fail(ErrorKind::unsupported, "{} is a DFlash draft; only MTP heads, EAGLE-3 and whole models can guess",
+         options.draft);
+  }
+  if (is_eagle_head(draft) || is_mtp_head(draft)) {
+    const auto read = is_eagle_head(draft) ? read_eagle_head : read_mtp_head;
+    attach_draft_head(network_,
+                      read(head_checkpoint_.emplace(std::move(draft)), network_, checkpoint_, network_options_));
     return;
   }
   draft_ = std::make_unique<Draft>(Draft{std::move(draft), {}});
@@ -86,11 +93,14 @@ LoadedModel::LoadedModel(std::string_view model, const ModelOptions& options, st
 
 // Nobody asked for this head by name, so the model must run whatever is wrong with it.
 void LoadedModel::find_draft_head(std::string_view model, const ModelOptions& options) try {
-  if (network_.output != Output::logits || !supports_draft_head(checkpoint_)) return;
-  if (has_draft_head(checkpoint_)) return attach_draft_head(network_, checkpoint_, checkpoint_, network_options_);
-  if (const auto path = resolve_draft_head(model, checkpoint_.path(), hub_options(options))) {
-    attach_draft_head(network_, checkpoint_, head_checkpoint_.emplace(*path), network_options_);
+  if (network_.output != Output::logits || !supports_mtp_head(checkpoint_)) return;
+  if (!has_mtp_head(checkpoint_)) {
+    const auto path = resolve_draft_head(model, checkpoint_.path(), hub_options(options));
+    if (!path) return;
+    head_checkpoint_.emplace(*path);
   }
+  const Checkpoint& checkpoint = head_checkpoint_ ? *head_checkpoint_ : checkpoint_;
+  attach_draft_head(network_, read_mtp_head(checkpoint, network_, checkpoint_, network_options_));
 } catch (const Error& error) {
   note_unusable_head(options, error);
 }

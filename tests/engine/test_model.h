@@ -8,8 +8,8 @@
 #include "engine/engine.h"
 #include "engine/random_llama.h"
 #include "engine/watched_device.h"
-#include "models/draft_head.h"
 #include "models/graph.h"
+#include "models/mtp_head.h"
 
 namespace bitmill {
 
@@ -135,7 +135,7 @@ class TestModel {
     const Format* f32 = find_format("F32");
     const Matrix projection{f32, kHidden, 2 * kHidden, {reinterpret_cast<const std::byte*>(sum.data())}};
 
-    auto head = std::make_shared<DraftHead>();
+    auto head = std::make_shared<MtpHead>();
     head->layer = describe_network(checkpoint);
     WeightStore& weights = head->layer.weights;
     head->token_norm = {weights.add(std::vector(kHidden, 0.27F)), 1e-6F};
@@ -145,8 +145,7 @@ class TestModel {
     head->common_output.add("common", 0, {.parts = {weights.recipe(head->layer.head).parts[0].rows(0, 32)}});
     weights.load(checkpoint, *device_, {.threads = 1});
     head->common_output.load(checkpoint, *device_, {.threads = 1});
-    network_.caches.insert(network_.caches.end(), head->layer.caches.begin(), head->layer.caches.end());
-    network_.draft_head = std::move(head);
+    attach_draft_head(network_, std::move(head));
   }
 
  private:

@@ -22,7 +22,7 @@ NORMS = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "post_
 
 @dataclass
 class Headed:
-    """A folder with a head, the same without, and transformers' logits of the head after each of `IDS` but the first."""
+    """A folder with a head, the same without, and the head's logits for `IDS` by transformers."""
 
     path: Path
     bare: Path
