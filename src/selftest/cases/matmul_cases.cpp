@@ -220,8 +220,7 @@ void add_experts(Specs& specs) {
   }
   specs.push_back({{"mlx-nvfp4", 5, 24, 64}, {.gated = true, .experts = {view, 3}, .sizes = Sizes::by_matrix}});
   // A few tokens stream their experts, until they begin to share them.
-  for (const int64_t m : {2, 4, 5, 12, 13})
-    add_expert_pair(specs, {{"Q4_0", m, 16, 64}, {.experts = {scattered, 32, 2}}});
+  for (const int64_t m : {2, 4, 5, 9}) add_expert_pair(specs, {{"Q4_0", m, 16, 64}, {.experts = {scattered, 32, 2}}});
   specs.push_back({{"Q8_0", 300, 16, 64}, {.experts = {crowded, 4, 1}}});
   specs.push_back({{"Q8_0", 730, 16, 32}, {.experts = {out_of_range, 4, 2, true, true}}});  // sorted by its own launch
   specs.push_back({{"Q4_0", 9, 16, 32}, {.experts = {scattered, 128, 8, true, true}}});

@@ -15,11 +15,6 @@ constexpr int kMostSummedRuns = 4;  // of one thread, which keeps them in regist
 constexpr int kMostSummedLoads = 20;
 constexpr int64_t kMostIdsCounted = 1 << 21;  // by all blocks together, beyond which a sort is faster
 
-/// Kernels are chosen by this and not by the rows, so that they change only where a matmul's do: a warm-up knows those.
-int64_t rounded_rows(const Rows& rows) {
-  return rows.count <= kBatchRows ? rows.count : round_up<int64_t>(rows.count, 8);
-}
-
 struct SpreadProblem {
   RowSource source;
   PackFormat format;  // fragments, or none
@@ -53,8 +48,8 @@ Kernel spread(const SpreadProblem& p, const Target& target) {
 void launch_spread(const Rows& rows, const Packed& packed, bool in_chain, Plan& plan) {
   const int sm_count = plan.target().sm_count;
   SpreadProblem p{rows.source, packed.format, kMostThreads / 2};
-  if (in_chain && rounded_rows(rows) * p.blocks_a_row() > sm_count) p.threads = kMostThreads;
-  p.in_chain = in_chain && rounded_rows(rows) * p.blocks_a_row() <= sm_count;
+  if (in_chain && rounded_rows(rows.count) * p.blocks_a_row() > sm_count) p.threads = kMostThreads;
+  p.in_chain = in_chain && rounded_rows(rows.count) * p.blocks_a_row() <= sm_count;
   const int64_t blocks = rows.count * p.blocks_a_row();
   Args args = rows.args;
   packed.pass(args, "packed");
@@ -223,7 +218,7 @@ Kernel pack(const PackProblem& p, const Target& target) {
 
 void launch_pack(PackProblem p, const Rows& rows, const Packed& packed, Plan& plan) {
   const int sm_count = plan.target().sm_count;
-  p.in_chain = rounded_rows(rows) <= sm_count;  // or else the blocks would crowd onto the first SM that has room
+  p.in_chain = rounded_rows(rows.count) <= sm_count;  // or else the blocks would crowd onto the first SM that has room
   Args args = rows.args;
   packed.pass(args, "packed");
   if (packed.groups) packed.groups->pass(args);

@@ -10,6 +10,7 @@
 
 #include <optional>
 
+#include "base/sizes.h"
 #include "gpu/kernels/common/tensor_ref.h"
 #include "gpu/kernels/matmul/expert_groups.h"
 #include "gpu/kernels/plan.h"
@@ -21,6 +22,9 @@ constexpr int kBatchRows = 8;                  // the columns of one mma
 constexpr int kFactorCols = 8;                 // of fragments: the columns that share a factor
 constexpr int kSquaresCols = 16;               // and those whose squares are summed, for a norm
 constexpr int kFragmentWords = 4 * kWarpSize;  // a run of each span, for every row
+
+/// Kernels are chosen by this and not by the rows, so that they change only at the sizes that a warm-up goes through.
+constexpr int64_t rounded_rows(int64_t rows) { return rows <= kBatchRows ? rows : round_up<int64_t>(rows, 8); }
 
 /// The power of two that takes a magnitude, given as its bits, to between 2^14 and 2^15, and its inverse.
 struct HalfRange {

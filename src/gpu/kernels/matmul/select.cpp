@@ -38,7 +38,8 @@ bool streams_experts(const Matmul& op, const Segment& segment, const Target& tar
   const Tensor& ids = op.expert_ids;
   const int64_t pairs = ids.rows * ids.cols;
   const int64_t most_pairs = segment.experts * (target.is_hopper() ? 3 : 1) / 4;
-  if (op.batch_invariant || ids.cols > kWarpSize || (ids.rows > 1 && pairs > most_pairs)) return false;
+  if (op.batch_invariant || ids.cols > kWarpSize || (ids.rows > 1 && rounded_rows(ids.rows) * ids.cols > most_pairs))
+    return false;
   if (!op.expert_mix) return op.x.rows == ids.rows;
   return op.x.rows == pairs && !op.norm && !segment.gated && op.activation == Activation::none;
 }

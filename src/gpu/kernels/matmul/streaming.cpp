@@ -8,6 +8,7 @@
 #include "gpu/kernels/common/chain.h"
 #include "gpu/kernels/common/ring.h"
 #include "gpu/kernels/matmul/epilogue.h"
+#include "gpu/kernels/matmul/packed.h"
 #include "gpu/kernels/matmul/parts.h"
 #include "gpu/kernels/matmul/tile_dot.h"
 
@@ -366,7 +367,7 @@ int blocks_for_each_token(const Problem& p, int tokens, int sm_count) {
   constexpr int kMostRowTiles = 64;
   const int row_tiles = p.parts[0].row_tiles;
   const int unit = p.stacked() ? p.experts.slots : 1;
-  const int share = kChainBlocksPerSm * sm_count / tokens / unit * unit;
+  const int share = kChainBlocksPerSm * sm_count / static_cast<int>(rounded_rows(tokens)) / unit * unit;
   return std::min(row_tiles, round_up(std::max(share, ceil_div(row_tiles, kMostRowTiles)), unit));
 }
 
