@@ -32,6 +32,7 @@ RECENT = [
     "gemma4-26b-a4b-Q4_K_M.gguf",
     "qwen3.5-35b-a3b-Q4_K_M.gguf",
     "gpt-oss-20b-MXFP4.gguf",
+    "glm-4.7-flash-Q4_K_M.gguf",
     "nemotron3-30b-a3b-Q4_K_M.gguf",
 ]
 DECODED = [LLAMA, LLAMA_Q6, "llama-8b-mlx-4", "qwen2-1.5b-Q4_K_M.gguf", "qwen3-0.6b-Q4_K_M.gguf", EXPERTS]

@@ -11,6 +11,11 @@ YARN = {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 
 FULL, SLIDING = "full_attention", "sliding_attention"
 # The size of a chunk changes no result, and keeps the oracle's memory small.
 NEMOTRON = {"model_type": "nemotron_h", "chunk_size": 64}
+DEEPSEEK = {"model_type": "deepseek_v3", "num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 32}
+QWEN4 = {
+    "num_hidden_layers": 4,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+}
 
 CONFIGS: dict[str, dict[str, Any]] = {
     "gpt-oss-20b": {"model_type": "gpt_oss", "num_hidden_layers": 2, "num_local_experts": 32},
@@ -34,6 +39,23 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "text_config": {"num_hidden_layers": 2},
         "vision_config": {"num_hidden_layers": 1},
     },
+    "deepseek-v3": DEEPSEEK
+    | {"rope_parameters": YARN | {"rope_theta": 1e4, "factor": 40.0, "original_max_position_embeddings": 4096}},
+    "kimi-k2": DEEPSEEK
+    | {"num_attention_heads": 64, "num_key_value_heads": 64, "n_group": 1, "topk_group": 1}
+    | {"routed_scaling_factor": 2.827}
+    | {
+        "rope_parameters": YARN
+        | {"rope_theta": 5e4, "factor": 32.0, "original_max_position_embeddings": 4096, "beta_fast": 1.0}
+    },
+    "glm-4.7-flash": {"model_type": "glm4_moe_lite", "num_hidden_layers": 3},
+    "qwen3.8-flash-next": QWEN4
+    | {"model_type": "qwen4_exp_text", "hidden_size": 2560, "num_attention_heads": 24, "linear_num_value_heads": 48}
+    | {"num_experts": 32, "moe_intermediate_size": 640, "shared_expert_intermediate_size": 640}
+    | {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128, "indexer_budget": 2048}
+    | {"indexer_compress_ratio": 4, "output_gate_type": "sigmoid", "ple_layer_ids": [2]}
+    | {"ngram_vocab_size_base": 10000, "split_ngram_parts": 128},
+    "qwen4": QWEN4 | {"model_type": "qwen4_text"},
     "smollm3-3b": {"model_type": "smollm3", "num_hidden_layers": 4},
     "ministral3-8b": {
         "model_type": "ministral3",

@@ -32,6 +32,7 @@ SHAPES = {
         "qwen35moe", 40, 2048, 16, 2, 256, 512, 248320, experts=256, experts_used=8, value_heads=32
     ),
     "qwen3.8-27b": Shape("qwen35", 64, 5120, 24, 4, 256, 17408, 248320, value_heads=48),
+    "glm-4.7-flash": Shape("deepseek2", 47, 2048, 20, 1, 576, 1536, 154880, experts=64, experts_used=4),
     "gemma4-26b-a4b": Shape("gemma4", 30, 2816, 16, 8, 256, 704, 262144, tied=True, experts=128, experts_used=8),
     "gpt-oss-20b": Shape("gpt-oss", 24, 2880, 64, 8, 64, 2880, 201088, experts=32, experts_used=4),
     "nemotron3-30b-a3b": Shape("nemotron_h_moe", 52, 2688, 32, 2, 128, 1856, 131072, experts=128, experts_used=6),
@@ -42,6 +43,8 @@ BRANCH_GAIN = 0.25
 
 # Qwen3.5 and later
 ATTENTION_INTERVAL, KEY_HEADS, DELTA_DIM, TAPS = 4, 16, 128, 4
+# GLM-4.7-Flash
+QUERY_RANK, LATENT, ROTARY_DIM, LATENT_HEAD_DIM, FIRST_FFN = 768, 512, 64, 256, 10240
 # Gemma 4 26B-A4B
 GLOBAL_INTERVAL, GLOBAL_KV_HEADS, GLOBAL_HEAD_DIM, DENSE_FFN = 6, 2, 512, 2112
 # Nemotron 3 Nano: Mamba, experts or attention
@@ -151,6 +154,42 @@ def qwen35_settings(s: Shape) -> dict[str, Value]:
         "ssm.group_count": KEY_HEADS,
         "ssm.time_step_rank": s.value_heads,
         "ssm.inner_size": s.value_heads * DELTA_DIM,
+    }
+
+
+def deepseek_layer(s: Shape, layer: int) -> Iterator[Tensor]:
+    width = s.heads * LATENT_HEAD_DIM
+    yield from (norm("attn_norm", s.hidden), norm("ffn_norm", s.hidden))
+    yield from (matrix("attn_q_a", s.hidden, QUERY_RANK), norm("attn_q_a_norm", QUERY_RANK))
+    yield from (matrix("attn_kv_a_mqa", s.hidden, LATENT + ROTARY_DIM), norm("attn_kv_a_norm", LATENT))
+    yield from (matrix("attn_q_b", QUERY_RANK, width), matrix("attn_v_b", LATENT, LATENT_HEAD_DIM, s.heads))
+    yield matrix("attn_k_b", LATENT_HEAD_DIM - ROTARY_DIM, LATENT, s.heads)
+    yield matrix("attn_output", width, s.hidden, gain=BRANCH_GAIN)
+    if layer == 0:
+        yield from mlp(s, "", FIRST_FFN, gain=BRANCH_GAIN)
+    else:
+        yield from (router(s), Tensor("exp_probs_b.bias", (s.experts,), 0.005))
+        yield from (*mlp(s, "_exps", s.ffn, s.experts, gain=BRANCH_GAIN), *mlp(s, "_shexp", s.ffn, gain=BRANCH_GAIN))
+
+
+def deepseek_settings(s: Shape) -> dict[str, Value]:
+    return {
+        "context_length": 202752,
+        "vocab_size": s.vocab,
+        "feed_forward_length": FIRST_FFN,
+        "leading_dense_block_count": 1,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+        "attention.q_lora_rank": QUERY_RANK,
+        "attention.kv_lora_rank": LATENT,
+        "attention.value_length": LATENT,
+        "attention.key_length_mla": LATENT_HEAD_DIM,
+        "attention.value_length_mla": LATENT_HEAD_DIM,
+        "rope.freq_base": 1e6,
+        "rope.dimension_count": ROTARY_DIM,
+        "expert_gating_func": 2,
+        "expert_shared_count": 1,
+        "expert_weights_norm": True,
+        "expert_weights_scale": 1.8,
     }
 
 
@@ -267,6 +306,7 @@ FAMILIES: dict[str, tuple[Callable[[Shape, int], Iterator[Tensor]], Callable[[Sh
     "qwen3moe": (llama_layer, llama_settings),
     "qwen35": (qwen35_layer, qwen35_settings),
     "qwen35moe": (qwen35_layer, qwen35_settings),
+    "deepseek2": (deepseek_layer, deepseek_settings),
     "gemma4": (gemma4_layer, gemma4_settings),
     "gpt-oss": (gpt_oss_layer, gpt_oss_settings),
     "nemotron_h_moe": (nemotron_layer, nemotron_settings),
@@ -274,7 +314,7 @@ FAMILIES: dict[str, tuple[Callable[[Shape, int], Iterator[Tensor]], Callable[[Sh
 
 
 def tensors(s: Shape) -> Iterator[Tensor]:
-    has_weak_branches = s.value_heads or s.arch in ("gpt-oss", "nemotron_h_moe")
+    has_weak_branches = s.value_heads or s.arch in ("gpt-oss", "nemotron_h_moe", "deepseek2")
     yield matrix("token_embd", s.hidden, s.vocab, gain=s.hidden**0.5 if has_weak_branches else 1)
     yield norm("output_norm", s.hidden)
     if not s.tied:

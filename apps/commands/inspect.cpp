@@ -65,7 +65,7 @@ Summary summarize(const Checkpoint& checkpoint, const Quantization& quantization
     network.check_context(context);
     Memory memory{.weights = network.weights.bytes(), .context = context > 0 ? context : network.context};
     for (const CacheShape& cache : network.caches) {
-      const int64_t per_token = 2 * cache.heads * cache.head_dim * size_of(DType::f16);
+      const int64_t per_token = cache.layout(KvType::f16).sides() * cache.heads * cache.head_dim * size_of(DType::f16);
       memory.kv_per_token += per_token;
       memory.kv_bytes += per_token * (cache.window > 0 ? std::min(cache.window, memory.context) : memory.context);
     }

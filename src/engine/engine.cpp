@@ -18,6 +18,9 @@ constexpr int64_t kLongestNgram = 1024;  // each draw compares up to this many t
 std::unique_ptr<Drafter> make_drafter(Device& device, const EngineOptions& options, const MemoryPlan& plan) {
   if (options.draft_tokens == 0 || plan.model.limits.drafts) return nullptr;
   if (options.draft == nullptr) return make_ngram_drafter();
+  if (options.draft->host_inputs.width > 0) {
+    fail(ErrorKind::unsupported, "a model with an n-gram table cannot be a draft");
+  }
   return make_model_drafter(device, *options.draft, plan.draft, options.kv_type);
 }
 
@@ -33,6 +36,7 @@ struct Engine::Impl {
       : vocab(network.vocab),
         input_width(network.input_width()),
         joint_spans(network.joint_spans),
+        tokens_only(network.tokens_only),
         plan(memory.model),
         scheduler(device, network, plan, options, make_drafter(device, options, memory)) {}
 
@@ -70,6 +74,9 @@ struct Engine::Impl {
   }
 
   void check_embeddings(const Request& request) const {
+    if (tokens_only && !request.embeddings.empty()) {
+      fail(ErrorKind::unsupported, "this model takes only tokens, and no images or other embeddings");
+    }
     int64_t end = 0;
     for (const EmbeddingSpan& span : request.embeddings) {
       const int64_t first = span.first;
@@ -95,6 +102,7 @@ struct Engine::Impl {
   int64_t vocab;
   int64_t input_width;
   bool joint_spans;
+  bool tokens_only;
   NetworkPlan plan;
   Scheduler scheduler;
 };

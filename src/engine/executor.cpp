@@ -90,7 +90,8 @@ Executor::Executor(Device& device, const Network& network, const KvPool& pool, c
       head_words_{.most = INT64_MAX},
       operands_{.most = INT64_MAX},
       result_layout_{limits.draws},
-      results_(device.allocate(result_layout_.bytes(limits.draws))) {
+      results_(device.allocate(result_layout_.bytes(limits.draws))),
+      host_rows_(device, network.host_inputs, limits.rows) {
   reserve(scratch_, std::min(kFirstScratchBytes, scratch_.most));
   reserve(metadata_, metadata_.most);
   if (!network.pooling) reserve(operands_, std::min(limits.sequences, kMostWarmBatch) * kFirstOperandBytes);
@@ -273,6 +274,7 @@ const Executor::Outputs& Executor::launch(const StepShape& shape, std::span<cons
   compiled->last_use = ++launches_;
   StepLayout(shape, network_->input_width()).pack(segments, settings, host_words_);
   upload_words(metadata_);  // for which `emit` has made room
+  host_rows_.upload(segments);
   if (shape.head.use != HeadUse::none) upload_head_words(shape, segments, drafts);
   if (compiled->guesses) {
     compiled->guesses->run();
@@ -328,6 +330,7 @@ Executor::Emitted Executor::emit(const StepShape& shape) {
   step.earlier = result_layout_.earlier(results_.get());
   step.caches = pool_->caches();
   step.states = pool_->states();
+  step.host_inputs = host_rows_.view(shape.rows);
   step.batch_invariant = batch_invariant_;
   while (true) {
     Emitted emitted = emit_ops(*network_, shape, step, layout.sample_settings(metadata_.memory.get()), head_memory(),
@@ -351,6 +354,7 @@ Executor::Emitted Executor::trace(const Network& network, const StepShape& shape
   Step step = StepLayout(shape, network.input_width()).step(&anywhere);
   step.caches = caches;
   step.states = states;
+  step.host_inputs = {&anywhere, DType::f32, shape.rows, network.host_inputs.width};
   const HeadMemory memory{
       &anywhere, &anywhere, {shape.logit_rows}, {&anywhere, DType::f32, shape.logit_rows, network.hidden}};
   return emit_ops(network, shape, step, {}, memory, &anywhere);

@@ -11,6 +11,7 @@
 #include "engine/draft_policy.h"
 #include "engine/draws.h"
 #include "engine/head_step.h"
+#include "engine/host_rows.h"
 #include "engine/kv_pool.h"
 #include "engine/step_layout.h"
 
@@ -118,6 +119,7 @@ class Executor {
   ResultLayout result_layout_;
   Buffer results_;
   Buffer features_;  // see `HeadMemory`
+  HostRows host_rows_;
   Outputs undrawn_;  // of the last `queue_logits`
   std::map<StepShape, Compiled> programs_;
   uint64_t launches_ = 0;

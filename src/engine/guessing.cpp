@@ -18,6 +18,7 @@ constexpr int64_t kTokensPerRare = 16;
 }  // namespace
 
 bool Scheduler::may_run_ahead() const {
+  if (network_->host_inputs.width > 0) return false;
   return device_->is_asynchronous() && std::ranges::none_of(running_, [&](const Sequence* s) {
            if (s->unseen == 0) return false;
            // A head's guesses hold up nothing, unless the answer may have ended with them.

@@ -1,5 +1,8 @@
 #include "engine/kv_pool.h"
 
+#include <algorithm>
+
+#include "base/error.h"
 #include "base/sizes.h"
 
 namespace bitmill {
@@ -18,15 +21,19 @@ KvPool::KvPool(Device& device, const Network& network, KvType type, const PoolSi
   for (const int64_t each : bytes(device, network, type, size)) buffers_.push_back(device.allocate(each));
   auto buffer = buffers_.begin();
   for (const CacheShape& shape : network.caches) {
-    caches_.push_back({buffer++->get(), pages_of(shape, size), {shape.heads, shape.head_dim, type}});
+    caches_.push_back({buffer++->get(), pages_of(shape, size), shape.layout(type)});
   }
   for (const int64_t floats : network.states) states_.push_back({buffer++->get(), DType::f32, size.states, floats});
 }
 
 std::vector<int64_t> KvPool::bytes(const Device& device, const Network& network, KvType type, const PoolSize& size) {
+  const auto keeps_f16 = [&](const CacheShape& shape) { return shape.layout(type).type != type; };
+  if (!network.caches.empty() && std::ranges::all_of(network.caches, keeps_f16)) {
+    fail(ErrorKind::unsupported, "this model caches a latent, which cannot be int8; use an f16 cache");
+  }
   std::vector<int64_t> bytes;
   for (const CacheShape& shape : network.caches) {
-    bytes.push_back(checked_mul(pages_of(shape, size), device.kv_page_bytes({shape.heads, shape.head_dim, type})));
+    bytes.push_back(checked_mul(pages_of(shape, size), device.kv_page_bytes(shape.layout(type))));
   }
   for (const int64_t floats : network.states) bytes.push_back(checked_mul(size.states, floats * size_of(DType::f32)));
   return bytes;

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "grammar/json_schema.h"
 #include "text/exact_json.h"
+#include "text/reply/listed_call.h"
 #include "text/reply/messages.h"
 
 namespace bitmill::grammar {
@@ -41,12 +42,20 @@ Notation notation_of(CallForm form) {
 /// What stands between a call's markers, or else its whole message.
 std::string body_of(CallForm form, const std::string& name, const std::string& arguments) {
   const std::string id = repeated("[0-9A-Za-z]", 9, 9);
+  const reply::ListMarkers* list = reply::list_markers_of(form);
+  const std::string separator(list != nullptr ? list->separator : "");
   const auto envelope = [&](const char* key) {
     return literal(fmt::format(R"({{"name": {}, "{}": )", json_text(name), key)) + " " + arguments;
   };
   switch (form) {
     case CallForm::tagged_xml:
       return fmt::format(R"({} {} "</function>")", literal("<function=" + name + ">\n"), arguments);
+    case CallForm::deepseek: return fmt::format("{} {}", literal(name + separator), arguments);
+    case CallForm::deepseek_fenced:
+      return fmt::format(R"({} {} "\n```")", literal("function" + separator + name + "\n```json\n"), arguments);
+    case CallForm::kimi:
+      return fmt::format("{} {} {} {}", literal("functions." + name + ":"), repeated("[0-9]", 1, 6), literal(separator),
+                         arguments);
     case CallForm::gemma4: return literal("call:" + name) + " " + arguments;
     case CallForm::llama3: return envelope("parameters") + R"( "}")";
     case CallForm::mistral_list: return fmt::format(R"({} (", \"id\": \"" {} "\"")? "}}")", envelope("arguments"), id);
@@ -80,6 +89,11 @@ std::string block_rule(Rules& rules, const ReplyFormat& format, std::string_view
   const auto more = [&](const char* separator) {
     return format.single_call || !only_tool.empty() ? "" : fmt::format("({} {})*", literal(separator), body);
   };
+  if (const reply::ListMarkers* list = reply::list_markers_of(format.calls)) {
+    body = rules.add(fmt::format("{} {} {}", literal(list->call.open), body, literal(list->call.close)));
+    const std::string others = more(format.calls == CallForm::deepseek_fenced ? "\n" : "");
+    return rules.add(fmt::format("{} {} {}", body, others, literal(list->section.close)));
+  }
   switch (format.calls) {
     case CallForm::llama3: return rules.add(body + " " + more("; "));
     case CallForm::gemma4: return rules.add(body + R"( "<tool_call|>")");
@@ -103,7 +117,8 @@ std::string calls_rule(Rules& rules, const ReplyFormat& format, std::string_view
   const std::string block = block_rule(rules, format, only_tool);
   if (format.has_messages()) return block;
   if (format.calls == CallForm::llama3) return rules.add(open + "? " + block);
-  const bool one_block = format.single_call || !only_tool.empty() || format.calls == CallForm::mistral_list;
+  const bool one_block = format.single_call || !only_tool.empty() || format.calls == CallForm::mistral_list ||
+                         reply::list_markers_of(format.calls) != nullptr;
   return rules.add(fmt::format(fmt::runtime(one_block ? "{0} {1}" : R"({0} {1} ("\n"? {0} {1})*)"), open, block));
 }
 
@@ -124,6 +139,7 @@ std::string text_with_calls_rule(Rules& rules, const ReplyFormat& format) {
   }
   // A call without its opening marker would escape the grammar, so its start is kept out of the text.
   std::string bare = literal("<function=");
+  if (const reply::ListMarkers* list = reply::list_markers_of(format.calls)) bare += ", " + literal(list->call.open);
   for (const Tool& tool : format.tools) {
     bare += ", " + literal(format.calls == CallForm::gemma4 ? "call:" + tool.name + "{"
                                                             : R"({"name": )" + json_text(tool.name));

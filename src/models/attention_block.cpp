@@ -97,7 +97,7 @@ void LayerKinds::state(Builder& model, const std::vector<bool>& local) const {
 }
 
 AttentionWeights read_attention(Builder& model, const AttentionConfig& config) {
-  AttentionWeights weights{.norm = model.norm("attn_norm", model.hidden())};
+  AttentionWeights weights{.norm = config.input_norm ? model.norm("attn_norm", model.hidden()) : RmsWeight()};
   weights.qkv = model.linear(qkv_parts(model, config), model.hidden());
   weights.output = model.linear({{"attn_output", model.hidden()}}, config.heads.queries * config.heads.dim);
   if (config.qk_norm) weights.q_norm = model.norm("attn_q_norm", config.heads.dim);
@@ -135,6 +135,7 @@ Branch attention(Builder& model, const AttentionConfig& config, const AttentionW
     if (const Tensor bias = g[config.relative_bias])
       op.variant.relative_bias = in_rows_of(bias, bias.cols / config.heads.queries);
     op.variant.sinks = g[w.sinks];
+    if (config.choose_blocks) op.variant.blocks = config.choose_blocks(g, x);
     if (config.query_gain) g.add(Elementwise{.a = g.layer_inputs(), .b = op.q, .y = op.q, .a_repeat = q_width});
     if (config.has_kv) {
       const Tensor values = config.v_norm ? normalized_heads(g, projected, config.heads.dim, w.k_norm.eps) : projected;

@@ -71,6 +71,9 @@ struct LayerKinds {
   void state(Builder& model, const std::vector<bool>& local) const;
 };
 
+/// Emits the choice of keys for sparse attention, given the input of the layer.
+using BlockChooser = std::function<KeyBlocks(Graph& graph, const Tensor& x)>;
+
 struct AttentionConfig {
   Heads heads;
   Rotary rotary;
@@ -88,6 +91,8 @@ struct AttentionConfig {
   VectorId relative_bias;       // see `AttentionVariant`
   /// Of the matrix "attn_gate", whose outputs multiply the result: one for each head, or for each element.
   std::optional<Activation> output_gate;
+  bool input_norm = true;
+  BlockChooser choose_blocks;  // optional
 };
 
 struct AttentionWeights {
@@ -106,8 +111,13 @@ AttentionWeights read_attention(Builder& model, const AttentionConfig& config);
 Branch attention(Builder& model, const AttentionConfig& config, const AttentionWeights& weights);
 Branch attention(Builder& model, const AttentionConfig& config);
 
+struct DeltaConfig {
+  bool input_norm = true;
+  Activation gate = Activation::silu;
+};
+
 /// O(DeltaNet(projections(norm(x)))), with a new entry in `Network::states`.
-Branch delta_net(Builder& model);
+Branch delta_net(Builder& model, const DeltaConfig& config = {});
 
 /// O(Mamba2(convolution(projections(norm(x))))), with two new entries in `Network::states`.
 Branch mamba2(Builder& model);

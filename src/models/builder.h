@@ -82,8 +82,10 @@ class Builder {
   [[nodiscard]] bool is_rewritten(Change change, std::string_view name) const;
   std::vector<float> floats(const std::string& name, const std::vector<int64_t>& shape);
   VectorId vector(const std::string& name, int64_t size, float gain = 1);
+  /// What the checkpoint calls it, with `expert` for a "#".
+  [[nodiscard]] std::string stored_name(const std::string& name, int64_t expert = 0) const;
   /// Allows a tensor that nothing reads.
-  void skip(const std::string& name) { read_.insert(stored_name(name)); }
+  void skip(const std::string& name, int64_t expert = 0) { read_.insert(stored_name(name, expert)); }
 
   /// The rest take names without ".weight" and ".bias". A shape is [outputs, inputs], or that for each of its experts.
   std::vector<WeightPart> matrices(const std::string& name, const std::vector<int64_t>& shape);
@@ -112,7 +114,6 @@ class Builder {
     int alternate = -1;  // as in `WeightPart`
   };
 
-  [[nodiscard]] std::string stored_name(const std::string& name, int64_t expert = 0) const;
   [[nodiscard]] std::string head_prefix() const;
   Found find_stored(const std::string& name, std::vector<int64_t> shape, int64_t expert = 0);
   /// Finds it, as a piece or as stored, and adds it to the inventory.

@@ -56,10 +56,10 @@ std::vector<Projection> input_parts(Builder& model, const DeltaShape& s) {
 
 }  // namespace
 
-Branch delta_net(Builder& model) {
+Branch delta_net(Builder& model, const DeltaConfig& config) {
   const DeltaShape shape = read_shape(model);
   const int64_t width = shape.heads * shape.value_dim;
-  const RmsWeight norm = model.norm("attn_norm", model.hidden());
+  const RmsWeight norm = config.input_norm ? model.norm("attn_norm", model.hidden()) : RmsWeight();
   const Linear input = model.linear(input_parts(model, shape), model.hidden(), /*joined=*/true);
   const VectorId filter =
       model.network().weights.add(model.floats("ssm_conv1d.weight", {shape.channels(), shape.taps}));
@@ -87,7 +87,8 @@ Branch delta_net(Builder& model) {
                    .norm = g[head_norm],
                    .keys_tiled = keys_tiled,
                    .states = g.step().states[state],
-                   .batch = g.step().batch});
+                   .batch = g.step().batch,
+                   .gate_activation = config.gate});
     g.add(Matmul{.x = mixed, .w = g[output.weight], .y = out.y, .bias = g[output.bias], .accumulate = out.accumulate});
   };
   return {emit, Reach::writes_cache};

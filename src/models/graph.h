@@ -34,6 +34,7 @@ struct Step {
   Tensor inputs;      // f32 [any, Network::input_width()]
   Tensor input_rows;  // i32 [1, M]: the row of `inputs` that each row of the step starts from
   std::vector<StepSpan> spans;
+  Tensor host_inputs;  // f32 [M, any]; see `HostInputs`
   Batch batch;
   Batch window_batch;  // the same, with the pages of the caches that have a window
   Tensor logit_rows;   // i32 [1, L]: the rows that need logits, in order; L may be 0

@@ -45,19 +45,20 @@ void Network::require(Output wanted) const {
 Tensor Network::emit(Graph& graph, Tensor* stream) const {
   const Step& step = graph.step();
   graph.before_matmul = before_matmul;
-  Tensor x = graph.activation(step.ids.cols, hidden);
+  Tensor x = graph.activation(step.ids.cols, streams * hidden);
   const std::span<const size_t> taps = stream != nullptr ? std::span(draft_head->taps) : std::span<size_t>();
   if (stream != nullptr) *stream = taps.empty() ? x : graph.activation(x.rows, std::ssize(taps) * hidden);
   const auto run = [&](const Block& block) {
     for (int64_t i = 0; i < std::ssize(taps); ++i) {
-      if (&block == &blocks[taps[i]]) graph.add(Elementwise{.a = x, .y = stream->col_range(i * hidden, hidden)});
+      if (&block == &blocks[taps[i]])
+        graph.add(Elementwise{.a = x.col_range(0, hidden), .y = stream->col_range(i * hidden, hidden)});
     }
     graph.scoped([&] { block.emit(graph, x); });
   };
   const Tensor inputs = step.inputs.col_range(0, hidden);
-  const Tensor tokens = inputs ? inputs.row_range(inputs.rows - x.rows, x.rows) : x;
+  const Tensor tokens = inputs ? inputs.row_range(inputs.rows - x.rows, x.rows) : x.col_range(0, hidden);
   graph.add(Embed{graph[embedding], step.ids, tokens, embedding_scale, step.earlier});
-  if (inputs) graph.add(GatherRows{.x = inputs, .ids = step.input_rows, .y = x});
+  if (inputs) graph.add(GatherRows{.x = inputs, .ids = step.input_rows, .y = x.col_range(0, hidden)});
   if (layer_inputs) graph.layer_inputs() = layer_inputs(graph, x);
 
   // After the last attention, only the rows that need logits matter: a prompt skips the last MLP as well as the head.
@@ -71,6 +72,7 @@ Tensor Network::emit(Graph& graph, Tensor* stream) const {
   x = logit_rows_of(graph, x);
   if (layer_inputs) graph.layer_inputs() = logit_rows_of(graph, graph.layer_inputs());
   std::for_each(tail, blocks.end(), run);
+  x = x.col_range(0, hidden);
   if (output == Output::hidden || output == Output::embedding) {
     if (head_norm.weight) graph.add(Norm{.x = x, .y = x, .weight = graph[head_norm.weight], .eps = head_norm.eps});
     return x;

@@ -33,8 +33,23 @@ struct CacheShape {
   int64_t heads = 0;
   int64_t head_dim = 0;
   int64_t window = 0;  // if not 0, no layer reads further back
+  int64_t latent = 0;  // see `KvLayout`
+
+  /// A latent cache stays in f16.
+  [[nodiscard]] KvLayout layout(KvType type) const {
+    return {heads, head_dim, latent > 0 ? KvType::f16 : type, latent};
+  }
 
   bool operator==(const CacheShape&) const = default;
+};
+
+/// Floats that the host works out for each row from its token and the few before it. So no step of such a network can
+/// be queued before the host has seen the tokens of the last.
+struct HostInputs {
+  int64_t width = 0;    // 0: there are none
+  int64_t history = 0;  // tokens before a row's own that matter
+  /// For the last `out.size() / width` tokens. Those before them are the history, or as much as there is.
+  std::function<void(std::span<const int32_t> tokens, std::span<float> out)> compute;
 };
 
 /// What a network gives for each row that a step asks for.
@@ -59,10 +74,13 @@ struct Network {
   Output output = Output::logits;
   int64_t vocab = 0;
   int64_t hidden = 0;
+  int64_t streams = 1;            // blocks get this many side by side; the embedding and the head have the first
   int64_t labels = 0;             // of a classifier
   int64_t context = 0;            // as trained
   bool context_is_limit = false;  // positions are rows of a table
+  HostInputs host_inputs;
   // Of rows that come as vectors.
+  bool tokens_only = false;  // there can be none
   int64_t later_inputs = 0;  // each brings this many more, which blocks add to the stream
   bool joint_spans = false;  // those of a span attend to each other, so no step may end among them
   std::vector<CacheShape> caches;

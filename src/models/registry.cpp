@@ -7,6 +7,8 @@
   ROW(ministral3)                 \
   ROW(qwen)                       \
   ROW(qwen3_5)                    \
+  ROW(qwen4)                      \
+  ROW(deepseek)                   \
   ROW(gemma3)                     \
   ROW(gemma4)                     \
   ROW(phi3)                       \

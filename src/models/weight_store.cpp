@@ -89,7 +89,7 @@ WeightId WeightStore::add(std::string name, int64_t layer, WeightRecipe recipe) 
   WeightSource loaded{.experts = recipe.experts, .gated = recipe.gated};
   int64_t bytes = 0;
   for (const WeightPart& part : recipe.parts) {
-    if (part.transposed && !part.matrix.format->is_dense()) {
+    if (part.transposed && !part.matrix.format->is_dense() && !part.format->is_dense()) {
       fail(ErrorKind::unsupported, "{} is both quantized and stored as [inputs, outputs]", name);
     }
     Matrix& matrix = loaded.parts.emplace_back(part.matrix);
@@ -202,6 +202,7 @@ void WeightStore::prepare(Entry& entry, const Checkpoint& checkpoint, int thread
   }
   for (const WeightPart& part : recipe.joined ? join(recipe.parts, checkpoint, copies) : recipe.parts) {
     Matrix& matrix = source.parts.emplace_back(part.matrix);
+    if (part.transposed && !matrix.format->is_dense()) replace(matrix, quantize(matrix, *part.format, threads));
     if (part.transposed) replace(matrix, transpose(matrix));
     if (part.alternate >= 0) replace(matrix, every_second_row(matrix, part.alternate));
     if (part.format != matrix.format) replace(matrix, quantize(matrix, *part.format, threads));

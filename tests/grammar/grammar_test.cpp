@@ -231,6 +231,14 @@ TEST_F(Grammars, CallsAreInEachFamilysSyntax) {
        "</function>\n</tool_call>"},
       {CallForm::llama3, R"({"name": "weather", "parameters": )" + arguments + "}"},
       {CallForm::gemma4, R"(<|tool_call>call:weather{city:<|"|>Bern<|"|>,days:2}<tool_call|>)"},
+      {CallForm::deepseek, "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>weather<｜tool▁sep｜>" + arguments +
+                               "<｜tool▁call▁end｜><｜tool▁calls▁end｜>"},
+      {CallForm::deepseek_fenced,
+       "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>weather\n```json\n" + arguments +
+           "\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>"},
+      {CallForm::kimi,
+       "<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:0<|tool_call_argument_begin|>" + arguments +
+           "<|tool_call_end|><|tool_calls_section_end|>"},
       {CallForm::mistral_list, "[TOOL_CALLS][" + json + "]"},
       {CallForm::mistral_named, "[TOOL_CALLS]weather[ARGS]" + arguments},
       {CallForm::tagged_keys,

@@ -212,24 +212,56 @@ TEST_P(Refused, AcceptsAndPatches) {
 
 TEST_P(Refused, Attentions) {
   const Batch batch{in(1, 1, i32), rig().ints(1, std::array{0, 1}), in(1, 1, i32)};
-  expect_errors(
-      Attention{in(1, 64), in(1, 32), in(1, 32), out(1, 64), rig().cache(1, {2, 16}), batch},
-      {
-          CHANGE("attention: head_dim is 24", op.cache.layout.head_dim = 24),
-          CHANGE("there are 0 KV heads", op.cache.layout.heads = 0),
-          CHANGE("cache is missing", op.cache.data = nullptr),
-          CHANGE("not whole groups for 2 KV heads of 16", op.q.cols = 48),
-          CHANGE("v is missing", op.v = {}),
-          CHANGE("starts is [1, 1], and must be [1, 2]", op.batch.starts.cols = 1),
-          CHANGE("window is -1", op.variant.window = -1),
-          CHANGE("two_sided needs a window", op.variant.two_sided = true),
-          CHANGE("relative_bias has 2 columns", op.variant.relative_bias = in(4, 2)),
-          CHANGE("sinks is [1, 2], and must be [1, 4]", op.variant.sinks = in(1, 2)),
-          CHANGE("rotary_positions is [1, 2], and must be [any, 1]", op.batch.rotary_positions = in(1, 2, i32)),
-          CHANGE("rotary_axes need a rotation and rotary_positions", op.rotary_axes = in(1, 2, i32)),
-          CHANGE("scale is inf", op.scale = INFINITY),
-          CHANGE("y overlaps q", op.y = op.q),
-      });
+  expect_errors(Attention{in(1, 64), in(1, 32), in(1, 32), out(1, 64), rig().cache(1, {2, 16}), batch}, {
+    CHANGE("attention: head_dim is 24", op.cache.layout.head_dim = 24),
+        CHANGE("there are 0 KV heads", op.cache.layout.heads = 0), CHANGE("cache is missing", op.cache.data = nullptr),
+        CHANGE("not whole groups for 2 KV heads of 16", op.q.cols = 48), CHANGE("v is missing", op.v = {}),
+        CHANGE("starts is [1, 1], and must be [1, 2]", op.batch.starts.cols = 1),
+        CHANGE("window is -1", op.variant.window = -1), CHANGE("two_sided needs a window", op.variant.two_sided = true),
+        CHANGE("relative_bias has 2 columns", op.variant.relative_bias = in(4, 2)),
+        CHANGE("sinks is [1, 2], and must be [1, 4]", op.variant.sinks = in(1, 2)),
+        CHANGE("rotary_positions is [1, 2], and must be [any, 1]", op.batch.rotary_positions = in(1, 2, i32)),
+        CHANGE("rotary_axes need a rotation and rotary_positions", op.rotary_axes = in(1, 2, i32)),
+        CHANGE("scale is inf", op.scale = INFINITY), CHANGE("y overlaps q", op.y = op.q),
+        CHANGE("q_rotary needs a latent cache", op.q_rotary = in(4, 32)),
+        CHANGE("blocks have 3 keys", op.variant.blocks.chosen = in(1, 2, i32); op.variant.blocks.size = 3),
+  });
+}
+
+TEST_P(Refused, LatentsBlocksAndStreams) {
+  const Batch batch{in(1, 1, i32), rig().ints(1, std::array{0, 1}), in(1, 1, i32)};
+  expect_errors(Attention{.q = in(1, 64),
+                          .k = in(1, 64),
+                          .y = out(1, 64),
+                          .cache = rig().cache(1, {1, 64, KvType::f16, 32}),
+                          .batch = batch,
+                          .rotation = rig().rotation(16),
+                          .q_rotary = in(2, 32)},
+                {
+                    CHANGE("a latent cache must be one head in f16", op.cache.layout.type = KvType::int8),
+                    CHANGE("a latent cache takes no v", op.v = in(1, 32)),
+                    CHANGE("must turn all 32 elements", op.rotation.frequencies.cols = 8),
+                    CHANGE("q_rotary is [1, 32], and must be [2, 32]", op.q_rotary.rows = 1),
+                });
+  expect_errors(HeadMatmul{in(2, 32), rig().weights({{{"Q8_0", 16}}, 32, 2}), out(2, 16)},
+                {CHANGE("not whole tokens of 2 heads", op.x.rows = 1)});
+  expect_errors(ChooseBlocks{in(1, 64),
+                             in(1, 32),
+                             {out(1, 2, i32), 4},
+                             rig().cache(1, {1, 32, KvType::f16, 32}),
+                             batch,
+                             rig().rms_scale(32),
+                             rig().rms_scale(32),
+                             rig().rotation(8)},
+                {
+                    CHANGE("cache must be all latent", op.cache.layout.latent = 0),
+                    CHANGE("up to 16 heads of 32", op.q.cols = 48),
+                    CHANGE("a norm is missing", op.k_norm = {}),
+                });
+  expect_errors(NormStreams{in(1, 8), out(1, 8), rig().rms_scale(8), 2}, {CHANGE("not whole streams", op.streams = 3)});
+  expect_errors(MixStreams{in(1, 8), in(1, 8), out(1, 4)}, {CHANGE("not whole streams", op.y.cols = 3)});
+  expect_errors(WriteStreams{in(1, 4), in(1, 2), out(1, 8)}, {CHANGE("must be [1, 4]", op.gates.cols = 1)});
+  expect_errors(MatchStreams{in(1, 8), in(1, 8), out(1, 4)}, {CHANGE("not whole streams", op.y.cols = 3)});
 }
 
 TEST_P(Refused, WeightsThatDoNotFitTogether) {

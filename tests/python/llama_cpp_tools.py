@@ -34,6 +34,7 @@ def run_converter(source, script, arguments):
     conversion.base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
     conversion.gemma.Gemma4Model.set_vocab = conversion.base.TextModel._set_vocab_gpt2
     conversion.phi.Phi3MiniModel.set_vocab = conversion.base.TextModel._set_vocab_gpt2
+    conversion.base.TextModel._set_vocab_glm = conversion.base.TextModel._set_vocab_gpt2
     sys.argv[1:] = arguments
     runpy.run_path(script, run_name="__main__")
 

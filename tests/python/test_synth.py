@@ -18,6 +18,7 @@ from program import ROOT
             4,
             {"0.attn_qkv": "Q4_K", "2.attn_qkv": "Q6_K", "3.attn_v": "Q6_K", "3.ffn_down_shexp": "Q6_K"},
         ),
+        ("glm-4.7-flash", "Q4_K_M", 2, {"0.attn_k_b": "Q5_0", "1.attn_v_b": "Q4_K"}),
         ("qwen3.8-27b", "Q4_K_M", 1, {"0.attn_qkv": "Q4_K", "1.attn_v": "Q6_K", "1.nextn.eh_proj": "Q4_K"}),
         ("qwen3-0.6b", "IQ3_S", 1, {"0.attn_q": "IQ3_S", "0.attn_v": "Q4_K"}),
         ("qwen3-0.6b", "IQ2_XXS", 8, {"0.ffn_down": "Q2_K", "1.ffn_down": "IQ2_XXS", "1.attn_v": "Q4_K"}),
@@ -38,7 +39,7 @@ def test_a_file_has_the_mix_of_types_and_runs(bitmill, tmp_path, shape, mix, lay
         str(layers),
         "--vocab",
         "512",
-        *(["--experts", "9"] if "-a" in shape else ["--experts", "4"] if "oss" in shape else []),
+        *(["--experts", "9"] if "-a" in shape else ["--experts", "4"] if "oss" in shape or "glm" in shape else []),
     ]
     subprocess.run([sys.executable, ROOT / "bench/synth_gguf.py", shape, mix, path, *cuts], check=True)
     stored = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}

@@ -1,5 +1,6 @@
 """Token ids equal those of `tokenizers` and `sentencepiece`, from tokenizer.json and from GGUF."""
 
+import base64
 import json
 import os
 import struct
@@ -10,7 +11,8 @@ import huggingface_hub
 import pytest
 import vocabularies as v
 from llama_cpp_tools import needs_llama_cpp
-from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 from vocabularies import assert_same_ids, gguf_keys, outside_files, tokenize, write_folder, write_vocabulary
 
 MARK_SPACES = normalizers.Replace(" ", "▁")
@@ -21,6 +23,26 @@ def test_byte_level_bpe(bitmill, tmp_path, name):
     tokenizer = v.byte_level(name)
     assert_same_ids(bitmill, write_folder(tmp_path, tokenizer), tokenizer)
     assert_same_ids(bitmill, write_vocabulary(tmp_path / "v.gguf", gguf_keys(tokenizer, "gpt2", pre=name)), tokenizer)
+
+
+def test_tiktoken_ranks(bitmill, tmp_path):
+    """The oracle has a merge for each way to cut a token in two, in the order of the ranks."""
+    spelled = bytes_to_unicode()
+    unspelled = {character: byte for byte, character in spelled.items()}
+    ranks = {
+        token: rank
+        for rank, token in enumerate(t for t in sorted(v.trained_bpe(True)[0], key=len) if t not in v.SPECIAL)
+    }
+    merges = [(t[:i], t[i:]) for t in ranks for i in range(1, len(t)) if t[:i] in ranks and t[i:] in ranks]
+    oracle = v.assemble(models.BPE(ranks, merges, ignore_merges=True), None, v.byte_level("kimi-k2").pre_tokenizer)
+    lines = (b"%s %d\r\n" % (base64.b64encode(bytes(map(unspelled.get, t))), rank) for t, rank in ranks.items())
+    (tmp_path / "tiktoken.model").write_bytes(b"".join(lines))
+    added = {id: {"content": t.content, "special": t.special} for id, t in oracle.get_added_tokens_decoder().items()}
+    config = {"tokenizer_class": "TikTokenTokenizer", "added_tokens_decoder": added}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    assert_same_ids(bitmill, tmp_path, oracle)
+    (tmp_path / "tiktoken.model").write_text("YQ== 1\n")
+    assert "rank 0" in bitmill.error("tokenize", tmp_path, "--file", tmp_path / "tiktoken.model")
 
 
 def test_the_texts_tell_the_pre_tokenizers_apart():

@@ -53,6 +53,14 @@ PATTERNS = {
         r" ?[^\s\p{L}\p{N}]+[\r\n/]*",
         SPACES,
     ],
+    "kimi-k2": [
+        r"[\p{Han}]+",
+        f"{LEAD}(?:(?!\\p{{Han}}){UPPER})*(?:(?!\\p{{Han}}){LOWER})+{CONTRACTIONS}?",
+        f"{LEAD}(?:(?!\\p{{Han}}){UPPER})+(?:(?!\\p{{Han}}){LOWER})*{CONTRACTIONS}?",
+        r"\p{N}{1,3}",
+        r" ?[^\s\p{L}\p{N}]+[\r\n]*",
+        SPACES,
+    ],
 }
 BYTE_LEVEL = ["gpt-2", "smollm", *PATTERNS]  # as tokenizer.ggml.pre names them
 
@@ -91,7 +99,7 @@ def byte_level(name):
     if name in PATTERNS:
         steps.append(pre_tokenizers.Split(Regex("|".join(PATTERNS[name])), "isolated"))
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=name not in PATTERNS))
-    model = models.BPE(*trained_bpe(True), ignore_merges=adds_bos)
+    model = models.BPE(*trained_bpe(True), ignore_merges=adds_bos or name == "kimi-k2")
     tokenizer = assemble(model, normalizers.NFC() if "qwen" in name else None, pre_tokenizers.Sequence(steps))
     return with_bos(tokenizer) if adds_bos else tokenizer
 

@@ -102,6 +102,7 @@ Selection select_files(const Listing& listing, std::string_view repo, std::strin
         "preprocessor_config.json", "processor_config.json", "chat_template.jinja", "chat_template.json",
         "additional_chat_templates/tool_use.jinja", "modules.json", "sentence_bert_config.json",
         "config_sentence_transformers.json", "tokenizer.json", "adapter_config.json"});
+  if (!has("tokenizer.json")) take({"tiktoken.model"});
   std::ranges::copy_if(listing.files, std::back_inserter(selection.files), is_module_config);
   if (weights ? safetensors.empty() : selection.files.empty()) {
     fail(ErrorKind::unsupported, "{} holds no model in GGUF or safetensors form", repo);

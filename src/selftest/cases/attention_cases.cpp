@@ -132,6 +132,7 @@ void add_published_heads(Specs& specs) {
       {.kv_heads = 2, .group = 8, .head_dim = 512, .norms = true, .pairs = 256},                 // Gemma 4 26B
       {.kv_heads = 32, .group = 1, .head_dim = 96, .window = 2047, .pairs = 48},                 // Phi-3 mini
       {.kv_heads = 8, .group = 8, .window = 128, .sinks = true, .pairs = 32},                    // gpt-oss
+      {.kv_heads = 1, .group = 4, .norms = true, .pairs = 32},  // the most pieces for the fewest registers
   };
   for (AttentionSpec spec : models) {
     for (const int64_t count : {1, 2, 32, 128}) {

@@ -19,6 +19,7 @@ struct DeltaSpec {
   Keys keys = Keys::varied;
   int value_exponent = 0;  // v's share of the filter is multiplied by this power of two
   Placement placement = Placement::plain;
+  Activation gate = Activation::silu;
 };
 
 std::vector<float> uniform(Rig& rig, int64_t count, float low, float high) {
@@ -38,7 +39,8 @@ DeltaNet make_layer(Rig& rig, const DeltaSpec& spec, int64_t slots) {
           .decay_bias = rig.normal(DType::f32, 1, s.heads, 3),
           .norm = {rig.normal(DType::f32, 1, s.value_dim, 0.2F, 1), 1e-4F},
           .keys_tiled = spec.keys_tiled,
-          .states = rig.output(DType::f32, slots, s.state_floats())};
+          .states = rig.output(DType::f32, slots, s.state_floats()),
+          .gate_activation = spec.gate};
 }
 
 void add_inputs(Rig& rig, const DeltaSpec& spec, int64_t rows, DeltaNet& op) {
@@ -90,7 +92,8 @@ Case delta_case(const DeltaSpec& spec) {
     name += fmt::format("{}{}", work > 0 ? "+" : "", rows.back());
     for (const int32_t count : rows) work += count * (4 * s.state_floats() + kWorkPerValue * s.channels());
   }
-  name += "/" + tag(spec.keys_tiled, "tiled") + tag(spec.moves, "moves") + tag(spec.keys == Keys::alike, "alike") +
+  name += "/" + tag(spec.keys_tiled, "tiled") + tag(spec.gate == Activation::sigmoid, "sigmoid") +
+          tag(spec.moves, "moves") + tag(spec.keys == Keys::alike, "alike") +
           tag(spec.keys == Keys::long_memory, "long_memory") + tag(spec.keys == Keys::no_memory, "no_memory") +
           tag("v2^", spec.value_exponent) + tag(spec.placement);
   return {name, cost_of(work), [spec](Rig& rig) { run_steps(rig, spec); }};
@@ -174,6 +177,7 @@ void add_delta_cases(std::vector<Case>& cases) {
            {.shape = kSmall, .steps = {{70}, {1}}, .keys = Keys::no_memory},
            {.shape = kSmall, .steps = {{70}, {1}, {40}}, .value_exponent = 30},
            {.shape = kSmall, .steps = {{70}, {1}, {40}}, .value_exponent = -30},
+           {.shape = kSmall, .steps = {{70}, {1}}, .gate = Activation::sigmoid},
            {{1, 3, 48, 16, 2}, ragged},
            {{1, 1, 16, 112, 7}, ragged},
            {{1, 1, 16, 64, 8}, ragged},

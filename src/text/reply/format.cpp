@@ -4,6 +4,7 @@
 
 #include "base/strings.h"
 #include "text/markers.h"
+#include "text/reply/listed_call.h"
 #include "text/reply/literal.h"
 #include "text/reply/messages.h"
 #include "text/reply/tagged_call.h"
@@ -23,6 +24,9 @@ bool is_reasoning_marker(std::string_view text) {
 bool is_call_marker(CallForm form, std::string_view text) {
   const auto [open, close] = call_markers(form);
   if (text == open || text == close) return !text.empty();
+  if (const ListMarkers* list = list_markers_of(form)) {
+    return text == list->call.open || text == list->call.close || text == list->separator;
+  }
   if (form == CallForm::gemma4) return text == kGemmaQuote;
   if (form == CallForm::tagged_keys) return kKeyTags.has(text);
   if (form == CallForm::atem) return text.starts_with("<atem:") || text.starts_with("</atem:");
@@ -32,6 +36,7 @@ bool is_call_marker(CallForm form, std::string_view text) {
 }  // namespace
 
 Markers reply::call_markers(CallForm form) {
+  if (const ListMarkers* list = list_markers_of(form)) return list->section;
   switch (form) {
     case CallForm::tagged_json:
     case CallForm::tagged_keys:
@@ -73,6 +78,8 @@ CallForm call_form_of(std::string_view template_source) {
   const auto writes = [&](CallForm form) { return has(call_markers(form).open); };
   if (has(kMessageBody) && has(kChannel)) return CallForm::harmony;
   if (has(kMessageBody) && has(kAtemBlock.open)) return CallForm::atem;
+  if (writes(CallForm::kimi)) return CallForm::kimi;
+  if (writes(CallForm::deepseek)) return has("```json") ? CallForm::deepseek_fenced : CallForm::deepseek;
   if (writes(CallForm::gemma4)) return CallForm::gemma4;
   if (writes(CallForm::tagged_keys) && has(kKeyTags.key.open)) return CallForm::tagged_keys;
   if (writes(CallForm::nemotron_list)) return CallForm::nemotron_list;
@@ -83,9 +90,9 @@ CallForm call_form_of(std::string_view template_source) {
 }
 
 bool is_reply_marker(std::string_view text) {
-  constexpr std::array kForms{CallForm::tagged_json,   CallForm::llama3,      CallForm::gemma4,
-                              CallForm::mistral_named, CallForm::tagged_keys, CallForm::nemotron_list,
-                              CallForm::pythonic,      CallForm::atem};
+  constexpr std::array kForms{
+      CallForm::tagged_json,   CallForm::llama3,   CallForm::gemma4, CallForm::mistral_named, CallForm::tagged_keys,
+      CallForm::nemotron_list, CallForm::pythonic, CallForm::atem,   CallForm::deepseek,      CallForm::kimi};
   return is_reasoning_marker(text) ||
          std::ranges::any_of(kForms, [&](CallForm form) { return is_call_marker(form, text); });
 }

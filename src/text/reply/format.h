@@ -25,6 +25,10 @@ enum class CallForm {
   pythonic,       // <|tool_call_start|>[f(x=1)]<|tool_call_end|>
   harmony,        // a message to=functions.f, with {"x": 1}
   atem,  // a message to=f, with <atem:invoke name="f"><atem:parameter name="x">1</atem:parameter></atem:invoke>
+  // A section of calls; listed_call.h has the markers.
+  deepseek,         // f<｜tool▁sep｜>{"x": 1}
+  deepseek_fenced,  // function<｜tool▁sep｜>f, and the arguments in a block of code
+  kimi,             // functions.f:0<|tool_call_argument_begin|>{"x": 1}
 };
 
 struct ReplyFormat {

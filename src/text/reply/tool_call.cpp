@@ -5,6 +5,7 @@
 
 #include "base/strings.h"
 #include "text/exact_json.h"
+#include "text/reply/listed_call.h"
 #include "text/reply/literal.h"
 #include "text/reply/schema.h"
 #include "text/reply/tagged_call.h"
@@ -24,6 +25,7 @@ class CallReader {
         notation_{.gemma = format.calls == CallForm::gemma4, .closer = markers_.close} {}
 
   CallReading read(Setting setting) && {
+    if (const ListMarkers* list = list_markers_of(format_.calls)) return read_listed(*list);
     bool opened = setting == Setting::block;
     while (cursor_.take(markers_.open)) opened = true;
     const bool fenced = opened && (cursor_.take("```json") || cursor_.take("```xml") || cursor_.take("```"));
@@ -70,6 +72,20 @@ class CallReader {
     if (arguments.is_null()) arguments = OrderedJson::object();
     Schema(tool).conform(arguments);
     add(tool, name, arguments);
+  }
+
+  /// One call of a section, with the section's markers if they stand beside it.
+  CallReading read_listed(const ListMarkers& list) {
+    cursor_.take(list.section.open);
+    any_name_ = cursor_.take(list.call.open);
+    cursor_.insist(any_name_);
+    const std::string name = read_listed_name(cursor_, list);
+    const Tool* tool = find_tool(name);
+    add_conformed(tool, name, read_literal(cursor_, {.closer = list.call.close}));
+    cursor_.take("```");
+    cursor_.insist(cursor_.take(list.call.close) || cursor_.at_end_of_turn());
+    cursor_.take(list.section.close);
+    return cursor_.ok() ? CallReading{std::move(calls_)} : CallReading();
   }
 
   void read_json() {
@@ -197,6 +213,7 @@ const Tool* find_tool(const ReplyFormat& format, std::string_view name) {
 }
 
 std::vector<BareOpening> bare_openings(CallForm form) {
+  if (const ListMarkers* list = list_markers_of(form)) return {{list->call.open}};
   switch (form) {
     case CallForm::tagged_json:
     case CallForm::tagged_xml: return {{kFunctionOpen}, {R"({"name")"}};

@@ -304,6 +304,7 @@ class Reader {
 TokenizerSpec read_json_tokenizer(const Checkpoint& checkpoint) {
   const std::filesystem::path path = checkpoint.folder() / "tokenizer.json";
   if (!std::filesystem::exists(path)) {
+    if (std::filesystem::exists(checkpoint.folder() / "tiktoken.model")) return read_tiktoken_tokenizer(checkpoint);
     fail(ErrorKind::bad_file, "the folder has no tokenizer.json; `save_pretrained` in transformers writes one");
   }
   const std::filesystem::path config_path = checkpoint.folder() / "tokenizer_config.json";

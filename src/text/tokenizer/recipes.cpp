@@ -22,6 +22,20 @@ std::string cased_words(std::string_view ending, std::string_view digits) {
                      ending, digits);
 }
 
+/// Like those, but Chinese characters make words of their own. PCRE2's versions disagree on what \p{Han} holds.
+std::string kimi_words() {
+  constexpr std::string_view kHan =
+      R"([\u2E80-\u2E99\u2E9B-\u2EF3\u2F00-\u2FD5\u3005\u3007\u3021-\u3029\u3038-\u303B\u3400-\u4DBF\u4E00-\u9FFF)"
+      R"(\uF900-\uFA6D\uFA70-\uFAD9\x{16FE2}\x{16FE3}\x{16FF0}\x{16FF1}\x{20000}-\x{2FA1D}\x{30000}-\x{323AF}])";
+  const auto cased = [&](std::string_view cases) {
+    return fmt::format(R"((?:(?!{})[{}\p{{Lm}}\p{{Lo}}\p{{M}}]))", kHan, cases);
+  };
+  return fmt::format(R"({0}+|{1}{2}*{3}+{4}|{1}{2}+{3}*{4}|\p{{N}}{{1,3}}|)"
+                     R"( ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)",
+                     kHan, R"([^\r\n\p{L}\p{N}]?)", cased(R"(\p{Lu}\p{Lt})"), cased(R"(\p{Ll})"),
+                     "(?i:'s|'t|'re|'ve|'m|'ll|'d)?");
+}
+
 }  // namespace
 
 std::vector<Recipe> all_recipes() {
@@ -58,6 +72,8 @@ std::vector<Recipe> all_recipes() {
       {{"deepseek-v3"},
        {std::string(kThreeDigits), R"([\u4E00-\u9FA5\u3040-\u30FF]+)",
         R"([!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)"}},
+      {.names = {"glm4"}, .patterns = {llama3}, .whole_words = true},
+      {.names = {"kimi-k2"}, .patterns = {kimi_words()}, .whole_words = true},
       {{"falcon"}, {std::string(kPunctuation) + "+", gpt2, "[0-9]{3}"}},
       {{"bloom", "poro-chat", "gpt3-finnish"}, {unpunctuated}},
       {{"viking"}, {unpunctuated, std::string(kDigit)}},

@@ -50,5 +50,6 @@ inline TextFrame usual_pair_frame(const TokenizerSpec& spec, bool as_bert) {
 
 TokenizerSpec read_gguf_tokenizer(const Checkpoint& checkpoint);
 TokenizerSpec read_json_tokenizer(const Checkpoint& checkpoint);
+TokenizerSpec read_tiktoken_tokenizer(const Checkpoint& checkpoint);
 
 }  // namespace bitmill

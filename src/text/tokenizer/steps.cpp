@@ -179,12 +179,14 @@ std::vector<PreTokenizer> metaspace(Prefix when, bool cut) {
   return steps;
 }
 
+std::string spelling_of_bytes(std::string_view bytes) {
+  std::string spelled;
+  for (const char byte : bytes) unicode::append(spelled, kByteSpelling[static_cast<uint8_t>(byte)]);
+  return spelled;
+}
+
 PreTokenizer spell_bytes() {
-  return [](std::string_view text, bool first, const WordSink& emit) {
-    std::string spelled;
-    for (const char byte : text) unicode::append(spelled, kByteSpelling[static_cast<uint8_t>(byte)]);
-    emit(spelled, first);
-  };
+  return [](std::string_view text, bool first, const WordSink& emit) { emit(spelling_of_bytes(text), first); };
 }
 
 std::optional<std::string> unspell_bytes(std::string_view spelled) {

@@ -56,6 +56,7 @@ std::vector<PreTokenizer> metaspace(Prefix when, bool cut);
 
 /// Spells each byte as a printable character, as GPT-2 does.
 PreTokenizer spell_bytes();
+std::string spelling_of_bytes(std::string_view bytes);
 /// The bytes that such a spelling stands for, if it is one.
 std::optional<std::string> unspell_bytes(std::string_view spelled);
 

@@ -12,7 +12,7 @@ int even_splits(int most) { return most > 32 ? most / 8 * 8 : std::max(1, most);
 /// As many as leave each the registers that it needs, with two blocks on an SM.
 int most_warps(const KvPage& page) {
   if (page.head_dim > 128) return page.head_dim <= 256 ? 8 : 4;
-  if (!page.quantized()) return 12;
+  if (!page.quantized()) return page.heads == 1 && page.head_dim <= 64 ? 10 : 12;
   return page.head_dim % 64 == 0 ? 10 : 8;
 }
 
