@@ -23,7 +23,7 @@ namespace vector_search {
 
 constexpr int kWidth = 4, kDigits = 8, kGroup = 32, kGroups = BlockPlan::kMaxBlock / kGroup;
 constexpr int kNeighbours = 16;
-constexpr float kLargestCode = 2 * kDigits - 1, kLargestScale = 31;
+constexpr float kLargestScale = 31;
 
 using Four = float __attribute__((vector_size(16)));
 using FourIndices = int32_t __attribute__((vector_size(16)));
@@ -167,12 +167,14 @@ class Block {
     return rounding;
   }
 
-  /// The group's best scale if any could be stored. The starts take its largest weight to a code from 11 to 17.
+  /// The group's best scale if any could be stored. Each start takes its largest weight to some code; the lowest suits
+  /// weights that are all alike, since four ones are the only such entry.
   [[nodiscard]] float free_scale(int group) const {
     const float peak = std::ranges::max(std::span(sizes_).subspan(group * kGroup, kGroup));
+    if (peak < 1e-6F) return 0;
     float best = 0, most = 0;
-    for (int start = -4; start <= 2 && peak > 1e-6F; ++start) {
-      const Rounding rounding = round(group, peak / (kLargestCode + static_cast<float>(start)));
+    for (const float code : {1.0F, 11.0F, 12.0F, 13.0F, 14.0F, 15.0F, 16.0F, 17.0F}) {
+      const Rounding rounding = round(group, peak / code);
       if (const float gain = rounding.gain(rounding.best_scale()); gain > most) {
         most = gain;
         best = rounding.best_scale();

@@ -77,7 +77,12 @@ TEST(Encode, FlatAndLopsidedRowsSurviveEveryFormat) {
     const OwnedMatrix encoded = quantize(floats(weights, kCols), format, 1);
     for (int64_t r = 0; r < encoded.matrix.rows; ++r) {
       decode_row(encoded.matrix, r, row);
-      for (int i = 0; i < kCols; ++i) ASSERT_NEAR(row[i], weights[r * kCols + i], 0.05) << format.name << " row " << r;
+      for (int i = 0; i < kCols; ++i) {
+        // IQ3_S has no zero, so in the group of the lone weight it gives a fifteenth of that.
+        const bool beside_peak = format.name == "IQ3_S" && r == 3 && i / format.group == 70 / format.group;
+        ASSERT_NEAR(row[i], weights[r * kCols + i], beside_peak ? 3.0 / 15 : 0.05)
+            << format.name << " row " << r << ", " << i;
+      }
     }
   }
 }

@@ -1,4 +1,4 @@
-"""GPTQ, AutoRound, AWQ, compressed-tensors, FP8 and NVFP4 in safetensors: values, logits and refusals."""
+"""GPTQ, AutoRound, AWQ, compressed-tensors, FP8, NVFP4 and recoded GGUF types: values, logits and refusals."""
 
 import json
 import re
@@ -6,10 +6,12 @@ import subprocess
 import sys
 from zlib import crc32
 
+import gguf
 import numpy as np
 import pytest
+import tiny_gguf
 import torch
-from model_zoo import Example, logits, on_every_device
+from model_zoo import Example, logits, make_example, on_every_device
 from packed_files import (
     awq,
     by_compressed_tensors,
@@ -23,7 +25,7 @@ from packed_files import (
 from program import ROOT
 from safetensors.torch import load_file
 from stored import assert_same_weights, decoded
-from tiny_models import Oracle, config_of, write_published, write_weights
+from tiny_models import Oracle, config_of, read_weights, write_published, write_weights
 
 GPTQ = {"quant_method": "gptq", "group_size": 128}
 AWQ = {"quant_method": "awq", "version": "GEMM", "group_size": 128}
@@ -184,6 +186,34 @@ def mixed(request, llama, tmp_path_factory):
 @on_every_device
 def test_logits(bitmill, mixed, device):
     mixed.check(bitmill, device, length=12)
+
+
+def test_a_model_in_tq1_0(bitmill, tmp_path):
+    example = make_example(tmp_path, "qwen3_moe", "TQ1_0", **SIZES, moe_intermediate_size=256, head_dim=64)
+    for device in ("ref", "cpu", "sim"):
+        example.check(bitmill, device, length=12)
+
+
+def test_a_gguf_model_in_e4m3_takes_its_tensor_scales(bitmill, llama, tmp_path, monkeypatch):
+    config = json.loads((llama / "config.json").read_text())
+    tensors = tiny_gguf.gguf_tensors(config, read_weights(llama))
+    rounded = dict(tensors)
+
+    def add_e4m3(writer, name, _shape, _random):
+        scale = np.abs(tensors[name]).max() / np.float32(448)
+        codes = torch.tensor(tensors[name] / scale).to(torch.float8_e4m3fn)
+        rounded[name] = codes.float().numpy() * scale
+        writer.add_tensor(name, codes.view(torch.uint8).numpy(), raw_dtype=43)
+        writer.add_tensor(name.replace(".weight", ".scale"), np.float32([scale]))
+
+    monkeypatch.setitem(gguf.GGML_QUANT_SIZES, 43, (1, 1))  # the package has yet to learn the type
+    monkeypatch.setattr(tiny_gguf, "add_nvfp4", add_e4m3)
+    tiny_gguf.write_gguf(tmp_path / "e4m3.gguf", config, tensors, "NVFP4")
+    tiny_gguf.write_gguf(tmp_path / "f32.gguf", config, rounded, "F32")
+    actual, expected = (
+        logits(bitmill, tmp_path / f"{name}.gguf", [1, 2], "--device", "ref") for name in ("e4m3", "f32")
+    )
+    np.testing.assert_allclose(actual, expected, atol=1e-4)
 
 
 def test_a_tied_head_that_is_stored_and_quantized(bitmill, llama, tmp_path):
