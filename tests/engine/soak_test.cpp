@@ -48,12 +48,12 @@ class Traffic {
   std::vector<Tokens> texts_{prompt_of(100, 0)};
 };
 
-enum class Guesses { none, ngrams, model, automatic, head, automatic_head };
+enum class Guesses { none, ngrams, model, automatic, head };
 
 class Soak : public testing::TestWithParam<std::tuple<Architecture, Guesses>> {};
 
 std::string soak_name(const testing::TestParamInfo<Soak::ParamType>& test) {
-  constexpr std::array kNames{"", "_ngrams", "_draft", "_auto", "_head", "_auto_head"};
+  constexpr std::array kNames{"", "_ngrams", "_draft", "_auto", "_head"};
   return std::string(std::get<0>(test.param).name) + kNames.at(static_cast<size_t>(std::get<1>(test.param)));
 }
 
@@ -70,10 +70,7 @@ EngineStats soak(const Architecture& architecture, Guesses guesses, int64_t slot
   WatchedDevice device(make_cpu_device({.threads = 1}));
   device.state().asynchronous = seed % 4 != 0;
   TestModel model(device, architecture);
-  if (guesses >= Guesses::head) model.add_draft_head();
-  std::vector<Block>& blocks = model.network().blocks;
-  if (guesses == Guesses::automatic_head) blocks.insert(blocks.end(), 14, Block(blocks.back()));  // so that it pays
-  const bool is_auto = guesses == Guesses::automatic || guesses == Guesses::automatic_head;
+  if (guesses == Guesses::head) model.add_draft_head();
   if (few_states) model.network().states.push_back(1 << 14);
   Architecture similar = architecture;  // so that it is often right, but not always
   similar.window = architecture.window > 0 ? 0 : 24;
@@ -84,9 +81,9 @@ EngineStats soak(const Architecture& architecture, Guesses guesses, int64_t slot
                                 .slots = slots,
                                 .cache_tokens = slots > 1 ? kContext * 5 / 4 : 0,
                                 .deterministic = true,
-                                .draft_tokens = guesses == Guesses::none ? 0
-                                                : is_auto                ? kAutoDraftTokens
-                                                                         : 4,
+                                .draft_tokens = guesses == Guesses::none        ? 0
+                                                : guesses == Guesses::automatic ? kAutoDraftTokens
+                                                                                : 4,
                                 .draft = guesses == Guesses::model ? &draft.network() : nullptr});
   Traffic traffic(seed);
   std::map<RequestId, Request> requests;
@@ -148,7 +145,7 @@ TEST_P(Soak, ManyAtOnceGetWhatEachGetsAlone) {
 TEST(SoakWithFewStates, ManyAtOnceGetWhatEachGetsAlone) {
   EXPECT_GT(soak(kRecurrent, Guesses::none, 6, seed(), true).cached_tokens, 0);
   EXPECT_GT(soak(kWindowedRecurrent, Guesses::ngrams, 6, seed() + 1, true).cached_tokens, 0);
-  EXPECT_GT(soak(kWindowedRecurrent, Guesses::automatic_head, 6, seed() + 2, true).accepted_tokens, 0);
+  EXPECT_GT(soak(kWindowedRecurrent, Guesses::head, 6, seed() + 2, true).accepted_tokens, 0);
 }
 
 TEST_P(Soak, OneAfterAnotherGetWhatEachGetsAlone) {

@@ -103,8 +103,9 @@ def test_it_changes_no_text(bitmill, headed, family):
 
 def test_it_is_used_by_default_where_it_is_small_beside_the_model(bitmill, tmp_path):
     deep = make_headed(tmp_path, "qwen3_5", num_hidden_layers=10, layer_types=[LINEAR, FULL] * 5)
-    assert answer(bitmill, deep.path, speculate=None)[1] > 5
-    assert answer(bitmill, deep.bare, speculate=None)[1] == 0
+    text, right, _ = answer(bitmill, deep.path, speculate=None)
+    assert right > 5
+    assert (text, 0) == answer(bitmill, deep.bare, speculate=None)[:2]
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
