@@ -76,6 +76,13 @@ void describe(Builder& model) {
   read_head(model);
 }
 
+void describe_head(Builder& model) {
+  model.add(residual(latent_attention(model, read_latent_config(model))));
+  model.add(residual(feed_forward(model)));
+  model.skip("nextn.embed_tokens.weight");  // copies of the model's own
+  model.skip("nextn.shared_head_head.weight");
+}
+
 }  // namespace
 
 std::vector<Family> deepseek_families() {
@@ -93,8 +100,11 @@ std::vector<Family> deepseek_families() {
           {"attn_q_a", "self_attn.q_a_proj"}, {"attn_q_a_norm", "self_attn.q_a_layernorm"},
           {"attn_q_b", "self_attn.q_b_proj"}, {"attn_kv_a_mqa", "self_attn.kv_a_proj_with_mqa"},
           {"attn_kv_a_norm", "self_attn.kv_a_layernorm"}, {"attn_kv_b", "self_attn.kv_b_proj"},
-          {"attn_k_b", "self_attn.embed_q"}, {"attn_v_b", "self_attn.unembed_out"}},
-      .to_gguf = false};
+          {"attn_k_b", "self_attn.embed_q"}, {"attn_v_b", "self_attn.unembed_out"},
+          {"nextn.eh_proj", "eh_proj"}, {"nextn.enorm", "enorm"}, {"nextn.hnorm", "hnorm"},
+          {"nextn.shared_head_norm", "shared_head.norm"}, {"nextn.shared_head_head", "shared_head.head"},
+          {"nextn.embed_tokens", "embed_tokens"}},
+      .to_gguf = false, .describe_head = describe_head};
 
   // Folders differ in what they mean by a setting that they leave out.
   Family deepseek = gguf;
