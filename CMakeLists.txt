@@ -27,7 +27,7 @@ bitmill_precompile(bitmill_headers)
 foreach(folder
     src/base src/quant src/io src/ops src/text src/media cmake/xgrammar src/grammar
     src/gpu/ir src/gpu/lang src/gpu/ptx src/gpu/msl src/gpu/checker src/gpu/kernels
-    src/backends src/models src/convert src/engine src/session src/api src/server src/selftest apps bench)
+    src/backends src/models src/convert src/engine src/placement src/shards src/session src/api src/server src/selftest apps bench)
   add_subdirectory(${folder})
 endforeach()
 

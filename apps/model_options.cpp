@@ -5,7 +5,9 @@
 
 #include "apps/input.h"
 #include "apps/output.h"
-#include "engine/engine.h"
+#include "base/environment.h"
+#include "base/strings.h"
+#include "session/loaded_model.h"
 
 namespace bitmill::cli {
 
@@ -16,6 +18,11 @@ void ModelArguments::declare(Options& parser) {
 
 void ModelArguments::declare_loading(Options& parser) {
   device.declare(parser);
+  add_gpu_memory_option(parser, options.gpu_memory);
+  parser.add("--nodes", options.nodes.count, "Split the model over this many processes, which share $BITMILL_SECRET",
+             {1});
+  parser.add("--node-rank", options.nodes.rank, "Which of them this is; 0 gives the results", {0});
+  parser.add("--master", options.nodes.master, "Where they meet: node 0's HOST:PORT");
   parser.add("-c,--context", options.context, "Tokens in one sequence (default: the model's, if memory allows)", {0});
   parser.choice("--kv-type", options.kv_type, "How the KV cache is stored", {"f16", "int8"});
   parser.add("--quantize", options.quantize,
@@ -54,6 +61,7 @@ ModelOptions ModelArguments::complete() const {
   result.threads = device.threads;
   result.speculate = speculate.value_or(0);
   if (speculate == 0) result.draft.clear();
+  result.nodes.secret = trimmed(environment({"BITMILL_SECRET"}));
   result.chat_template = read_source(template_file);
   result.on_note = [](std::string_view text) { note("note: " + std::string(text)); };
   result.on_progress = [bar = std::shared_ptr<ProgressBar>()](std::string_view task, int64_t done,
@@ -63,6 +71,13 @@ ModelOptions ModelArguments::complete() const {
     if (done == total) bar.reset();
   };
   return result;
+}
+
+bool ModelArguments::follow() const {
+  if (options.nodes.rank == 0) return false;
+  const ModelOptions all = complete();
+  LoadedModel(model, all).follow(all);
+  return true;
 }
 
 void add_sampling_options(Options& parser, GenerateOptions& options) {

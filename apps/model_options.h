@@ -9,7 +9,7 @@
 
 namespace bitmill::cli {
 
-/// MODEL, `--device`, `-t`, `-c`, `--kv-type`, `--quantize` and `--deterministic`.
+/// MODEL, `--device`, `-t`, `--gpu-memory`, those for nodes, `-c`, `--kv-type`, `--quantize` and `--deterministic`.
 struct ModelArguments {
   std::string model;
   DeviceOptions device;
@@ -26,6 +26,8 @@ struct ModelArguments {
   void declare_speculation(Options& parser, bool by_default = true);
   /// With a progress bar and notes on standard error.
   [[nodiscard]] ModelOptions complete() const;
+  /// On a node other than 0, does that node's share of the work, and returns true when node 0 has ended.
+  [[nodiscard]] bool follow() const;
   [[nodiscard]] Model load() const { return Model(model, complete()); }
 };
 

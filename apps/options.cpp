@@ -7,6 +7,9 @@
 #include <charconv>
 #include <type_traits>
 
+#include "base/byte_size.h"
+#include "base/error.h"
+
 namespace bitmill::cli {
 namespace {
 
@@ -47,6 +50,17 @@ Option& Options::add(std::string names, std::optional<std::string>& value, std::
 Option& Options::repeated(std::string names, std::vector<std::string>& values, std::string help) {
   const auto set = [&values](const std::string& text) { values.push_back(text); };
   return push({std::move(names), std::move(help) + "; may be repeated", "TEXT", "", set, false, /*repeats=*/true});
+}
+
+Option& Options::size(std::string names, int64_t& value, std::string help) {
+  const auto set = [&value](const std::string& text) {
+    try {
+      value = parse_byte_size(text);
+    } catch (const Error& error) {
+      throw UsageError(error.what());
+    }
+  };
+  return push({std::move(names), std::move(help), "SIZE", "", set});
 }
 
 Option& Options::choice(std::string names, std::string& value, std::string help, std::vector<std::string> choices) {
@@ -98,8 +112,13 @@ Option& Options::add(std::string names, std::vector<int64_t>& values, std::strin
 }
 
 void DeviceOptions::declare(Options& options) {
-  options.add("--device", device, "auto, cuda, cuda:N, metal, cpu, ref or sim");
+  options.add("--device", device,
+              "auto, cuda, cuda:N, metal, cpu, ref or sim; for a model also several, as cuda:0,cuda:1");
   options.add("-t,--threads", threads, "CPU threads (default: all cores)", {0, 1024});
+}
+
+void add_gpu_memory_option(Options& options, int64_t& bytes) {
+  options.size("--gpu-memory", bytes, "The most to take of each GPU, such as 10G (default: what is free)");
 }
 
 void add_model_argument(Options& options, std::string& model) {

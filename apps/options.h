@@ -41,6 +41,8 @@ class Options {
   Option& add(std::string names, std::string& value, std::string help);
   Option& add(std::string names, std::optional<std::string>& value, std::string help);
   Option& repeated(std::string names, std::vector<std::string>& values, std::string help);
+  /// In bytes, from "10G" or "512M".
+  Option& size(std::string names, int64_t& value, std::string help);
   Option& choice(std::string names, std::string& value, std::string help, std::vector<std::string> choices);
 
   /// T is int, int64_t, uint64_t or float.
@@ -65,6 +67,9 @@ struct DeviceOptions {
 
   void declare(Options& options);
 };
+
+/// `--gpu-memory`.
+void add_gpu_memory_option(Options& options, int64_t& bytes);
 
 /// The required positional MODEL.
 void add_model_argument(Options& options, std::string& model);

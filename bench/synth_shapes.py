@@ -31,6 +31,9 @@ SHAPES = {
     "qwen3.5-35b-a3b": Shape(
         "qwen35moe", 40, 2048, 16, 2, 256, 512, 248320, experts=256, experts_used=8, value_heads=32
     ),
+    "qwen3-next-80b-a3b": Shape(  # its sizes, in the layout of Qwen3.5
+        "qwen35moe", 48, 2048, 16, 2, 256, 512, 151936, experts=512, experts_used=10, value_heads=32
+    ),
     "qwen3.8-27b": Shape("qwen35", 64, 5120, 24, 4, 256, 17408, 248320, value_heads=48),
     "glm-4.7-flash": Shape("deepseek2", 47, 2048, 20, 1, 576, 1536, 154880, experts=64, experts_used=4),
     "gemma4-26b-a4b": Shape("gemma4", 30, 2816, 16, 8, 256, 704, 262144, tied=True, experts=128, experts_used=8),

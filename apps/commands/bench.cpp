@@ -26,19 +26,26 @@ struct Test {
   /// A decode test feeds one token and draws `tokens`, so that it is exactly that many steps of single rows.
   [[nodiscard]] int64_t fed() const { return decode ? 1 : tokens; }
   [[nodiscard]] int64_t drawn() const { return decode ? tokens : 1; }
+  [[nodiscard]] int64_t context(int64_t asked) const { return asked > 0 ? asked : depth + fed() + drawn(); }
+  [[nodiscard]] int64_t cache_tokens(int64_t asked) const {
+    return checked_mul(round_up(context(asked), kPageTokens), batch);
+  }
 };
 
 struct Timing {
   double tokens_per_second = 0;
   int64_t drawn = 0;
   int64_t steps = 0;  // summed over the sequences
+  int64_t expert_hits = 0;
+  int64_t expert_misses = 0;
 };
 
 /// Times one test. Each sequence has random tokens of its own, the first `depth` of them already in the cache.
 class Trial {
  public:
   Trial(const LoadedModel& model, const Test& test, int64_t context, Request request, std::optional<double> accept)
-      : engine_(make_engine(model, context > 0 ? context : test.depth + test.fed() + test.drawn(), test.batch, accept)),
+      : model_(model),
+        engine_(model.make_engine(test.context(context), test.batch, test.cache_tokens(context), accept)),
         test_(test),
         request_(std::move(request)),
         any_token_(0, static_cast<int32_t>(model.network().vocab - 1)),
@@ -53,6 +60,7 @@ class Trial {
     }
     fill_prompts(test_.depth, test_.fed());
     const int64_t accepted_before = engine_->stats().accepted_tokens;
+    const ExpertCounts before = model_.expert_counts().value_or(ExpertCounts());
     const auto start = std::chrono::steady_clock::now();
     const int64_t cached = generate(test_.drawn(), false);
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
@@ -60,16 +68,13 @@ class Trial {
       fail(ErrorKind::out_of_memory, "the cache cannot keep {} sequences at depth {}", test_.batch, test_.depth);
     }
     const int64_t drawn = test_.drawn() * test_.batch;
+    const ExpertCounts after = model_.expert_counts().value_or(ExpertCounts());
     return {static_cast<double>(test_.tokens * test_.batch) / elapsed.count(), drawn,
-            drawn - (engine_->stats().accepted_tokens - accepted_before)};
+            drawn - (engine_->stats().accepted_tokens - accepted_before), after.hits - before.hits,
+            after.misses - before.misses};
   }
 
  private:
-  static std::unique_ptr<Engine> make_engine(const LoadedModel& model, int64_t context, int64_t batch,
-                                             std::optional<double> accept) {
-    return model.make_engine(context, batch, checked_mul(round_up(context, kPageTokens), batch), accept);
-  }
-
   void fill_prompts(int64_t kept, int64_t added) {
     for (std::vector<int32_t>& prompt : prompts_) {
       prompt.resize(kept);
@@ -103,6 +108,7 @@ class Trial {
     return engine_->stats().cached_tokens - cached_before;
   }
 
+  const LoadedModel& model_;
   std::unique_ptr<Engine> engine_;
   Test test_;
   Request request_;
@@ -130,12 +136,14 @@ class Bench final : public Command {
   }
 
   void run() override {
+    if (model_.follow()) return;
     if (accept_ && model_.speculate == 0) throw UsageError("--accept needs guesses, and --speculate turns them off");
     if (accept_ && !model_.speculate) model_.speculate = kAutoDraftTokens;
     const ModelOptions options = model_.complete();
     const bool speculates = options.speculate != 0 || !options.draft.empty();
     LoadedModel model(model_.model, options);
-    model.load(options);
+    load(model, options);
+    const bool caches = model.expert_counts().has_value();
     const std::string device = model.device().name();
     note(fmt::format("{}: {}; {} of weights", device, model.device().description(),
                      memory_text(model.network().weights.bytes())));
@@ -148,22 +156,27 @@ class Bench final : public Command {
           *accept_));
     }
     if (!json_) {
-      print(fmt::format("test      tokens  batch   depth    tokens/s     slowest     fastest{}\n",
-                        speculates ? " tokens/step" : ""));
+      print(fmt::format("test      tokens  batch   depth    tokens/s     slowest     fastest{}{}\n",
+                        speculates ? " tokens/step" : "", caches ? " expert hits" : ""));
     }
     std::string entries;
     for (const Test& test : tests()) {
-      const auto [rates, per_step] = measure(model, test);
+      const auto [rates, total] = measure(model, test);
+      const double per_step = static_cast<double>(total.drawn) / static_cast<double>(total.steps);
+      const double hit_rate =
+          static_cast<double>(total.expert_hits) / std::max<int64_t>(total.expert_hits + total.expert_misses, 1);
       const double median = std::midpoint(rates[(rates.size() - 1) / 2], rates[rates.size() / 2]);
       std::string extra = speculates ? fmt::format(R"(, "tokens_per_step": {:.4g})", per_step) : "";
       if (accept_) extra += fmt::format(R"(, "assumed_acceptance": {})", *accept_);
+      if (caches) extra += fmt::format(R"(, "expert_hit_rate": {:.4g})", hit_rate);
       entries += fmt::format(
           R"({}  {{"test": "{}", "tokens": {}, "batch": {}, "depth": {}, "tok_per_s": {:.7g}, "device": "{}"{}}})",
           entries.empty() ? "" : ",\n", test.name(), test.tokens, test.batch, test.depth, median, device, extra);
       if (json_) continue;
-      print(fmt::format("{:8}{:8}{:7}{:8}{:12.1f}{:12.1f}{:12.1f}{}\n", test.name(), test.tokens, test.batch,
+      print(fmt::format("{:8}{:8}{:7}{:8}{:12.1f}{:12.1f}{:12.1f}{}{}\n", test.name(), test.tokens, test.batch,
                         test.depth, median, rates.front(), rates.back(),
-                        speculates ? fmt::format("{:12.2f}", per_step) : ""));
+                        speculates ? fmt::format("{:12.2f}", per_step) : "",
+                        caches ? fmt::format("{:12.2f}", hit_rate) : ""));
     }
     if (json_) print(fmt::format("[\n{}\n]\n", entries));
   }
@@ -182,8 +195,19 @@ class Bench final : public Command {
     return all;
   }
 
-  /// The runs' rates, sorted, and the tokens that a step gave a sequence.
-  [[nodiscard]] std::pair<std::vector<double>, double> measure(const LoadedModel& model, const Test& test) const {
+  /// With room for the largest of the tests.
+  void load(LoadedModel& model, ModelOptions options) const {
+    const int64_t asked = options.context;
+    Capacity capacity;
+    for (const Test& test : tests()) {
+      options.context = std::max(options.context, test.context(asked));
+      capacity = {std::max(capacity.slots, test.batch), std::max(capacity.cache_tokens, test.cache_tokens(asked))};
+    }
+    model.load(options, capacity);
+  }
+
+  /// The runs' rates, sorted, and the sums of their counts.
+  [[nodiscard]] std::pair<std::vector<double>, Timing> measure(const LoadedModel& model, const Test& test) const {
     const Sampling sampling{sampling_.temperature.value_or(0), sampling_.top_k.value_or(0), sampling_.top_p.value_or(1),
                             sampling_.min_p.value_or(0), sampling_.seed.value_or(0)};
     ProgressBar bar(fmt::format("{} {}", test.name(), test.tokens));
@@ -198,9 +222,11 @@ class Bench final : public Command {
       rates.push_back(timing.tokens_per_second);
       total.drawn += timing.drawn;
       total.steps += timing.steps;
+      total.expert_hits += timing.expert_hits;
+      total.expert_misses += timing.expert_misses;
     }
     std::ranges::sort(rates);
-    return {rates, static_cast<double>(total.drawn) / static_cast<double>(total.steps)};
+    return {rates, total};
   }
 
   ModelArguments model_;

@@ -30,6 +30,7 @@ class Embed final : public Command {
   }
 
   void run() override {
+    if (model_.follow()) return;
     if (file_.has_value() == !images_.empty()) throw UsageError("either --file or --image is required");
     if (!file_) {
       if (options_.dimensions > 0) throw UsageError("--dimensions is for texts");

@@ -11,11 +11,16 @@
 #include "apps/npy.h"
 #include "apps/open_checkpoint.h"
 #include "apps/output.h"
+#include "backends/devices.h"
 #include "base/error.h"
 #include "base/printable.h"
+#include "base/resources.h"
 #include "io/generation_config.h"
 #include "models/builder.h"
+#include "placement/placement.h"
 #include "quant/encode.h"
+#include "session/devices.h"
+#include "shards/split.h"
 #include "text/tokenizer.h"
 
 namespace bitmill::cli {
@@ -35,9 +40,22 @@ struct Totals {
 
 struct Memory {
   int64_t weights = 0;
-  int64_t kv_per_token = 0;  // in f16
+  int64_t kv_per_token = 0;  // in f16, with its scales
   int64_t context = 0;
   int64_t kv_bytes = 0;  // for that context; a cache with a window stops growing
+};
+
+/// Where the weights would lie on the device that the options name.
+struct DevicePlan {
+  std::string device;
+  std::string text;  // or why the device cannot run the model
+  std::optional<PlacedBytes> bytes;
+};
+
+struct Intent {
+  DeviceOptions device;
+  int64_t gpu_memory = 0;
+  int64_t context = 0;
 };
 
 struct Summary {
@@ -45,6 +63,7 @@ struct Summary {
   std::map<std::string, Totals> formats;
   Totals all;
   std::optional<Memory> memory;
+  std::optional<DevicePlan> plan;
   std::string problem;  // why the model cannot run; empty if it can
 };
 
@@ -54,7 +73,47 @@ std::string architecture_of(const Checkpoint& checkpoint) {
   return std::string(checkpoint.metadata().string("general.architecture").value_or(""));
 }
 
-Summary summarize(const Checkpoint& checkpoint, const Quantization& quantization, int64_t context) {
+Memory memory_of(const Network& network, const Device& device, int64_t context) {
+  Memory memory{.weights = network.weights.bytes(), .context = context > 0 ? context : network.context};
+  for (const CacheShape& cache : network.caches) {
+    const int64_t per_token = device.kv_page_bytes(cache.layout(KvType::f16)) / kPageTokens;
+    memory.kv_per_token += per_token;
+    memory.kv_bytes += per_token * (cache.window > 0 ? std::min(cache.window, memory.context) : memory.context);
+  }
+  return memory;
+}
+
+/// A model can be inspected on a machine that cannot run it.
+void add_plan(Summary& summary, const Network& network, const Intent& intent) {
+  summary.memory = memory_of(network, *open_device("cpu", 1), intent.context);
+  DevicePlan& plan = summary.plan.emplace(DevicePlan{intent.device.device});
+  try {
+    const auto devices = open_devices({.device = plan.device, .threads = 1, .gpu_memory = intent.gpu_memory});
+    const auto& device = devices[0];
+    plan.device = name_of_group(devices, {});
+    if (card_of(*device) != nullptr) summary.memory = memory_of(network, *device, intent.context);
+    if (devices.size() > 1) {
+      std::vector<std::string> cards;
+      std::vector<int64_t> free_bytes;
+      for (const auto& each : devices) {
+        cards.push_back(each->description());
+        free_bytes.push_back(each->memory().free);
+      }
+      plan.text = shards::describe(network, shards::choose_layout(network, cards, free_bytes, false), plan.device);
+      return;
+    }
+    const Placement placement =
+        place_weights(*device, network, {.engine = {.context = intent.context}, .host_bytes = host_memory().available});
+    plan.bytes = placed_bytes(placement, network);
+    plan.text = describe(placement, network, *device);
+    if (placement.is_tight()) plan.text += fmt::format("; with a context of {} tokens", placement.context);
+  } catch (const Error& error) {
+    plan.text = error.what();
+  }
+}
+
+Summary summarize(const Checkpoint& checkpoint, const Quantization& quantization, const Intent& intent) {
+  const int64_t context = intent.context;
   Summary summary{architecture_of(checkpoint)};
   for (const StoredTensor& tensor : checkpoint.tensors()) {
     summary.formats[tensor.type].add(tensor);
@@ -63,13 +122,7 @@ Summary summarize(const Checkpoint& checkpoint, const Quantization& quantization
   try {
     const Network network = describe_network(checkpoint, {quantization, context});
     network.check_context(context);
-    Memory memory{.weights = network.weights.bytes(), .context = context > 0 ? context : network.context};
-    for (const CacheShape& cache : network.caches) {
-      const int64_t per_token = cache.layout(KvType::f16).sides() * cache.heads * cache.head_dim * size_of(DType::f16);
-      memory.kv_per_token += per_token;
-      memory.kv_bytes += per_token * (cache.window > 0 ? std::min(cache.window, memory.context) : memory.context);
-    }
-    summary.memory = memory;
+    add_plan(summary, network, intent);
     network.require(network.audio ? Output::speech : network.pooling ? network.output : Output::logits);
     // What every command that takes text goes on to read.
     static_cast<void>(Tokenizer(checkpoint));
@@ -90,6 +143,7 @@ void print_summary(const Checkpoint& checkpoint, const Summary& summary) {
     line("memory", fmt::format("{} of weights + {} of f16 KV cache for {} tokens", memory_text(memory->weights),
                                memory_text(memory->kv_bytes), memory->context));
   }
+  if (summary.plan) line("placement", summary.plan->text);
   if (!summary.problem.empty()) line("cannot run", summary.problem);
   const auto row = [](std::string_view name, const Totals& totals) {
     print(fmt::format("{:<18}{:>8}{:>16}{:>12}{:>13.2f}\n", printable(name, 40), totals.tensors, totals.parameters,
@@ -119,6 +173,7 @@ void print_json(const Checkpoint& checkpoint, const Summary& summary) {
                {"formats", Json::object()},
                {"tensors", Json::array()},
                {"memory", nullptr},
+               {"placement", nullptr},
                {"problem", summary.problem.empty() ? Json() : Json(summary.problem)}};
   for (const auto& [name, totals] : summary.formats) json["formats"][name] = totals_json(totals);
   for (const StoredTensor& tensor : checkpoint.tensors()) {
@@ -130,6 +185,15 @@ void print_json(const Checkpoint& checkpoint, const Summary& summary) {
                       {"kv_bytes_per_token", memory->kv_per_token},
                       {"context", memory->context},
                       {"kv_bytes", memory->kv_bytes}};
+  }
+  if (const auto& plan = summary.plan) json["placement"] = {{"device", plan->device}, {"summary", plan->text}};
+  if (summary.plan && summary.plan->bytes) {
+    const PlacedBytes& bytes = *summary.plan->bytes;
+    json["placement"].update({{"device_bytes", bytes.device},
+                              {"cached_bytes", bytes.cached},
+                              {"pinned_bytes", bytes.pinned},
+                              {"cpu_bytes", bytes.cpu},
+                              {"file_bytes", bytes.file}});
   }
   print(json.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n");
 }
@@ -180,16 +244,19 @@ class Inspect final : public Command {
     options.add("--tensor", tensor_, "Decode this tensor to float32");
     options.add("-o,--output", output_, "The .npy file for --tensor");
     options.add("--quantize", quantize_, "As if float weights were quantized to this mix or format at load");
-    options.add("-c,--context", context_, "Tokens to size the KV cache for (default: the model's)", {0, 1 << 30});
-    device_.declare(options);
+    options.add("-c,--context", intent_.context, "Tokens to size the KV cache for (default: the model's)",
+                {0, 1 << 30});
+    intent_.device.declare(options);
+    add_gpu_memory_option(options, intent_.gpu_memory);
   }
 
   void run() override {
     if (tensor_.has_value() != output_.has_value()) throw UsageError("--tensor NAME and -o OUT.npy go together");
     const Quantization quantization = parse_quantization(quantize_.value_or(""));
     const Checkpoint checkpoint = open_checkpoint(model_, /*weights=*/true);
-    if (tensor_) return export_tensor(checkpoint, checkpoint.tensor(*tensor_), quantization, device_.threads, *output_);
-    const Summary summary = summarize(checkpoint, quantization, context_);
+    if (tensor_)
+      return export_tensor(checkpoint, checkpoint.tensor(*tensor_), quantization, intent_.device.threads, *output_);
+    const Summary summary = summarize(checkpoint, quantization, intent_);
     if (json_) return print_json(checkpoint, summary);
     print_summary(checkpoint, summary);
     if (verbose_) print_tensors(checkpoint);
@@ -197,11 +264,10 @@ class Inspect final : public Command {
 
  private:
   std::string model_;
-  DeviceOptions device_;  // as every command takes them; only the threads matter here
+  Intent intent_;
   std::optional<std::string> tensor_;
   std::optional<std::string> output_;
   std::optional<std::string> quantize_;
-  int64_t context_ = 0;
   bool json_ = false;
   bool verbose_ = false;
 };

@@ -20,6 +20,7 @@ class Logits final : public Command {
   }
 
   void run() override {
+    if (model_.follow()) return;
     if (of_head_) return write_heads();
     if (!model_.options.draft.empty()) throw UsageError("--draft needs --draft-head");
     Model model = model_.load();

@@ -32,6 +32,7 @@ class Perplexity final : public Command {
   }
 
   void run() override {
+    if (model_.follow()) return;
     const std::string text = read_text(file_);
     Model model = model_.load();
     const std::vector<int32_t> tokens = model.tokenize(text);

@@ -18,6 +18,7 @@ class Rerank final : public Command {
   }
 
   void run() override {
+    if (model_.follow()) return;
     const std::vector<std::string> documents = read_lines(file_);
     for (const float score : model_.load().rerank(query_, documents, options_)) print(fmt::format("{:.9g}\n", score));
   }

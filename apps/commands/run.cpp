@@ -80,6 +80,7 @@ class Run final : public Command {
   }
 
   void run() override {
+    if (model_.follow()) return;
     const bool wants_template = system_ || model_.template_file || tools_file_ || !image_files_.empty();
     if (raw_ && wants_template) {
       throw UsageError("--raw uses no chat template, so it excludes --system, --template, --tools and --image");

@@ -49,6 +49,9 @@ class Serve final : public Command {
     }
     if (models_.size() > 1 && !model_.options.projector.empty()) throw UsageError("--mmproj is for one model");
     model_.options.expect_images = !mostly_text_;
+    if (models_.size() > 1 && model_.options.nodes.count > 1) throw UsageError("--nodes is for one model");
+    model_.model = models_[0];
+    if (model_.follow()) return;
     server_.log = note;
     server::serve(models_, model_.complete(), server_);
   }

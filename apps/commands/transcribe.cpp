@@ -25,6 +25,7 @@ class Transcribe final : public Command {
   }
 
   void run() override {
+    if (model_.follow()) return;
     std::optional<MappedFile> mapped;
     if (std::error_code ignored; std::filesystem::is_regular_file(file_, ignored)) mapped.emplace(file_);
     const std::string piped = mapped ? "" : read_file(file_);

@@ -238,8 +238,9 @@ typedef struct bitmill_model_options {
   const char* draft;
   int32_t deterministic, speculate;
   const char* const* lora; /* ends with NULL */
+  int64_t gpu_memory;      /* bytes; 0: what is free */
 } bitmill_model_options;
-#define BITMILL_MODEL_OPTIONS_INIT {sizeof(bitmill_model_options), NULL, NULL, NULL, NULL, 0, 0, NULL, 0, 0, NULL}
+#define BITMILL_MODEL_OPTIONS_INIT {sizeof(bitmill_model_options), NULL, NULL, NULL, NULL, 0, 0, NULL, 0, 0, NULL, 0}
 
 BITMILL_API bitmill_status bitmill_model_open(const char* name, const bitmill_model_options* options,
                                               bitmill_model** model);

@@ -16,8 +16,17 @@
 
 namespace bitmill {
 
+/// A model that is split over several processes, on one machine or more. Node 0 opens the `Model`, and each other node
+/// runs the program `bitmill` with `--node-rank`.
+struct Nodes {
+  int count = 1;
+  int rank = 0;
+  std::string master;  // node 0's HOST:PORT
+  std::string secret;  // the same on every node; it may be empty if the master is on the loopback
+};
+
 struct ModelOptions {
-  std::string device = "auto";  // auto, cuda[:N], cpu, ref or sim
+  std::string device = "auto";  // auto, cuda[:N], cpu, ref or sim; or several GPUs, as "cuda:0,cuda:1"
   int threads = 0;              // 0: all cores
   int64_t context = 0;          // tokens; 0: the model's own, cut to what memory allows
   std::string kv_type = "f16";  // or "int8"
@@ -35,6 +44,9 @@ struct ModelOptions {
   /// Fetches a hub model's projector at once, and keeps room for the tower on a GPU. Without it images still work: the
   /// first one fetches the projector, and the tower runs on the CPU if the cache has taken the GPU's memory.
   bool expect_images = false;
+  /// The most bytes to take of each GPU; 0: what is free. The rest of the model lies on the host.
+  int64_t gpu_memory = 0;
+  Nodes nodes{};
 };
 
 /// Settings that are left empty come from the checkpoint.

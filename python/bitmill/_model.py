@@ -75,12 +75,14 @@ class Model:
         speculate: int = 0,
         draft: str | os.PathLike[str] | None = None,
         lora: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
+        gpu_memory: int | str | None = None,
     ) -> None:
         notes: list[str] = []
         adapters = [lora] if isinstance(lora, str | os.PathLike) else lora or []
         options = (str(device), threads, context, kv_type, quantize or "", chat_template or "")
         steps = (deterministic, speculate, os.fsencode(draft or ""), [os.fsencode(path) for path in adapters])
-        self._model = _native.Model(os.fsencode(model), *options, *steps, progress or (lambda *_: None), notes.append)
+        callbacks = (progress or (lambda *_: None), notes.append)
+        self._model = _native.Model(os.fsencode(model), *options, *steps, str(gpu_memory or ""), *callbacks)
         for note in notes:
             warnings.warn(note, stacklevel=2)
 

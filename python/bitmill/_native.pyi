@@ -134,6 +134,7 @@ class Model:
         speculate: int,
         draft: bytes,
         lora: Sequence[bytes],
+        gpu_memory: str,
         on_progress: Callable[[str, int, int], object],
         on_note: Callable[[str], object],
         /,

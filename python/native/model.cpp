@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/byte_size.h"
 #include "base/error.h"
 #include "python/native/bindings.h"
 
@@ -27,7 +28,7 @@ void check_signals() {
 void open_model(Model* self, const nb::bytes& path, const std::string& device, int threads, int64_t context,
                 const std::string& kv_type, const std::string& quantize, const std::string& chat_template,
                 bool deterministic, int speculate, const nb::bytes& draft, const std::vector<nb::bytes>& lora,
-                const nb::callable& on_progress, const nb::callable& on_note) {
+                const std::string& gpu_memory, const nb::callable& on_progress, const nb::callable& on_note) {
   const std::string name(path.c_str(), path.size());
   ModelOptions options{.device = device,
                        .threads = threads,
@@ -37,7 +38,8 @@ void open_model(Model* self, const nb::bytes& path, const std::string& device, i
                        .chat_template = chat_template,
                        .deterministic = deterministic,
                        .speculate = speculate,
-                       .draft = {draft.c_str(), draft.size()}};
+                       .draft = {draft.c_str(), draft.size()},
+                       .gpu_memory = gpu_memory.empty() ? 0 : parse_byte_size(gpu_memory)};
   for (const nb::bytes& adapter : lora) options.lora.emplace_back(adapter.c_str(), adapter.size());
   options.on_progress = [&](std::string_view task, int64_t done, int64_t total) {
     const nb::gil_scoped_acquire locked;

@@ -67,6 +67,14 @@ Encoder::Encoder(Device& device, const Network& network, int64_t context, KvType
   projected_ = device.allocate(kMaxSequences * columns * size_of(DType::f32));
 }
 
+int64_t Encoder::least_memory(const Device& device, const Network& network, int64_t context, KvType kv_type) {
+  const int64_t rows = device.preferred_step_rows();
+  const PoolSize size{.pages = ceil_div(std::max(context, rows), kPageTokens) + kMaxSequences};
+  const std::vector<int64_t> caches = KvPool::bytes(device, network, kv_type, size);
+  const int64_t scratch = Executor::scratch_bytes(network, {rows, 1, ceil_div(context, kPageTokens), 1});
+  return std::reduce(caches.begin(), caches.end()) + 3 * scratch;
+}
+
 void Encoder::check(std::span<const int32_t> tokens, size_t index) const {
   if (tokens.empty() || std::ssize(tokens) > context_) {
     fail(ErrorKind::invalid_argument,

@@ -22,6 +22,9 @@ class Encoder {
   /// model's.
   Encoder(Device& device, const Network& network, int64_t context, KvType kv_type, bool deterministic);
 
+  /// For the cache, and steps of the device's preferred size with its own scratch.
+  static int64_t least_memory(const Device& device, const Network& network, int64_t context, KvType kv_type);
+
   [[nodiscard]] int64_t context() const { return context_; }
   /// For each input its vector, or a classifier's scores. `dimensions` is as in `Pooling::finish`. Checks all inputs
   /// before it runs any. Throws `bad_file` for NaN or infinity.

@@ -7,6 +7,7 @@
 #include <iterator>
 #include <numeric>
 
+#include "base/bisect.h"
 #include "base/error.h"
 #include "base/resources.h"
 #include "base/sizes.h"
@@ -23,6 +24,7 @@ constexpr int64_t kMaxSlots = 4096;
 
 // With a CUDA context and the back end's own scratch, this keeps a dense model within 1 GiB beside weights and cache.
 constexpr int64_t kActivationBytes = 192 << 20;
+constexpr int64_t kUsualRows = 2048;  // a device that asks for longer steps gets more in proportion
 constexpr int64_t kFewestFastRows = 512;
 constexpr int64_t kScoredRows = 64;  // of prompts in one step, for their logprobs
 
@@ -56,20 +58,6 @@ void check(const Network& network, const EngineOptions& options) {
   }
 }
 
-/// The largest value in [least, most] that fits, or `least`.
-template <class Fits>
-int64_t largest(int64_t least, int64_t most, const Fits& fits) {
-  while (least < most) {
-    const int64_t middle = most - (most - least) / 2;
-    if (fits(middle)) {
-      least = middle;
-    } else {
-      most = middle - 1;
-    }
-  }
-  return least;
-}
-
 /// The sizes for one network.
 class Sizer {
  public:
@@ -80,9 +68,10 @@ class Sizer {
         drafts_(uses_draft_head(network, options)),
         joint_rows_(network.joint_spans ? options.longest_span : 0) {
     // The logits of many slots must not shorten the steps of one prompt.
+    const int64_t most_bytes = kActivationBytes * std::max<int64_t>(device.preferred_step_rows() / kUsualRows, 1);
     for (rows_ = device.preferred_step_rows(); rows_ > kFewestFastRows; rows_ /= 2) {
       const StepLimits one_prompt{std::min(rows_, context * slots_), 1, pages_for(context), 1, drafts_};
-      if (Executor::scratch_bytes(network, one_prompt) <= kActivationBytes) break;
+      if (Executor::scratch_bytes(network, one_prompt) <= most_bytes) break;
     }
   }
 
@@ -156,6 +145,8 @@ class Planner {
 
   /// Whether the context that was asked for fits, or else any.
   [[nodiscard]] bool is_possible() const { return least_pages() >= (is_asked() ? most_pages() : 1); }
+
+  [[nodiscard]] int64_t least_memory() const { return memory_.free - all_ + bytes(wanted_, most_pages(), 1); }
 
   [[nodiscard]] MemoryPlan plan() const {
     const int64_t least = least_pages();
@@ -251,6 +242,12 @@ bool can_fill_slots(const NetworkPlan& plan) {
 }
 
 }  // namespace
+
+int64_t least_memory(const Device& device, const Network& network, EngineOptions options) {
+  check(network, options);
+  if (options.slots == 0) options.slots = kFewestSlots;
+  return Planner(device, network, options).least_memory();
+}
 
 MemoryPlan plan_memory(const Device& device, const Network& network, const EngineOptions& options) {
   check(network, options);

@@ -22,5 +22,7 @@ struct MemoryPlan {
 
 /// Throws for options out of range, and for sizes that were asked for and do not fit.
 MemoryPlan plan_memory(const Device& device, const Network& network, const EngineOptions& options);
+/// The free memory in which the context and the cache that `options` give just fit.
+int64_t least_memory(const Device& device, const Network& network, EngineOptions options);
 
 }  // namespace bitmill

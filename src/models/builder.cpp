@@ -362,6 +362,7 @@ VectorId Builder::expert_biases(const std::string& name, int64_t experts, int64_
 }
 
 WeightId Builder::weights(const std::string& name, WeightRecipe recipe) {
+  recipe.role = name;
   return network_.weights.add(stored_name(name + ".weight"), layer_, std::move(recipe));
 }
 

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <map>
 #include <mutex>
 #include <utility>
 
@@ -78,6 +77,18 @@ std::vector<WeightPart> join(std::span<const WeightPart> parts, const Checkpoint
   return joined;
 }
 
+WeightSource shapes_of(const WeightRecipe& recipe) {
+  WeightSource shapes{.experts = recipe.experts, .gated = recipe.gated};
+  for (const WeightPart& part : recipe.parts) {
+    Matrix& matrix = shapes.parts.emplace_back(part.matrix);
+    if (part.transposed) std::swap(matrix.rows, matrix.cols);
+    if (part.alternate >= 0) matrix.rows /= 2;
+    matrix.format = part.format;
+    matrix.column_order = nullptr;
+  }
+  return shapes;
+}
+
 }  // namespace
 
 std::string memory_text(int64_t bytes) {
@@ -86,19 +97,14 @@ std::string memory_text(int64_t bytes) {
 }
 
 WeightId WeightStore::add(std::string name, int64_t layer, WeightRecipe recipe) {
-  WeightSource loaded{.experts = recipe.experts, .gated = recipe.gated};
-  int64_t bytes = 0;
   for (const WeightPart& part : recipe.parts) {
     if (part.transposed && !part.matrix.format->is_dense() && !part.format->is_dense()) {
       fail(ErrorKind::unsupported, "{} is both quantized and stored as [inputs, outputs]", name);
     }
-    Matrix& matrix = loaded.parts.emplace_back(part.matrix);
-    if (part.transposed) std::swap(matrix.rows, matrix.cols);
-    if (part.alternate >= 0) matrix.rows /= 2;
-    matrix.format = part.format;
-    matrix.column_order = nullptr;
-    bytes += matrix.bytes();
   }
+  WeightSource loaded = shapes_of(recipe);
+  int64_t bytes = 0;
+  for (const Matrix& matrix : loaded.parts) bytes += matrix.bytes();
   std::vector<int32_t> orders;
   try {
     shape_of(loaded);
@@ -106,7 +112,7 @@ WeightId WeightStore::add(std::string name, int64_t layer, WeightRecipe recipe) 
   } catch (const Error& error) {
     blame(name, error);
   }
-  entries_.push_back({{std::move(name), layer, loaded.experts, bytes}, std::move(recipe)});
+  entries_.push_back({{std::move(name), recipe.role, layer, std::move(loaded), bytes}, std::move(recipe)});
   if (!orders.empty()) {
     std::vector<float> words(orders.size());
     std::memcpy(words.data(), orders.data(), orders.size() * sizeof(int32_t));
@@ -127,8 +133,8 @@ void WeightStore::adapt(const std::function<std::shared_ptr<const Adaptation>(We
   for (Entry& entry : entries_) {
     entry.adaptation = change(entry.recipe);
     if (!entry.adaptation) continue;
-    const WeightPart& added = entry.recipe.parts.back();
-    entry.info.bytes += Matrix{added.format, added.matrix.rows, added.matrix.cols}.bytes();
+    entry.info.shapes = shapes_of(entry.recipe);
+    entry.info.bytes += entry.info.shapes.parts.back().bytes();
   }
 }
 
@@ -138,29 +144,27 @@ const Adaptation* WeightStore::adaptation(const WeightView& view) const {
 }
 
 int64_t WeightStore::bytes() const {
-  auto total = static_cast<int64_t>(vectors_.size() * sizeof(float));
+  int64_t total = vector_bytes();
   for (const Entry& entry : entries_) total += entry.info.bytes;
   return total;
 }
 
+std::vector<WeightInfo> WeightStore::list() const {
+  std::vector<WeightInfo> all;
+  for (const Entry& entry : entries_) all.push_back(entry.info);
+  return all;
+}
+
 void WeightStore::load(const Checkpoint& checkpoint, Device& device, const LoadOptions& options) {
-  const auto vector_bytes = static_cast<int64_t>(vectors_.size() * sizeof(float));
-  std::map<Device*, int64_t> needs{{&device, vector_bytes}};
-  bool nests = false;  // uploading and quantizing each spread over threads of their own
-  for (Entry& entry : entries_) {
-    entry.device = options.placement ? &options.placement(entry.info) : &device;
-    needs[entry.device] += entry.info.bytes;
-    const auto is_encoded = [](const WeightPart& part) { return part.format != part.matrix.format; };
-    nests = nests || entry.device->is_asynchronous() || std::ranges::any_of(entry.recipe.parts, is_encoded);
+  bool nests = device.is_asynchronous();  // uploading and quantizing each spread over threads of their own
+  const auto is_encoded = [](const WeightPart& part) { return part.format != part.matrix.format; };
+  for (const Entry& entry : entries_) nests = nests || std::ranges::any_of(entry.recipe.parts, is_encoded);
+  if (const MemoryInfo memory = device.memory(); !options.prepare && bytes() > memory.free) {
+    fail(ErrorKind::out_of_memory, "the weights need {}, but {} has {} free of {}; use a smaller model or format",
+         memory_text(bytes()), device.name(), memory_text(memory.free), memory_text(memory.total));
   }
-  for (const auto& [place, need] : needs) {
-    if (const MemoryInfo memory = place->memory(); need > memory.free) {
-      fail(ErrorKind::out_of_memory, "the weights need {}, but {} has {} free of {}; use a smaller model or format",
-           memory_text(need), place->name(), memory_text(memory.free), memory_text(memory.total));
-    }
-  }
-  device_vectors_ = device.allocate(vector_bytes);
-  device.upload(device_vectors_.get(), vectors_.data(), vector_bytes);
+  device_vectors_ = device.allocate(vector_bytes());
+  device.upload(device_vectors_.get(), vectors_.data(), vector_bytes());
 
   // Largest first, so that no thread is left alone with the head at the end.
   std::vector<Entry*> order;
@@ -171,9 +175,9 @@ void WeightStore::load(const Checkpoint& checkpoint, Device& device, const LoadO
   const int threads = options.threads > 0 ? options.threads : usable_cores();
   const int64_t total = bytes();
   std::mutex mutex;
-  int64_t done = vector_bytes;
+  int64_t done = vector_bytes();
   const auto load_one = [&](int64_t i) {
-    prepare(*order[i], checkpoint, threads);
+    prepare(*order[i], checkpoint, device, options, threads);
     const std::scoped_lock lock(mutex);
     done += order[i]->info.bytes;
     if (options.progress) options.progress(done, total);
@@ -182,7 +186,8 @@ void WeightStore::load(const Checkpoint& checkpoint, Device& device, const LoadO
       [&] { parallel_for(std::ssize(order), load_one, nests ? std::min(threads, kUploadsAtOnce) : threads); });
 }
 
-void WeightStore::prepare(Entry& entry, const Checkpoint& checkpoint, int threads) const try {
+void WeightStore::prepare(Entry& entry, const Checkpoint& checkpoint, Device& device, const LoadOptions& options,
+                          int threads) try {
   WeightRecipe recipe = std::move(entry.recipe);
   WeightSource source{.experts = recipe.experts, .gated = recipe.gated};
   source.consumed = [&checkpoint](const Matrix& matrix) { checkpoint.release(matrix); };
@@ -208,7 +213,8 @@ void WeightStore::prepare(Entry& entry, const Checkpoint& checkpoint, int thread
     if (part.format != matrix.format) replace(matrix, quantize(matrix, *part.format, threads));
   }
   source.mapped = copies.empty() && !recipe.storage;
-  entry.weights = entry.device->prepare(source);
+  const WeightId id{static_cast<size_t>(&entry - entries_.data())};
+  entry.weights = options.prepare ? options.prepare(id, entry.info, source) : device.prepare(source);
 } catch (const Error& error) {
   blame(entry.info.name, error);
 }
@@ -222,7 +228,7 @@ const WeightStore::Entry* WeightStore::with_sorted_columns(const WeightView& vie
 Tensor WeightStore::column_orders(const WeightView& view) const {
   const Entry* entry = with_sorted_columns(view);
   if (entry == nullptr) return {};
-  const int64_t experts = entry->info.experts;
+  const int64_t experts = entry->info.shapes.experts;
   return {(*this)[entry->column_orders].data, DType::i32, experts, entry->column_orders.size / experts};
 }
 

@@ -52,22 +52,24 @@ struct WeightRecipe {
   bool gated = false;
   bool joined = false;                  // neighbours with one format are copied into one matrix
   std::shared_ptr<const void> storage;  // of the parts that do not lie in the checkpoint
+  std::string role;                     // its name in GGUF within a layer, such as "ffn_down"
 };
 
 /// What the choice of a weight's device can go by.
 struct WeightInfo {
-  std::string name;    // of its first tensor in the checkpoint
-  int64_t layer = -1;  // -1: in none
-  int64_t experts = 1;
+  std::string name;     // of its first tensor in the checkpoint
+  std::string role;     // see `WeightRecipe`
+  int64_t layer = -1;   // -1: in none
+  WeightSource shapes;  // as it reaches the device, but for joining; its bytes are not there yet
   int64_t bytes = 0;
 };
 
 struct LoadOptions {
   int threads = 0;                                            // 0: all cores
   std::function<void(int64_t done, int64_t total)> progress;  // bytes; called by one thread at a time; optional
-  /// Optional: the device of each weight, in place of the one that `load` is given. An op runs only on the device that
-  /// holds its weights. Vectors are small, and always lie on the given one.
-  std::function<Device&(const WeightInfo&)> placement;
+  /// Optional: makes each weight, on several threads, in place of the device's `prepare`. Vectors are small, and always
+  /// lie on the device.
+  std::function<std::unique_ptr<Weights>(WeightId, const WeightInfo&, const WeightSource&)> prepare;
 };
 
 class WeightStore {
@@ -82,6 +84,9 @@ class WeightStore {
 
   /// What the weights take on their devices, but for the back end's padding.
   [[nodiscard]] int64_t bytes() const;
+  [[nodiscard]] int64_t vector_bytes() const { return std::ssize(vectors_) * size_of(DType::f32); }
+  /// By `WeightId::index`.
+  [[nodiscard]] std::vector<WeightInfo> list() const;
   /// `checkpoint` is where the listed matrices lie, and must outlive the weights.
   void load(const Checkpoint& checkpoint, Device& device, const LoadOptions& options);
 
@@ -100,13 +105,12 @@ class WeightStore {
   struct Entry {
     WeightInfo info;
     WeightRecipe recipe;
-    Device* device = nullptr;
     std::unique_ptr<Weights> weights;
     VectorId column_orders;  // as i32
     std::shared_ptr<const Adaptation> adaptation;
   };
 
-  void prepare(Entry& entry, const Checkpoint& checkpoint, int threads) const;
+  void prepare(Entry& entry, const Checkpoint& checkpoint, Device& device, const LoadOptions& options, int threads);
   [[nodiscard]] const Entry* with_sorted_columns(const WeightView& view) const;
 
   std::vector<Entry> entries_;

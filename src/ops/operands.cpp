@@ -61,7 +61,12 @@ void Operands::reject(fmt::string_view format, fmt::format_args args) const {
   fail(ErrorKind::invalid_argument, "{}: {}", op_, fmt::vformat(format, args));
 }
 
-void Operands::memory(std::string_view name, const void* address, int64_t alignment) const {
+void Operands::memory(std::string_view name, void* const& address, int64_t alignment) const {
+  check_address(name, address, alignment);
+  if (list_ != nullptr) list_->caches.push_back(const_cast<void**>(&address));
+}
+
+void Operands::check_address(std::string_view name, const void* address, int64_t alignment) const {
   require(address != nullptr, "{} is missing", name);
   require(reinterpret_cast<intptr_t>(address) % alignment == 0, "{} is not aligned to {} bytes", name, alignment);
   if (addresses_ == Addresses::checked && !device_.can_access(address)) {
@@ -70,7 +75,7 @@ void Operands::memory(std::string_view name, const void* address, int64_t alignm
 }
 
 void Operands::input(std::string_view name, const Tensor& tensor, Spec spec) {
-  memory(name, tensor.data, size_of(tensor.dtype));
+  check_address(name, tensor.data, size_of(tensor.dtype));
   if (spec.type == Type::floating) {
     require(tensor.dtype == DType::f32 || tensor.dtype == DType::f16 || tensor.dtype == DType::bf16,
             "{} is {}, and must be f32, f16 or bf16", name, name_of(tensor.dtype));
@@ -88,6 +93,9 @@ void Operands::input(std::string_view name, const Tensor& tensor, Spec spec) {
   require(stride <= kMaxElements / tensor.rows, "{} is too large: {} rows with a stride of {}", name, tensor.rows,
           stride);
   seen_.push_back({name, &tensor});
+  if (list_ != nullptr && std::ranges::count(list_->tensors, &tensor, &OperandList::View::tensor) == 0) {
+    list_->tensors.push_back({const_cast<Tensor*>(&tensor), false});
+  }
 }
 
 void Operands::optional_input(std::string_view name, const Tensor& tensor, Spec spec) {
@@ -97,6 +105,7 @@ void Operands::optional_input(std::string_view name, const Tensor& tensor, Spec 
 void Operands::output(std::string_view name, const Tensor& tensor, Spec spec,
                       std::initializer_list<std::string_view> may_be) {
   input(name, tensor, spec);
+  if (list_ != nullptr) std::ranges::find(list_->tensors, &tensor, &OperandList::View::tensor)->is_output = true;
   for (const Named& other : std::span(seen_).first(seen_.size() - 1)) {
     if (std::ranges::find(may_be, other.name) == may_be.end()) {
       require(!overlap(tensor, *other.tensor), "{} overlaps {}", name, other.name);
@@ -109,7 +118,9 @@ void Operands::output(std::string_view name, const Tensor& tensor, Spec spec,
 
 const WeightShape& Operands::weights(std::string_view name, const WeightView& view, bool uses_expert) const {
   require(view.weights != nullptr, "{} is missing", name);
-  if (&view.weights->device() != &device_) {
+  if (list_ != nullptr) {
+    list_->weights.push_back(const_cast<WeightView*>(&view));
+  } else if (&view.weights->device() != &device_) {
     require(false, "{} belongs to another device ({}) than the one that runs the op ({})", name,
             view.weights->device().name(), device_.name());
   }

@@ -5,12 +5,17 @@
 
 #include "backends/devices.h"
 #include "base/error.h"
+#include "base/resources.h"
 #include "io/adapter.h"
 #include "io/hub.h"
 #include "models/eagle_head.h"
 #include "models/mtp_head.h"
 #include "models/vision/tower.h"
+#include "placement/offload_device.h"
+#include "placement/placed_weights.h"
+#include "session/devices.h"
 #include "session/speech/transcriber.h"
+#include "shards/sharded_device.h"
 #include "text/tokenizer.h"
 
 namespace bitmill {
@@ -33,6 +38,13 @@ KvType parse_kv_type(const std::string& name) {
   if (name == "f16") return KvType::f16;
   if (name == "int8") return KvType::int8;
   fail(ErrorKind::invalid_argument, "the KV type '{}' is not f16 or int8", name);
+}
+
+LoadOptions load_options(const ModelOptions& options) {
+  const auto report = [&options](int64_t done, int64_t total) {
+    if (options.on_progress) options.on_progress("loading", done, total);
+  };
+  return {.threads = options.threads, .progress = report};
 }
 
 HubOptions hub_options(const ModelOptions& options) {
@@ -60,16 +72,17 @@ Network describe_adapted(const Checkpoint& checkpoint, NetworkOptions options, s
 }  // namespace
 
 LoadedModel::LoadedModel(std::string_view model, const ModelOptions& options)
-    : LoadedModel(model, options, open_device(options.device, options.threads)) {}
+    : LoadedModel(model, options, open_devices(options)) {}
 
-LoadedModel::LoadedModel(std::string_view model, const ModelOptions& options, std::unique_ptr<Device> device)
+LoadedModel::LoadedModel(std::string_view model, const ModelOptions& options,
+                         std::vector<std::unique_ptr<Device>> devices)
     : kv_type_(parse_kv_type(options.kv_type)),
       deterministic_(options.deterministic),
       draft_tokens_(options.speculate == 0 && !options.draft.empty() ? kAutoDraftTokens : options.speculate),
       network_options_{parse_quantization(options.quantize), options.context},
       adapters_(name_adapters(options.lora)),
       checkpoint_(open_checkpoint(model, options)),
-      device_(std::move(device)),
+      devices_(std::move(devices)),
       network_(describe_adapted(checkpoint_, network_options_, adapters_)) {
   if (options.draft.empty()) {
     if (draft_tokens_ != 0) find_draft_head(model, options);
@@ -106,43 +119,108 @@ void LoadedModel::find_draft_head(std::string_view model, const ModelOptions& op
 }
 
 void LoadedModel::load_draft_head(const ModelOptions& options, const LoadOptions& loading) try {
-  network_.draft_head->layer.weights.load(head_checkpoint_ ? *head_checkpoint_ : checkpoint_, *device_, loading);
-  network_.draft_head->common_output.load(checkpoint_, *device_, loading);
+  network_.draft_head->layer.weights.load(head_checkpoint_ ? *head_checkpoint_ : checkpoint_, device(), loading);
+  network_.draft_head->common_output.load(checkpoint_, device(), loading);
 } catch (const Error& error) {
   if (!options.draft.empty()) throw;
   detach_draft_head(network_);
   note_unusable_head(options, error);
 }
 
-void LoadedModel::load(const ModelOptions& options) {
-  const auto report = [&](int64_t done, int64_t total) {
-    if (options.on_progress) options.on_progress("loading", done, total);
-  };
-  network_.weights.load(checkpoint_, *device_, {.threads = options.threads, .progress = report});
-  if (network_.draft_head) load_draft_head(options, {.threads = options.threads});
-  if (draft_) {
-    draft_->network.weights.load(draft_->checkpoint, *device_, {.threads = options.threads, .progress = report});
+LoadedModel::~LoadedModel() = default;
+
+void LoadedModel::load(const ModelOptions& options, const Capacity& capacity) {
+  if (options.nodes.rank != 0)
+    fail(ErrorKind::invalid_argument, "only node 0 gives results, and this is node {}", options.nodes.rank);
+  const LoadOptions loading = load_options(options);
+  std::string note;
+  if (devices_.size() > 1 || options.nodes.count > 1) {
+    meet(options);
+    combined_ = shards::make_sharded_device(*node_, name_of_group(devices_, options.nodes));
+    node_->load(network_, checkpoint_, *combined_, loading);
+    note = shards::describe(network_, node_->layout(), combined_->name());
+  } else {
+    place(options, capacity);
+    load_on_one_device(loading);
+    if (placement_.uses_host()) note = describe(placement_, network_, device());
   }
+  if (options.on_note && !note.empty()) options.on_note(note);
+  if (network_.draft_head) load_draft_head(options, {.threads = options.threads});
+  if (draft_) draft_->network.weights.load(draft_->checkpoint, device(), loading);
+}
+
+// A draft head that nobody asked for gives way where it leaves too little room, and to cached experts: each guess
+// would miss some of its own.
+void LoadedModel::place(const ModelOptions& options, const Capacity& capacity) {
+  const Demand demand{engine_options(options.context, capacity.slots, capacity.cache_tokens), host_memory().available};
+  const bool can_detach = network_.draft_head && options.draft.empty();
+  try {
+    placement_ = place_weights(*devices_[0], network_, demand);
+    if (!can_detach || !placement_.has(Home::cached)) return;
+  } catch (const Error& error) {
+    if (!can_detach || error.kind() != ErrorKind::out_of_memory) throw;
+  }
+  detach_draft_head(network_);
+  placement_ = place_weights(*devices_[0], network_, demand);
+}
+
+void LoadedModel::load_on_one_device(const LoadOptions& loading) {
+  Device& only = *devices_[0];
+  if (!placement_.is_tight()) return network_.weights.load(checkpoint_, only, loading);
+  cpu_ = open_device("cpu", loading.threads);
+  load_placed(network_, checkpoint_, only, *cpu_, placement_, loading);
+  combined_ = std::make_unique<OffloadDevice>(only, *cpu_, placement_.step_rows, placement_.kept_free);
+}
+
+void LoadedModel::meet(const ModelOptions& options) {
+  if (options.nodes.count > 1 && !adapters_.empty()) {
+    fail(ErrorKind::unsupported, "adapters cannot run over several nodes; merge them into the weights");
+  }
+  node_ = std::make_unique<shards::Node>(devices_, checkpoint_, network_,
+                                         shards::NodeOptions{options.nodes, deterministic_});
+}
+
+void LoadedModel::follow(const ModelOptions& options) {
+  meet(options);
+  node_->load(network_, checkpoint_, *devices_[0], load_options(options));
+  if (options.on_note) options.on_note(fmt::format("node {} is ready; node 0 gives the results", options.nodes.rank));
+  node_->follow();
+}
+
+std::optional<ExpertCounts> LoadedModel::expert_counts() const {
+  return placement_.has(Home::cached) ? std::optional(card_of(*devices_[0])->expert_counts()) : std::nullopt;
 }
 
 void LoadedModel::require_intact() const {
-  if (device_->name().starts_with("metal")) checkpoint_.require_intact();  // every other device has made a copy
+  // All other weights are copies.
+  if (device().name().starts_with("metal") || placement_.has(Home::file)) checkpoint_.require_intact();
 }
 
 std::unique_ptr<Engine> LoadedModel::make_engine(int64_t context, int64_t slots, int64_t cache_tokens,
                                                  std::optional<double> assumed_acceptance) const {
-  return std::make_unique<Engine>(*device_, network_,
-                                  EngineOptions{context, slots, cache_tokens, kv_type_, deterministic_, draft_tokens_,
-                                                draft_ ? &draft_->network : nullptr, assumed_acceptance,
-                                                network_.joint_spans ? longest_joint_span(checkpoint_) : 0});
+  EngineOptions options = engine_options(context > 0 ? context : placement_.context, slots, cache_tokens);
+  options.assumed_acceptance = assumed_acceptance;
+  return std::make_unique<Engine>(device(), network_, options);
+}
+
+EngineOptions LoadedModel::engine_options(int64_t context, int64_t slots, int64_t cache_tokens) const {
+  return {context,
+          slots,
+          cache_tokens,
+          kv_type_,
+          deterministic_,
+          draft_tokens_,
+          draft_ ? &draft_->network : nullptr,
+          {},
+          network_.joint_spans ? longest_joint_span(checkpoint_) : 0};
 }
 
 std::shared_ptr<Transcriber> LoadedModel::make_transcriber(const ModelText& text, int64_t slots) const {
-  return std::make_shared<Transcriber>(*device_, network_, text, slots, kv_type_, deterministic_);
+  return std::make_shared<Transcriber>(device(), network_, text, slots, kv_type_, deterministic_);
 }
 
 std::unique_ptr<Encoder> LoadedModel::make_encoder(int64_t context) const {
-  return std::make_unique<Encoder>(*device_, network_, context, kv_type_, deterministic_);
+  return std::make_unique<Encoder>(device(), network_, context, kv_type_, deterministic_);
 }
 
 }  // namespace bitmill

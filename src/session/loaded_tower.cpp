@@ -97,8 +97,8 @@ int64_t LoadedTower::bytes_on(const Device& device) const {
 }
 
 Buffer LoadedTower::keep_room() {
-  Device& device = model_->device();
-  if (device.memory().is_hosts || !is_present()) return {};
+  Device& device = model_->first_device();
+  if (device.memory().is_hosts || model_->placement().is_tight() || !is_present()) return {};
   try {
     get();
   } catch (const Error&) {
@@ -109,9 +109,10 @@ Buffer LoadedTower::keep_room() {
 }
 
 void LoadedTower::load() try {
-  Device* device = &model_->device();
+  Device* device = &model_->first_device();
   const int64_t needed = bytes_on(*device) + (has_room_ ? 0 : kEngineGrowth);
-  if (const MemoryInfo memory = device->memory(); !memory.is_hosts && memory.free < needed) {
+  if (const MemoryInfo memory = device->memory();
+      !memory.is_hosts && (memory.free < needed || model_->placement().is_tight())) {
     spare_device_ = open_device("cpu", threads_);
     device = spare_device_.get();
   }

@@ -77,7 +77,7 @@ std::unique_ptr<Session> Registry::open(const ModelCard& card) {
     try {
       session->load(options_.model, options_.capacity);
       const bool cramped = options_.model.context == 0 && session->context() < model.network().context;
-      if (cramped && unload_one(0)) continue;
+      if ((cramped || model.placement().is_tight()) && unload_one(0)) continue;
       session->warm_up();
       return session;
     } catch (const Error& error) {

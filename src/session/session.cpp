@@ -17,7 +17,7 @@ void Session::load(const ModelOptions& options, const Capacity& capacity) {
   if (model_.network().audio && !model_.adapters().empty()) {
     fail(ErrorKind::unsupported, "Whisper takes no adapter; merge it into the weights");
   }
-  model_.load(options);
+  model_.load(options, capacity);
   if (model_.network().audio) {
     transcriber_ = model_.make_transcriber(text_, capacity.slots);
     return;

@@ -15,12 +15,6 @@
 
 namespace bitmill {
 
-/// As in `EngineOptions`.
-struct Capacity {
-  int64_t slots = 1;
-  int64_t cache_tokens = 0;
-};
-
 /// For each choice, a request that the engine has checked, and its answer.
 struct Choices {
   std::vector<Request> requests;

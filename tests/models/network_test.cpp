@@ -53,11 +53,11 @@ TEST(Network, EachWeightGoesWhereItIsPlaced) {
   const auto second = make_ref_device();
   Network network = describe_network(checkpoint);
   std::map<int64_t, int64_t> bytes_of_layer;
-  const auto placement = [&](const WeightInfo& weight) -> Device& {
+  const auto prepare = [&](WeightId, const WeightInfo& weight, const WeightSource& source) {
     bytes_of_layer[weight.layer] += weight.bytes;
-    return weight.name == "lm_head.weight" ? *second : *first;
+    return (weight.role == "output" ? second : first)->prepare(source);
   };
-  network.weights.load(checkpoint, *first, {.threads = 1, .placement = placement});
+  network.weights.load(checkpoint, *first, {.threads = 1, .prepare = prepare});
   EXPECT_EQ(&network.weights[network.embedding].weights->device(), first.get());
   EXPECT_EQ(&network.weights[network.head].weights->device(), second.get());
   constexpr int64_t kRow = RandomLlama::kHidden * sizeof(float);

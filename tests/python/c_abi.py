@@ -64,7 +64,7 @@ attention_options = growing({"causal": 1}, scale=c_double, window=c_int64, causa
 cache_options = growing(int8=c_int64)
 model_options = growing(
     device=c_char_p, kv_type=c_char_p, quantize=c_char_p, chat_template=c_char_p, threads=c_int64, context=c_int64,
-    draft=c_char_p, deterministic=c_int32, speculate=c_int32)
+    draft=c_char_p, deterministic=c_int32, speculate=c_int32, lora=c_void_p, gpu_memory=c_int64)
 generate_options = growing(
     dict.fromkeys(["max_tokens", "seed", "temperature", "top_p", "min_p", "top_k", "min_tokens"], -1)
     | dict.fromkeys(["repetition_penalty", "frequency_penalty", "presence_penalty"], float("nan")),

@@ -47,6 +47,11 @@ def generate(model, prompt, **options):
     ), stop.value
 
 
+def test_the_budget_reaches_the_device(folder):
+    with pytest.raises(StatusError, match="--gpu-memory"):
+        open_model(folder, device=b"sim", gpu_memory=1000)
+
+
 def test_text_and_tokens(folder, model):
     oracle, text = Tokenizer.from_file(str(folder / "tokenizer.json")), "a\0é<end>".encode()
     tokens = array_from("tokenize", model, text, len(text), 1)

@@ -116,8 +116,9 @@ def test_bench_at_a_depth_that_the_ring_loses(bitmill, zoo):
 
 
 def test_inspect_counts_a_window_once(bitmill, zoo):
-    memory = json.loads(bitmill("inspect", zoo("gemma4", "hf").path, "--json"))["memory"]
-    assert memory["kv_bytes"] == 2 * 2 * 2 * (9 * 32 + 512 * 64)  # K and V, heads, bytes; two of four layers
+    memory = json.loads(bitmill("inspect", zoo("gemma4", "hf").path, "--json", "--device", "cpu"))["memory"]
+    # Two heads of K and V in f16, with their scales; two of four layers
+    assert memory["kv_bytes"] == 2 * (9 * (4 * 32 + 8) + 512 * (4 * 64 + 8))
 
 
 @pytest.mark.parametrize(

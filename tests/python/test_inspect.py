@@ -13,18 +13,19 @@ def report(bitmill, model, *options):
 def test_sizes_and_memory(bitmill, tmp_path):
     weights = write_chat_folder(tmp_path)
     size = sum(array.nbytes for array in weights.values())
-    found = report(bitmill, tmp_path)
+    found = report(bitmill, tmp_path, "--device", "cpu")
     assert (found["architecture"], found["problem"]) == ("llama", None)
     assert found["formats"] == {"F32": {"tensors": len(weights), "parameters": size // 4, "bytes": size}}
     assert {tensor["name"]: tuple(tensor["shape"]) for tensor in found["tensors"]} == {
         name: array.shape for name, array in weights.items()
     }
     rope = 256  # the frequencies, padded
+    scales = 2 * 8  # two heads, whose keys and values have a float each
     assert found["memory"] == {
         "weight_bytes": size + rope,
-        "kv_bytes_per_token": 2 * WIDTH * 2,
+        "kv_bytes_per_token": 2 * WIDTH * 2 + scales,
         "context": CONTEXT,
-        "kv_bytes": 2 * WIDTH * 2 * CONTEXT,
+        "kv_bytes": (2 * WIDTH * 2 + scales) * CONTEXT,
     }
 
     smaller = report(bitmill, tmp_path, "--quantize", "Q8_0", "-c", 16)["memory"]

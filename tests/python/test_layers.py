@@ -30,7 +30,9 @@ MAY_USE = {
     "models": ["ops", "io", "quant", "media"],  # of media only the types of an image
     "convert": ["models", "text", "io", "quant"],
     "engine": ["models", "text", "ops", "io"],
-    "session": ["engine", "grammar", "media", "models", "text", "io", "backends"],
+    "placement": ["engine", "models", "ops", "io", "quant"],
+    "shards": ["models", "ops", "io", "quant"],
+    "session": ["placement", "shards", "ops", "engine", "grammar", "media", "models", "text", "io", "backends"],
     "selftest": ["ops", "quant", "backends/ref"],
     "api": ["media", "quant", "io", "ops", "text", "gpu", "backends", "session"],
     "server": ["session", "media", "engine", "text"],

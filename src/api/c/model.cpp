@@ -78,7 +78,8 @@ ModelOptions cpp(const bitmill_model_options* given) {
   ModelOptions options{.threads = static_cast<int>(o.threads),
                        .context = o.context,
                        .deterministic = o.deterministic != 0,
-                       .speculate = o.speculate};
+                       .speculate = o.speculate,
+                       .gpu_memory = o.gpu_memory};
   if (o.draft != nullptr) options.draft = o.draft;
   for (const char* const* lora = o.lora; lora != nullptr && *lora != nullptr; ++lora) options.lora.emplace_back(*lora);
   if (o.device != nullptr) options.device = o.device;

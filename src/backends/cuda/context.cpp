@@ -1,8 +1,13 @@
 #include "backends/cuda/context.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/parallel.h"
+#include "base/resources.h"
+#include "base/sizes.h"
 #include "gpu/ptx/printer.h"
 
 namespace bitmill::cuda {
@@ -81,6 +86,38 @@ Buffer Context::allocate_pinned(int64_t bytes) const {
             const Scope freeing(*this);
             driver().free_pinned.attempt(owned);
           }};
+}
+
+// Most of the driver's own time to pin goes on faulting pages in, which several threads do sooner.
+Buffer Context::allocate_pinned_pages(int64_t bytes) const {
+  constexpr int64_t kPage = 4096;
+  constexpr int64_t kHugePage = 2 << 20;
+  const int64_t size = round_up(std::max<int64_t>(bytes, 1), kPage);
+  const auto refuse = [&] {
+    fail(ErrorKind::out_of_memory, "{} MiB of host memory cannot be pinned, with {} MiB available", (size >> 20) + 1,
+         host_memory().available >> 20);
+  };
+  if (size > host_memory().available) refuse();
+  void* base = mmap(nullptr, size + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (base == MAP_FAILED) refuse();
+  const std::shared_ptr<void> mapping(base, [size](void* start) { munmap(start, size + kHugePage); });
+  auto* data = reinterpret_cast<std::byte*>(round_up(reinterpret_cast<intptr_t>(base), kHugePage));
+#if defined(MADV_HUGEPAGE)
+  madvise(data, size, MADV_HUGEPAGE);
+#endif
+  parallel_for(ceil_div(size, kHugePage), [&](int64_t i) {
+    for (int64_t at = i * kHugePage; at < std::min(size, (i + 1) * kHugePage); at += kPage) data[at] = std::byte{};
+  });
+
+  const Scope scope(*this);
+  if (driver().pin.attempt(data, size, PinFlags::portable_and_mapped) != 0) refuse();
+  Buffer buffer(data, [this, mapping](std::byte* owned) {
+    const Scope freeing(*this);
+    driver().unpin.attempt(owned);
+  });
+  void* on_device = nullptr;
+  if (driver().address_on_device.attempt(&on_device, data, 0) != 0 || on_device != data) refuse();
+  return buffer;
 }
 
 }  // namespace bitmill::cuda

@@ -43,6 +43,8 @@ class Context {
   [[nodiscard]] Owned new_event() const;
   /// Host memory that the GPU can reach at the same address.
   [[nodiscard]] Buffer allocate_pinned(int64_t bytes) const;
+  /// The same for gigabytes. Throws `out_of_memory` if the system has too little, or will not pin it.
+  [[nodiscard]] Buffer allocate_pinned_pages(int64_t bytes) const;
 
  private:
   int ordinal_;

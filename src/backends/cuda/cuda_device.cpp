@@ -3,11 +3,19 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <utility>
 
+#include "backends/cuda/nccl.h"
 #include "backends/cuda/uploader.h"
 #include "backends/gpu/gpu_device.h"
+#include "backends/gpu/joins_groups.h"
+#include "backends/gpu/memory_budget.h"
 #include "base/error.h"
 #include "base/resources.h"
+#include "base/sizes.h"
 #include "gpu/ptx/printer.h"
 
 namespace bitmill::cuda {
@@ -17,6 +25,45 @@ using Scope = Context::Scope;
 
 constexpr int kDependentLaunchInGraphs = 12030;      // the first driver version that has it
 constexpr uint64_t kScratchBytesToKeep = 256 << 20;  // beyond this, the pool gives memory back at each wait
+
+// What a process takes of a card before it allocates: a context, most of it stacks for each SM, and kernels and graphs.
+constexpr int64_t kDriverBytes = 160 << 20;
+constexpr int64_t kDriverBytesForEachSm = 4 << 20;
+
+std::atomic<int64_t>& bytes_in_use_on(int ordinal) {
+  static std::mutex mutex;
+  static auto& cards = *new std::map<int, std::atomic<int64_t>>;  // a buffer may outlive every static
+  const std::scoped_lock lock(mutex);
+  return cards[ordinal];
+}
+
+/// A second stream, for the launches of one chain that start `beside`.
+class SideStream {
+ public:
+  SideStream(const Context& context, Handle main)
+      : main_(main), side_(context.new_stream()), event_(context.new_event()) {}
+
+  [[nodiscard]] Handle handle() const { return side_.get(); }
+  void fork() {
+    join();
+    make_await(side_.get(), main_);
+    is_busy_ = true;
+  }
+  void join() {
+    if (std::exchange(is_busy_, false)) make_await(main_, side_.get());
+  }
+
+ private:
+  void make_await(Handle later, Handle earlier) const {
+    driver().record_event(event_.get(), earlier);
+    driver().make_stream_await(later, event_.get(), 0);
+  }
+
+  Handle main_;
+  Owned side_;
+  Owned event_;
+  bool is_busy_ = false;
+};
 
 struct CudaKernel final : gpu::LoadedKernel {
   Owned module;
@@ -111,7 +158,7 @@ Owned new_pool(const Context& context) {
   return pool;
 }
 
-class CudaRuntime final : public gpu::Runtime {
+class CudaRuntime final : public gpu::Runtime, public gpu::JoinsGroups {
  public:
   explicit CudaRuntime(const CudaOptions& options)
       : context_(options.ordinal),
@@ -120,7 +167,8 @@ class CudaRuntime final : public gpu::Runtime {
                     : choose_target(context_, options.force_sm_80)),
         stream_(context_.new_stream()),
         pool_(new_pool(context_)),
-        uploader_(context_, stream_.get()) {}
+        uploader_(context_, stream_.get()),
+        budget_(bytes_in_use_on(options.ordinal)) {}
 
   ~CudaRuntime() override {
     const Scope scope(context_);
@@ -140,13 +188,27 @@ class CudaRuntime final : public gpu::Runtime {
     // gives back on demand.
     if (context_.attribute(DeviceAttribute::is_integrated) != 0) {
       const HostMemory host = host_memory();
-      return {.free = host.available, .total = host.total, .is_hosts = true};
+      return budget_.within({.free = host.available, .total = host.total, .is_hosts = true});
     }
     const Scope scope(context_);
     size_t free = 0;
     size_t total = 0;
     driver().memory_info(&free, &total);
-    return {static_cast<int64_t>(free), static_cast<int64_t>(total)};
+    return budget_.within({static_cast<int64_t>(free), static_cast<int64_t>(total)});
+  }
+
+  void limit_memory(int64_t bytes) override {
+    const int64_t drivers = kDriverBytes + kDriverBytesForEachSm * context_.attribute(DeviceAttribute::sm_count);
+    if (bytes <= drivers) {
+      fail(ErrorKind::out_of_memory, "--gpu-memory must be more than the {} MiB that the driver itself takes of {}",
+           drivers >> 20, name());
+    }
+    budget_.limit(bytes, drivers);
+  }
+
+  // The driver maps 2 MiB at a time, and only smaller buffers share such a page.
+  [[nodiscard]] int64_t allocation_bytes(int64_t bytes) const override {
+    return round_up(bytes, bytes > 1 << 20 ? 2 << 20 : 512);
   }
 
   [[nodiscard]] bool can_access(const void* address) const override {
@@ -164,24 +226,37 @@ class CudaRuntime final : public gpu::Runtime {
   }
 
   Buffer allocate(int64_t bytes) override {
-    const Scope scope(context_);
-    void* data = nullptr;
-    check_allocation(driver().allocate.attempt(&data, std::max<int64_t>(bytes, 1)), bytes);
-    return {static_cast<std::byte*>(data), [this](std::byte* owned) {
-              const Scope freeing(context_);
-              driver().await_stream.attempt(stream_.get());
-              driver().free.attempt(owned);
-            }};
+    return budget_.charge(name(), allocation_bytes(bytes), [&]() -> Buffer {
+      const Scope scope(context_);
+      void* data = nullptr;
+      check_allocation(driver().allocate.attempt(&data, std::max<int64_t>(bytes, 1)), bytes);
+      return {static_cast<std::byte*>(data), [this](std::byte* owned) {
+                const Scope freeing(context_);
+                driver().await_stream.attempt(stream_.get());
+                driver().free.attempt(owned);
+              }};
+    });
   }
 
   Buffer allocate_queued(int64_t bytes, Stream stream) override {
-    const Scope scope(context_);
-    void* data = nullptr;
-    Handle on = handle_of(stream);
-    check_allocation(driver().allocate_queued.attempt(&data, std::max<int64_t>(bytes, 1), pool_.get(), on), bytes);
-    return {static_cast<std::byte*>(data), [this, on](std::byte* owned) {
+    return budget_.charge(name(), bytes, [&]() -> Buffer {
+      const Scope scope(context_);
+      void* data = nullptr;
+      Handle on = handle_of(stream);
+      check_allocation(driver().allocate_queued.attempt(&data, std::max<int64_t>(bytes, 1), pool_.get(), on), bytes);
+      return {static_cast<std::byte*>(data), [this, on](std::byte* owned) {
+                const Scope freeing(context_);
+                driver().free_queued.attempt(owned, on);
+              }};
+    });
+  }
+
+  Buffer allocate_pinned(int64_t bytes) override {
+    std::shared_ptr<std::byte> pages = context_.allocate_pinned_pages(bytes);
+    return {pages.get(), [this, pages](std::byte* /*data*/) mutable {
               const Scope freeing(context_);
-              driver().free_queued.attempt(owned, on);
+              driver().await_stream.attempt(stream_.get());
+              pages.reset();
             }};
   }
 
@@ -252,18 +327,26 @@ class CudaRuntime final : public gpu::Runtime {
     const bool overlap = target_.is_hopper() && context_.driver_version() >= kDependentLaunchInGraphs;
     const DependentLaunch dependent;
     std::vector<const void*> arguments;
+    std::optional<SideStream> side;
     for (const gpu::Launch& one : chain) {
+      const bool is_beside = one.start == gpu::Start::beside;
+      const bool follows_side = &one != chain.data() && (&one)[-1].start == gpu::Start::beside;
+      if (is_beside && !side) side.emplace(context_, handle_of(stream));
+      if (is_beside && !follows_side) side->fork();
+      if (one.start == gpu::Start::after_all && side) side->join();
+      const bool is_chained = &one != chain.data() && one.start == gpu::Start::chained && !follows_side;
       const auto& kernel = static_cast<const CudaKernel&>(*one.kernel);
       const LaunchConfig config{.grid = {one.grid[0], one.grid[1], 1},
                                 .block = {kernel.threads, 1, 1},
                                 .shared_bytes = kernel.shared_bytes,
-                                .stream = handle_of(stream),
+                                .stream = is_beside ? side->handle() : handle_of(stream),
                                 .attributes = &dependent,
-                                .attribute_count = overlap && &one != chain.data() ? 1U : 0U};
+                                .attribute_count = overlap && is_chained ? 1U : 0U};
       arguments.clear();
       for (const uint64_t& argument : one.args) arguments.push_back(&argument);
       driver().launch(&config, kernel.function, arguments.data(), nullptr);
     }
+    if (side) side->join();
   }
 
   // Captured on a stream of its own, so that other threads can go on using the device's.
@@ -279,6 +362,11 @@ class CudaRuntime final : public gpu::Runtime {
     Handle instance = nullptr;
     driver().instantiate(&instance, graph.get(), 0);
     return std::make_unique<Graph>(context_, stream_.get(), context_.own(instance, driver().destroy_instance));
+  }
+
+  std::string new_group() override { return new_nccl_group(); }
+  std::unique_ptr<Communicator> join_group(const GroupPlace& place) override {
+    return join_nccl_group(context_.ordinal(), stream_.get(), place);
   }
 
  private:
@@ -297,6 +385,7 @@ class CudaRuntime final : public gpu::Runtime {
   Owned stream_;
   Owned pool_;
   Uploader uploader_;
+  gpu::MemoryBudget budget_;
 };
 
 }  // namespace

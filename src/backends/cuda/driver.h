@@ -29,6 +29,7 @@ enum class JitOption : int32_t { error_log = 5, error_log_bytes = 6 };
 enum class PoolAttribute : int32_t { bytes_to_keep = 4 };
 enum class CaptureMode : int32_t { relaxed = 2 };
 enum class StreamFlags : uint32_t { non_blocking = 1 };
+enum class PinFlags : uint32_t { portable_and_mapped = 3 };
 enum class EventFlags : uint32_t { no_timing = 2 };
 
 /// The attribute that lets a kernel start before the previous one has ended.
@@ -100,6 +101,9 @@ struct Driver {
   Function<void*> free = "cuMemFree_v2";
   Function<void**, size_t> allocate_pinned = "cuMemAllocHost_v2";
   Function<void*> free_pinned = "cuMemFreeHost";
+  Function<void*, size_t, PinFlags> pin = "cuMemHostRegister_v2";
+  Function<void*> unpin = "cuMemHostUnregister";
+  Function<void**, void*, uint32_t> address_on_device = "cuMemHostGetDevicePointer_v2";
   Function<Handle*, const PoolProperties*> create_pool = "cuMemPoolCreate";
   Function<Handle, PoolAttribute, const uint64_t*> set_pool_attribute = "cuMemPoolSetAttribute";
   Function<Handle, size_t> trim_pool = "cuMemPoolTrimTo";
@@ -114,6 +118,7 @@ struct Driver {
 
   Function<Handle*, StreamFlags> create_stream = "cuStreamCreate";
   Function<Handle> await_stream = "cuStreamSynchronize";
+  Function<Handle, Handle, uint32_t> make_stream_await = "cuStreamWaitEvent";
   Function<Handle> destroy_stream = "cuStreamDestroy_v2";
   Function<Handle*, EventFlags> create_event = "cuEventCreate";
   Function<Handle, Handle> record_event = "cuEventRecord";

@@ -1,8 +1,11 @@
 #include "backends/gpu/gpu_device.h"
 
+#include <algorithm>
+
+#include "backends/gpu/expert_cache.h"
+#include "backends/gpu/joins_groups.h"
 #include "backends/gpu/prepare.h"
 #include "gpu/kernels/common/kv_page.h"
-#include "gpu/kernels/lower.h"
 #include "ops/operands.h"
 #include "ops/ops.h"
 
@@ -26,15 +29,38 @@ class CheckedReadback final : public Readback {
   std::unique_ptr<Readback> readback_;
 };
 
-class GpuDevice final : public Device {
+struct Lowered {
+  Plan plan;
+  Starts starts;
+};
+
+/// For a step that waits on the link: a graph would save it nothing, and would hold scratch that experts can use.
+class Relaunched final : public Program {
  public:
-  explicit GpuDevice(std::unique_ptr<Runtime> runtime) : runtime_(std::move(runtime)), launcher_(*runtime_) {}
+  Relaunched(Launcher& launcher, Lowered lowered) : launcher_(launcher), lowered_(std::move(lowered)) {
+    launcher.load(lowered_.plan);
+  }
+  void run() override { launcher_.run(lowered_.plan, {}, lowered_.starts); }
+
+ private:
+  Launcher& launcher_;
+  Lowered lowered_;
+};
+
+class GpuDevice final : public Device, public Card {
+ public:
+  explicit GpuDevice(std::unique_ptr<Runtime> runtime)
+      : runtime_(std::move(runtime)), launcher_(*runtime_), experts_(*this, launcher_) {}
 
   Runtime& runtime() { return *runtime_; }
 
   [[nodiscard]] std::string name() const override { return runtime_->name(); }
   [[nodiscard]] std::string description() const override { return runtime_->description(); }
-  [[nodiscard]] MemoryInfo memory() const override { return runtime_->memory(); }
+  [[nodiscard]] MemoryInfo memory() const override {
+    MemoryInfo memory = runtime_->memory();
+    memory.free = std::max<int64_t>(memory.free - experts_.bytes_yet_to_take(), 0);
+    return memory;
+  }
   [[nodiscard]] int64_t preferred_step_rows() const override { return runtime_->target().is_hopper() ? 2048 : 1024; }
   [[nodiscard]] int64_t kv_page_bytes(const KvLayout& layout) const override { return KvPage(layout).bytes(); }
   [[nodiscard]] bool can_access(const void* address) const override { return runtime_->can_access(address); }
@@ -64,20 +90,52 @@ class GpuDevice final : public Device {
     return borrow_weights(*this, source);
   }
 
-  void run(std::span<const Op> ops, Stream stream) override { launcher_.run(plan_for(ops, stream), stream); }
-  std::unique_ptr<Program> compile(std::vector<Op> ops) override { return launcher_.record(plan_for(ops, {})); }
+  void run(std::span<const Op> ops, Stream stream) override {
+    const Lowered lowered = lower(ops, stream);
+    launcher_.run(lowered.plan, stream, lowered.starts);
+  }
+  std::unique_ptr<Program> compile(std::vector<Op> ops) override {
+    Lowered lowered = lower(ops, {});
+    if (std::ranges::count(lowered.starts, Start::beside, &Starts::value_type::second) > 0) {
+      return std::make_unique<Relaunched>(launcher_, std::move(lowered));
+    }
+    return launcher_.record(lowered.plan, lowered.starts);
+  }
+
+  void limit_memory(int64_t bytes) override { runtime_->limit_memory(bytes); }
+  [[nodiscard]] int64_t allocation_bytes(int64_t bytes) const override { return runtime_->allocation_bytes(bytes); }
+  [[nodiscard]] int64_t weight_bytes(const WeightSource& source, int64_t slots) const override {
+    return prepared_bytes(*runtime_, source, slots);
+  }
+  [[nodiscard]] bool can_cache_experts() const override { return !runtime_->target().is_apple(); }
+  std::unique_ptr<Weights> prepare_cached(const WeightSource& source, int64_t slots) override {
+    if (!can_cache_experts()) fail(ErrorKind::unsupported, "{} has no expert cache", name());
+    launcher_.provide_codebooks(source);
+    return experts_.prepare(source, slots);
+  }
+  void share_misses(int threads, std::optional<float> share) override { experts_.share_misses(threads, share); }
+  ExpertCounts expert_counts() override { return experts_.counts(); }
+  std::string new_group() override { return groups().new_group(); }
+  std::unique_ptr<Communicator> join_group(const GroupPlace& place) override { return groups().join_group(place); }
 
  private:
-  [[nodiscard]] Plan plan_for(std::span<const Op> ops, Stream stream) const {
+  JoinsGroups& groups() {
+    auto* groups = dynamic_cast<JoinsGroups*>(runtime_.get());
+    if (groups == nullptr) fail(ErrorKind::unsupported, "{} cannot join a group of GPUs", name());
+    return *groups;
+  }
+
+  Lowered lower(std::span<const Op> ops, Stream stream) {
     const Addresses addresses = runtime_->is_capturing(stream) ? Addresses::trusted : Addresses::checked;
     for (const Op& op : ops) validate(op, *this, addresses);
-    Plan plan = launcher_.new_plan();
-    lower(ops, plan);
-    return plan;
+    Lowered lowered{launcher_.new_plan()};
+    experts_.lower(ops, lowered.plan, lowered.starts);
+    return lowered;
   }
 
   std::unique_ptr<Runtime> runtime_;
   Launcher launcher_;
+  ExpertCache experts_;
 };
 
 }  // namespace

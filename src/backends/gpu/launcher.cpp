@@ -68,7 +68,8 @@ std::vector<const Launcher::Entry*> Launcher::load_kernels(const Plan& plan) {
   return entries;
 }
 
-std::vector<Launch> Launcher::bind(const Plan& plan, const std::byte* scratch, const std::byte* counters) {
+std::vector<Launch> Launcher::bind(const Plan& plan, const Starts& starts, const std::byte* scratch,
+                                   const std::byte* counters) {
   std::vector<Launch> launches;
   for (const Entry* entry : load_kernels(plan)) {
     const PlannedLaunch& planned = plan.launches()[launches.size()];
@@ -81,15 +82,16 @@ std::vector<Launch> Launcher::bind(const Plan& plan, const std::byte* scratch, c
     }
     launches.push_back(std::move(launch));
   }
+  for (const auto& [index, start] : starts) launches.at(index).start = start;
   return launches;
 }
 
-void Launcher::run(const Plan& plan, Stream stream) {
+void Launcher::run(const Plan& plan, Stream stream, const Starts& starts) {
   const auto allocate = [&](int64_t bytes) { return bytes > 0 ? runtime_.allocate_queued(bytes, stream) : Buffer(); };
   const Buffer scratch = allocate(plan.scratch_bytes());
   const Buffer counters = allocate(plan.counter_bytes());
   if (counters) runtime_.fill_zero(counters.get(), plan.counter_bytes(), stream);
-  runtime_.launch(bind(plan, scratch.get(), counters.get()), stream);
+  runtime_.launch(bind(plan, starts, scratch.get(), counters.get()), stream);
 }
 
 std::shared_ptr<std::byte> Launcher::reserve(Arena& arena, int64_t bytes, bool zeroed) {
@@ -102,10 +104,10 @@ std::shared_ptr<std::byte> Launcher::reserve(Arena& arena, int64_t bytes, bool z
   return arena.memory;
 }
 
-std::unique_ptr<Program> Launcher::record(const Plan& plan) {
+std::unique_ptr<Program> Launcher::record(const Plan& plan, const Starts& starts) {
   auto scratch = reserve(scratch_, plan.scratch_bytes(), false);
   auto counters = reserve(counters_, plan.counter_bytes(), true);
-  auto program = runtime_.record(bind(plan, scratch.get(), counters.get()));
+  auto program = runtime_.record(bind(plan, starts, scratch.get(), counters.get()));
   return std::make_unique<ProgramWithMemory>(std::move(scratch), std::move(counters), std::move(program));
 }
 

@@ -10,6 +10,9 @@
 
 namespace bitmill::gpu {
 
+/// By a launch's place in its plan. Those that are absent are chained.
+using Starts = std::map<size_t, Start>;
+
 class Launcher {
  public:
   explicit Launcher(Runtime& runtime);
@@ -21,9 +24,11 @@ class Launcher {
   /// name.
   void provide_codebooks(const WeightSource& source);
 
+  /// Loads the plan's kernels ahead of its first run.
+  void load(const Plan& plan) { load_kernels(plan); }
   /// Queues the plan's launches, with scratch memory that lives only as long as they do.
-  void run(const Plan& plan, Stream stream);
-  std::unique_ptr<Program> record(const Plan& plan);
+  void run(const Plan& plan, Stream stream, const Starts& starts = {});
+  std::unique_ptr<Program> record(const Plan& plan, const Starts& starts = {});
 
   /// Throws if a kernel has reported a fault since the last call.
   void check_fault();
@@ -50,7 +55,7 @@ class Launcher {
   };
 
   std::vector<const Entry*> load_kernels(const Plan& plan);
-  std::vector<Launch> bind(const Plan& plan, const std::byte* scratch, const std::byte* counters);
+  std::vector<Launch> bind(const Plan& plan, const Starts& starts, const std::byte* scratch, const std::byte* counters);
   std::shared_ptr<std::byte> reserve(Arena& arena, int64_t bytes, bool zeroed);
 
   Runtime& runtime_;

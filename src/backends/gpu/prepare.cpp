@@ -187,6 +187,18 @@ std::unique_ptr<Weights> prepare_weights(const Device& device, Launcher& launche
   return std::make_unique<PreparedWeights>(device, shape, std::move(segments), std::move(memory));
 }
 
+int64_t prepared_bytes(const Runtime& runtime, const WeightSource& source, int64_t experts) {
+  std::vector<Segment> segments;
+  form_segments(source, segments);
+  int64_t bytes = 0;
+  for (Segment& segment : segments) {
+    segment.experts = experts;
+    bytes += runtime.allocation_bytes(experts * (segment.tiles ? segment.expert_tile_bytes() : segment.matrix.bytes()));
+    bytes += round_up(row_scale_bytes(segment) + 4, 256);  // few have these, and a cache has its table instead
+  }
+  return bytes;
+}
+
 std::unique_ptr<Weights> borrow_weights(const Device& device, const WeightSource& source) {
   const WeightShape shape = shape_of(source);
   const Matrix& first = source.parts[0];

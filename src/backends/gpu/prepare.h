@@ -10,6 +10,9 @@ namespace bitmill::gpu {
 /// For Apple kernels every format does, and each part is a segment: gate and up are two.
 std::unique_ptr<Weights> prepare_weights(const Device& device, Launcher& launcher, const WeightSource& source);
 
+/// The most that `prepare_weights` would allocate for that many of the experts.
+int64_t prepared_bytes(const Runtime& runtime, const WeightSource& source, int64_t experts);
+
 std::unique_ptr<Weights> borrow_weights(const Device& device, const WeightSource& source);
 
 }  // namespace bitmill::gpu

@@ -3,8 +3,10 @@
 #include <bit>
 #include <cstring>
 #include <mutex>
+#include <utility>
 
 #include "backends/gpu/gpu_device.h"
+#include "backends/gpu/memory_budget.h"
 #include "base/error.h"
 
 namespace bitmill {
@@ -72,8 +74,9 @@ class SimRuntime final : public gpu::Runtime {
 
   [[nodiscard]] MemoryInfo memory() const override {
     const std::scoped_lock lock(mutex_);
-    return {kMemoryBytes - checker_.memory().allocated_bytes(), kMemoryBytes};
+    return budget_.within({kMemoryBytes - checker_.memory().allocated_bytes(), kMemoryBytes});
   }
+  void limit_memory(int64_t bytes) override { budget_.limit(bytes, 0); }
 
   [[nodiscard]] bool can_access(const void* address) const override {
     const std::scoped_lock lock(mutex_);
@@ -81,20 +84,13 @@ class SimRuntime final : public gpu::Runtime {
   }
 
   Buffer allocate(int64_t bytes) override {
-    const std::scoped_lock lock(mutex_);
-    const int64_t room = kMemoryBytes - checker_.memory().allocated_bytes();
-    std::byte* data = bytes >= 0 && bytes <= room ? checker_.memory().allocate(bytes) : nullptr;
-    if (data == nullptr) fail(ErrorKind::out_of_memory, "sim: cannot allocate {} bytes; {} are free", bytes, room);
-    return {data, [this](const std::byte* freed) {
-              const std::scoped_lock freeing(mutex_);
-              checker_.memory().free(freed);
-            }};
+    return budget_.charge(name(), bytes, [&] { return take(bytes); });
   }
 
   Buffer allocate_queued(int64_t bytes, Stream /*stream*/) override { return allocate(bytes); }
 
   Buffer allocate_host_visible(int64_t bytes) override {
-    Buffer buffer = allocate(bytes);
+    Buffer buffer = take(bytes);
     fill_zero(buffer.get(), bytes, {});
     return buffer;
   }
@@ -140,11 +136,15 @@ class SimRuntime final : public gpu::Runtime {
   }
 
   void launch(std::span<const gpu::Launch> chain, Stream /*stream*/) override {
+    const std::scoped_lock lock(mutex_);
     std::vector<gpu::checker::KernelLaunch> launches;
     for (const gpu::Launch& one : chain) {
+      // Work on the side runs at once, which shows if it overwrites what the launches after it still read.
+      const bool follows_side = &one != chain.data() && (&one)[-1].start == gpu::Start::beside;
+      if (!launches.empty() && (one.start != gpu::Start::chained || follows_side))
+        checker_.run(std::exchange(launches, {}));
       launches.push_back({&static_cast<const SimKernel*>(one.kernel)->decoded, one.grid, one.args});
     }
-    const std::scoped_lock lock(mutex_);
     checker_.run(launches);
   }
 
@@ -153,6 +153,17 @@ class SimRuntime final : public gpu::Runtime {
   }
 
  private:
+  Buffer take(int64_t bytes) {
+    const std::scoped_lock lock(mutex_);
+    const int64_t room = kMemoryBytes - checker_.memory().allocated_bytes();
+    std::byte* data = bytes >= 0 && bytes <= room ? checker_.memory().allocate(bytes) : nullptr;
+    if (data == nullptr) fail(ErrorKind::out_of_memory, "sim: cannot allocate {} bytes; {} are free", bytes, room);
+    return {data, [this](const std::byte* freed) {
+              const std::scoped_lock freeing(mutex_);
+              checker_.memory().free(freed);
+            }};
+  }
+
   uint8_t* history(const void* data, int64_t bytes) {
     const auto address = std::bit_cast<uint64_t>(data);
     uint8_t* found = checker_.memory().history(address, bytes);
@@ -165,6 +176,8 @@ class SimRuntime final : public gpu::Runtime {
 
   std::string profile_;
   gpu::Target target_;
+  std::atomic<int64_t> used_ = 0;
+  gpu::MemoryBudget budget_{used_};
   mutable std::mutex mutex_;
   mutable gpu::checker::Checker checker_;  // looking up an address fills a cache
 };

@@ -93,7 +93,6 @@ std::string_view pattern(const Inst& inst) {
     case Op::warp_add: return "redux.sync.add.$t $d, $0, -1";
     case Op::warp_min: return "redux.sync.min.$t $d, $0, -1";
     case Op::warp_max: return "redux.sync.max.$t $d, $0, -1";
-    case Op::fence: return "fence.acq_rel.gpu";
     case Op::sync_warp: return "bar.warp.sync -1";
     case Op::barrier: return "bar.sync $0, $1";
     case Op::commit_copies: return "cp.async.commit_group";
@@ -257,7 +256,8 @@ class Printer {
   void instruction(const Inst& inst) {
     switch (inst.op) {
       case Op::parameter: return expand("ld.param.$t $d, [arg_" + kernel_.parameters[inst.imm].name + "]", inst);
-      case Op::load: return load(inst);
+      case Op::load: return inst.imm2 == 1 ? expand("ld.relaxed.sys.global.b32 $d, $a", inst) : load(inst);  // host.h
+      case Op::fence: return line(inst.imm == 1 ? "fence.acq_rel.sys" : "fence.acq_rel.gpu");
       case Op::store:
         return expand(
             fmt::format("st.$m.{} $a, {}", access_shape(inst, inst.src.size() - 1), inst.src.size() == 2 ? "$1" : "$S"),

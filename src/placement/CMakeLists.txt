@@ -1,0 +1,1 @@
+bitmill_layer(placement USES engine COLD)

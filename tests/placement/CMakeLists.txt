@@ -1,0 +1,1 @@
+bitmill_test(placement USES session devices)
