@@ -100,8 +100,8 @@ def test_mlx(bitmill, zoo, tmp_path, split):
 
 
 def test_the_cache_holds_the_latent_alone(bitmill, zoo):
-    report = json.dumps(json.loads(bitmill("inspect", zoo("deepseek_v3").path, "--json")))
-    assert f'"kv_bytes_per_token": {2 * (128 + 32) * 2},' in report
+    report = json.dumps(json.loads(bitmill("inspect", zoo("deepseek_v3").path, "--json", "--device", "cpu")))
+    assert f'"kv_bytes_per_token": {2 * ((128 + 32) * 2 + 4)},' in report  # with its scale
     assert "int8" in bitmill.error(
         "logits", zoo("deepseek_v3").path, "--ids", 1, "-o", "/dev/null", "--kv-type", "int8"
     )
