@@ -13,6 +13,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -36,12 +37,12 @@ CONFIG = {
 }
 
 
-def make_model(layer_types: list[str]) -> torch.nn.Module:
+def make_model(layer_types: list[str]) -> Any:
     config = transformers.AutoConfig.for_model(
         "qwen3_5_text", num_hidden_layers=len(layer_types), layer_types=layer_types, **CONFIG
     )
-    model: torch.nn.Module = transformers.AutoModelForCausalLM.from_config(config)
-    return model
+    loader: Any = transformers.AutoModelForCausalLM
+    return loader.from_config(config)
 
 
 class Head(torch.nn.Module):
@@ -67,7 +68,7 @@ class Head(torch.nn.Module):
 def fit(
     module: torch.nn.Module, loss_of: Callable[[torch.Tensor], torch.Tensor], text: torch.Tensor, steps: int
 ) -> None:
-    optimizer = torch.optim.AdamW(module.parameters(), 3e-3)
+    optimizer: Any = torch.optim.AdamW(module.parameters(), 3e-3)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=steps, pct_start=0.1)
     for _ in range(steps):
         loss = loss_of(text[torch.randint(len(text) - LENGTH, (BATCH, 1)) + torch.arange(LENGTH)])
@@ -102,7 +103,7 @@ def train(folder: Path, steps: int) -> None:
         return torch.nn.functional.cross_entropy(guessed.flatten(0, 1), output(hidden[:, 1:]).softmax(-1).flatten(0, 1))
 
     fit(head, disagreement, text, steps)
-    transformers.PreTrainedModel.save_pretrained(model, folder)
+    model.save_pretrained(folder)
     save_file(load_file(folder / "model.safetensors") | head.published(), folder / "model.safetensors")
     tokenizer.save(str(folder / "tokenizer.json"))
 

@@ -36,8 +36,8 @@ std::vector<int64_t> tapped_layers(const Checkpoint& checkpoint, int64_t layers)
 }
 
 std::vector<size_t> read_taps(const Checkpoint& checkpoint, const Network& model, int64_t layers) {
-  if (std::ssize(model.blocks) != 2 * layers) {
-    fail(ErrorKind::unsupported, "an EAGLE-3 draft needs a model whose layers each have two blocks, as Llama's do");
+  if (std::ssize(model.blocks) != 2 * layers || model.streams > 1 || model.host_inputs.width > 0) {
+    fail(ErrorKind::unsupported, "an EAGLE-3 draft needs a model whose layers are plain, as Llama's are");
   }
   std::vector<size_t> taps;
   for (const int64_t layer : tapped_layers(checkpoint, layers)) {

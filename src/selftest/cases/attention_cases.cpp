@@ -42,7 +42,7 @@ void add_options(Specs& specs, const Sequences& sequences) {
 
 void add_magnitudes(Specs& specs) {
   using enum Magnitudes;
-  const Sequences mixed{{40, 1}, {450, 1}, {130, 10}};
+  const Sequences mixed{{40, 1}, {450, 1}, {130, 17}};  // enough rows for flash attention
   for (const KvType kv : {KvType::f16, kInt8}) {
     for (const Magnitudes magnitudes : {huge_values, tiny_values, huge_keys, huge_queries, uneven}) {
       specs.push_back({.sequences = mixed, .kv_heads = 1, .group = 8, .kv = kv, .pairs = 32, .magnitudes = magnitudes});
