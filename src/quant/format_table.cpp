@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <initializer_list>
+#include <iterator>
 #include <vector>
 
 #include "quant/codebooks.h"
@@ -243,10 +244,10 @@ struct FormatTable {
     add_read_only_formats(formats);
     constexpr std::array kTypical{"int4-g128-f16", "int8-g64-bf16", "uint4-g32-f16", "uint3-g128-f32"};
     const auto is_typical = [&](const Format& format) { return std::ranges::count(kTypical, format.name) > 0; };
-    std::vector<Format> integers = integer_formats();
-    std::ranges::stable_partition(integers, is_typical);
-    typical = formats.size() + kTypical.size();
-    formats.insert(formats.end(), integers.begin(), integers.end());
+    const std::vector<Format> integers = integer_formats();
+    std::ranges::copy_if(integers, std::back_inserter(formats), is_typical);
+    typical = formats.size();
+    std::ranges::remove_copy_if(integers, std::back_inserter(formats), is_typical);
     add_recoded_formats(formats);
   }
 };

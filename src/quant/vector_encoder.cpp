@@ -49,7 +49,7 @@ class Codes {
           const Four apart = four.values[i] - static_cast<float>(2 * (rest % (kDigits - 1)) + 2);
           distance += apart * apart;
         }
-        for (int lane = 0; lane < 4; ++lane) by_distance.emplace_back(distance[lane], four.indices[lane]);
+        for (int lane = 0; lane < 4; ++lane) by_distance.emplace_back(float{distance[lane]}, int{four.indices[lane]});
       }
       std::partial_sort(by_distance.begin(), by_distance.begin() + kNeighbours, by_distance.end());
       for (int i = 0; i < kNeighbours; ++i) indices[i] = by_distance[i].second;

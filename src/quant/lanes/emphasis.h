@@ -1,6 +1,5 @@
-// How much each weight's error counts in the encoder's search, given the importance of its column. Like the other
-// headers here, it is included within a namespace.
-#pragma once
+// How much each weight's error counts in the encoder's search, given the importance of its column. Each encoder
+// includes it within a namespace of its own, so it has no guard.
 
 /// A share of a group's mean importance that every column gets, since a text never shows all that a model will meet.
 constexpr float kDamping = 0.01F;
