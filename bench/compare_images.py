@@ -9,6 +9,7 @@ import json
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import bitmill
 import numpy as np
@@ -17,6 +18,7 @@ import transformers
 from huggingface_hub import snapshot_download
 from PIL import Image
 
+FACTORIES: Any = transformers  # whose from_pretrained has no types
 QUESTION = "Describe this image."
 TEXTS = ["a photo of a cat", "An astronaut, smiling, in front of a flag.", "une tasse de café", "2 motorcycles!"]
 
@@ -32,8 +34,8 @@ def with_longest_edge(source: Path, folder: Path, pixels: int) -> Path:
 
 
 def chat(folder: Path, args: argparse.Namespace) -> None:
-    processor = transformers.AutoProcessor.from_pretrained(folder)
-    theirs = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    processor = FACTORIES.AutoProcessor.from_pretrained(folder)
+    theirs = FACTORIES.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
     ours = {device: bitmill.Model(folder, device=device, threads=args.threads) for device in args.devices}
     for photo in args.photos:
         content = [{"type": "image", "image": photo}, {"type": "text", "text": QUESTION}]
@@ -55,9 +57,9 @@ def chat(folder: Path, args: argparse.Namespace) -> None:
 
 def embed(folder: Path, args: argparse.Namespace) -> None:
     photos = [Image.open(photo) for photo in args.photos]
-    processor = transformers.AutoProcessor.from_pretrained(folder)
+    processor = FACTORIES.AutoProcessor.from_pretrained(folder)
     inputs = processor(text=TEXTS[: args.texts], images=photos, padding="max_length", return_tensors="pt")
-    expected = transformers.AutoModel.from_pretrained(folder, dtype=torch.float32)(**inputs)
+    expected = FACTORIES.AutoModel.from_pretrained(folder, dtype=torch.float32)(**inputs)
     for name in args.devices:
         device, _, quantize = name.partition("/")
         model = bitmill.Model(folder, device=device, threads=args.threads, quantize=quantize)
