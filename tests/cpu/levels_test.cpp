@@ -163,6 +163,27 @@ TEST(MatrixUnit, RoundsOnlyToBf16) {
   }
 }
 
+// Alone, such a token would be multiplied by a codebook's tiles as they are stored, which the unit cannot read.
+TEST(MatrixUnit, TakesAnExpertWithOneToken) {
+  constexpr int64_t kRows = 32, kCols = 256, kTokens = 49;
+  selftest::Random random(7);
+  std::vector<float> x = random.normals(kTokens * kCols);
+  const selftest::RandomMatrix weights(*find_format("IQ2_XXS"), kRows, kCols, 1, random);
+  std::vector<int32_t> ids(kTokens);
+  ids.back() = 1;
+  for (const std::string& level : matrix_units()) {
+    const auto device = make_cpu_device({1, level});
+    const std::unique_ptr<Weights> twins = device->prepare({{weights.matrix(), weights.matrix()}, 2});
+    std::vector<float> y(kTokens * kRows);
+    const Op op = Matmul{.x = {x.data(), DType::f32, kTokens, kCols},
+                         .w = {twins.get()},
+                         .y = {y.data(), DType::f32, kTokens, kRows},
+                         .expert_ids = {ids.data(), DType::i32, kTokens, 1}};
+    device->run({&op, 1}, {});
+    EXPECT_TRUE(same_bits(y, multiply(*device, weights.matrix(), x))) << level;
+  }
+}
+
 TEST(MatrixUnit, IsLeftOutOfInvariantOps) {
   constexpr int64_t kCols = 256, kTokens = 40;
   selftest::Random random(6);
