@@ -5,7 +5,9 @@ The texts are the paragraphs of this project's docs, and a few sentences in othe
 
 import argparse
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import bitmill
 import numpy as np
@@ -20,13 +22,13 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--device", default="cpu", choices=["ref", "cpu", "cuda"])
     parser.add_argument("--texts", type=int, default=2000)
-    parser.add_argument("--docs", type=Path, default=Path(__file__).parents[1] / "docs")
+    parser.add_argument("--docs", type=Path, default=Path(__file__).resolve().parents[1] / "docs")
     args = parser.parse_args()
     paragraphs = [text for page in sorted(args.docs.glob("*.md")) for text in page.read_text().split("\n\n")]
     texts = ((FOREIGN + [text.strip() for text in paragraphs]) * args.texts)[: args.texts]
     on_gpu = args.device == "cuda"
     ours = bitmill.Model(args.model, device=args.device, threads=torch.get_num_threads())
-    theirs = sentence_transformers.SentenceTransformer(args.model, device="cuda" if on_gpu else "cpu")
+    theirs: Any = sentence_transformers.SentenceTransformer(args.model, device="cuda" if on_gpu else "cpu")
     exact = np.asarray(theirs.encode(texts[:64]))
     if on_gpu:
         theirs.half()
@@ -36,7 +38,7 @@ def main() -> None:
     print(f"lowest cosine of {len(vectors)} to the library's in float32: {cosines.min():.6f}")
     if args.device == "ref":
         return
-    engines = {
+    engines: dict[str, Callable[[], object]] = {
         "bitmill": lambda: ours.embed(texts, truncate=True),
         "sentence-transformers": lambda: theirs.encode(texts, batch_size=128 if on_gpu else 32),
     }

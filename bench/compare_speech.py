@@ -55,8 +55,9 @@ def word_error_rate(text: str, truth: str) -> float:
 
 def peer(model: str, device: str) -> Callable[[Samples], str]:
     dtype = torch.float16 if device == "cuda" else torch.float32
-    network: Any = transformers.WhisperForConditionalGeneration.from_pretrained(model, dtype=dtype)
-    processor: Any = transformers.WhisperProcessor.from_pretrained(model)
+    library: Any = transformers
+    network = library.WhisperForConditionalGeneration.from_pretrained(model, dtype=dtype)
+    processor = library.WhisperProcessor.from_pretrained(model)
     network.to(device)
 
     def transcribe(samples: Samples) -> str:

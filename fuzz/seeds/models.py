@@ -71,6 +71,19 @@ def encoder_seeds(folder: Path) -> Iterator[bytes]:
     yield bundle({"open.gguf": gguf_file(keys, tensors).rstrip(b"\0") + bytes(8)})
 
 
+def whisper_seed(folder: Path) -> bytes:
+    import transformers
+
+    library: Any = transformers
+    half = {"layers": 1, "attention_heads": 1, "ffn_dim": 16}
+    sizes = {f"{side}_{name}": size for name, size in half.items() for side in ("encoder", "decoder")}
+    sizes |= dict.fromkeys(
+        ["vocab_size", "d_model", "num_mel_bins", "max_source_positions", "max_target_positions"], 16
+    )
+    library.WhisperModel(library.WhisperConfig(pad_token_id=0, **sizes)).save_pretrained(folder)
+    return bundle(headers(folder))
+
+
 def seeds() -> Iterator[bytes]:
     import test_retrieval
     import tiny_vision
@@ -86,6 +99,7 @@ def seeds() -> Iterator[bytes]:
             yield bundle(headers(test_retrieval.write_model(Path(temporary, family), family)))
         for family in ("smolvlm", "qwen3_vl"):
             yield bundle(headers(tiny_vision.Seer(Path(temporary, family), family).path))
+        yield whisper_seed(Path(temporary, "whisper"))
         yield from encoder_seeds(Path(temporary, "encoder"))
 
 

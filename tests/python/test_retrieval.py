@@ -81,7 +81,7 @@ def write_model(folder, family, kind=transformers.AutoModel, **changes):
     model = kind.from_config(transformers.AutoConfig.for_model(family, **CONFIGS[family], **changes))
     randomize(model)
     if family == "mpnet":
-        model.encoder.relative_attention_bias.weight.data.normal_()
+        model.base_model.encoder.relative_attention_bias.weight.data.normal_()
     model.save_pretrained(folder)
     if family in ("xlm-roberta", "mpnet"):
         write_unigram(folder)
@@ -155,12 +155,11 @@ def test_embedders_on_a_gpu(run_on, embedder):
     assert largest_error(run_on(LINES, "embed", folder, "--device", "cuda"), library.encode(LINES)) < TOLERANCE["cuda"]
 
 
-def test_an_xlm_r_reranker_cuts_pairs_as_the_library_does(bitmill, run_on, tmp_path):
+@pytest.mark.parametrize("family", ["xlm-roberta", "mpnet"])
+def test_a_reranker_cuts_pairs_as_the_library_does(bitmill, run_on, tmp_path, family):
     from sentence_transformers import CrossEncoder
 
-    folder = write_model(
-        tmp_path / "model", "xlm-roberta", transformers.AutoModelForSequenceClassification, num_labels=1
-    )
+    folder = write_model(tmp_path / "model", family, transformers.AutoModelForSequenceClassification, num_labels=1)
     library = CrossEncoder(str(folder), device="cpu", max_length=41, activation_fn=torch.nn.Identity())
     bitmill("quantize", folder, tmp_path / "model.gguf", "--format", "F32")
     documents = [LINES[1][:length] for length in (1, 18, 19, 30, 90)]

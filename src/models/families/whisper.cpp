@@ -4,6 +4,7 @@
 #include <cstring>
 #include <memory>
 
+#include "base/error.h"
 #include "models/layer_norm_blocks.h"
 
 namespace bitmill {
@@ -16,6 +17,9 @@ class Convolution {
  public:
   Convolution(Builder& model, const std::string& name, int64_t inputs) {
     const Matrix stored = model.matrices(name, {model.hidden(), inputs, kTaps})[0].matrix;  // the others follow it
+    if (!stored.format->is_dense()) {
+      fail(ErrorKind::unsupported, "{}: the convolutions must be of floats", model.checkpoint().path().string());
+    }
     // Files have an input's taps side by side, and the matmul wants a tap's inputs so.
     const int64_t size = stored.row_bytes(0) / kTaps;
     sorted_ = std::make_shared<std::vector<std::byte>>(model.hidden() * inputs * kTaps * size);
