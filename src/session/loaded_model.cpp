@@ -173,6 +173,7 @@ void LoadedModel::load_on_one_device(const LoadOptions& loading) {
 }
 
 void LoadedModel::meet(const ModelOptions& options) {
+  if (network_.audio) fail(ErrorKind::unsupported, "Whisper runs on one device; name only one");
   if (options.nodes.count > 1 && !adapters_.empty()) {
     fail(ErrorKind::unsupported, "adapters cannot run over several nodes; merge them into the weights");
   }

@@ -180,6 +180,7 @@ def test_bad_files(bitmill, small, tmp_path):
         (tmp_path / "sound.mp3").write_bytes(file)
         assert cause in bitmill.error("transcribe", small[0], tmp_path / "sound.mp3", "--device", "cpu", "-t", 1)
     assert "one of the codes: en de" in bitmill.error("transcribe", small[0], BOOK[0], "--language", "Elvish")
+    assert "on one device" in bitmill.error("transcribe", small[0], BOOK[0], "--device", "sim,sim")
     assert "can only transcribe" in bitmill.error("logits", small[0], "--ids", 1, "-o", tmp_path / "x")
     assert not json.loads(bitmill("inspect", small[0], "--json"))["problem"]
 
