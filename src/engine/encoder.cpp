@@ -16,6 +16,14 @@ constexpr int64_t kMaxSequences = 512;
 /// An encoder's matrices are small, and no decoding request waits for its step, so a GPU takes several prompts' worth.
 constexpr int64_t kGpuStepFactor = 4;
 
+int64_t usual_rows(const Device& device) {
+  return device.preferred_step_rows() * (device.is_asynchronous() ? kGpuStepFactor : 1);
+}
+
+int64_t cache_pages(int64_t context, int64_t rows) {
+  return ceil_div(std::max(context, rows), kPageTokens) + std::min(kMaxSequences, rows / 8);
+}
+
 int64_t choose_context(const Network& network, int64_t asked) {
   network.check_context(asked);
   return asked > 0 ? asked : network.context;
@@ -55,9 +63,9 @@ Encoder::Encoder(Device& device, const Network& network, int64_t context, KvType
       network_(&network),
       deterministic_(deterministic),
       context_(choose_context(network, context)),
-      usual_rows_(device.preferred_step_rows() * (device.is_asynchronous() ? kGpuStepFactor : 1)),
+      usual_rows_(usual_rows(device)),
       limits_{std::max(context_, usual_rows_), kMaxSequences, ceil_div(context_, kPageTokens), kMaxSequences},
-      pages_(ceil_div(limits_.rows, kPageTokens) + std::min(kMaxSequences, usual_rows_ / 8)),
+      pages_(cache_pages(context_, usual_rows_)),
       pool_(device, network, kv_type, {.pages = std::ssize(pages_)}),
       executor_(device, network, pool_, limits_, deterministic) {
   std::iota(pages_.begin(), pages_.end(), 0);
@@ -68,8 +76,8 @@ Encoder::Encoder(Device& device, const Network& network, int64_t context, KvType
 }
 
 int64_t Encoder::least_memory(const Device& device, const Network& network, int64_t context, KvType kv_type) {
-  const int64_t rows = device.preferred_step_rows();
-  const PoolSize size{.pages = ceil_div(std::max(context, rows), kPageTokens) + kMaxSequences};
+  const int64_t rows = usual_rows(device);
+  const PoolSize size{.pages = cache_pages(context, rows)};
   const std::vector<int64_t> caches = KvPool::bytes(device, network, kv_type, size);
   const int64_t scratch = Executor::scratch_bytes(network, {rows, 1, ceil_div(context, kPageTokens), 1});
   return std::reduce(caches.begin(), caches.end()) + 3 * scratch;

@@ -22,7 +22,7 @@ class Encoder {
   /// model's.
   Encoder(Device& device, const Network& network, int64_t context, KvType kv_type, bool deterministic);
 
-  /// For the cache, and steps of the device's preferred size with its own scratch.
+  /// For the cache, and steps of the usual size with the back end's scratch.
   static int64_t least_memory(const Device& device, const Network& network, int64_t context, KvType kv_type);
 
   [[nodiscard]] int64_t context() const { return context_; }

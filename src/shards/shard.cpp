@@ -147,7 +147,7 @@ void Shard::serve(Link& link) {
       case Topic::upload: {
         const auto* to = message.take<const void*>();
         const std::string_view bytes = message.take_text();
-        device_.upload(own_address(to, std::ssize(bytes)), bytes.data(), std::ssize(bytes));
+        device_.upload(own_address(to, std::ssize(bytes)), bytes.data(), static_cast<int64_t>(bytes.size()));
         break;
       }
       case Topic::copy: {
