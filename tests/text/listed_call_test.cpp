@@ -24,13 +24,13 @@ TEST(ListedCall, DeepSeekWritesItInTwoWays) {
   const std::string arguments = R"({"city": "<｜tool▁call▁end｜>", "days": "2"})";
   const Reply expected{"hm", "Wait.", {{"weather", R"({"city":"<｜tool▁call▁end｜>","days":2})"}, {"now", "{}"}}};
   const std::string start = "<think>hm</think>Wait.<｜tool▁calls▁begin｜>";
-  const std::string plain = deepseek_call("weather", arguments) + deepseek_call("now", "{}");
-  const std::string fenced = deepseek_call("function", "weather\n```json\n" + arguments + "\n```") + "\n" +
+  const std::string plain = start + deepseek_call("weather", arguments) + deepseek_call("now", "{}");
+  const std::string fenced = start + deepseek_call("function", "weather\n```json\n" + arguments + "\n```") + "\n" +
                              deepseek_call("function", "now\n```json\n{}\n```");
   for (const CallForm form : {CallForm::deepseek, CallForm::deepseek_fenced}) {
     for (const char* end : {"<｜tool▁calls▁end｜>", ""}) {
-      expect_reply(with_tools(form), start + plain + end, expected);
-      expect_reply(with_tools(form), start + fenced + end, expected);
+      expect_reply(with_tools(form), plain + end, expected);
+      expect_reply(with_tools(form), fenced + end, expected);
     }
   }
 }
