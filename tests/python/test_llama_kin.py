@@ -6,6 +6,7 @@ import pytest
 import torch
 from llama_cpp_tools import convert, needs_llama_cpp
 from model_zoo import Example, on_every_device
+from safetensors.torch import save_file
 from test_quantize_models import (
     IDS,
     errors,
@@ -94,6 +95,22 @@ def test_text_model_within_mistral3(bitmill, zoo, tmp_path, text):
     wrapped = {f"language_model.{name}": array for name, array in weights.items()}
     folder = write_weights(tmp_path / "wrapped", {"model_type": "mistral3", "text_config": text}, wrapped)
     Example(folder, Oracle(write_weights(tmp_path / "plain", text, weights))).check(bitmill, "ref")
+
+
+def test_devstral_in_fp8_with_one_scale_for_each_matrix(bitmill, zoo, tmp_path):
+    config, weights, stored = CONFIGS["ministral3"], read_weights(zoo("ministral3").path), {}
+    for name, array in weights.items():
+        tensor = stored[f"language_model.{name}"] = torch.tensor(array)
+        if name.endswith("_proj.weight"):
+            scale, stem = (tensor.abs().max() / 400).bfloat16(), f"language_model.{name.removesuffix('weight')}"
+            codes = (tensor / scale).to(torch.float8_e4m3fn)
+            stored |= {f"{stem}weight": codes, f"{stem}weight_scale_inv": scale, f"{stem}activation_scale": 2 * scale}
+            weights[name] = (codes.float() * scale.float()).numpy()
+    scheme = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    wrapped = {"model_type": "mistral3", "text_config": config, "quantization_config": scheme}
+    folder = write_weights(tmp_path / "fp8", wrapped, {})
+    save_file(stored, folder / "model.safetensors")
+    Example(folder, Oracle(write_weights(tmp_path / "decoded", config, weights))).check(bitmill, "ref")
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,9 @@ void describe(Builder& model) {
   if (settings.is_gguf() && !settings.has("attention.layer_norm_rms_epsilon")) {
     settings.refuse("attention.layer_norm_rms_epsilon", "is missing");
   }
+  if (settings.length("layer_types") > model.layers()) {  // transformers would go by the list
+    settings.refuse("block_count", "is less than the number of layers that the config lists");
+  }
   model.for_each_layer([&](int64_t) { model.add(residual(mixer(model))); });
   read_head(model);
 }
