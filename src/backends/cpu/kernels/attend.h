@@ -58,7 +58,7 @@ inline void weigh(const QueryBlock& block, int64_t row, const HeadPage& page, in
     if (sees_all) return value;
     const U token = U(lane_numbers() + (v * kLanes - first));
     const U is_chosen = (U{} + (chosen >> v * kLanes)) >> U(lane_numbers()) & 1U;
-    return (token < static_cast<uint32_t>(end - first)) & (is_chosen != 0U) ? value : splat(otherwise);
+    return ((token < static_cast<uint32_t>(end - first)) & (is_chosen != 0U)) ? value : splat(otherwise);
   };
   const bool is_biased = block.variant->relative_bias.data != nullptr;
   float biases[kPageTokens];
