@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-MOST_FILES = 12
+MOST_FILES = 24
 PRIVATE = re.compile(r"^namespace \{$(.*?)^\}  // namespace$", re.MULTILINE | re.DOTALL)
 DECLARED = re.compile(
     r"^(?!TEST|INSTANTIATE|//)(?:struct|class|enum class|enum|\S.*?) (\w+)(?:\(| =| ?\{| :|;)", re.MULTILINE
