@@ -69,7 +69,8 @@ def write_and_run_oracle(name: str, folder: Path, ids: np.ndarray, device: str) 
     if "text_config" in settings:  # its head exists only in the multimodal model
         settings = settings | {"text_config": CUTS | settings["text_config"]}
         loader = transformers.AutoModelForImageTextToText
-    config = transformers.AutoConfig.for_model(**CUTS | settings)
+    merged: dict[str, Any] = CUTS | settings
+    config = transformers.AutoConfig.for_model(**merged)
     with torch.device(device), torch.no_grad():
         model: Any = loader.from_config(config, dtype=torch.bfloat16)
         randomize(model)
@@ -85,7 +86,7 @@ def check(name: str, args: argparse.Namespace, folder: Path) -> bool:
     ids = np.random.default_rng(0).integers(VOCAB, size=args.tokens)
     expected, clear = write_and_run_oracle(name, folder, ids, "cuda" if torch.cuda.is_available() else "cpu")
     torch.cuda.empty_cache()
-    runs = {}
+    runs: dict[tuple[str, str], tuple[Path, subprocess.Popen[bytes]]] = {}
     for device in args.device or ["cuda"]:
         for way, chunk in (("prompt", 0), ("one by one", 1)):
             output = folder / f"{len(runs)}.npy"
@@ -95,7 +96,7 @@ def check(name: str, args: argparse.Namespace, folder: Path) -> bool:
     for (device, way), (output, process) in runs.items():
         error = np.nan
         if process.wait() == 0:
-            error = np.linalg.norm((np.load(output) - expected)[clear]) / np.linalg.norm(expected[clear])
+            error = float(np.linalg.norm((np.load(output) - expected)[clear]) / np.linalg.norm(expected[clear]))
         passed &= bool(error < LIMIT)
         print(f"{name:24} {device:10} {way:10} {error:.1e} over {clear.sum()} of {len(ids)} rows", flush=True)
     return passed
@@ -110,8 +111,9 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.models) - CONFIGS.keys():
         parser.error(f"no such model: {', '.join(sorted(unknown))}")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    logging: Any = transformers.logging
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
     torch.backends.cudnn.allow_tf32 = False
     failed = []
     for name in args.models or CONFIGS:

@@ -29,7 +29,7 @@ UNREAD = {
     "sanitize": [*PROSE, "fuzz/*", "examples/*"],
     "races": [*PROSE, *CLIENTS, *GPU, "fuzz/*", "tests/ops/*_test.cpp", "tests/checker/*", "tests/metal/*"],
     "arm": [*PROSE, *CLIENTS, *GPU, *UPPER, "src/io/*", "src/text/*", "src/models/*", "fuzz/*", "tests/python/*"],
-    "fuzz": [*PROSE, *CLIENTS, *GPU, *CPP_TESTS, "src/backends/*", "src/server/*", "src/session/*", "src/api/*"],
+    "fuzz": [*PROSE, *CLIENTS, *GPU, *CPP_TESTS, "src/backends/*", "src/session/*", "src/api/*"],
 }
 # The two lanes fill each other's idle cores. The stages that use build/ share one.
 FIRST = "test"

@@ -6,6 +6,7 @@ are remembered, keyed by everything that it reads.
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -14,9 +15,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from passes import ROOT, digest_of, has_passed, key_of_source, output_of, project_files, record_pass
-from source_groups import group_sources, join_sources
+from source_groups import group_sources, join_sources, owner_of_line
 
 TIDY = ["clang-tidy-19", "--quiet", "--extra-arg=-Wno-unknown-warning-option"]
+FAULT = re.compile(r"^(\S+?):(\d+):\d+: error: ", re.MULTILINE)
 
 
 def flags_of(entry: dict[str, str]) -> list[str]:
@@ -57,17 +59,24 @@ class Tidy:
             print(result.stdout or result.stderr, end="", flush=True)
         return result.returncode == 0
 
-    def pass_together(self, files: list[str]) -> bool:
+    def suspects(self, files: list[str]) -> list[str]:
+        """Reads them as one. A fault in a header, or one that stops the compiler, leaves them all in doubt."""
+        paths = [ROOT / file for file in files]
         with tempfile.NamedTemporaryFile("w", suffix=".cpp") as joined:
-            joined.write(join_sources([ROOT / file for file in files]))
+            joined.write(join_sources(paths))
             joined.flush()
-            return self.run(joined.name, files[0]).returncode == 0
+            result = self.run(joined.name, files[0])
+        if result.returncode == 0:
+            return []
+        faults = FAULT.findall(result.stdout)
+        if {path for path, _ in faults} != {joined.name} or "clang-diagnostic-error" in result.stdout:
+            return files
+        return sorted({files[owner_of_line(paths, int(line))] for _, line in faults})
 
     def passing(self, files: list[str]) -> list[str]:
-        """Files that fail together are tried alone, since they may only have been in each other's way."""
-        if len(files) > 1 and self.pass_together(files):
-            return files
-        return [file for file in files if self.passes_alone(file)]
+        """Suspects are tried alone, since they may only have been in each other's way."""
+        suspects = self.suspects(files) if len(files) > 1 else files
+        return [file for file in files if file not in suspects or self.passes_alone(file)]
 
     def all_pass(self, files: list[str]) -> bool:
         keys = {file: self.key_of(file) for file in files}

@@ -47,3 +47,8 @@ def join_sources(paths: list[Path]) -> str:
         included = {line for line in lines if line.startswith("#include")}
         lines += [line for line in path.read_text().splitlines() if line not in included]
     return "\n".join([*lines, ""])
+
+
+def owner_of_line(paths: list[Path], line: int) -> int:
+    """The index of the file that a line of the joined text, counted from 1, comes from."""
+    return next(i for i in range(len(paths)) if join_sources(paths[: i + 1]).count("\n") >= line)

@@ -1,7 +1,8 @@
-// The GGUF reader: one file or its shards, every value of the metadata, and every tensor. Also that of
-// importance matrices.
+// The GGUF reader: one file or its shards, every value of the metadata, and every tensor. Also those of
+// importance matrices and adapters.
 #include "fuzz/harness/folder.h"
 #include "fuzz/targets/tensors.h"
+#include "io/adapter.h"
 #include "io/imatrix.h"
 
 namespace bitmill::fuzz {
@@ -9,6 +10,7 @@ namespace bitmill::fuzz {
 void test_input(std::string_view input) {
   const Folder folder(input);
   attempt([&] { read_imatrix(folder.model()); });
+  attempt([&] { read_adapter(folder.model()); });
   const Checkpoint checkpoint(folder.model());
   const GgufMetadata& metadata = checkpoint.metadata();
   for (const auto& [key, value] : metadata.entries()) {

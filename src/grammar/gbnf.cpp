@@ -22,6 +22,7 @@ namespace bitmill::grammar {
 namespace {
 
 constexpr size_t kNowhere = std::string_view::npos;
+constexpr int64_t kBytesPerSize = 16;  // white space and long names cost nothing to compile, but are copied too
 
 bool is_name_character(char c) { return std::isalnum(static_cast<uint8_t>(c)) != 0 || c == '-' || c == '_'; }
 
@@ -34,8 +35,9 @@ struct Repetition {
 /// The one that the text starts with, unless it is too long to write out, or is for XGrammar to refuse.
 std::optional<Repetition> repetition_at(std::string_view text) {
   if (text.starts_with('*') || text.starts_with('+')) return Repetition{text[0] == '+' ? 1 : 0};
+  if (!text.starts_with('{')) return std::nullopt;
   const size_t close = text.find_first_not_of("0123456789, ", 1);
-  if (!text.starts_with('{') || close == kNowhere || text[close] != '}') return std::nullopt;
+  if (close == kNowhere || text[close] != '}') return std::nullopt;
   const auto number = [](std::string_view digits) {
     int64_t value = 0;
     const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
@@ -149,6 +151,7 @@ class Translator {
     for (std::string& choice : choices) choice.append(" ").append(rest);
     if (least == 0) choices.emplace_back("\"\"");
     result_ += fmt::format("\n{} ::= {}", name_of_repetition(name, least, most), any_of(choices));
+    check_size(std::ssize(result_) / kBytesPerSize);
   }
 
   void end_alternative() {

@@ -89,7 +89,11 @@ void read_updates(const Checkpoint& file, const Scale& scale, Adapter& adapter) 
   const bool is_gguf = file.kind() == CheckpointKind::gguf;
   const std::string a_suffix = is_gguf ? ".weight.lora_a" : ".lora_A.weight";
   const std::string b_suffix = is_gguf ? ".weight.lora_b" : ".lora_B.weight";
+  int64_t unclaimed = 0;
+  for (const MappedFile* mapped : file.files()) unclaimed += std::ssize(mapped->text());
   for (const StoredTensor& listed : file.tensors()) {
+    unclaimed -= listed.bytes;
+    if (unclaimed < 0) fail(ErrorKind::bad_file, "{} is corrupt: its tensors share their bytes", adapter.source);
     if (!listed.name.ends_with(a_suffix) && !listed.name.ends_with(b_suffix)) {
       fail(ErrorKind::unsupported, "{}: {} is not half of a low-rank update; merge the adapter into its model",
            adapter.source, listed.name);
@@ -102,6 +106,9 @@ void read_updates(const Checkpoint& file, const Scale& scale, Adapter& adapter) 
         a.shape[0] > kMaxAdapterRank) {
       fail(ErrorKind::unsupported, "{}: {} has halves of {} and {}; they must be two matrices of one rank, up to {}",
            adapter.source, module, a.shape_text(), b.shape_text(), kMaxAdapterRank);
+    }
+    if (!is_gguf && (!a.matrix.format->is_dense() || !b.matrix.format->is_dense())) {
+      fail(ErrorKind::unsupported, "{}: {} is quantized; a PEFT adapter must be of floats", adapter.source, module);
     }
     if (constexpr std::string_view kWrapper = "base_model.model."; module.starts_with(kWrapper)) {
       module.erase(0, kWrapper.size());

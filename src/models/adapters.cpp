@@ -120,19 +120,23 @@ void emit_adapted(Graph& graph, const Matmul& op, const Adaptation& adaptation) 
   const Step& step = graph.step();
   const int64_t rows = op.x.rows;
   const Tensor all = graph.activation(rows, adaptation.outputs + adaptation.reduced);
+  const Tensor y = op.expert_mix ? graph.activation(rows, op.y.cols) : op.y;  // a shared expert has a weight by row
   graph.add_as_it_is(Matmul{.x = op.x, .w = op.w, .y = all, .norm = op.norm, .batch_invariant = step.batch_invariant});
   graph.add(LowRank{.sums = all.col_range(0, adaptation.outputs),
                     .reduced = all.col_range(adaptation.outputs, adaptation.reduced),
                     .expansion = in_rows_of(graph[adaptation.expansion], adaptation.outputs),
                     .adapters = rows == step.ids.cols ? step.adapters : step.logit_adapters,
-                    .y = op.y,
+                    .y = y,
                     .rank = adaptation.rank,
                     .part_ends = adaptation.part_ends,
                     .bias = op.bias,
                     .up_bias = op.up_bias,
                     .activation = op.activation,
                     .gated = adaptation.gated,
-                    .accumulate = op.accumulate});
+                    .accumulate = op.accumulate && !op.expert_mix});
+  if (!op.expert_mix) return;
+  graph.add(
+      Elementwise{.a = op.expert_mix, .b = y, .c = op.accumulate ? op.y : Tensor(), .y = op.y, .a_repeat = y.cols});
 }
 
 }  // namespace bitmill

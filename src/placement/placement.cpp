@@ -94,8 +94,24 @@ class Placer {
     const WithStepRows device(device_, rows);
     EngineOptions options = demand_.engine;
     options.context = context;
-    return network_.pooling ? Encoder::least_memory(device, network_, context, options.kv_type)
-                            : least_memory(device, network_, options);
+    const int64_t traced = network_.pooling ? Encoder::least_memory(device, network_, context, options.kv_type)
+                                            : least_memory(device, network_, options);
+    constexpr int64_t kScratchCopies = 3;  // as the engine plans for a GPU
+    return traced + kScratchCopies * rows * untraced_floats() * size_of(DType::f32);
+  }
+
+  /// Of a row. Until the weights are loaded, a trace lacks the ops of adapters and of sorted columns.
+  [[nodiscard]] int64_t untraced_floats() const {
+    int64_t most = 0;
+    for (size_t i = 0; i < weights_.size(); ++i) {
+      const WeightShape shape = shape_of(weights_[i].shapes);
+      const bool is_sorted = std::ranges::any_of(network_.weights.recipe({i}).parts, [](const WeightPart& part) {
+        return part.matrix.column_order != nullptr;
+      });
+      const bool may_be_adapted = network_.adapters > 0 && weights_[i].layer >= 0;
+      most = std::max(most, (is_sorted ? 2 * shape.cols : 0) + (may_be_adapted ? shape.rows : 0));
+    }
+    return most;
   }
 
   void size_engine(int64_t rows) {

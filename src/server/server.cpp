@@ -48,7 +48,7 @@ class Workers {
 void serve(const std::vector<std::string>& models, const ModelOptions& model_options, const ServerOptions& options) {
   std::vector<ModelCard> cards = cards_of(models, options.alias);
   for (const NamedAdapter& adapter : name_adapters(model_options.lora)) {
-    if (cards[0].answers_to(adapter.name)) {
+    if (cards[0].answers_to(adapter.name) || cards[0].name == adapter.name + ":latest") {
       fail(ErrorKind::invalid_argument, "the model and an adapter are both named {}; use --lora NAME=PATH",
            adapter.name);
     }

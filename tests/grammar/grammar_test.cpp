@@ -191,6 +191,7 @@ TEST_F(Grammars, GbnfCountsKeepTheirMeaning) {
 c ::= "a" | "\\" [nt])"},
          {"aa-!a-a", "a\\na-\\t!-aaaa.a.a"}, {"a-!a-a", "aaaa-!a-a", "aa-!-a", "aa-!!!-a", "aa-!a-"});
   expect_refusal({Kind::gbnf, "root ::= c{128} c{0,128} c{50,128}\nc ::= [^a] | \"ab\""}, "too large");
+  expect_refusal({Kind::gbnf, "root ::= c{128}\nc ::= \"a\"" + std::string(300'000, ' ') + "\"b\""}, "too large");
 }
 
 TEST_F(Grammars, NoTokenBreaksUtf8) {

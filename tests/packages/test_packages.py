@@ -38,7 +38,7 @@ def answer(model):
 
 
 def check_notices(notices, *more):
-    wanted = ["boost", "cli11", "fmt", "libmd", "nlohmann", "picojson", "utf8proc", "xgrammar", *more]
+    wanted = ["boost", "cli11", "fmt", "kissfft", "libmd", "nlohmann", "picojson", "utf8proc", "xgrammar", *more]
     assert all("copyright" in notices[f"{name}.txt"].lower() for name in wanted)
     assert "Boost Software License" in notices["boost.txt"]
 

@@ -92,6 +92,13 @@ def test_either_kind_of_adapter_fits_either_kind_of_model(bitmill, zoo, tmp_path
         assert "not a LoRA adapter" in bitmill.error("run", folder, "--lora", model, "-p", "a")
 
 
+def test_a_shared_expert_keeps_its_gate(bitmill, tmp_path):
+    folder = write_published(tmp_path / "hf", CONFIGS["qwen3_next"], torch.float32, randomize_qwen)
+    modules = r".*shared_expert\.(up|down)_proj|.*in_proj_qkvz"
+    expected = write_adapter(tmp_path / "adapter", Oracle(folder), target_modules=modules)
+    check(bitmill, folder, tmp_path / "adapter", expected)
+
+
 def test_ranks_and_scales_by_module(bitmill, zoo, tmp_path):
     folder, _, _, oracle = zoo("llama")
     settings = {"target_modules": ["v_proj", "up_proj", "o_proj"], "use_rslora": True}

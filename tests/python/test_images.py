@@ -5,12 +5,12 @@ import json
 import struct
 import zlib
 
-import bitmill as package
 import numpy as np
 import pytest
 import torch
 import transformers
 from model_zoo import TOLERANCE, download, on_every_device
+from package import bitmill as package
 from PIL import Image, ImageOps
 from tiny_vision import ENCODER, SQUARE, noise, randomize_all, saved
 from tokenizers import pre_tokenizers

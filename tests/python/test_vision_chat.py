@@ -3,8 +3,8 @@
 import json
 import shutil
 
-import bitmill as package
 import pytest
+from package import bitmill as package
 from program import ROOT
 from serving import CHAT, Server, error_of
 from tiny_vision import FIRST, Seer, data_url, in_base64, noise, saved, user

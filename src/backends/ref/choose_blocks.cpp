@@ -73,7 +73,8 @@ void choose_for_row(const IndexedSequence& sequence, int64_t row) {
   }
   std::vector<int32_t> order(scores.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, [&](int32_t a, int32_t b) { return scores[a] > scores[b]; });
+  std::ranges::sort(order,
+                    [&](int32_t a, int32_t b) { return scores[a] != scores[b] ? scores[a] > scores[b] : a < b; });
   order.resize(budget);
   std::ranges::sort(order);
   std::ranges::copy(order, &int_at(op.blocks.chosen, row, 0));

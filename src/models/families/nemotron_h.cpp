@@ -27,7 +27,10 @@ Branch mixer(Builder& model) {
   if (model.has("ssm_in.weight")) return mamba2(model);
   if (model.has("ffn_gate_inp.weight")) return experts(model);
   if (model.has("ffn_up.weight")) return plain_mlp(model, read_ungated(model, model.rows_of("ffn_up.weight")));
-  return attention(model, {.heads = read_heads(model)});
+  const Heads heads = read_heads(model);
+  // Nothing turns, but GGUF pairs the rows of whole heads all the same.
+  model.inventory().rotary = {.head_dim = heads.dim, .frequencies = std::vector<double>(heads.dim / 2)};
+  return attention(model, {.heads = heads});
 }
 
 /// Published models have [0, infinity], whose second entry JSON cannot hold, and so spell it in several ways.

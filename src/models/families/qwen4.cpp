@@ -102,7 +102,8 @@ std::vector<Family> qwen4_families() {
   next.rewrites = {
       {kHf, Change::less_one, "{hc_attn,hc_ffn,output_hc,attn_q,attn_k,indexer.q,indexer.k}_norm"},
       {kHf, Change::less_one, "ple_norm_{key,query,conv}"}, {kHf, Change::log_of_negated, "ssm_a"},
-      {kGguf, Change::dealt_rows, "ssm_a"}};
+      {kGguf, Change::dealt_rows, "{attn_qkv,attn_gate,ssm_conv1d,ssm_alpha,ssm_beta,ssm_a,ssm_dt}"},
+      {kGguf, Change::dealt_columns, "ssm_out"}};
 
   const auto qwen4 = [&](Names types, int64_t index_heads) {
     Family family = next;
