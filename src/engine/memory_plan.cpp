@@ -24,7 +24,7 @@ constexpr int64_t kMaxSlots = 4096;
 
 // With a CUDA context and the back end's own scratch, this keeps a dense model within 1 GiB beside weights and cache.
 constexpr int64_t kActivationBytes = 192 << 20;
-constexpr int64_t kUsualRows = 2048;  // a device that asks for longer steps gets more in proportion
+constexpr int64_t kUsualRows = 2048;  // a device that asks for longer steps, to stream experts, gets twice as much
 constexpr int64_t kFewestFastRows = 512;
 constexpr int64_t kScoredRows = 64;  // of prompts in one step, for their logprobs
 
@@ -68,7 +68,7 @@ class Sizer {
         drafts_(uses_draft_head(network, options)),
         joint_rows_(network.joint_spans ? options.longest_span : 0) {
     // The logits of many slots must not shorten the steps of one prompt.
-    const int64_t most_bytes = kActivationBytes * std::max<int64_t>(device.preferred_step_rows() / kUsualRows, 1);
+    const int64_t most_bytes = kActivationBytes * (device.preferred_step_rows() > kUsualRows ? 2 : 1);
     for (rows_ = device.preferred_step_rows(); rows_ > kFewestFastRows; rows_ /= 2) {
       const StepLimits one_prompt{std::min(rows_, context * slots_), 1, pages_for(context), 1, drafts_};
       if (Executor::scratch_bytes(network, one_prompt) <= most_bytes) break;

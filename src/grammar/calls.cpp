@@ -114,7 +114,7 @@ std::string block_rule(Rules& rules, const ReplyFormat& format, std::string_view
 
 std::string calls_rule(Rules& rules, const ReplyFormat& format, std::string_view only_tool) {
   const std::string open = literal(reply::call_markers(format.calls).open);
-  const std::string block = block_rule(rules, format, only_tool);
+  std::string block = block_rule(rules, format, only_tool);
   if (format.has_messages()) return block;
   if (format.calls == CallForm::llama3) return rules.add(open + "? " + block);
   const bool one_block = format.single_call || !only_tool.empty() || format.calls == CallForm::mistral_list ||
@@ -127,7 +127,7 @@ std::string message_text_rule(Rules& rules) {
 }
 
 std::string text_with_calls_rule(Rules& rules, const ReplyFormat& format) {
-  const std::string block = block_rule(rules, format, "");
+  std::string block = block_rule(rules, format, "");
   if (format.has_messages()) {
     const reply::MessageSyntax& syntax = reply::message_syntax(format.calls);
     const std::string text = message_text_rule(rules);

@@ -53,7 +53,7 @@ std::string reasoning_expression(Rules& rules, const ReplyFormat& format, const 
   if (format.raw) return "";
   if (format.has_messages()) {
     const reply::MessageSyntax& syntax = reply::message_syntax(format.calls);
-    const std::string rest =
+    std::string rest =
         fmt::format("{} {} {}", message_text_rule(rules), literal(syntax.end), literal(reply::kMessageStart));
     if (!format.reasoning_end.empty()) return rest;
     return format.continues ? "" : fmt::format("({} {})?", literal(syntax.reasoning), rest);

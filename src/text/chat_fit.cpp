@@ -211,12 +211,13 @@ Messages give_system_text_to_user(const Messages& messages) {
 Messages join_reasoning_to_preambles(const Messages& messages) {
   Messages joined = messages;
   bool in_present_turn = true;
-  for (auto message = joined.rbegin(); message != joined.rend(); ++message) {
-    in_present_turn &= message->role != "user";
-    if (message->tool_calls.empty() || message->content.empty()) continue;
-    std::string text = std::exchange(message->reasoning, {});
-    append_paragraph(text, message->content);
-    if (in_present_turn) message->content = std::move(text);
+  for (size_t i = joined.size(); i-- > 0;) {
+    Message& message = joined[i];
+    in_present_turn &= message.role != "user";
+    if (message.tool_calls.empty() || message.content.empty()) continue;
+    std::string text = std::exchange(message.reasoning, {});
+    append_paragraph(text, message.content);
+    if (in_present_turn) message.content = std::move(text);
   }
   return joined;
 }

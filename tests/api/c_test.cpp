@@ -54,8 +54,8 @@ TEST_F(C, NoStructEndsInPadding) {
   EXPECT_ENDS_WITH(bitmill_rope_options, magnitude);
   EXPECT_ENDS_WITH(bitmill_attention_options, soft_cap);
   EXPECT_ENDS_WITH(bitmill_cache_options, int8);
-  EXPECT_ENDS_WITH(bitmill_model_options, speculate);
-  EXPECT_ENDS_WITH(bitmill_generate_options, grammar);
+  EXPECT_ENDS_WITH(bitmill_model_options, gpu_memory);
+  EXPECT_ENDS_WITH(bitmill_generate_options, lora);
 }
 
 TEST_F(C, AFailureLeavesNoHandle) {

@@ -42,7 +42,7 @@ TEST_F(EngineTest, ActivationsTakeWhatTheStepsNeedNotWhatTheLargestCould) {
 
 TEST_F(EngineTest, StepsShrinkUntilTheirActivationsAreModest) {
   device().step_rows = 1 << 20;      // would take 640 MiB
-  device().free_bytes = 1040 << 20;  // the cache takes 512, and the back end twice the activations
+  device().free_bytes = 1520 << 20;  // the cache takes 512, and the back end twice the activations
   EXPECT_EQ(make_engine(1 << 20).context(), 1 << 20);
 }
 

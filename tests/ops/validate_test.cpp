@@ -113,7 +113,9 @@ TEST_P(Refused, Lookups) {
 }
 
 TEST_P(Refused, MambaOps) {
-  const Batch batch{.positions = in(1, 3, i32), .starts = in(1, 2, i32), .state_slots = in(1, 2, i32)};
+  const Batch batch{.positions = rig().ints(1, std::vector{0, 1, 2}),
+                    .starts = rig().ints(1, std::vector{0, 3}),
+                    .state_slots = in(1, 2, i32)};
   expect_errors(ShortConv{.x = in(3, 8), .y = out(3, 8), .filter = in(3, 8), .states = out(2, 16), .batch = batch},
                 {
                     CHANGE("short_conv: x has 6 columns", op.x.cols = 6),

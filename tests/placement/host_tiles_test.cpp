@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <numeric>
 #include <random>
 
@@ -28,7 +29,8 @@ OwnedMatrix random_integers(const Format& format, int64_t cols, std::mt19937& ra
         uint32_t bits = 0;
         do {
           bits = random() >> (32 - field->bits());
-        } while (field == &format.scale && !(field->value(bits) > 0.25F && field->value(bits) < 2));
+        } while (field == &format.scale ? !(field->value(bits) > 0.25F && field->value(bits) < 2)
+                                        : std::isnan(field->value(bits)));
         field->write(next + i / count * format.block_bytes[s], static_cast<int>(i % count), bits);
       }
     }

@@ -120,7 +120,7 @@ class Reader {
     if (!metadata_.contains(key("merges"))) fail(ErrorKind::bad_file, "{} is missing", key("merges"));
     std::vector<MergeRule> merges;
     for (const std::string_view line : metadata_.strings(key("merges"))) merges.push_back(parse_merge(line));
-    spec_.model = bpe_from_merges(vocabulary_, merges, options);
+    spec_.model = bpe_from_merges(vocabulary_, merges, std::move(options));
   }
 
   void read_byte_level() {
