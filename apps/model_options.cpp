@@ -14,6 +14,7 @@ namespace bitmill::cli {
 void ModelArguments::declare(Options& parser) {
   add_model_argument(parser, model);
   declare_loading(parser);
+  one_adapter = true;
 }
 
 void ModelArguments::declare_loading(Options& parser) {
@@ -55,7 +56,7 @@ void ModelArguments::declare_projector(Options& parser) {
 }
 
 ModelOptions ModelArguments::complete() const {
-  if (options.lora.size() > 1 && !model.empty()) throw UsageError("only `serve` can choose among several --lora");
+  if (one_adapter && options.lora.size() > 1) throw UsageError("only `serve` can choose among several --lora");
   ModelOptions result = options;
   result.device = device.device;
   result.threads = device.threads;

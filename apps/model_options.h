@@ -16,6 +16,7 @@ struct ModelArguments {
   ModelOptions options;
   std::optional<int> speculate;
   std::optional<std::string> template_file;
+  bool one_adapter = false;
 
   void declare(Options& parser);
   /// All but MODEL.

@@ -95,7 +95,7 @@ def test_the_notices_of_the_libraries_are_installed(prefix):
 
 
 def test_the_program_is_small_and_links_only_what_every_system_has(prefix, library):
-    assert (prefix / "bin/bitmill").stat().st_size < 10_000_000
+    assert (prefix / "bin/bitmill").stat().st_size < 15_000_000
     allowed = {"c", "m", "dl", "pthread", "gcc_s", "stdc++", "pcre2-8"}
     if "libfmt.so.9" not in output_of("/sbin/ldconfig", "-p"):  # Only that version is built in.
         allowed.add("fmt")

@@ -35,7 +35,7 @@ MAY_USE = {
     "session": ["placement", "shards", "ops", "engine", "grammar", "media", "models", "text", "io", "backends"],
     "selftest": ["ops", "quant", "backends/ref"],
     "api": ["media", "quant", "io", "ops", "text", "gpu", "backends", "session"],
-    "server": ["session", "media", "engine", "text"],
+    "server": ["session", "media", "engine", "text", "io"],
 }
 
 

@@ -219,7 +219,7 @@ def test_wrong_operands_raise():
         (ValueError, "bias has the empty shape", lambda: bitmill.matmul(x, w, bias=torch.zeros(0))),
         (ValueError, "overlaps", lambda: bitmill.matmul(x, w, out=x[:, :N])),
         (ValueError, "needs `out`", lambda: bitmill.matmul(x, w, accumulate=True)),
-        (ValueError, "unknown activation", lambda: bitmill.matmul(x, w, activation="relu")),
+        (ValueError, "unknown activation", lambda: bitmill.matmul(x, w, activation="mish")),
         (ValueError, r"must be \[rows, heads, 64\]", lambda: bitmill.attention(heads, heads[None], heads)),
         (ValueError, "lacks", lambda: bitmill.paged_attention(*[heads] * 3, bitmill.PagedCache(1, 1, 64), **batch)),
         (TypeError, "not list", lambda: bitmill.matmul([0.0] * K, w)),
