@@ -93,10 +93,18 @@ def test_either_kind_of_adapter_fits_either_kind_of_model(bitmill, zoo, tmp_path
 
 
 def test_a_shared_expert_keeps_its_gate(bitmill, tmp_path):
+    """peft would take these names for the routed experts too, so the oracle has the update merged."""
     folder = write_published(tmp_path / "hf", CONFIGS["qwen3_next"], torch.float32, randomize_qwen)
-    modules = r".*shared_expert\.(up|down)_proj|.*in_proj_qkvz"
-    expected = write_adapter(tmp_path / "adapter", Oracle(folder), target_modules=modules)
-    check(bitmill, folder, tmp_path / "adapter", expected)
+    oracle, tensors = Oracle(folder), {}
+    for name, weight in oracle.model.named_parameters():
+        if ".shared_expert." in name or "in_proj_qkvz" in name:
+            a, b = torch.randn(4, weight.shape[1]) / weight.shape[1] ** 0.5, torch.randn(weight.shape[0], 4) / 4
+            weight.data += b @ a
+            module = "base_model.model." + name.removesuffix(".weight")
+            tensors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text('{"lora_alpha": 4}')
+    check(bitmill, folder, tmp_path, oracle.logits(IDS))
 
 
 def test_ranks_and_scales_by_module(bitmill, zoo, tmp_path):
