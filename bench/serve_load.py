@@ -195,7 +195,7 @@ def measure(
     request = server.own_fields() | {"max_tokens": args.tokens, "temperature": args.temp, "ignore_eos": True}
     request |= {"stream": True, "stream_options": {"include_usage": True}}
     if args.constrained:
-        request["json_schema"] = ENDLESS_SCHEMA
+        request |= {"json_schema": ENDLESS_SCHEMA, "ignore_eos": False}
 
     def message() -> bytes:
         return server.message(request | {"prompt": rng.choices(range(FIRST_ID, args.vocab), k=args.prompt)})

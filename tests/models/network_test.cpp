@@ -1,6 +1,7 @@
 // What the program does not show of a network: its other outputs, the devices of its weights, and the families' tables.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <map>
 #include <random>

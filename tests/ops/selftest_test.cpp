@@ -30,6 +30,13 @@ std::string failure_after(const std::function<void(float* x, float* y)>& damage)
   });
 }
 
+// A device has one flag for faults, which a case beside it would take.
+TEST(Selftest, ACaseThatFaultsHasTheDeviceToItself) {
+  for (const char* word : {"fault", "out_of_range", "bad_"}) {
+    for (const Case& test : find_cases(Cost::huge, word)) EXPECT_TRUE(test.exclusive) << test.name;
+  }
+}
+
 TEST(Selftest, PassesWhatIsRight) {
   EXPECT_EQ(failure_after([](float*, float*) {}), "");
 }

@@ -71,7 +71,7 @@ Case logprobs_case(int64_t rows, int64_t vocab, int64_t top, bool hard = false, 
 void add_logit_cases(std::vector<Case>& cases) {
   cases.push_back(change_case(4, 3000, 1500, plain));
   cases.push_back(change_case(3, 33, 33, misaligned));
-  cases.push_back({"change_logits/fault/", Cost::tiny, change_fault});
+  cases.push_back({"change_logits/fault/", Cost::tiny, change_fault, true});
   cases.push_back(logprobs_case(5, 1000, 0));
   cases.push_back(logprobs_case(2, 7, 7, false, strided));
   cases.push_back(logprobs_case(2, 4200, 20, true, misaligned));

@@ -60,7 +60,7 @@ void add_low_rank_cases(std::vector<Case>& cases) {
   cases.push_back(low_rank_case(1, 32, {300, 600}, Ending::gated, plain));
   cases.push_back(low_rank_case(9, 44, {35, 70}, Ending::gated, misaligned));
   cases.push_back(low_rank_case(1100, 8, {21}, Ending::accumulated, strided));  // a block has several rows
-  cases.push_back({"low_rank/fault/", Cost::tiny, low_rank_fault});
+  cases.push_back({"low_rank/fault/", Cost::tiny, low_rank_fault, true});
 }
 
 }  // namespace bitmill::selftest

@@ -112,7 +112,7 @@ void add_sparse_cases(std::vector<Case>& cases) {
     }
   }
   for (const AttentionSpec& spec : specs) cases.push_back(attention_case(spec));
-  cases.push_back({"attention/sparse4/bad_block/", Cost::tiny, run_with_bad_block});
+  cases.push_back({"attention/sparse4/bad_block/", Cost::tiny, run_with_bad_block, true});
 }
 
 }  // namespace bitmill::selftest

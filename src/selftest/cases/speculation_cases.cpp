@@ -67,7 +67,7 @@ void add_speculation_cases(std::vector<Case>& cases) {
   cases.push_back(accept_case(40, 15, true, true, Placement::strided));
   cases.push_back(patch_case(1, 1, Placement::plain));
   cases.push_back(patch_case(300, 8, Placement::misaligned));
-  cases.push_back({"patch/fault/", Cost::tiny, patch_fault});
+  cases.push_back({"patch/fault/", Cost::tiny, patch_fault, true});
 }
 
 }  // namespace bitmill::selftest
