@@ -55,6 +55,7 @@ void Jobs::then(const OrderPtr& order, std::function<void(Job&)> next) {
   parts_.http->post([this, id = order->id, next = std::move(next)] {
     const auto found = jobs_.find(id);
     if (found == jobs_.end()) return;
+    found->second.is_back = true;
     try {
       found->second.order->abandoned ? end(id, kClientLeft) : next(found->second);
     } catch (const std::exception&) {
@@ -246,6 +247,10 @@ void Jobs::end(ExchangeId id, int status) {
     const Answer& answer = job.generating->choices.answers[i];
     generated += answer.usage().generated_tokens;
     if (!answer.stop()) job.order->model->cancel(ticket_of(id, i));
+  }
+  if (job.is_back) {  // a worker may hold the order a moment longer, and the next request must find the model idle
+    job.order->work = {};
+    job.order->model.reset();
   }
   const std::string_view route = job.order->route->path;
   ++parts_.metrics->responses[{route, status}];

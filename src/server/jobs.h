@@ -56,6 +56,7 @@ class Jobs {
   struct Job {
     OrderPtr order;
     Clock::time_point arrival = Clock::now();
+    bool is_back = false;  // no other thread will touch the order again
     bool has_token = false;
     int64_t places = 0;  // in the queue
     int64_t prompt_tokens = 0;

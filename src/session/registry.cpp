@@ -119,7 +119,8 @@ void Registry::serve_waiters(size_t model) {
   std::unique_lock lock(mutex_);
   const std::vector<Waiter> waiters = std::exchange(entries_[model].waiters, {});
   lock.unlock();
-  for (const Waiter& waiter : waiters) waiter(granted, error);
+  // The last gets this thread's own lease, which would otherwise count as a use whenever the thread next ran.
+  for (const Waiter& waiter : waiters) waiter(&waiter == &waiters.back() ? std::exchange(granted, {}) : granted, error);
 }
 
 void Registry::run() {
