@@ -44,6 +44,7 @@ bool fits_tiles(const Format& f) {
   const int bits = scale_bits_of(f);
   const bool like_scale = !f.min || f.has_zero_points || (f.min.encoding == f.scale.encoding && f.min.bits() == bits);
   const bool packable = bits >= 8 || ((bits == 4 || bits == 6) && f.block == kChunkCols && f.group <= kUnitCols);
+  if (f.scale.encoding == Encoding::odd && (bits != 4 || !f.outer_scale || f.min)) return false;
   return f.is_dense() || (kChunkCols % f.block == 0 && f.group * kMaxGroups >= kChunkCols && like_scale && packable &&
                           (!f.outer_scale || (f.block == kChunkCols && f.outer_scale.encoding == Encoding::f16)));
 }

@@ -1,15 +1,18 @@
 // Tiles of formats with a codebook. A stored chunk is the usual header and then, as words of each lane:
 //
-//   the low bytes of its indices, four to a word
-//   their high bits, if they have any
+//   the low bytes of its indices, four to a word, in the order 0, 2, 1, 3
+//   their high bits, if they have any: the even indices' run through the words' low halves, the odd ones' the high
 //   its signs, a word for each unit. Bit j of each nibble belongs to the unit's j-th word, so one shift places them
 //
-// Expanding it takes a gather for each index, and gives the chunk that a format with 4-bit table codes would have.
+// So a few shifts and masks give a pair of indices, one in each half of a word.
+// Expanding a chunk takes a gather for each index, and gives the chunk that a format with 4-bit table codes would have.
 #pragma once
 
 #include "backends/cpu/kernels/chunk_bits.h"
 
 namespace bitmill::cpu::BITMILL_LEVEL {
+
+constexpr uint32_t kEachHalf = 0x00010001U;
 
 /// Eight signs, to the lowest bits of the nibbles in which a unit's word has their weights.
 inline U spread_signs(const Field& sign, U bits) {
@@ -33,12 +36,17 @@ inline void store_indices(const TileFormat& tile, const SourceChunk& source, int
     if (f.sign && !layout.has_signs) indices[i] |= signs(i * layout.width) << f.code.bits();
   }
   TileWriter out(words);
-  for (int i = 0; i < count; i += 4) {
-    U word{};
-    for (int byte = 0; byte < 4; ++byte) word |= (indices[i + byte] & 0xFFU) << 8 * byte;
-    out.put_word(word);
+  const auto pair = [&](int i, int shift, int bits) {
+    return (indices[i] >> shift & low_bits(bits)) | (indices[i + 1] >> shift & low_bits(bits)) << 16;
+  };
+  for (int i = 0; i < count; i += 4) out.put_word(pair(i, 0, 8) | pair(i + 2, 0, 8) << 8);
+  for (int first = 0; first < count / 2 * layout.high_bits; first += 16) {
+    U high{};
+    for (int bit = first; bit < first + 16; ++bit) {
+      high |= pair(bit / layout.high_bits * 2, 8 + bit % layout.high_bits, 1) << (bit - first);
+    }
+    out.put_word(high);
   }
-  for (int i = 0; layout.high_bits > 0 && i < count; ++i) out.put(indices[i] >> 8, layout.high_bits);
   for (int first = 0; layout.has_signs && first < cols; first += kUnitCols) {
     U word{};
     for (int j = 0; j < 4; ++j) word |= spread_signs(f.sign, signs(first + 8 * j)) << j;
@@ -46,59 +54,76 @@ inline void store_indices(const TileFormat& tile, const SourceChunk& source, int
   }
 }
 
+/// A stored chunk's indices, in pairs. Only a chunk whose indices are bytes can be short.
+template <int Width, int HighBits>
+[[gnu::noinline]] void widen_indices(const std::byte* words, int cols, U* pairs) {
+  const std::byte* high_words = words + kChunkCols / Width / 4 * kVectorBytes;
+  BITMILL_PRAGMA(GCC unroll 32)
+  for (int i = 0; i < kChunkCols / Width / 2; ++i) {
+    if (HighBits == 0 && 2 * i * Width >= cols) return;
+    U pair = load<U>(words + i / 2 * kVectorBytes) >> 8 * (i % 2) & 0xFFU * kEachHalf;
+    if constexpr (HighBits > 0) {
+      const std::byte* word = high_words + i * HighBits / 16 * kVectorBytes;
+      const int shift = i * HighBits % 16, here = std::min(HighBits, 16 - shift);
+      const U high = load<U>(word);
+      pair |= (shift > 8 ? high >> (shift - 8) : high << (8 - shift)) & (low_bits(here) << 8) * kEachHalf;
+      if (here < HighBits) pair |= (load<U>(word + kVectorBytes) & low_bits(HighBits - here) * kEachHalf) << (8 + here);
+    }
+    pairs[i] = pair;
+  }
+}
+
 /// Looks up the entries of a stored chunk. Its indices are first widened in memory, from where a level that has no
-/// quick gather loads them one by one.
+/// quick gather loads them lane by lane.
 template <int Width>
 class ChunkEntries {
  public:
   BITMILL_INLINE ChunkEntries(const TileFormat::Indices& layout, const std::byte* words, int cols)
-      : entries_(layout.entries), has_signs_(layout.has_signs) {
-    const int count = cols / Width;
-    const int bits = layout.high_bits;
-    const uint32_t high_mask = low_bits(bits) << 8;
-    const std::byte* high_words = words + count / 4 * kVectorBytes;
-    signs_ = high_words + count * bits / 32 * kVectorBytes;
-    for (int first = 0; first < count; first += 4) {
-      const U low = load<U>(words + first / 4 * kVectorBytes);
-      BITMILL_UNROLL for (int i = 0; i < 4; ++i) indices_[first + i] = low >> 8 * i & 0xFFU;
-    }
-    for (int first = 0; bits > 0 && first < count; first += 4) {
-      const std::byte* word = high_words + first * bits / 32 * kVectorBytes;
-      const int shift = first * bits % 32;
-      U high = load<U>(word) >> shift;
-      if (shift + 4 * bits > 32) high |= load<U>(word + kVectorBytes) << (32 - shift);
-      high <<= 8;
-      BITMILL_UNROLL for (int i = 0; i < 4; ++i, high >>= bits) indices_[first + i] |= high & high_mask;
-    }
+      : entries_(layout.entries),
+        signs_(layout.has_signs ? words + cols / Width * (8 + layout.high_bits) / 32 * kVectorBytes : nullptr) {
+    static constexpr std::array kWiden{widen_indices<Width, 0>, widen_indices<Width, 1>, widen_indices<Width, 2>,
+                                       widen_indices<Width, 3>, widen_indices<Width, 4>, widen_indices<Width, 5>};
+    kWiden[layout.high_bits](words, cols, pairs_);
   }
 
-  /// Word j of a unit.
-  [[nodiscard]] BITMILL_INLINE U word(int unit, int j) const {
-    const U* indices = indices_ + (4 * unit + j) * 8 / Width;
-    U digits = gather(entries_, indices[0]);
-    if constexpr (Width == 4) digits |= gather(entries_, indices[1]) << 4;
-    return has_signs_ ? digits | (load<U>(signs_ + unit * kVectorBytes) << (3 - j) & 0x88888888U) : digits;
+  /// Words j and j + 1 of a unit, for an even j.
+  BITMILL_INLINE void words(int unit, int j, U* out) const {
+    if constexpr (Width == 8) {
+      gather(entries_, pairs_[2 * unit + j / 2], out);
+    } else {
+      BITMILL_UNROLL for (int i = 0; i < 2; ++i) {
+        U digits[2];
+        gather(entries_, pairs_[4 * unit + j + i], digits);
+        out[i] = digits[0] | digits[1] << 4;
+      }
+    }
+    if (signs_ == nullptr) return;
+    const U signs = load<U>(signs_ + unit * kVectorBytes);
+    BITMILL_UNROLL for (int i = 0; i < 2; ++i) out[i] |= signs << (3 - j - i) & 0x88888888U;
   }
 
-  /// The same as two quads of table codes.
+  /// The same as four quads of table codes.
   BITMILL_INLINE void nibbles(int unit, int j, U* quads) const {
-    const U both = word(unit, j);
-    quads[0] = both & 0xFU * kEachByte;
-    quads[1] = both >> 4 & 0xFU * kEachByte;
+    U both[2];
+    words(unit, j, both);
+    BITMILL_UNROLL for (int q = 0; q < 4; ++q) quads[q] = both[q / 2] >> 4 * (q % 2) & 0xFU * kEachByte;
   }
 
  private:
-  U indices_[kChunkCols / Width];
+  U pairs_[kChunkCols / Width / 2];
   const uint32_t* entries_;
   const std::byte* signs_;
-  bool has_signs_;
 };
 
 template <int Width>
 void expand_units(const TileFormat::Indices& layout, const std::byte* words, int cols, std::byte* units) {
   const ChunkEntries<Width> entries(layout, words, cols);
   for (int unit = 0; unit < cols / kUnitCols; ++unit) {
-    BITMILL_UNROLL for (int j = 0; j < 4; ++j) store(units + (4 * unit + j) * kVectorBytes, entries.word(unit, j));
+    BITMILL_UNROLL for (int j = 0; j < 4; j += 2) {
+      U both[2];
+      entries.words(unit, j, both);
+      BITMILL_UNROLL for (int i = 0; i < 2; ++i) store(units + (4 * unit + j + i) * kVectorBytes, both[i]);
+    }
   }
 }
 

@@ -14,6 +14,8 @@ void stream_codebook_tiles(const Product& p) {
   constexpr int kRun = std::min(Quads, Steps::kRun);
   const TileFormat& tile = *p.format;
   const int group_cols = tile.input.group;
+  const bool has_odd_scales = tile.format->scale.encoding == Encoding::odd;
+  const int stride = tile.stored_chunk_bytes(kChunkCols);
   const std::byte* chunk = p.weights;
   GroupNumbers numbers;
   for (int64_t t = 0; t < p.panels * kPanelTiles; ++t) {
@@ -21,9 +23,9 @@ void stream_codebook_tiles(const Product& p) {
     F sum{};
     for (int64_t first = 0; first < p.cols; first += kChunkCols, x += p.x_stride) {
       const int cols = chunk_cols(p.cols, first);
-      const int bytes = tile.stored_chunk_bytes(cols);
-      for (int line = 0; line < bytes; line += kCacheLine) prefetch_soon(chunk, 2 * bytes + line);
-      read_product_header(tile, chunk, tile.groups(cols), numbers);
+      for (int line = 0; line < stride; line += kCacheLine) prefetch_soon(chunk, 2 * stride + line);
+      has_odd_scales ? read_odd_scales(chunk, kChunkCols / (4 * Quads), numbers)
+                     : read_product_header(tile, chunk, tile.groups(cols), numbers);
       const ChunkEntries<Width> entries(tile.indices, chunk + tile.header_bytes(cols), cols);
       I dot = start_of(*x, 0);
       for (int unit = 0, g = 0; unit < cols / kUnitCols; ++unit) {
@@ -31,7 +33,7 @@ void stream_codebook_tiles(const Product& p) {
         BITMILL_UNROLL for (int run = 0; run < kUnitQuads; run += kRun) {
           I partial = Steps::begin(dot);
           BITMILL_UNROLL for (int q = run; q < run + kRun; ++q) {
-            if (q % 2 == 0) entries.nibbles(unit, q / 2, quads + q);
+            if (q % 4 == 0) entries.nibbles(unit, q / 2, quads + q);
             partial = Steps::add(partial, lookup(tile.table.data(), quads[q]), x->codes + unit * kUnitCols, q);
           }
           dot = Steps::end(dot, partial);
@@ -41,7 +43,7 @@ void stream_codebook_tiles(const Product& p) {
           dot = start_of(*x, ++g % kMaxGroups);
         }
       }
-      chunk += bytes;
+      chunk += cols == kChunkCols ? stride : tile.stored_chunk_bytes(cols);
     }
     store(p.sums + t * kLanes, sum);
   }

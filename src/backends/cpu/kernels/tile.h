@@ -69,8 +69,19 @@ BITMILL_INLINE void unpack_numbers(const std::byte* p, int groups, int count, F 
   }
 }
 
+/// The header of an IQ format: an outer scale, and a nibble for each of 8 or 16 groups.
+BITMILL_INLINE void read_odd_scales(const std::byte* p, int groups, GroupNumbers& out) {
+  const F scale = load_f16(p), step = scale + scale;
+  for (int first = 0; first < groups; first += 8) {
+    const U nibbles = load<U>(p + 2 * kLanes + first / 8 * kVectorBytes);
+    BITMILL_UNROLL for (int i = 0; i < 8; ++i) out.values[first + i] =
+        fma(to_float(I(nibbles >> 4 * i & 0xFU)), step, scale);
+  }
+}
+
 inline void read_header(const TileFormat& tile, const std::byte* p, int groups, GroupNumbers& out) {
   const Format& f = *tile.format;
+  if (f.scale.encoding == Encoding::odd) return read_odd_scales(p, groups, out);
   F scale = splat(1.0F);
   F min = splat(f.min_sign);
   if (f.outer_scale) scale = load_f16(p);
@@ -79,11 +90,9 @@ inline void read_header(const TileFormat& tile, const std::byte* p, int groups, 
   const int bits = tile.scale_bits;
   const int count = f.min ? 2 * groups : groups;
   if (bits < 8) {
-    const bool odd = f.scale.encoding == Encoding::odd;
-    const F step = odd ? scale + scale : scale;
-    if (bits == 6) unpack_numbers<6>(p, groups, count, step, min, out.values);
-    if (bits == 4) unpack_numbers<4>(p, groups, count, step, min, out.values);
-    const int start = odd ? 1 : -f.scale.bias;
+    if (bits == 6) unpack_numbers<6>(p, groups, count, scale, min, out.values);
+    if (bits == 4) unpack_numbers<4>(p, groups, count, scale, min, out.values);
+    const int start = -f.scale.bias;
     for (int g = 0; start != 0 && g < groups; ++g)
       out.values[g] = fma(scale, splat(static_cast<float>(start)), out.values[g]);
     return;

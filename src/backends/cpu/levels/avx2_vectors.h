@@ -28,22 +28,21 @@ BITMILL_INLINE void store_f16(void* p, F v) { store_128(p, _mm256_cvtps_ph(v, _M
 BITMILL_INLINE void store_8(void* p, U v) { _mm_storeu_si64(p, _mm_packus_epi16(narrow(v & 0xFFU), __m128i{})); }
 BITMILL_INLINE void store_16(void* p, U v) { store_128(p, narrow(v & 0xFFFFU)); }
 
-BITMILL_INLINE __m256i word_for_lane(const uint32_t* words, const U& indices, int lane) {
-  uint32_t index;
-  std::memcpy(&index, reinterpret_cast<const std::byte*>(&indices) + 4 * lane, sizeof index);
-  return _mm256_set1_epi32(static_cast<int>(words[index]));
-}
-
-template <int Lane>
-BITMILL_INLINE __m256i words_for_pair(const uint32_t* words, const U& indices) {
-  return _mm256_blend_epi32(word_for_lane(words, indices, Lane), word_for_lane(words, indices, Lane + 1), 0xAA);
-}
-
-/// Eight broadcasts and their blends take a Zen 3 three quarters as long as its gather instruction.
-BITMILL_INLINE U gather(const uint32_t* words, const U& indices) {
-  const __m256i low = _mm256_blend_epi32(words_for_pair<0>(words, indices), words_for_pair<2>(words, indices), 0xCC);
-  const __m256i high = _mm256_blend_epi32(words_for_pair<4>(words, indices), words_for_pair<6>(words, indices), 0xCC);
-  return U(_mm256_blend_epi32(low, high, 0xF0));
+/// Inserting words straight from memory takes a Zen 3 less time than its gather instruction, or broadcasts and blends.
+BITMILL_INLINE void gather(const uint32_t* words, const U& pairs, U* out) {
+  uint32_t lanes[kLanes];
+  BITMILL_UNROLL for (int i = 0; i < kLanes; ++i) {
+    lanes[i] = quad_at(reinterpret_cast<const int8_t*>(&pairs), i);
+  }
+  BITMILL_UNROLL for (int half = 0; half < 2; ++half) {
+    __m128i quarters[2];
+    BITMILL_UNROLL for (int q = 0; q < 2; ++q) {
+      const auto word = [&](int i) { return static_cast<int>(words[lanes[4 * q + i] >> 16 * half & 0xFFFFU]); };
+      __m128i four = _mm_insert_epi32(_mm_cvtsi32_si128(word(0)), word(1), 1);
+      quarters[q] = _mm_insert_epi32(_mm_insert_epi32(four, word(2), 2), word(3), 3);
+    }
+    out[half] = U(_mm256_set_m128i(quarters[1], quarters[0]));
+  }
 }
 
 BITMILL_INLINE U lookup(const uint8_t* table, U bytes) {

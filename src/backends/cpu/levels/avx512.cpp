@@ -33,8 +33,9 @@ BITMILL_INLINE void store_f16(void* p, F v) { _mm256_storeu_epi16(p, _mm512_cvtp
 BITMILL_INLINE void store_8(void* p, U v) { _mm_storeu_epi8(p, _mm512_cvtepi32_epi8(__m512i(v))); }
 BITMILL_INLINE void store_16(void* p, U v) { _mm256_storeu_epi16(p, _mm512_cvtepi32_epi16(__m512i(v))); }
 
-BITMILL_INLINE U gather(const uint32_t* words, U indices) {
-  return U(_mm512_i32gather_epi32(__m512i(indices), words, 4));
+BITMILL_INLINE void gather(const uint32_t* words, U pairs, U* out) {
+  out[0] = U(_mm512_i32gather_epi32(__m512i(pairs & 0xFFFFU), words, 4));
+  out[1] = U(_mm512_i32gather_epi32(__m512i(pairs >> 16), words, 4));
 }
 
 BITMILL_INLINE U lookup(const uint8_t* table, U bytes) {

@@ -42,8 +42,10 @@ BITMILL_INLINE void store_8(void* p, U v) {
 }
 BITMILL_INLINE void store_16(void* p, U v) { store_64(p, vreinterpret_u8_u16(vmovn_u32(v))); }
 
-BITMILL_INLINE U gather(const uint32_t* words, U indices) {
-  return U{words[indices[0]], words[indices[1]], words[indices[2]], words[indices[3]]};
+BITMILL_INLINE void gather(const uint32_t* words, U pairs, U* out) {
+  for (const U indices : {pairs & 0xFFFFU, pairs >> 16}) {
+    *out++ = U{words[indices[0]], words[indices[1]], words[indices[2]], words[indices[3]]};
+  }
 }
 
 BITMILL_INLINE U lookup(const uint8_t* table, U bytes) {

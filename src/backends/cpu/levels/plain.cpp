@@ -49,8 +49,10 @@ inline void store_f16(void* p, F v) {
   store_16(p, bits);
 }
 
-inline U gather(const uint32_t* words, U indices) {
-  return U{words[indices[0]], words[indices[1]], words[indices[2]], words[indices[3]]};
+inline void gather(const uint32_t* words, U pairs, U* out) {
+  for (const U indices : {pairs & 0xFFFFU, pairs >> 16}) {
+    *out++ = U{words[indices[0]], words[indices[1]], words[indices[2]], words[indices[3]]};
+  }
 }
 
 inline U lookup(const uint8_t* table, U bytes) {

@@ -10,7 +10,7 @@
 //   load_f16, load_i8, load_u16    one narrow element for each lane, widened
 //   store_f16, store_8, store_16   the reverse; integers keep their low bits
 //   lookup(table, bytes)           each byte, which is below 16, replaced by its entry
-//   gather(words, indices)         the word at each lane's index
+//   gather(words, pairs, out)      the words at the indices in each lane's low half, and in its high half
 //   kSignedFullBytes               see VectorShape
 //   Dot<Bits>                      sums of products of weight bytes that have `Bits` bits with activation bytes:
 //                                  `end(total, partial)` adds up to `kRun` steps of
