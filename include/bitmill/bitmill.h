@@ -64,8 +64,9 @@ typedef struct bitmill_weight_data {
   const void *codes, *scales, *biases;
   size_t codes_bytes, scales_bytes, biases_bytes;
   double tensor_scale;
+  const int32_t* column_order; /* NULL, or `cols` numbers */
 } bitmill_weight_data;
-#define BITMILL_WEIGHT_DATA_INIT {sizeof(bitmill_weight_data), NULL, 1, 0, 0, NULL, NULL, NULL, 0, 0, 0, 1}
+#define BITMILL_WEIGHT_DATA_INIT {sizeof(bitmill_weight_data), NULL, 1, 0, 0, NULL, NULL, NULL, 0, 0, 0, 1, NULL}
 
 typedef struct bitmill_file bitmill_file;
 

@@ -24,6 +24,9 @@ struct WeightData {
   std::span<const std::byte> scales;  // MLX formats
   std::span<const std::byte> biases;  // MLX affine formats
   float tensor_scale = 1;             // multiplies every weight
+  /// If not empty, stored column i is the matrix's column `column_order[i]`, as in GPTQ with `desc_act`. Always in host
+  /// memory. Parts that are joined have the same.
+  std::span<const int32_t> column_order;
 };
 
 /// A mapped GGUF file, safetensors file, or folder of MLX or Hugging Face safetensors. Copies share the mapping.

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 _Array: TypeAlias = Any
 _Bytes: TypeAlias = NDArray[np.uint8]
-_Part: TypeAlias = tuple[str, int, int, int, _Bytes, _Bytes, _Bytes, float]
+_Part: TypeAlias = tuple[str, int, int, int, _Bytes, _Bytes, _Bytes, float, NDArray[np.int32] | None]
 
 version: str
 

@@ -23,6 +23,7 @@ class Part(NamedTuple):
     scales: NDArray[np.uint8]
     biases: NDArray[np.uint8]
     scale: float
+    column_order: NDArray[np.int32] | None = None
 
     def expert(self, index: int) -> "Part":
         def own(array: NDArray[np.uint8]) -> NDArray[np.uint8]:
@@ -44,14 +45,16 @@ class Weight:
         biases: Any = b"",
         *,
         scale: float = 1,
+        column_order: Sequence[int] | None = None,
         device: object = "cpu",
     ) -> None:
-        """Copies bytes, or contiguous NumPy arrays, in a file's layout. Only MLX formats have scales and biases."""
+        """Copies bytes, or contiguous NumPy arrays, in a file's layout. A GGUF format has only codes."""
         if len(shape) not in (2, 3):
             raise ValueError(f"a weight is [N, K] or [experts, N, K], not {list(shape)}")
         experts, rows, cols = (1, *shape)[-3:]
         a, b, c = (np.frombuffer(data, np.uint8).copy() for data in (codes, scales, biases))
-        parts = [Part(format, experts, rows, cols, a, b, c, scale)]
+        order = None if column_order is None else np.array(column_order, np.int32)
+        parts = [Part(format, experts, rows, cols, a, b, c, scale, order)]
         self._set(parts, False, _native.prepare(str(device), parts, False))
 
     def _set(self, parts: Sequence[Part], gate_up: bool, prepared: _native.Prepared | None) -> None:
@@ -104,7 +107,8 @@ class Weight:
         """What pickles and state dicts store, so later versions must go on reading it."""
         for array in (array for part in self._parts for array in (part.codes, part.scales, part.biases)):
             _native.require_intact(array)  # what was cut from a mapped file reads as zeros
-        return {"parts": [part._asdict() for part in self._parts], "gate_up": self._gate_up}
+        parts = [{name: value for name, value in part._asdict().items() if value is not None} for part in self._parts]
+        return {"parts": parts, "gate_up": self._gate_up}
 
     @classmethod
     def _from_state(cls, state: Mapping[str, Any], device: str) -> "Weight":

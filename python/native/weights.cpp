@@ -1,4 +1,5 @@
 // Weights: from a file, from the quantizer, and onto a device.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -13,22 +14,26 @@ namespace bitmill::python {
 namespace {
 
 using Bytes = nb::ndarray<nb::numpy, const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Order = nb::ndarray<nb::numpy, const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 /// The fields of WeightData, in order.
-using Part = std::tuple<std::string, int64_t, int64_t, int64_t, Bytes, Bytes, Bytes, float>;
+using Part = std::tuple<std::string, int64_t, int64_t, int64_t, Bytes, Bytes, Bytes, float, std::optional<Order>>;
 
 Part part_of(const WeightData& data, nb::handle owner) {
   const auto view = [&](std::span<const std::byte> bytes) {
     return Bytes(bytes.empty() ? static_cast<const void*>("") : bytes.data(), {bytes.size()}, owner);
   };
-  return {data.format,      data.experts,      data.rows,         data.cols,
-          view(data.codes), view(data.scales), view(data.biases), data.tensor_scale};
+  std::optional<Order> order;
+  if (!data.column_order.empty()) order = Order(data.column_order.data(), {data.column_order.size()}, owner);
+  return {data.format,       data.experts,      data.rows,         data.cols, view(data.codes),
+          view(data.scales), view(data.biases), data.tensor_scale, order};
 }
 
 Prepared prepare(const std::string& device_name, const std::vector<Part>& parts, bool gate_up) {
   const auto span = [](const Bytes& bytes) { return std::as_bytes(std::span(bytes.data(), bytes.size())); };
   std::vector<WeightData> data;
-  for (const auto& [format, experts, rows, cols, codes, scales, biases, scale] : parts) {
+  for (const auto& [format, experts, rows, cols, codes, scales, biases, scale, order] : parts) {
     data.push_back({format, experts, rows, cols, span(codes), span(scales), span(biases), scale});
+    if (order) data.back().column_order = {order->data(), order->size()};
   }
   const OpenDevice& device = device_named(device_name);
   const nb::gil_scoped_release unlocked;

@@ -3,8 +3,10 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
+#include "api/sorted_columns.h"
 #include "bitmill/ops.h"
 #include "ops/device.h"
 
@@ -38,6 +40,7 @@ struct ContextState {
 
 struct BITMILL_HIDDEN Weight::State {
   Context context;
+  std::optional<detail::SortedColumns> sorted;
   std::unique_ptr<Weights> weights;
 };
 
@@ -52,6 +55,7 @@ struct detail::Access {
   static Device& device(const Context& context) { return *state(context).device; }
   static Stream stream(const Context& context) { return context.stream_; }
   static WeightView view(const Weight& w) { return {alive(w.state_)->weights.get(), w.expert_.value_or(0)}; }
+  static const std::optional<SortedColumns>& sorted(const Weight& w) { return alive(w.state_)->sorted; }
   static bool is_one_expert(const Weight& w) { return w.expert_.has_value(); }
   static const PagedCache::State& state(const PagedCache& cache) { return *alive(cache.state_); }
 

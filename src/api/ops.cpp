@@ -19,6 +19,12 @@ void launch_rows(const Context& context, const Tensor& x, const Tensor& y, const
   if (!has_no_rows(x) || !has_no_rows(y)) launch(context, op);
 }
 
+template <class WeightOp>
+void launch(const Context& context, const Weight& w, const WeightOp& op) {
+  const auto& sorted = Access::sorted(w);
+  sorted ? sorted->run(Access::device(context), op, Access::stream(context)) : launch(context, op);
+}
+
 WeightView one_matrix(const char* op, const Weight& w) {
   if (w.experts() > 1) {
     fail(ErrorKind::invalid_argument, "{}: the weight is a stack of {} experts; choose among them", op, w.experts());
@@ -37,15 +43,16 @@ void matmul(const Context& context, const Tensor& x, const Weight& w, const Tens
     fail(ErrorKind::invalid_argument, "matmul: expert_ids needs the whole stack, not one expert of it");
   }
   if (has_no_rows(x) && has_no_rows(y)) return;
-  launch(context, Matmul{.x = x,
-                         .w = options.expert_ids ? Access::view(w) : one_matrix("matmul", w),
-                         .y = y,
-                         .norm = {options.norm_weight, options.norm_eps},
-                         .bias = options.bias,
-                         .activation = options.activation,
-                         .accumulate = options.accumulate,
-                         .expert_ids = options.expert_ids,
-                         .expert_mix = options.expert_mix});
+  launch(context, w,
+         Matmul{.x = x,
+                .w = options.expert_ids ? Access::view(w) : one_matrix("matmul", w),
+                .y = y,
+                .norm = {options.norm_weight, options.norm_eps},
+                .bias = options.bias,
+                .activation = options.activation,
+                .accumulate = options.accumulate,
+                .expert_ids = options.expert_ids,
+                .expert_mix = options.expert_mix});
 }
 
 void route(const Context& context, const Tensor& logits, const Tensor& ids, const Tensor& mix,
@@ -56,11 +63,11 @@ void route(const Context& context, const Tensor& logits, const Tensor& ids, cons
 void embed(const Context& context, const Weight& table, const Tensor& ids, const Tensor& y, float scale) {
   if (ids.cols == 0 && has_no_rows(y)) return;
   if (!ids) fail(ErrorKind::invalid_argument, "embed: ids is missing");
-  launch(context, Embed{one_matrix("embed", table), ids, y, scale});
+  launch(context, table, Embed{one_matrix("embed", table), ids, y, scale});
 }
 
 void dequantize(const Context& context, const Weight& w, const Tensor& y) {
-  launch(context, Embed{.table = one_matrix("dequantize", w), .y = y});
+  launch(context, w, Embed{.table = one_matrix("dequantize", w), .y = y});
 }
 
 void elementwise(const Context& context, const Tensor& x, const Tensor& y, const ElementwiseOptions& options) {

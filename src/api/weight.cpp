@@ -1,5 +1,6 @@
 #include "bitmill/weight.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <map>
@@ -53,6 +54,9 @@ WeightSource source_of(std::span<const WeightData> parts, Join join, std::vector
     if (part.experts != source.experts) {
       fail(kInvalid, "weights: parts with {} and {} experts", source.experts, part.experts);
     }
+    if (!std::ranges::equal(part.column_order, parts[0].column_order)) {
+      fail(kInvalid, "weights: parts that are joined share an input, so they must have the same column_order");
+    }
     Matrix& stack = stacks.emplace_back(checked_matrix(part));
     if (copies != nullptr && !stack.format->runs_as.empty()) {
       stack = copies->emplace_back(quantize(stack, runnable(*stack.format))).matrix;
@@ -64,6 +68,11 @@ WeightSource source_of(std::span<const WeightData> parts, Join join, std::vector
     }
   }
   return source;
+}
+
+std::optional<detail::SortedColumns> sorted_columns(Device& device, const WeightData& data) {
+  if (data.column_order.empty()) return {};
+  return detail::SortedColumns(device, data.column_order, data.cols);
 }
 
 }  // namespace
@@ -85,18 +94,15 @@ std::vector<std::string> WeightFile::names() const {
 WeightData WeightFile::operator[](std::string_view name) const {
   const State& file = *Access::alive(state_);
   const StoredTensor& tensor = file.checkpoint.tensor(name);
-  if (tensor.matrix.column_order != nullptr) {
-    fail(ErrorKind::unsupported, "tensor {} has its columns in activation order (desc_act), so only a Model can run it",
-         name);
-  }
   const std::scoped_lock lock(file.mutex);
   if (!file.unpacked.contains(&tensor)) file.unpacked[&tensor] = file.checkpoint.unpack(tensor.matrix, usable_cores());
   file.checkpoint.require_intact();
   const Matrix& matrix = file.unpacked[&tensor].matrix;
   const int64_t rows = tensor.shape.size() < 2 ? 1 : tensor.shape[tensor.shape.size() - 2];
   const auto array = [&](int s) { return std::span(matrix.streams[s], matrix.rows * matrix.row_bytes(s)); };
-  return {matrix.format->name, rows == 0 ? 1 : matrix.rows / rows, rows, matrix.cols, array(0), array(1), array(2),
-          matrix.scale};
+  const std::span order(matrix.column_order, matrix.column_order != nullptr ? matrix.cols : 0);
+  const int64_t experts = rows == 0 ? 1 : matrix.rows / rows;
+  return {matrix.format->name, experts, rows, matrix.cols, array(0), array(1), array(2), matrix.scale, order};
 }
 
 Weight::Weight(std::shared_ptr<const State> state) : state_(std::move(state)) {}
@@ -108,7 +114,8 @@ Weight Weight::prepare(const Context& context, const WeightData& data) {
 Weight Weight::prepare(const Context& context, std::span<const WeightData> parts, Join join) {
   Device& device = Access::device(context);
   std::vector<OwnedMatrix> copies;
-  Weight weight(std::make_shared<State>(State{context, device.prepare(source_of(parts, join, &copies))}));
+  const WeightSource source = source_of(parts, join, &copies);
+  Weight weight(std::make_shared<State>(State{context, sorted_columns(device, parts[0]), device.prepare(source)}));
   device.synchronize({});  // It is now ready for any stream.
   for (const WeightData& part : parts) {
     for (const auto& array : {part.codes, part.scales, part.biases}) MappedFile::require_intact_at(array.data());
@@ -125,7 +132,7 @@ Weight Weight::in_place(const Context& context, const WeightData& data) {
       fail(kInvalid, "weights: {} is not in the memory of {}; use prepare", kArrayNames[s], device.name());
     }
   }
-  return Weight(std::make_shared<State>(State{context, device.borrow(source)}));
+  return Weight(std::make_shared<State>(State{context, sorted_columns(device, data), device.borrow(source)}));
 }
 
 int64_t Weight::experts() const { return expert_ ? 1 : Access::view(*this).weights->shape().experts; }

@@ -46,7 +46,7 @@ TEST_F(C, AStructFromANewerHeaderOrFromNoneIsRefused) {
 // A later field would otherwise land in an older caller's padding, which holds anything.
 TEST_F(C, NoStructEndsInPadding) {
 #define EXPECT_ENDS_WITH(type, field) EXPECT_EQ(offsetof(type, field) + sizeof(type::field), sizeof(type))
-  EXPECT_ENDS_WITH(bitmill_weight_data, tensor_scale);
+  EXPECT_ENDS_WITH(bitmill_weight_data, column_order);
   EXPECT_ENDS_WITH(bitmill_matmul_options, accumulate);
   EXPECT_ENDS_WITH(bitmill_route_options, renormalize);
   EXPECT_ENDS_WITH(bitmill_elementwise_options, scale);

@@ -77,6 +77,24 @@ TEST_P(Api, WeightsInPlaceAreNotCopied) {
   EXPECT_EQ(y.read(), (Floats{10, 6}));
 }
 
+TEST_P(Api, ColumnsMayBeStoredInAnotherOrder) {
+  const Context context(GetParam());
+  constexpr std::array<float, 3> kStored{1, 10, 100};
+  const auto prepare = [&](const std::vector<int32_t>& order) {
+    return Weight::prepare(context, {"F32", 1, 1, 3, std::as_bytes(std::span(kStored)), {}, {}, 1, order});
+  };
+  const Array x(context, 1, {1, 2, 3}), y(context, 1, {0}), dense(context, 1, {0, 0, 0});
+  const Weight w = prepare({2, 0, 1});
+  matmul(context, x, w, y);
+  dequantize(context, w, dense);
+  EXPECT_EQ(y.read(), Floats{213});
+  EXPECT_EQ(dense.read(), (Floats{10, 100, 1}));
+  EXPECT_TRUE(error_of([&] { matmul(context, y, w, y); }).starts_with("matmul: "));
+  for (const std::vector<int32_t>& bad : {std::vector{0, 1}, {0, 1, 1}, {0, 1, 3}, {0, -1, 2}}) {
+    EXPECT_TRUE(error_of([&] { prepare(bad); }).starts_with("weights: column_order has "));
+  }
+}
+
 // With keys that are all alike, a query gets the mean of the values that it sees.
 TEST_P(Api, QueriesAreTheLastPositions) {
   constexpr int kKeys = 70, kHead = 16;

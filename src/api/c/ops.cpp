@@ -2,6 +2,7 @@
 #include "bitmill/ops.h"
 
 #include "api/c/boundary.h"
+#include "base/error.h"
 #include "quant/format.h"
 
 using namespace bitmill;
@@ -59,7 +60,8 @@ WeightData cpp(const bitmill_weight_data* given) {
           .codes = array(d.codes, d.codes_bytes),
           .scales = array(d.scales, d.scales_bytes),
           .biases = array(d.biases, d.biases_bytes),
-          .tensor_scale = static_cast<float>(d.tensor_scale)};
+          .tensor_scale = static_cast<float>(d.tensor_scale),
+          .column_order = {d.column_order, d.column_order != nullptr && d.cols > 0 ? static_cast<size_t>(d.cols) : 0}};
 }
 
 NormOptions cpp(const bitmill_norm_options* given) {
@@ -124,6 +126,9 @@ bitmill_status bitmill_file_weight(const bitmill_file* file, const char* name, b
   return guarded([&] {
     c::check_struct_size(required(data, "the weight data")->size, sizeof *data);
     const WeightData d = required(file, "the file")->value[required(name, "the name")];
+    if (!d.column_order.empty() && data->size <= offsetof(bitmill_weight_data, column_order)) {
+      fail(ErrorKind::unsupported, "tensor {} has a column_order, which this program's bitmill.h lacks", name);
+    }
     const bitmill_weight_data filled{.size = data->size,
                                      .format = find_format(d.format)->name.c_str(),
                                      .experts = d.experts,
@@ -135,7 +140,8 @@ bitmill_status bitmill_file_weight(const bitmill_file* file, const char* name, b
                                      .codes_bytes = d.codes.size(),
                                      .scales_bytes = d.scales.size(),
                                      .biases_bytes = d.biases.size(),
-                                     .tensor_scale = d.tensor_scale};
+                                     .tensor_scale = d.tensor_scale,
+                                     .column_order = d.column_order.data()};
     std::memcpy(data, &filled, filled.size);
   });
 }

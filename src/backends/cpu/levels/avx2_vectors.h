@@ -31,9 +31,7 @@ BITMILL_INLINE void store_16(void* p, U v) { store_128(p, narrow(v & 0xFFFFU)); 
 /// Inserting words straight from memory takes a Zen 3 less time than its gather instruction, or broadcasts and blends.
 BITMILL_INLINE void gather(const uint32_t* words, const U& pairs, U* out) {
   uint32_t lanes[kLanes];
-  BITMILL_UNROLL for (int i = 0; i < kLanes; ++i) {
-    lanes[i] = quad_at(reinterpret_cast<const int8_t*>(&pairs), i);
-  }
+  BITMILL_UNROLL for (int i = 0; i < kLanes; ++i) { lanes[i] = quad_at(reinterpret_cast<const int8_t*>(&pairs), i); }
   BITMILL_UNROLL for (int half = 0; half < 2; ++half) {
     __m128i quarters[2];
     BITMILL_UNROLL for (int q = 0; q < 2; ++q) {
