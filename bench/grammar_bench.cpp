@@ -51,12 +51,13 @@ class Walker {
     const Grammar grammar = compiler_.compile(constraint, format, tokenizer_.end_tokens());
     Json result = {{"compile_s", processor_seconds() - start}, {"replies", Json::array()}};
     if (!grammar.start()) fail(ErrorKind::invalid_argument, "the line has no constraint");
-    mask_seconds_ = masks_ = 0;
+    mask_seconds_ = slowest_ = masks_ = 0;
     for (int i = 0; i < answers; ++i) {
       const std::optional<Reply> reply = write(*grammar.start(), format);
       if (reply) result["replies"].push_back(reply->calls.size() == 1 ? reply->calls[0].arguments : reply->content);
     }
     result["mask_us"] = mask_seconds_ * 1e6 / std::max(masks_, 1.0);
+    result["slowest_mask_us"] = slowest_ * 1e6;
     return result;
   }
 
@@ -69,7 +70,9 @@ class Walker {
       std::ranges::fill(mask_, ~0U);
       const double start = processor_seconds();
       constraint.fill_mask(mask_);
-      mask_seconds_ += processor_seconds() - start;
+      const double seconds = processor_seconds() - start;
+      mask_seconds_ += seconds;
+      slowest_ = std::max(slowest_, seconds);
       ++masks_;
       const int32_t token = draw();
       if (std::ranges::count(tokenizer_.end_tokens(), token) > 0) {
@@ -106,6 +109,7 @@ class Walker {
   std::vector<int32_t> closers_;
   std::mt19937 random_{1};
   double mask_seconds_ = 0;
+  double slowest_ = 0;
   double masks_ = 0;
 };
 

@@ -28,7 +28,8 @@ std::unique_ptr<Drafter> make_drafter(Device& device, const EngineOptions& optio
 
 void Drawn::throw_if_failed() const {
   if (finish == Finish::not_finite) fail_not_finite();
-  if (failed()) fail(kInvalid, "no token can come next: the request's grammar or its banned tokens leave none");
+  if (!failed()) return;
+  fail(kInvalid, "no token can come next: the request's grammar or bans leave none, or its grammar is too ambiguous");
 }
 
 struct Engine::Impl {

@@ -4,23 +4,29 @@
 #include <xgrammar/xgrammar.h>
 
 #include <algorithm>
+#include <functional>
 #include <mutex>
 #include <optional>
 
 #include "base/error.h"
 #include "base/strings.h"
 #include "grammar/reply_grammar.h"
+#include "grammar/token_walk.h"
 #include "text/reply/messages.h"
 #include "text/unicode.h"
 
 namespace bitmill {
 
 struct Grammar::Impl {
-  xgrammar::CompiledGrammar compiled;
   Tokenizer tokenizer;
   std::vector<int32_t> continuing_tokens;  // those that start within a character
   std::vector<int32_t> end_tokens;
-  std::vector<int32_t> unseen_tokens;  // XGrammar might allow these, but the reply would not have their text
+  std::vector<int32_t> unseen_tokens;  // the grammar might allow these, but the reply would not have their text
+  // The parts of a `ReplyGrammar`.
+  std::optional<xgrammar::CompiledGrammar> whole;
+  std::optional<xgrammar::CompiledGrammar> opening;
+  std::optional<grammar::ByteGrammar> answer;
+  std::shared_ptr<const grammar::SortedTokens> sorted_tokens;
 };
 
 namespace {
@@ -35,23 +41,59 @@ bool may_be_text(std::string_view bytes) {
   return text == bytes;
 }
 
+/// XGrammar's matcher, which here may also be given a token that it does not allow.
+class Follower {
+ public:
+  explicit Follower(const xgrammar::CompiledGrammar& compiled) : matcher_(compiled) {}
+
+  /// Sets the bits of the tokens that may come next.
+  void allow(std::span<uint32_t> mask) {
+    if (refused_ > 0) return;
+    own_.resize(mask.size());
+    int64_t words = std::ssize(own_);
+    DLTensor tensor{
+        .data = own_.data(), .device = {kDLCPU, 0}, .ndim = 1, .dtype = xgrammar::GetBitmaskDLType(), .shape = &words};
+    matcher_.FillNextTokenBitmask(&tensor);
+    std::ranges::transform(mask, own_, mask.begin(), std::bit_or());
+  }
+
+  [[nodiscard]] bool may_end() const { return refused_ == 0 && matcher_.IsCompleted(); }
+
+  void accept(int32_t token) {
+    if (refused_ > 0 || !matcher_.AcceptToken(token)) ++refused_;
+  }
+
+  void roll_back(int64_t count) {
+    const int64_t never_accepted = std::min(count, refused_);
+    refused_ -= never_accepted;
+    if (count > never_accepted) matcher_.Rollback(static_cast<int>(count - never_accepted));
+  }
+
+ private:
+  xgrammar::GrammarMatcher matcher_;
+  std::vector<uint32_t> own_;
+  int64_t refused_ = 0;  // tokens, from the first that was not allowed
+};
+
 class Matcher : public TokenConstraint {
  public:
   explicit Matcher(std::shared_ptr<const Grammar::Impl> grammar)
-      : grammar_(std::move(grammar)),
-        matcher_(grammar_->compiled),
-        allowed_(xgrammar::GetBitmaskSize(grammar_->tokenizer.vocab_size())) {}
+      : grammar_(std::move(grammar)), allowed_(xgrammar::GetBitmaskSize(grammar_->tokenizer.vocab_size())) {
+    if (grammar_->whole) whole_.emplace(*grammar_->whole);
+    if (!grammar_->answer) return;
+    opening_.emplace(*grammar_->opening);
+    answer_.emplace(*grammar_->answer, *grammar_->sorted_tokens);
+    if (opening_->may_end()) answer_->begin_answer();
+  }
 
   void fill_mask(std::span<uint32_t> mask) override {
     std::ranges::fill(mask, 0);
-    if (refused_ > 0) return;
-    int64_t words = std::ssize(allowed_);
-    DLTensor tensor{.data = allowed_.data(),
-                    .device = {kDLCPU, 0},
-                    .ndim = 1,
-                    .dtype = xgrammar::GetBitmaskDLType(),
-                    .shape = &words};
-    matcher_.FillNextTokenBitmask(&tensor);
+    std::ranges::fill(allowed_, 0);
+    bool may_end = whole_ && whole_->may_end();
+    with_answer([&] { may_end |= answer_->allow(allowed_); });
+    if (is_lost_) return;
+    if (whole_) whole_->allow(allowed_);
+    if (opening_) opening_->allow(allowed_);
     for (int32_t token = grammar_->tokenizer.vocab_size(); token % 32 != 0; ++token) allow(token, false);
     // Only a character's first byte narrows the choice of the next.
     if (!last_bytes_.empty() && static_cast<uint8_t>(last_bytes_.back()) >= 0xE0) {
@@ -60,21 +102,28 @@ class Matcher : public TokenConstraint {
       }
     }
     for (const int32_t token : grammar_->unseen_tokens) allow(token, false);
-    for (const int32_t token : grammar_->end_tokens) allow(token, matcher_.IsCompleted());
+    for (const int32_t token : grammar_->end_tokens) allow(token, may_end);
     std::copy_n(allowed_.begin(), std::min(allowed_.size(), mask.size()), mask.begin());
   }
 
   void accept(int32_t token) override {
-    if (refused_ > 0 || !matcher_.AcceptToken(token)) ++refused_;
     const std::string_view piece = grammar_->tokenizer.piece(token);
     last_bytes_ += piece.empty() ? '\0' : piece.back();
+    if (whole_) whole_->accept(token);
+    with_answer([&] {
+      opening_->accept(token);
+      answer_->accept(piece);
+      if (opening_->may_end()) answer_->begin_answer();
+    });
   }
 
   void roll_back(int64_t count) override {
-    const int64_t never_accepted = std::min(count, refused_);
     last_bytes_.resize(last_bytes_.size() - count);
-    refused_ -= never_accepted;
-    if (count > never_accepted) matcher_.Rollback(static_cast<int>(count - never_accepted));
+    if (whole_) whole_->roll_back(count);
+    with_answer([&] {
+      opening_->roll_back(count);
+      answer_->roll_back(count);
+    });
   }
 
  private:
@@ -83,12 +132,29 @@ class Matcher : public TokenConstraint {
     word = (word & ~(1U << token % 32)) | (allowed ? 1U << token % 32 : 0);
   }
 
+  /// An exception would fail the whole batch.
+  void with_answer(const std::function<void()>& use) try {
+    if (answer_ && !is_lost_) use();
+  } catch (const Error&) {
+    is_lost_ = true;
+  }
+
   std::shared_ptr<const Grammar::Impl> grammar_;
-  xgrammar::GrammarMatcher matcher_;
+  std::optional<Follower> whole_;
+  std::optional<Follower> opening_;
+  std::optional<grammar::TokenWalk> answer_;
+  bool is_lost_ = false;  // the answer has become too ambiguous, and the request fails for want of a token
   std::vector<uint32_t> allowed_;
   std::string last_bytes_;  // of each token
-  int64_t refused_ = 0;  // tokens since one that the grammar does not allow. The request then fails for want of a token
 };
+
+/// Most grammars that are too ambiguous show it at once, and can be refused before the model has written anything.
+void try_first_mask(const Grammar::Impl& made) {
+  grammar::TokenWalk walk(*made.answer, *made.sorted_tokens);
+  std::vector<uint32_t> mask(xgrammar::GetBitmaskSize(made.tokenizer.vocab_size()));
+  walk.begin_answer();
+  walk.allow(mask);
+}
 
 /// Without the time and the place in XGrammar's source that it starts with.
 std::string_view reason_of(const std::exception& error) {
@@ -104,7 +170,7 @@ std::shared_ptr<TokenConstraint> Grammar::start() const { return impl_ ? std::ma
 struct GrammarCompiler::Impl {
   explicit Impl(Tokenizer given) : tokenizer(std::move(given)) {}
 
-  /// XGrammar never allows a token with no text. Of the control tokens, only the markers of a reply keep theirs.
+  /// A token with no text is never allowed. Of the control tokens, only the markers of a reply keep theirs.
   void read_vocabulary() {
     std::vector<std::string> pieces;
     for (int32_t id = 0; id < tokenizer.vocab_size(); ++id) {
@@ -119,6 +185,14 @@ struct GrammarCompiler::Impl {
     const std::vector<int32_t> ends(tokenizer.end_tokens().begin(), tokenizer.end_tokens().end());
     compiler.emplace(xgrammar::TokenizerInfo(pieces, xgrammar::VocabType::RAW, tokenizer.vocab_size(), ends),
                      /*max_threads=*/1, /*cache_enabled=*/true, kCacheBytes);
+    sorted_tokens = std::make_shared<const grammar::SortedTokens>(pieces);
+  }
+
+  std::optional<xgrammar::CompiledGrammar> compile(const std::string& rules) try {
+    if (rules.empty()) return std::nullopt;
+    return compiler->CompileGrammar(rules, std::string(grammar::kRootRule));
+  } catch (const std::runtime_error& error) {
+    fail(ErrorKind::invalid_argument, "the constraint on the output is malformed: {}", reason_of(error));
   }
 
   Tokenizer tokenizer;
@@ -126,6 +200,7 @@ struct GrammarCompiler::Impl {
   std::vector<int32_t> markers;
   std::vector<int32_t> continuing;
   std::optional<xgrammar::GrammarCompiler> compiler;
+  std::shared_ptr<const grammar::SortedTokens> sorted_tokens;
 };
 
 GrammarCompiler::GrammarCompiler(Tokenizer tokenizer) : impl_(std::make_shared<Impl>(std::move(tokenizer))) {}
@@ -133,8 +208,8 @@ GrammarCompiler::GrammarCompiler(Tokenizer tokenizer) : impl_(std::make_shared<I
 Grammar GrammarCompiler::compile(const OutputConstraint& constraint, const ReplyFormat& format,
                                  std::span<const int32_t> end_tokens) const {
   const Tokenizer& tokenizer = impl_->tokenizer;
-  const std::string rules = grammar::reply_grammar(constraint, format, tokenizer);
-  if (rules.empty()) return {};
+  const grammar::ReplyGrammar rules = grammar::reply_grammar(constraint, format, tokenizer);
+  if (rules.whole.empty() && rules.opening.empty()) return {};
   std::vector<int32_t> ends(end_tokens.begin(), end_tokens.end());
   std::erase_if(ends, [&](int32_t id) { return id < 0 || id >= tokenizer.vocab_size(); });
   if (ends.empty())
@@ -144,15 +219,18 @@ Grammar GrammarCompiler::compile(const OutputConstraint& constraint, const Reply
   std::vector<int32_t> unseen(tokenizer.end_tokens().begin(), tokenizer.end_tokens().end());
   std::ranges::copy_if(impl_->markers, std::back_inserter(unseen),
                        [&](int32_t id) { return !format.has_marker(tokenizer.piece(id)); });
-  try {
-    Grammar result;
-    result.impl_ = std::make_shared<const Grammar::Impl>(
-        Grammar::Impl{impl_->compiler->CompileGrammar(rules, std::string(grammar::kRootRule)), tokenizer,
-                      impl_->continuing, std::move(ends), std::move(unseen)});
-    return result;
-  } catch (const std::runtime_error& error) {
-    fail(ErrorKind::invalid_argument, "the constraint on the output is malformed: {}", reason_of(error));
+  const auto made =
+      std::make_shared<Grammar::Impl>(Grammar::Impl{tokenizer, impl_->continuing, std::move(ends), std::move(unseen)});
+  if (!rules.opening.empty()) {
+    made->answer.emplace(rules.answer);
+    made->sorted_tokens = impl_->sorted_tokens;
+    try_first_mask(*made);
   }
+  made->whole = impl_->compile(rules.whole);
+  made->opening = impl_->compile(rules.opening);
+  Grammar result;
+  result.impl_ = made;
+  return result;
 }
 
 }  // namespace bitmill

@@ -1,4 +1,4 @@
-// Turns a request's constraint into masks over the model's tokens, with XGrammar.
+// Turns a request's constraint into masks over the model's tokens, with XGrammar and token_walk.h.
 #pragma once
 
 #include <cstdint>

@@ -8,7 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
-#include "grammar/regex.h"
+#include "grammar/pattern.h"
 #include "text/exact_json.h"
 #include "text/reply/literal.h"
 
@@ -122,7 +122,8 @@ class Writer {
       if (option) options.push_back(*option);
     };
     const auto add = [&](const Expression& option) {
-      add_line(option && notation == Notation::xml_value ? fmt::format(R"(({}) "\n")", *option) : option);
+      add_line(option && has_bare_strings(notation) ? fmt::format("({}) {}", *option, literal(value_end(notation)))
+                                                    : option);
     };
     if (const std::vector<Schema> branches = schema.branches(); !branches.empty()) {
       for (const Schema& branch : branches) add_line(rule(branch, notation));
@@ -194,10 +195,10 @@ class Writer {
   static std::string member(const std::string& key, const std::string& content, Notation notation) {
     if (notation == Notation::python_object) return fmt::format(R"({} "=" {})", key, content);
     if (notation == Notation::keyed_object) {
-      return fmt::format(R"("<arg_key>" {} "</arg_key>" "\n"? "<arg_value>" {} "</arg_value>" "\n"?)", key, content);
+      return fmt::format(R"("<arg_key>" {} "</arg_key>" "\n"? "<arg_value>" {} "/arg_value>" "\n"?)", key, content);
     }
     if (notation == Notation::atem_object) {
-      return fmt::format(R"("<atem:parameter name=\"" {} "\">" {} "</atem:parameter>\n")", key, content);
+      return fmt::format(R"("<atem:parameter name=\"" {} "\">" {} "/atem:parameter>\n")", key, content);
     }
     if (notation != Notation::xml_object)
       return fmt::format(R"({} ":" {} {})", key, notation == Notation::json ? R"(" "?)" : "", content);
@@ -262,7 +263,7 @@ class Writer {
     if (patterns.size() > 1 || patterns[0]->size() != 1 || schema.has("propertyNames")) {
       refuse_keyword("patternProperties", "there must be just one rule for keys");
     }
-    return fmt::format(R"("\"" {} "\"")", pattern_rule(rules_, patterns[0]->begin().key(), "patternProperties"));
+    return R"("\"" )" + *pattern_expression(rules_, {patterns[0]->begin().key(), "patternProperties"}, "\"");
   }
 
   Rules& rules_;

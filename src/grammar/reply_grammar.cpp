@@ -6,9 +6,7 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "grammar/calls.h"
-#include "grammar/gbnf.h"
 #include "grammar/json_schema.h"
-#include "grammar/regex.h"
 #include "text/exact_json.h"
 #include "text/markers.h"
 #include "text/reply/messages.h"
@@ -26,15 +24,6 @@ OrderedJson parse_schema(std::string_view source) {
     return parse_exact_json(source, "the schema");
   } catch (const Error& error) {
     throw Error(ErrorKind::invalid_argument, error.what());  // it is an argument, not a file
-  }
-}
-
-std::string answer_rule(Rules& rules, Kind kind, std::string_view source) {
-  switch (kind) {
-    case Kind::json_object: return schema_rule(rules, {{"type", "object"}});
-    case Kind::json_schema: return schema_rule(rules, parse_schema(source));
-    case Kind::regex: return regex_rule(rules, source);
-    default: return "root";
   }
 }
 
@@ -70,7 +59,7 @@ std::string reasoning_expression(Rules& rules, const ReplyFormat& format, const 
 
 }  // namespace
 
-std::string reply_grammar(const OutputConstraint& constraint, const ReplyFormat& format, const Tokenizer& tokenizer) {
+ReplyGrammar reply_grammar(const OutputConstraint& constraint, const ReplyFormat& format, const Tokenizer& tokenizer) {
   const bool has_tools = !format.tools.empty() && format.calls != CallForm::none;
   const bool strict = has_tools && std::ranges::any_of(format.tools, &Tool::strict);
   const bool whole = constraint.kind != Kind::none || constraint.call_required;
@@ -89,15 +78,27 @@ std::string reply_grammar(const OutputConstraint& constraint, const ReplyFormat&
   require_utf8(source, "the constraint on the output");
   if (source.starts_with(kByteOrderMark)) source.remove_prefix(kByteOrderMark.size());
 
+  const auto after_reasoning = [&](Rules& rules, const std::string& rest) {
+    rules.define(std::string(kRootRule), reasoning_expression(rules, format, tokenizer) + " " + rest);
+    return rules.text();
+  };
+  ReplyGrammar result;
   Rules rules;
   std::vector<std::string> options;
   if (!whole) options.push_back(text_with_calls_rule(rules, format));
   if (whole && has_tools)
     options.push_back(calls_rule(rules, format, constraint.call_required ? constraint.required_tool : ""));
-  if (whole && !constraint.call_required)
-    options.push_back(answer_header(format) + answer_rule(rules, constraint.kind, source));
-  rules.define(std::string(kRootRule), reasoning_expression(rules, format, tokenizer) + " " + any_of(options));
-  return (constraint.kind == Kind::gbnf ? ebnf_of_gbnf(source) : "") + rules.text();
+  const Kind kind = constraint.call_required ? Kind::none : constraint.kind;
+  if (kind == Kind::regex || kind == Kind::gbnf) {
+    result.answer = kind == Kind::gbnf ? parse_gbnf(source) : parse_regex(source, "the regular expression");
+    Rules own;
+    result.opening = after_reasoning(own, answer_header(format) + literal(""));
+  } else if (kind != Kind::none) {
+    const OrderedJson schema = kind == Kind::json_object ? OrderedJson{{"type", "object"}} : parse_schema(source);
+    options.push_back(answer_header(format) + schema_rule(rules, schema));
+  }
+  if (!options.empty()) result.whole = after_reasoning(rules, any_of(options));
+  return result;
 }
 
 }  // namespace bitmill::grammar

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "grammar/constraint.h"
+#include "grammar/term.h"
 #include "text/reply/format.h"
 #include "text/tokenizer.h"
 
@@ -12,7 +13,13 @@ namespace bitmill::grammar {
 
 constexpr std::string_view kRootRule = ".reply";
 
-/// In XGrammar's EBNF. Empty if nothing is constrained.
-std::string reply_grammar(const OutputConstraint& constraint, const ReplyFormat& format, const Tokenizer& tokenizer);
+/// The reply fits `whole`, or else `opening` and then `answer`. The two texts are in XGrammar's EBNF, or empty.
+struct ReplyGrammar {
+  std::string whole;
+  std::string opening;
+  Language answer;
+};
+
+ReplyGrammar reply_grammar(const OutputConstraint& constraint, const ReplyFormat& format, const Tokenizer& tokenizer);
 
 }  // namespace bitmill::grammar

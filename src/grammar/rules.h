@@ -21,9 +21,6 @@ constexpr int kMaxDepth = 100;
 void check_size(int64_t size);
 void check_depth(int64_t depth);
 
-/// Of a class such as `[a-z]`, with its brackets.
-int64_t size_of_class(std::string_view text);
-
 /// Matches exactly this text.
 std::string literal(std::string_view text);
 /// Matches one of the expressions, of which there is at least one.
@@ -31,9 +28,9 @@ std::string any_of(const std::vector<std::string>& expressions);
 /// Matches any text in which none of these occurs.
 std::string text_without(const std::vector<std::string>& words);
 /// `most` is -1 for no limit.
+std::string counts(int64_t least, int64_t most);
 std::string repeated(const std::string& expression, int64_t least, int64_t most);
 
-/// Its names start with a dot, which GBNF's cannot.
 class Rules {
  public:
   /// In a body, it stands for the name of its own rule. No literal holds it.
@@ -53,23 +50,6 @@ class Rules {
   std::map<std::string, std::string> names_;  // by body
   int64_t count_ = 0;
   int64_t size_ = 0;
-};
-
-/// The size of a user's expression once its counted repetitions are written out.
-class UnrolledSize {
- public:
-  void add(int64_t size);
-  void open_group();
-  void close_group();
-  /// Repeats what came last. `text` starts with the brace of `{2}`, `{2,}` or `{2,5}`.
-  void repeat(std::string_view text);
-
-  [[nodiscard]] bool in_group() const { return groups_.size() > 1; }
-  [[nodiscard]] int64_t total() const { return groups_.front(); }
-
- private:
-  std::vector<int64_t> groups_{0};
-  int64_t last_ = 0;
 };
 
 }  // namespace bitmill::grammar

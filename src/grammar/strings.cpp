@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "grammar/regex.h"
+#include "grammar/pattern.h"
 #include "text/reply/literal.h"
 #include "text/reply/messages.h"
 #include "text/reply/tagged_call.h"
@@ -43,19 +43,6 @@ std::optional<StringFormat> find_format(const OrderedJson& name) {
   return std::nullopt;
 }
 
-/// A grammar cannot count within any pattern, but it can in the commonest: one repeated class, as in `^[a-z]+$`.
-std::optional<std::string> counted_pattern(const std::string& pattern, int64_t least, int64_t most) {
-  const bool repeats = pattern.starts_with('^') && (pattern.ends_with("+$") || pattern.ends_with("*$"));
-  const std::string unit = repeats ? pattern.substr(1, pattern.size() - 3) : "";
-  const bool is_class = unit.starts_with('[') && unit.find(']') == unit.size() - 1;
-  if (!is_class && !(unit.size() == 2 && unit[0] == '\\') && unit != ".") {
-    refuse_keyword(least > 0 ? "minLength" : "maxLength", "it stands beside `pattern`");
-  }
-  if (pattern.ends_with("+$")) least = std::max<int64_t>(least, 1);
-  if (most >= 0 && least > most) return std::nullopt;
-  return fmt::format("^{}{{{},{}}}$", unit, least, most < 0 ? "" : std::to_string(most));
-}
-
 std::string free_string(Rules& rules, Notation notation) {
   if (notation == Notation::xml_value) {
     return rules.add(text_without(
@@ -66,7 +53,7 @@ std::string free_string(Rules& rules, Notation notation) {
     std::vector<std::string> tags;
     for (const reply::ArgumentTags& all : {reply::kKeyTags, reply::kAtemTags}) tags.emplace_back(all.value.close);
     tags.emplace_back(reply::kMessageStart);
-    return rules.add(text_without(tags));
+    return rules.add(text_without(tags)) + R"( "<")";
   }
   if (notation == Notation::gemma) {
     const std::string quote(reply::kGemmaQuote);
@@ -84,7 +71,6 @@ std::optional<std::string> string_expression(Rules& rules, const Schema& schema,
   const int64_t least = schema.least("minLength");
   const int64_t most = schema.most("maxLength");
   if (most >= 0 && least > most) return std::nullopt;
-  const bool counted = least > 0 || most >= 0;
   const Schema::Parts patterns = schema.all("pattern");
   if (patterns.size() > 1) refuse_keyword("pattern", "two apply to one string");
   std::optional<StringFormat> format = schema.has("format") ? find_format(*schema.all("format")[0]) : std::nullopt;
@@ -94,24 +80,22 @@ std::optional<std::string> string_expression(Rules& rules, const Schema& schema,
   }
 
   const std::string quote(notation == Notation::json ? "\"" : notation == Notation::gemma ? reply::kGemmaQuote : "");
-  std::string inside;
+  const std::string_view close = quote.empty() ? value_end(notation) : quote;
+  std::optional<std::string> rest;
   if (!patterns.empty()) {
     if (!patterns[0]->is_string()) refuse_keyword("pattern", "it is not a string");
-    const auto& stated = patterns[0]->get_ref<const std::string&>();
-    const std::optional<std::string> pattern = counted ? counted_pattern(stated, least, most) : stated;
-    if (!pattern) return std::nullopt;
-    inside = pattern_rule(rules, *pattern, "pattern");
+    rest = pattern_expression(rules, {patterns[0]->get_ref<const std::string&>(), "pattern", least, most}, close);
   } else if (format) {
-    inside = pattern_rule(rules, "^" + format->pattern + "$", "format");
-  } else if (counted) {
-    // XGrammar counts quickly only one negated class that excludes the byte after it. With escapes as a second choice,
-    // a mask takes 70 ms.
-    inside = notation == Notation::json ? kPlainInJson : notation == Notation::gemma ? "[^<]" : R"([^<\n])";
-    inside += fmt::format("{{{},{}}}", least, most < 0 ? "" : std::to_string(most));
+    rest = pattern_expression(rules, {"^" + format->pattern + "$", "format"}, close);
+  } else if (least > 0 || most >= 0) {  // see pattern.cpp for why there are no escapes
+    const std::string_view one = notation == Notation::json    ? kPlainInJson
+                                 : notation == Notation::gemma ? "[^<]"
+                                                               : R"([^<\n])";
+    rest = fmt::format("{}{} {}", one, counts(least, most), literal(close));
   } else {
     return free_string(rules, notation);
   }
-  return fmt::format("{} {} {}", literal(quote), inside, literal(notation == Notation::xml_value ? "\n" : quote));
+  return rest ? literal(quote) + " " + *rest : rest;
 }
 
 }  // namespace bitmill::grammar

@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "grammar/rules.h"
 #include "grammar/schema.h"
@@ -16,9 +17,14 @@ enum class Notation {
   xml_value,      // within one: a string as it is, or anything else as JSON, and then a line break
   keyed_object,   // an `<arg_key>` and an `<arg_value>` for each property
   atem_object,    // an `<atem:parameter>` for each property
-  bare_value,     // within either: the same as `xml_value`, with no line break
+  bare_value,     // within either: the same as `xml_value`, and then the `<` of the closing tag
   python_object,  // `(key=value, ...)`, with values in JSON
 };
+
+/// A string without quotes must be followed by a known byte, so every value of these notations ends with this.
+constexpr std::string_view value_end(Notation notation) {
+  return notation == Notation::xml_value ? "\n" : notation == Notation::bare_value ? "<" : "";
+}
 
 /// With what encloses it. Nothing if there is none.
 std::optional<std::string> string_expression(Rules& rules, const Schema& schema, Notation notation);

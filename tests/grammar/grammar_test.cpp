@@ -7,6 +7,7 @@
 #include "grammar/compiler.h"
 #include "text/exact_json.h"
 #include "text/tokenizer/spec.h"
+#include "text/unicode.h"
 
 namespace bitmill {
 namespace {
@@ -164,8 +165,11 @@ TEST_F(Grammars, AHugeOrDeepConstraintIsRefused) {
   expect_refusal({Kind::json_schema, chain + R"(, "200": true})"}, "levels deep");
   expect_refusal({Kind::json_schema, choices + "]}"}, "too large");
   expect_refusal({Kind::json_schema, std::string(2 << 20, ' ')}, "limit");
-  expect_refusal({Kind::regex, "((a{100}){100}){100}"}, "too large");
-  expect_refusal({Kind::gbnf, R"(root ::= (("a"{100}){100}){100})"}, "too large");
+  expect_refusal({Kind::json_schema, R"({"pattern": "((a{100}){100}){100}"})"}, "too large");
+  expect_refusal({Kind::json_schema, R"({"pattern": "^a.{0,500}$"})"}, "too large");
+  expect_refusal({Kind::json_schema, R"({"pattern": "^([a-z]+ ?){1,50}$"})"}, "too large");
+  expect_refusal({Kind::regex, std::string(500'000, 'a')}, "too large");
+  expect_refusal({Kind::gbnf, R"(root ::= "a")" + std::string(10'000, '*')}, "levels deep");
   expect_refusal({Kind::gbnf, "root ::= " + std::string(10'000, '(')}, "levels deep");
 }
 
@@ -190,8 +194,90 @@ TEST_F(Grammars, GbnfCountsKeepTheirMeaning) {
   expect({Kind::gbnf, R"(root ::= c{2, 3} "-" (c | "!"){2} "-" c{1,} c{0} ("." c){0,200}
 c ::= "a" | "\\" [nt])"},
          {"aa-!a-a", "a\\na-\\t!-aaaa.a.a"}, {"a-!a-a", "aaaa-!a-a", "aa-!-a", "aa-!!!-a", "aa-!a-"});
-  expect_refusal({Kind::gbnf, "root ::= c{128} c{0,128} c{50,128}\nc ::= [^a] | \"ab\""}, "too large");
-  expect_refusal({Kind::gbnf, "root ::= c{128}\nc ::= \"a\"" + std::string(300'000, ' ') + "\"b\""}, "too large");
+  std::string text;
+  for (int i = 0; i < 200; ++i) text += i % 3 == 0 ? "é" : "bc";
+  expect({Kind::gbnf, R"(root ::= ([^b] | "bc"){200,300})"}, {text, text + std::string(100, 'a')},
+         {text.substr(2), text + std::string(101, 'a')});
+}
+
+TEST_F(Grammars, APatternMayCountFar) {
+  const auto string = [](size_t length) { return '"' + std::string(length, 'a') + '"'; };
+  for (const char* schema : {R"({"pattern": "^[a-z]+$", "minLength": 130, "maxLength": 270})",
+                             R"({"pattern": "^a(a|bc){129,269}$"})", R"({"pattern": "^a{100}a{30,170}$"})"}) {
+    expect({Kind::json_schema, schema}, {string(130), string(228), string(270)}, {string(129), string(271)});
+  }
+}
+
+TEST_F(Grammars, MalformedSourcesAreRefusedWithTheirCause) {
+  const std::vector<std::tuple<Kind, std::string, std::string>> cases = {
+      {Kind::regex, "a{3,2}", "from 3 down to 2"},
+      {Kind::regex, "[b-a]", "out of order"},
+      {Kind::regex, "[a", "not finished"},
+      {Kind::regex, "*a", "of nothing"},
+      {Kind::regex, "a)", "unexpected `)`"},
+      {Kind::regex, R"(\ba)", R"(escape \b)"},
+      {Kind::regex, R"(\x1)", "code"},
+      {Kind::regex, R"(\u{1)", "code"},
+      {Kind::regex, R"(\ud800)", "no character"},
+      {Kind::regex, "(?s)a", "flags"},
+      {Kind::gbnf, R"(a ::= "a")", R"(no rule "root")"},
+      {Kind::gbnf, "root ::= \"a\"\nroot ::= \"b\"", "line 2"},
+      {Kind::gbnf, "root ::= <think>", "unexpected `<`"},
+      {Kind::gbnf, "root ::= sum\nsum ::= \" \"? (sum \"+\" | ) [0-9]", R"("sum" can begin with itself)"}};
+  for (const auto& [kind, source, words] : cases) expect_refusal({kind, source}, words);
+}
+
+TEST_F(Grammars, AClassHasExactlyItsCharacters) {
+  const std::array<char32_t, 12> ends{0x7F,   0x80,   0x3BF,  0x7FF,   0x800,   0x1234,
+                                      0xD7FE, 0xE001, 0xFFFF, 0x10000, 0x4F03F, 0x10FFFE};
+  for (size_t i = 0; i + 3 < ends.size(); ++i) {
+    const uint32_t first = ends[i];
+    const uint32_t last = ends[i + 3];
+    const Grammar grammar = compile({Kind::regex, fmt::format("[\\u{{{:x}}}-\\U{:08x}]", first, last)});
+    for (const char32_t end : ends) {
+      for (const char32_t code : {end - 1, uint32_t{end}, end + 1}) {
+        std::string text;
+        unicode::append(text, code);
+        EXPECT_EQ(matches(grammar, text), code >= first && code <= last) << i << " " << uint32_t{code};
+      }
+    }
+  }
+}
+
+// The automaton's limits count work, not time, so to stay within them is to be quick.
+TEST_F(Grammars, LoopsAndCountsNeedNoMoreWorkAsTheTextGrows) {
+  for (const char* rules :
+       {"root ::= ([^x]+)*", R"(root ::= ([a-z]+ " "?){1,9000})", "root ::= [^x] root |", "root ::= .{0,100000}"}) {
+    const std::shared_ptr<TokenConstraint> constraint = compile({Kind::gbnf, rules}).start();
+    for (int i = 0; i < 5000; ++i) {
+      ASSERT_TRUE(allows(*constraint, 'a')) << rules << " " << i;
+      constraint->accept('a');
+    }
+  }
+  const std::string nested = std::string(40, '(') + "1" + std::string(40, ')');
+  expect({Kind::gbnf, "root ::= a \"+\" root | a\na ::= b \"*\" a | b\nb ::= \"(\" root \")\" | [0-9]"},
+         {nested + "*2+3"}, {nested + ")"});
+}
+
+TEST_F(Grammars, CountsAndGuessesSurviveTheForgettingOfStates) {
+  constexpr int kCount = 30'000;  // several times what the automaton's memory holds
+  const std::string rules = fmt::format("root ::= [(] ([é-ü] | [a-z]){{{}}} [)]", kCount);
+  const auto constraint = compile({Kind::gbnf, rules}).start();
+  constraint->accept('(');
+  for (int i = 0; i < kCount; ++i) {
+    constraint->accept('a');
+    constraint->accept('!');
+    ASSERT_FALSE(allows(*constraint, 'a'));
+    constraint->roll_back(1);
+    ASSERT_EQ(allows(*constraint, ')'), i + 1 == kCount);
+  }
+}
+
+TEST_F(Grammars, AGrammarThatGrowsTooAmbiguousFailsOnlyItsOwnReply) {
+  const Grammar grammar = compile({Kind::gbnf, R"(root ::= "a" root root root root root |)"});
+  EXPECT_TRUE(matches(grammar, std::string(20, 'a')));
+  EXPECT_FALSE(matches(grammar, std::string(5000, 'a')));
+  EXPECT_TRUE(matches(grammar, "a"));
 }
 
 TEST_F(Grammars, NoTokenBreaksUtf8) {
@@ -200,6 +286,14 @@ TEST_F(Grammars, NoTokenBreaksUtf8) {
   constraint->accept(0xED);
   EXPECT_TRUE(allows(*constraint, 0x9F));
   EXPECT_FALSE(allows(*constraint, 0xA0));  // a surrogate
+}
+
+TEST_F(Grammars, ACountedPatternBeginsNoCharacterThatItCannotFinish) {
+  const auto constraint = compile({Kind::json_schema, R"({"type": "string", "pattern": "^[a-zé]{2,9}$"})"}).start();
+  constraint->accept('"');
+  for (int byte = 0; byte < 256; ++byte) {
+    EXPECT_EQ(allows(*constraint, byte), (byte >= 'a' && byte <= 'z') || byte == 0xC3) << byte;
+  }
 }
 
 TEST_F(Grammars, ReasoningIsFree) {
