@@ -266,25 +266,27 @@ class AttentionRun {
   void merge(int64_t whole, float* partials) const {
     const Block& block = block_of(whole);
     const auto split = [&](int64_t index) { return Partial(partials + index * Partial::floats(s_), s_); };
+    const int64_t first_head = head_of(whole) * s_.group;
+    Elementwise step;
     for (int64_t i = 0; i < block.tokens * s_.group; ++i) {
-      const int64_t head = head_of(whole) * s_.group + i % s_.group;
+      const int64_t head = first_head + i % s_.group;
       const float sink = op_.variant.sinks ? element<float>(op_.variant.sinks, 0, head) : -INFINITY;
       float highest = sink;
       for (int64_t j = 0; j < splits_; ++j) highest = std::max(highest, split(j).maxima[i]);
       float fades[kEnoughTasks];
-      float total = std::exp(sink - highest);
+      float total = op_.variant.sinks ? std::exp(sink - highest) : 0;
       for (int64_t j = 0; j < splits_; ++j) {
         const float* totals = split(j).totals + i * kMaxLanes;
-        fades[j] = std::exp(split(j).maxima[i] - highest);
+        fades[j] = split(j).maxima[i] == highest ? 1 : std::exp(split(j).maxima[i] - highest);
         total += fades[j] * std::reduce(totals, totals + kMaxLanes);
       }
       const Tensor y = op_.y.row_range(block.first_row + i / s_.group, 1).col_range(head * s_.value_dim, s_.value_dim);
       const auto output = [&](int64_t j) { return Tensor{split(j).outputs + i * s_.dim, DType::f32, 1, s_.value_dim}; };
       for (int64_t j = 0; j < splits_; ++j) {
-        const Elementwise step{.a = output(j),
-                               .c = j == 0 ? Tensor{} : output(0),
-                               .y = j + 1 == splits_ ? y : output(0),
-                               .scale = total == 0 ? 0 : fades[j] / total};
+        step.a = output(j);
+        step.c = j == 0 ? Tensor{} : output(0);
+        step.y = j + 1 == splits_ ? y : output(0);
+        step.scale = total == 0 ? 0 : fades[j] / total;
         kernels_.elementwise(step, 0, 0, s_.value_dim);
       }
     }

@@ -9,6 +9,7 @@
 #include "backends/cpu/cpu_ops.h"
 #include "backends/cpu/cpu_weights.h"
 #include "backends/cpu/kv_pages.h"
+#include "backends/cpu/narrowing.h"
 #include "base/parallel.h"
 #include "base/resources.h"
 #include "ops/host_readback.h"
@@ -58,7 +59,9 @@ class CpuDevice final : public Device {
       fail(ErrorKind::invalid_argument, "cpu: an op met a token, row or expert id out of range");
   }
 
-  std::unique_ptr<Weights> prepare(const WeightSource& source) override {
+  std::unique_ptr<Weights> prepare(const WeightSource& given) override {
+    const std::optional<cpu::NarrowedWeights> narrower = cpu::narrowed(context_.kernels, given);
+    const WeightSource& source = narrower ? narrower->source : given;
     auto weights = std::make_unique<cpu::CpuWeights>(*this, context_.kernels, source);
     const std::scoped_lock lock(mutex_);
     weights->own(source, arena_, context_.pool);

@@ -40,6 +40,12 @@ bool uses_matrix_unit(const Matmul& op) {
          std::ranges::all_of(w.parts(), [](const Part& part) { return part.format.input.integer; });
 }
 
+/// A task writes a few cache lines of each row, which is no stream that the hardware would follow.
+constexpr int64_t kResultsAhead = 6;  // tokens
+void prefetch_result(Row y, int64_t count) {
+  for (int64_t col = 0; col < count; col += kMaxLanes) __builtin_prefetch(y.from(col).data, /*rw=*/1);
+}
+
 /// The activations in one layout, as [chunk][slot].
 struct Input {
   InputLayout layout;
@@ -252,6 +258,9 @@ class MatmulRun {
                       .activation = op_.activation,
                       .accumulate = accumulates_at_once()};
     for (int64_t t = 0; t < segment.count; ++t) {
+      if (t + kResultsAhead < segment.count) {
+        prefetch_result(result_of(pair_of(segment.first + t + kResultsAhead)).from(column), epilogue.count);
+      }
       epilogue.sums = scratch.sums + t * kernels_.panel_rows();
       epilogue.y = result_of(pair_of(segment.first + t)).from(column);
       kernels_.finish(epilogue);

@@ -14,6 +14,10 @@ template <Encoding Type>
 void multiply_cached(FloatBlock m, int64_t rows, int64_t width) {
   m.b_stride = width * bytes_of(Type);
   m.b_between = kLanes * bytes_of(Type);
+  // One row of two vectors would wait for each of its own sums.
+  for (; rows == 1 && width >= 4 * kLanes; width -= 4 * kLanes, m.b += 4 * m.b_between, m.c += 4 * kLanes) {
+    multiply_rows<Type, 1, 4>(m, m.a, m.c);
+  }
   for (; width >= 2 * kLanes; width -= 2 * kLanes, m.b += 2 * m.b_between, m.c += 2 * kLanes) {
     multiply_block<Type, 2>(m, rows);
   }
@@ -46,46 +50,78 @@ inline void load_biases(const QueryBlock& block, int64_t row, int64_t page_start
   for (int64_t i = 0; i < kPageTokens; ++i) biases[i] = block.variant->bias(head, distance + i);
 }
 
-/// Turns a row's scores into weights for the values, of which it sees tokens [first, end), and moves its softmax on.
-/// The other tokens may hold NaN, so they are selected away, never multiplied by zero.
-inline void weigh(const QueryBlock& block, int64_t row, const HeadPage& page, int64_t page_start, int32_t first,
-                  int32_t end) {
-  float* scores = block.scores + row * kPageTokens;
-  const int64_t word = (page_start / kPageTokens * block.rows + row) / block.group;
-  const uint32_t chosen = block.chosen != nullptr ? block.chosen[word] : ~0U;
-  const bool sees_all = first == 0 && end == kPageTokens && chosen == ~0U;
-  const auto seen = [&](int v, F value, float otherwise) __attribute__((always_inline)) {
-    if (sees_all) return value;
-    const U token = U(lane_numbers() + (v * kLanes - first));
-    const U is_chosen = (U{} + (chosen >> v * kLanes)) >> U(lane_numbers()) & 1U;
-    return ((token < static_cast<uint32_t>(end - first)) & (is_chosen != 0U)) ? value : splat(otherwise);
-  };
-  const bool is_biased = block.variant->relative_bias.data != nullptr;
-  float biases[kPageTokens];
-  if (is_biased) load_biases(block, row, page_start, biases);
-  F values[kPageVectors];
-  F highest = splat(block.maxima[row]);
-  BITMILL_UNROLL for (int v = 0; v < kPageVectors; ++v) {
-    const F score = load<F>(scores + v * kLanes) * block.scale * load<F>(page.key_scales + v * kLanes);
-    const F changed = change_score(*block.variant, score);
-    values[v] = seen(v, is_biased ? changed + load<F>(biases + v * kLanes) : changed, -kInfinity);
-    highest = larger(values[v], highest);
+BITMILL_INLINE int32_t token_of(int64_t key, int64_t page_start) {
+  return static_cast<int32_t>(std::clamp<int64_t>(key - page_start, 0, kPageTokens));
+}
+
+/// A bit for each token of the page that the row sees.
+inline uint32_t tokens_seen(const QueryBlock& block, int64_t row, int64_t page_start) {
+  const auto before = [&](int64_t key) { return (uint64_t{1} << token_of(key, page_start)) - 1; };
+  const auto within = static_cast<uint32_t>(before(block.end_keys[row]) & ~before(block.first_keys[row]));
+  if (block.chosen == nullptr) return within;
+  return within & block.chosen[(page_start / kPageTokens * block.rows + row) / block.group];
+}
+
+/// The tokens that a row does not see may hold NaN, so they are selected away, never multiplied by zero.
+BITMILL_INLINE F where_seen(uint32_t seen, int vector, F value, float otherwise) {
+  if (seen == ~0U) return value;
+  return ((U{} + (seen >> vector * kLanes)) >> U(lane_numbers()) & 1U) != 0U ? value : splat(otherwise);
+}
+
+/// Turns the scores of up to `kLanes` rows into weights for the values, and moves their softmax on. The rows go through
+/// each phase together, since one alone is a single long chain. In a `Plain` page all see every score as it is.
+template <bool Plain>
+void weigh(const QueryBlock& block, int64_t first_row, int64_t rows, const HeadPage& page, int64_t page_start) {
+  float* const scores = block.scores + first_row * kPageTokens;
+  float* const maxima = block.maxima + first_row;
+  const bool is_biased = !Plain && block.variant->relative_bias.data != nullptr;
+  uint32_t seen[kLanes];
+  F highs[kLanes];
+  F factors[kPageVectors];
+  BITMILL_UNROLL for (int v = 0; v < kPageVectors; ++v) factors[v] =
+      block.scale * load<F>(page.key_scales + v * kLanes);
+  BITMILL_UNROLL for (F& high : highs) high = F{};
+  for (int64_t r = 0; r < rows; ++r) {
+    float biases[kPageTokens];
+    if (is_biased) load_biases(block, first_row + r, page_start, biases);
+    if constexpr (!Plain) seen[r] = tokens_seen(block, first_row + r, page_start);
+    F high = splat(maxima[r]);
+    BITMILL_UNROLL for (int v = 0; v < kPageVectors; ++v) {
+      F score = load<F>(scores + r * kPageTokens + v * kLanes) * factors[v];
+      if constexpr (!Plain) {
+        score = change_score(*block.variant, score);
+        score = where_seen(seen[r], v, is_biased ? score + load<F>(biases + v * kLanes) : score, -kInfinity);
+      }
+      store(scores + r * kPageTokens + v * kLanes, score);
+      high = larger(score, high);
+    }
+    highs[r] = high;
   }
-  highest = max_across(highest);
-  F total = load<F>(block.totals + row * kMaxLanes);
-  if (highest[0] > block.maxima[row]) {
-    const F fade = exp(block.maxima[row] - highest, kNegligibleScore);
-    float* output = block.outputs + row * block.dim;
-    for (int64_t i = 0; i < block.dim; i += kLanes) store(output + i, load<F>(output + i) * fade);
-    total *= fade;
-    block.maxima[row] = highest[0];
+
+  float highest[kLanes];
+  store(highest, reduce_each<larger<F>>(highs));
+  for (int64_t r = 0; r < rows; ++r) {
+    if (highest[r] <= maxima[r]) continue;
+    const F fade = exp(splat(maxima[r] - highest[r]), kNegligibleScore);
+    float* output = block.outputs + (first_row + r) * block.dim;
+    float* total = block.totals + (first_row + r) * kMaxLanes;
+    for (int64_t i = 0, dim = block.dim; i < dim; i += kLanes) store(output + i, load<F>(output + i) * fade);
+    store(total, load<F>(total) * fade);
+    maxima[r] = highest[r];
   }
-  BITMILL_UNROLL for (int v = 0; v < kPageVectors; ++v) {
-    const F weight = exp(values[v] - highest, kNegligibleScore);
-    total += weight;
-    store(scores + v * kLanes, seen(v, weight * load<F>(page.value_scales + v * kLanes), 0));
+
+  BITMILL_UNROLL for (int v = 0; v < kPageVectors; ++v) factors[v] = load<F>(page.value_scales + v * kLanes);
+  float* totals = block.totals + first_row * kMaxLanes;
+  for (int64_t r = 0; r < rows; ++r, totals += kMaxLanes) {
+    F total = load<F>(totals);
+    BITMILL_UNROLL for (int v = 0; v < kPageVectors; ++v) {
+      float* at = scores + r * kPageTokens + v * kLanes;
+      const F weight = exp(load<F>(at) - highest[r], kNegligibleScore);
+      total += weight;
+      store(at, where_seen(Plain ? ~0U : seen[r], v, weight * factors[v], 0));
+    }
+    store(totals, total);
   }
-  store(block.totals + row * kMaxLanes, total);
 }
 
 /// Swaps the blocks of `Distance` on either side of the diagonal, and then those within each block.
@@ -130,9 +166,7 @@ inline float index_score(const float* queries, int64_t heads, int64_t dim, const
 }
 
 inline void attend(const QueryBlock& block, const HeadPage& page, int64_t page_start) {
-  const auto token = [&](int64_t key) {
-    return static_cast<int32_t>(std::clamp<int64_t>(key - page_start, 0, kPageTokens));
-  };
+  const auto token = [&](int64_t key) { return token_of(key, page_start); };
   // The rows that see anything of this page are consecutive, and so are the tokens that they see.
   int64_t first_row = 0;
   int64_t end_row = block.rows;
@@ -153,8 +187,11 @@ inline void attend(const QueryBlock& block, const HeadPage& page, int64_t page_s
                    .c_stride = kPageTokens,
                    .fetch_ahead = page.next},
                   rows, kPageTokens, type, block.widened);
-  for (int64_t row = first_row; row < end_row; ++row) {
-    weigh(block, row, page, page_start, token(block.first_keys[row]), token(block.end_keys[row]));
+  const bool is_plain = token(block.first_keys[end_row - 1]) == 0 && token(block.end_keys[first_row]) == kPageTokens &&
+                        block.chosen == nullptr && block.variant->soft_cap == 0 &&
+                        block.variant->relative_bias.data == nullptr;
+  for (int64_t row = first_row; row < end_row; row += kLanes) {
+    (is_plain ? weigh<true> : weigh<false>)(block, row, std::min<int64_t>(kLanes, end_row - row), page, page_start);
   }
   const int32_t first = token(block.first_keys[first_row]);
   FloatBlock sums{.a = scores + first,

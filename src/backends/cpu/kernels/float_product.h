@@ -1,7 +1,7 @@
 // Products in f32: for float weights, and for both halves of attention.
 #pragma once
 
-#include "backends/cpu/kernels/tile.h"
+#include "backends/cpu/kernels/int8_panel.h"
 
 namespace bitmill::cpu::BITMILL_LEVEL {
 
@@ -112,32 +112,50 @@ void stream_floats(FloatBlock m, int64_t panels, int64_t tokens) {
   for (; panels > 0; --panels, advance(1)) multiply_block<Type, kPanelTiles>(m, tokens);
 }
 
+/// One chunk of a panel, for many tokens. Their passes hide the wait for the chunk at `next`.
+inline void multiply_chunk(const Product& p, FloatBlock m, const std::byte* next) {
+  const TileFormat& tile = *p.format;
+  const int64_t passes = ceil_div(p.tokens, int64_t{kFloatRows});
+  Lookahead next_tiles[kPanelTiles] = {{next, tile.chunk_bytes, passes},
+                                       {next + m.b_between, tile.chunk_bytes, passes}};
+  F decoded[kPanelTiles][kChunkCols];
+  if (tile.format->code.encoding != Encoding::f32) {
+    for (int r = 0; r < kPanelTiles; ++r) {
+      decode(tile, m.b + r * m.b_between, static_cast<int>(m.depth), reinterpret_cast<float*>(decoded[r]));
+    }
+    m.b = reinterpret_cast<const std::byte*>(decoded);
+    m.b_between = sizeof decoded[0];
+  }
+  for (int64_t t = 0; t < p.tokens; t += kFloatRows, m.a += kFloatRows * m.a_stride, m.c += kFloatRows * m.c_stride) {
+    for (Lookahead& weights : next_tiles) weights.fetch_share();
+    multiply_block<Encoding::f32, kPanelTiles>(m, std::min<int64_t>(kFloatRows, p.tokens - t));
+  }
+}
+
 inline void multiply_float(const Product& p) {
-  constexpr int64_t kRows = kPanelTiles * kLanes;
   const TileFormat& tile = *p.format;
   const Encoding type = tile.format->code.encoding;
   const int64_t tile_bytes = tile.tile_bytes(p.cols);
-  std::memset(p.sums, 0, p.panels * p.tokens * kRows * sizeof(float));
-  F decoded[kPanelTiles][kChunkCols];
+  const int64_t panel_bytes = kPanelTiles * tile_bytes;
+  std::memset(p.sums, 0, p.panels * p.tokens * kPanelRows * sizeof(float));
   for (int64_t index = 0; index * kChunkCols < p.cols; ++index) {
     const int cols = chunk_cols(p.cols, index * kChunkCols);
     const float* x = static_cast<const FloatChunk*>(p.x)[index * p.x_stride].values;
-    const std::byte* chunk = p.weights + index * tile.chunk_bytes;
+    const std::byte* chunks = p.weights + index * tile.chunk_bytes;
+    FloatBlock m{x, kChunkCols, chunks, kVectorBytes, tile_bytes, cols, p.sums, kPanelRows};
     if (tile.format->is_dense() && p.tokens <= kRowsWithoutWidening) {
-      const FloatBlock m{x, kChunkCols, chunk, kLanes * bytes_of(type), tile_bytes, cols, p.sums, kRows, kStreamAhead};
+      m.b_stride = kLanes * bytes_of(type);
+      m.fetch_ahead = kStreamAhead;
       if (type == Encoding::f32) stream_floats<Encoding::f32>(m, p.panels, p.tokens);
       if (type == Encoding::f16) stream_floats<Encoding::f16>(m, p.panels, p.tokens);
       if (type == Encoding::bf16) stream_floats<Encoding::bf16>(m, p.panels, p.tokens);
       continue;
     }
-    for (int64_t panel = 0; panel < p.panels; ++panel) {
-      for (int r = 0; r < kPanelTiles; ++r, chunk += tile_bytes) {
-        decode(tile, chunk, cols, reinterpret_cast<float*>(decoded[r]));
-      }
-      const auto* b = reinterpret_cast<const std::byte*>(decoded);
-      float* sums = p.sums + panel * p.tokens * kRows;
-      multiply_block<Encoding::f32, kPanelTiles>({x, kChunkCols, b, kVectorBytes, sizeof decoded[0], cols, sums, kRows},
-                                                 p.tokens);
+    // After the last chunk comes the next task, which this thread is likely to get.
+    const bool last = (index + 1) * kChunkCols >= p.cols;
+    const std::byte* next_chunks = last ? p.weights + p.panels * panel_bytes : chunks + tile.chunk_bytes;
+    for (int64_t panel = 0; panel < p.panels; ++panel, m.b += panel_bytes, m.c += p.tokens * kPanelRows) {
+      multiply_chunk(p, m, panel + 1 < p.panels ? m.b + panel_bytes : next_chunks);
     }
   }
 }

@@ -51,10 +51,13 @@ BITMILL_INLINE F softplus(F x) {
   return fma(s, series, larger(F{}, x));
 }
 
+BITMILL_INLINE F gelu_erf(F x) { return x * normal_cdf(x); }
+BITMILL_INLINE F gelu_tanh(F x) { return gated(x, 1.59576912F * x * fma(x * x, splat(0.044715F), splat(1.0F))); }
+
 inline F activate_rarer(Activation activation, F x) {
   switch (activation) {
-    case Activation::gelu_erf: return x * normal_cdf(x);
-    case Activation::gelu_tanh: return gated(x, 1.59576912F * x * fma(x * x, splat(0.044715F), splat(1.0F)));
+    case Activation::gelu_erf: return gelu_erf(x);
+    case Activation::gelu_tanh: return gelu_tanh(x);
     case Activation::sigmoid: return gated(splat(1.0F), x);
     case Activation::gelu_sigmoid: return gated(x, 1.702F * x);
     case Activation::relu: return larger(F{}, x);

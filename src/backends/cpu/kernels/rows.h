@@ -164,9 +164,34 @@ inline void rotate(const Rotation& rotation, const float* cosines, const float* 
   }
 }
 
+/// The whole panels of a layer with no gate, into f32. With no call between them, the activations' long chains overlap.
+/// Returns how many outputs it has written.
+template <Activation Kind>
+BITMILL_INLINE int64_t finish_panels(const Epilogue& e) {
+  const auto* bias = static_cast<const float*>(e.bias.data);
+  auto* y = static_cast<float*>(e.y.data);
+  int64_t i = 0;
+  for (const float* sums = e.sums; i + kPanelTiles * kLanes <= e.count; sums += e.panel_stride) {
+    BITMILL_UNROLL for (int r = 0; r < kPanelTiles; ++r, i += kLanes) {
+      F v = load<F>(sums + r * kLanes) * e.scale;
+      if (bias != nullptr) v += load<F>(bias + i);
+      if constexpr (Kind == Activation::gelu_erf) v = gelu_erf(v);
+      if constexpr (Kind == Activation::gelu_tanh) v = gelu_tanh(v);
+      store(y + i, e.accumulate ? v + load<F>(y + i) : v);
+    }
+  }
+  return i;
+}
+
 inline void finish(const Epilogue& step) {
   const Epilogue e = step;  // A copy, which the stores below cannot be taken to change.
-  for (int64_t i = 0, tile = 0; i < e.count; i += kLanes, tile += e.gated ? kPanelTiles : 1) {
+  int64_t i = 0;
+  if (!e.gated && e.y.dtype == DType::f32) {
+    if (e.activation == Activation::none) i = finish_panels<Activation::none>(e);
+    if (e.activation == Activation::gelu_erf) i = finish_panels<Activation::gelu_erf>(e);
+    if (e.activation == Activation::gelu_tanh) i = finish_panels<Activation::gelu_tanh>(e);
+  }
+  for (int64_t tile = i / kLanes; i < e.count; i += kLanes, tile += e.gated ? kPanelTiles : 1) {
     const float* sums = e.sums + (tile >> 1) * e.panel_stride + (tile & 1) * kLanes;
     F v = load<F>(sums) * e.scale;
     if (e.bias) v += load(e.bias, i, e.count);
