@@ -256,6 +256,11 @@ void Builder::split(const std::string& fused, const std::vector<Projection>& par
     int64_t first = 0;
     for (const Projection& part : parts) {
       Found& piece = pieces_[part.name + suffix] = whole;
+      if (whole.transposed) {
+        invariant(2 * part.outputs == outputs, "a transposed matrix is only cut into halves");
+        piece.alternate = &part == parts.data() ? 2 : 3;
+        continue;
+      }
       for (Matrix& matrix : piece.parts) {
         matrix = matrix.row_range(first, part.outputs);
         if (is_bias) std::swap(matrix.rows, matrix.cols);

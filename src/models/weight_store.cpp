@@ -25,11 +25,14 @@ constexpr int kUploadsAtOnce = 2;
   fail(files_fault ? ErrorKind::bad_file : error.kind(), "{}: {}", name, error.what());
 }
 
-OwnedMatrix transpose(const Matrix& source) {
-  OwnedMatrix result{source, std::make_unique_for_overwrite<std::byte[]>(source.bytes())};
-  std::swap(result.matrix.rows, result.matrix.cols);
+/// All of the transpose's rows if `half` is negative, or else that half of them.
+OwnedMatrix transpose(const Matrix& source, int half) {
+  const int64_t pieces = half < 0 ? 1 : 2;
+  OwnedMatrix result{source, std::make_unique_for_overwrite<std::byte[]>(source.bytes() / pieces)};
+  result.matrix.rows = source.cols / pieces;
+  result.matrix.cols = source.rows;
   result.matrix.streams[0] = result.storage.get();
-  transpose_rows(source, 0, source.cols, result.storage.get());
+  transpose_rows(source, half > 0 ? result.matrix.rows : 0, result.matrix.rows, result.storage.get());
   return result;
 }
 
@@ -208,8 +211,8 @@ void WeightStore::prepare(Entry& entry, const Checkpoint& checkpoint, Device& de
   for (const WeightPart& part : recipe.joined ? join(recipe.parts, checkpoint, copies) : recipe.parts) {
     Matrix& matrix = source.parts.emplace_back(part.matrix);
     if (part.transposed && !matrix.format->is_dense()) replace(matrix, quantize(matrix, *part.format, threads));
-    if (part.transposed) replace(matrix, transpose(matrix));
-    if (part.alternate >= 0) replace(matrix, every_second_row(matrix, part.alternate));
+    if (part.transposed) replace(matrix, transpose(matrix, part.alternate - 2));
+    if (part.alternate == 0 || part.alternate == 1) replace(matrix, every_second_row(matrix, part.alternate));
     if (part.format != matrix.format) replace(matrix, quantize(matrix, *part.format, threads));
   }
   source.mapped = copies.empty() && !recipe.storage;

@@ -37,7 +37,7 @@ struct WeightPart {
   Matrix matrix;
   const Format* format = nullptr;
   bool transposed = false;  // `matrix` is [K, N], and is turned at load
-  int alternate = -1;       // 0 or 1: the part is only every second row, from this one on
+  int alternate = -1;       // once turned, only its even (0) or odd (1) rows, or its first (2) or second (3) half
 
   [[nodiscard]] WeightPart rows(int64_t first, int64_t count) const { return {matrix.row_range(first, count), format}; }
   [[nodiscard]] bool is_like(const WeightPart& other) const {

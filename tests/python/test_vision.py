@@ -69,6 +69,29 @@ def test_mlx_has_other_names_and_its_channels_last(seer, name, tmp_path):
     check(seer(name), folder, "ref", parts=SHORT)
 
 
+@pytest.mark.parametrize("layout", ["published", "outputs first", "mlx"])
+def test_qwen3_vls_experts_in_each_layout(bitmill, seer, layout, tmp_path):
+    moe = seer("qwen3_vl_moe")
+    folder = shutil.copytree(moe.path, tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    for name, stack in moe.model.state_dict().items():
+        if ".experts." not in name:
+            continue
+        del weights[name]
+        if layout == "mlx":
+            roles = name.rpartition(".")[2].split("_")[:-1]
+            stem = name.partition("experts")[0] + "switch_mlp"
+            pieces = {f"{stem}.{r}_proj.weight": s for r, s in zip(roles, stack.chunk(len(roles), 1), strict=True)}
+        else:
+            pieces = {name: stack.mT if layout == "published" else stack}
+        weights |= {key: piece.contiguous().clone() for key, piece in pieces.items()}
+    save_file(weights, folder / "model.safetensors")
+    if layout == "published":
+        assert "[inputs, outputs]" in bitmill.error("quantize", folder, tmp_path / "model.gguf", "--format", "F32")
+        check(moe, folder, "cpu", "--quantize", "Q8_0", parts=SHORT)
+    check(moe, folder, "ref", parts=SHORT)
+
+
 def with_pixels(seer, **settings):
     """A projector file has no place for the processor's limits, so the usual ones apply."""
     usual = object.__new__(Seer)

@@ -3,6 +3,8 @@
 import base64
 import io
 import json
+import struct
+import zlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,12 +14,13 @@ from PIL import Image
 from tiny_gemma import CONFIGS as GEMMA
 from tiny_models import COMMON, END, TOKENS, json_copy, randomize, write_tokenizer
 from tiny_qwen3_5 import CONFIGS as QWEN
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, pre_tokenizers
 
 HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 # Heads of 24, which like SigLIP's of 72 are no multiple of 16.
 ENCODER = {"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2, "num_attention_heads": 2}
 SQUARE = ENCODER | {"image_size": 32, "patch_size": 4}
+SIDE = SQUARE["image_size"]
 QWEN_TOWER = {"hidden_size": 48, "intermediate_size": 80, "depth": 3, "num_heads": 2, "patch_size": 4}
 QWEN_TOWER |= {"num_position_embeddings": 25, "out_hidden_size": 128}
 QWEN_PIXELS = HALVES | {"patch_size": 4, "size": {"shortest_edge": 1024, "longest_edge": 2048}}
@@ -49,6 +52,9 @@ def gemma4(model_type, text, tower):
 
 
 ROTARY = {"rope_type": "default", "rope_theta": 3000.0, "mrope_section": [6, 5, 5], "mrope_interleaved": True}
+QWEN3 = {key: value for key, value in COMMON.items() if key != "rope_theta"}
+QWEN3 |= {"head_dim": 32, "num_hidden_layers": 3, "rope_parameters": ROTARY}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 JOINT = GEMMA["gemma4_moe"] | {"enable_moe_block": False, "use_bidirectional_attention": "vision"}
 FAMILIES = {
     "smolvlm": Family(
@@ -60,12 +66,8 @@ FAMILIES = {
         HALVES | {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}},
     ),
     "qwen3_5": qwen("qwen3_5", QWEN["qwen3_5"] | {"tie_word_embeddings": False}),
-    "qwen3_vl": qwen(
-        "qwen3_vl",
-        {key: value for key, value in COMMON.items() if key != "rope_theta"}
-        | {"head_dim": 32, "num_hidden_layers": 3, "rope_parameters": ROTARY},
-        deepstack_visual_indexes=[1, 2],
-    ),
+    "qwen3_vl": qwen("qwen3_vl", QWEN3, deepstack_visual_indexes=[1, 2]),
+    "qwen3_vl_moe": qwen("qwen3_vl_moe", QWEN3 | EXPERTS, deepstack_visual_indexes=[1, 2]),
     "gemma3": Family(
         ["<image_soft_token>", "<start_of_image>", "<end_of_image>"],
         "<start_of_image>",
@@ -98,6 +100,13 @@ def saved(image, kind="PNG", **options):
     file = io.BytesIO()
     image.save(file, kind, **options)
     return file.getvalue()
+
+
+def png(width, height, depth, colour, rows, *extra, interlaced=False):
+    header = struct.pack(">IIBBBBB", width, height, depth, colour, 0, 0, interlaced)
+    chunks = [b"IHDR" + header, *extra, b"IDAT" + zlib.compress(b"".join(b"\0" + row for row in rows)), b"IEND"]
+    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
 
 def in_base64(image):
@@ -134,6 +143,34 @@ def randomize_all(model):
             weight.uniform_(1, 1.5)
         elif name.endswith(("std_bias", "put_min")):
             weight.uniform_(-1.5, -1)
+
+
+def write_embedder(folder, kind):
+    torch.manual_seed(0)
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokens = [*alphabet, *(letter + "</w>" for letter in alphabet), "th", "the</w>", "<|startoftext|>", "<|endoftext|>"]
+    vocabulary = {token: i for i, token in enumerate(tokens)}
+    tokenizer = transformers.CLIPTokenizer(vocab=vocabulary, merges=[("t", "h"), ("th", "e</w>")])
+    text = ENCODER | {
+        "vocab_size": len(tokens),
+        "max_position_embeddings": 24,
+        "projection_size": 48,
+    }
+    config = transformers.AutoConfig.for_model(
+        kind, text_config=text | {"eos_token_id": len(tokens) - 1}, vision_config=SQUARE
+    )
+    model = transformers.AutoModel.from_config(config).eval()
+    randomize_all(model)
+    sizes = {"size": {"shortest_edge": SIDE}, "crop_size": {"height": SIDE, "width": SIDE}}
+    square = {"size": {"height": SIDE, "width": SIDE}}
+    processor = (
+        transformers.CLIPImageProcessorPil(**sizes)
+        if kind == "clip"
+        else transformers.SiglipImageProcessorPil(**square)
+    )
+    for part in (model, tokenizer, processor):
+        part.save_pretrained(folder)
+    return model, tokenizer, processor
 
 
 class Seer:

@@ -1,17 +1,35 @@
 // Qwen2 (Llama with biases on Q, K and V), Qwen3 (a norm on each head of Q and K instead), and Qwen3 with experts.
 // Qwen3-VL is Qwen3 with three axes of rotation, and more of each image in its first layers.
 // Qwen3-Embedding is Qwen3 with a pooling in place of its head.
+#include <algorithm>
+
 #include "models/blocks.h"
 
 namespace bitmill {
 namespace {
 
 Branch experts(Builder& model) {
-  // A config that is silent means off; GGUF always means on.
+  // A config that is silent means off; GGUF and Qwen3-VL always mean on.
   const Settings& settings = model.settings();
-  const bool renormalize = settings.is_gguf() || (settings.has("norm_topk_prob") && settings.flag("norm_topk_prob"));
+  const bool renormalize = settings.is_gguf() || settings.family().gguf == "qwen3vlmoe" ||
+                           (settings.has("norm_topk_prob") && settings.flag("norm_topk_prob"));
+  if (model.is_rewritten(Change::transposed, "ffn_down_exps")) {
+    model.cannot_write(kGguf, "its experts are stored as [inputs, outputs]; --quantize runs it in any format");
+  }
   model.state("norm_topk_prob", renormalize);
   return expert_mlp(model, read_mlp_config(model, "ffn_norm", "expert_feed_forward_length"), {renormalize});
+}
+
+/// Qwen3-VL was published with stacks of [inputs, outputs], and other programs save [outputs, inputs] as MLX does. Like
+/// transformers, go by the shapes.
+bool has_outputs_first(const Checkpoint& checkpoint) {
+  constexpr std::string_view kFused = "gate_up_proj";
+  return std::ranges::none_of(checkpoint.tensors(), [&](const StoredTensor& fused) {
+    if (!fused.name.ends_with(kFused) || fused.shape.size() != 3) return false;
+    const std::string down = fused.name.substr(0, fused.name.size() - kFused.size()).append("down_proj");
+    if (!checkpoint.contains(down)) return false;
+    return checkpoint.tensor(down).shape != std::vector{fused.shape[0], fused.shape[2], fused.shape[1] / 2};
+  });
 }
 
 /// DeepStack: an image's rows bring a vector for each of the first layers, which is added after it.
@@ -74,7 +92,10 @@ std::vector<Family> qwen_families() {
                                                    {"rope.freq_base", "rope_theta", 5e5, kAmongRope}});
     return seeing;
   };
-  return {with_images("qwen3vl", "qwen3_vl{,_text}"),
+  Family seeing_experts = with_images("qwen3vlmoe", "qwen3_vl_moe{,_text}");
+  seeing_experts.rewrites = {{kHf, Change::transposed, "ffn_{gate_up,down}_exps"}};
+  seeing_experts.converted_by_mlx = has_outputs_first;
+  return {with_images("qwen3vl", "qwen3_vl{,_text}"), seeing_experts,
           family("qwen2", "qwen2", "Qwen2ForCausalLM", "{activation,attention.sliding_window}"),
           with_pooling(family("qwen3", "qwen3", "Qwen3ForCausalLM", "{activation,attention.sliding_window}")),
           family("qwen3moe", "qwen3_moe", "Qwen3MoeForCausalLM", "{activation,attention.sliding_window,rope_scaling}")};
