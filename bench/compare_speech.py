@@ -1,27 +1,22 @@
-"""Whisper beside transformers: word errors on real speech, or speed on the same device.
+"""Whisper beside other engines on the same device: its speed, its word errors, and whether its texts are theirs.
 
-The speech is that of Debian's pocketsphinx-testdata: ten clips with transcripts, joined in a seeded order.
+The speech is that of Debian's pocketsphinx-testdata: ten clips with transcripts, joined in a seeded order. A model of
+synth_whisper.py writes the same for any sound, so `--window` needs no speech, and no library for sound.
 """
 
 import argparse
 import random
 import re
 import time
-import timeit
 import wave
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import bitmill
 import numpy as np
 import torch
-import transformers
-from numpy.typing import NDArray
+from huggingface_hub import snapshot_download
+from whisper_peers import PEERS, RATE, Engine, Samples, Setup
 
-RATE = 16000
-Samples = NDArray[np.float32]
 SPELLINGS = {"mr": "mister", "4": "four", "5": "five", "7": "seven", "8": "eight", "10": "ten"}
 
 
@@ -53,56 +48,57 @@ def word_error_rate(text: str, truth: str) -> float:
     return 100 * distances[-1] / len(said)
 
 
-def peer(model: str, device: str) -> Callable[[Samples], str]:
-    dtype = torch.float16 if device == "cuda" else torch.float32
-    library: Any = transformers
-    network = library.WhisperForConditionalGeneration.from_pretrained(model, dtype=dtype)
-    processor = library.WhisperProcessor.from_pretrained(model)
-    network.to(device)
-
-    def transcribe(samples: Samples) -> str:
-        is_long = len(samples) > 30 * RATE
-        padding = {"truncation": False, "padding": "longest", "return_attention_mask": True} if is_long else {}
-        inputs = processor(samples, sampling_rate=RATE, return_tensors="pt", **padding).to(device, dtype)
-        ids = network.generate(**inputs, return_timestamps=is_long)
-        return str(processor.decode(ids[0], skip_special_tokens=True)).strip()
-
-    return transcribe
+def bursts() -> Samples:
+    """A window of noise that comes and goes, since bitmill would skip an even one as silence."""
+    noise = np.random.default_rng(0).normal(0, 0.1, 30 * RATE)
+    return (noise * np.sin(np.arange(len(noise)) * 2 / RATE) ** 2).astype(np.float32)
 
 
-def time_window(engines: dict[str, Callable[[Samples], str]], samples: Samples) -> None:
-    for name, run in engines.items():
-        words = len(run(samples).split())  # which also compiles the kernels
-        seconds = min(timeit.repeat(partial(run, samples), number=1, repeat=2))
-        print(f"{name}: {words} words in {1000 * seconds:.0f} ms")
+def race(engines: dict[str, Engine], samples: Samples, truth: str, rounds: int) -> None:
+    """They take turns, so that a change in the machine's load meets all of them."""
+    best = dict.fromkeys(engines, np.inf)
+    texts = {}
+    for _ in range(rounds):
+        for name, run in engines.items():
+            start = time.perf_counter()
+            texts[name] = run(samples)
+            best[name] = min(best[name], time.perf_counter() - start)
+    for name, text in texts.items():
+        errors = f", {word_error_rate(text, truth):.2f}% wrong" if truth else ""
+        print(
+            f"{name}: {len(samples) / RATE:.0f} s in {best[name]:.3f} s, {best[name] / best['bitmill']:.2f} times "
+            f"bitmill's; {len(text.split())} words{errors}"
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
+    parser.add_argument("--peers", nargs="*", default=["transformers"], choices=PEERS)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--seconds", type=float, default=600)
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--int8", action="store_true", help="Q8_0, or the peer's int8; transformers has none")
     parser.add_argument("--data", type=Path, default=Path("/usr/share/pocketsphinx/test/data"))
-    parser.add_argument("--clips", type=int, default=10)
-    parser.add_argument("--quantize")
-    parser.add_argument("--window", action="store_true", help="only time 30 s, as for a model of synth_whisper.py")
+    parser.add_argument("--clips", type=int, default=10, help="that are also transcribed one by one")
+    parser.add_argument("--seconds", type=float, default=600, help="of the joined clips, at least")
+    parser.add_argument("--window", action="store_true", help="only time 30 s of noise")
+    parser.add_argument("--rounds", type=int, default=3, help="of which the fastest counts")
     args = parser.parse_args()
-    ours = bitmill.Model(args.model, device=args.device, quantize=args.quantize, threads=torch.get_num_threads())
-    engines: dict[str, Callable[[Samples], str]] = {
-        "bitmill": lambda samples: ours.transcribe(samples)["text"],
-        "transformers": peer(args.model, args.device),
-    }
-    all_clips = clips(args.data)[: args.clips]
+    torch.set_num_threads(args.threads)
+    folder = Path(args.model)
+    if not folder.exists():
+        folder = Path(snapshot_download(args.model, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    ours = bitmill.Model(folder, device=args.device, quantize="Q8_0" if args.int8 else None, threads=args.threads)
+    engines: dict[str, Engine] = {"bitmill": lambda samples: ours.transcribe(samples)["text"]}
+    engines |= {name: PEERS[name](Setup(folder, args.device, args.threads, args.int8)) for name in args.peers}
     if args.window:
-        return time_window(engines, joined(all_clips, 30)[0][: 30 * RATE])
-    mine, theirs = ([run(samples) for samples, _ in all_clips] for run in engines.values())
-    print(f"the same text for {sum(a == b for a, b in zip(mine, theirs, strict=True))} of {len(all_clips)} clips")
-    long, truth = joined(all_clips, args.seconds)
-    for name, run in engines.items():
-        start = time.perf_counter()
-        text = run(long)
-        taken = time.perf_counter() - start
-        print(f"{name}: {len(long) / RATE:.0f} s in {taken:.2f} s, {word_error_rate(text, truth):.2f}% of words wrong")
+        return race(engines, bursts(), "", args.rounds)
+    all_clips = clips(args.data)
+    texts = {name: [run(samples) for samples, _ in all_clips[: args.clips]] for name, run in engines.items()}
+    for name in args.peers if args.clips else []:
+        same = sum(a == b for a, b in zip(texts["bitmill"], texts[name], strict=True))
+        print(f"{name}: bitmill's text for {same} of {len(texts[name])} clips")
+    return race(engines, *joined(all_clips, args.seconds), args.rounds)
 
 
 if __name__ == "__main__":
