@@ -25,6 +25,8 @@ def file_of(image: Image) -> bytes:
     if not hasattr(image, "getexif"):
         raise TypeError(f"an image is a path, a file's bytes or a PIL image, not {type(image).__name__}")
     pillow: Any = image
+    if pillow.mode.startswith("I;16"):  # in either order of bytes, which RGBA would clip to white
+        pillow = pillow.convert("I").convert("I;16")
     fits_png = pillow.mode in ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
     file = io.BytesIO()
     (pillow if fits_png else pillow.convert("RGBA")).save(file, "PNG", compress_level=1, exif=pillow.getexif())

@@ -3,7 +3,6 @@
 import io
 import json
 import struct
-import zlib
 
 import numpy as np
 import pytest
@@ -12,39 +11,9 @@ import transformers
 from model_zoo import TOLERANCE, download, on_every_device
 from package import bitmill as package
 from PIL import Image, ImageOps
-from tiny_vision import ENCODER, SQUARE, noise, randomize_all, saved
-from tokenizers import pre_tokenizers
+from tiny_vision import SIDE, noise, png, saved, write_embedder
 
 TEXTS = ["The cat's  there, 42!", "thé"]
-SIDE = SQUARE["image_size"]
-
-
-def write_embedder(folder, kind):
-    torch.manual_seed(0)
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokens = [*alphabet, *(letter + "</w>" for letter in alphabet), "th", "the</w>", "<|startoftext|>", "<|endoftext|>"]
-    vocabulary = {token: i for i, token in enumerate(tokens)}
-    tokenizer = transformers.CLIPTokenizer(vocab=vocabulary, merges=[("t", "h"), ("th", "e</w>")])
-    text = ENCODER | {
-        "vocab_size": len(tokens),
-        "max_position_embeddings": 24,
-        "projection_size": 48,
-    }
-    config = transformers.AutoConfig.for_model(
-        kind, text_config=text | {"eos_token_id": len(tokens) - 1}, vision_config=SQUARE
-    )
-    model = transformers.AutoModel.from_config(config).eval()
-    randomize_all(model)
-    sizes = {"size": {"shortest_edge": SIDE}, "crop_size": {"height": SIDE, "width": SIDE}}
-    square = {"size": {"height": SIDE, "width": SIDE}}
-    processor = (
-        transformers.CLIPImageProcessorPil(**sizes)
-        if kind == "clip"
-        else transformers.SiglipImageProcessorPil(**square)
-    )
-    for part in (model, tokenizer, processor):
-        part.save_pretrained(folder)
-    return model, tokenizer, processor
 
 
 @torch.no_grad()
@@ -63,6 +32,14 @@ def test_random_weights(kind, device, tmp_path):
     model = package.Model(tmp_path, device=device, threads=1)
     for actual, wanted in zip((model.embed(TEXTS), model.embed_images(images)), expected, strict=True):
         assert np.linalg.norm(actual - wanted, axis=1).max() < TOLERANCE[device]
+
+
+def test_clip_stretches_an_image_if_its_processor_does(tmp_path):
+    oracles = write_embedder(tmp_path, "clip")[:2]
+    processor = transformers.CLIPImageProcessorPil(size={"height": SIDE, "width": SIDE + 4}, crop_size=SIDE)
+    processor.save_pretrained(tmp_path)
+    _, expected = oracle(*oracles, processor, TEXTS, images := [noise(71, 37)])
+    assert np.linalg.norm(package.Model(tmp_path, device="ref").embed_images(images) - expected) < TOLERANCE["ref"]
 
 
 def test_siglips_published_weights(bitmill, tmp_path):
@@ -99,13 +76,6 @@ def same(folder):
 def as_viewed(file):
     image = ImageOps.exif_transpose(Image.open(io.BytesIO(file))).convert("RGBA")
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
-
-
-def png(width, height, depth, colour, rows, *extra, interlaced=False):
-    header = struct.pack(">IIBBBBB", width, height, depth, colour, 0, 0, interlaced)
-    chunks = [b"IHDR" + header, *extra, b"IDAT" + zlib.compress(b"".join(b"\0" + row for row in rows)), b"IEND"]
-    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
-    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
 
 def square(mode):
@@ -150,6 +120,12 @@ def test_sixteen_bits_gamma_and_interlacing_change_nothing(same):
     assert same(png(SIDE, SIDE, 8, 2, rows, interlaced=True), square("RGB"))
 
 
+@pytest.mark.parametrize("mode", ["I;16", "I;16L", "I;16B"])
+def test_pillows_sixteen_bits_are_not_clipped(same, mode):
+    deep = (np.asarray(square("L")).astype(np.uint16) * 256 + 7).astype(">u2" if mode == "I;16B" else "<u2")
+    assert same(Image.frombytes(mode, (SIDE, SIDE), deep.tobytes()), square("L"))
+
+
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
 def test_exif_turns_an_image_upright(same, kind):
     for orientation in range(1, 9):
@@ -179,24 +155,3 @@ def test_resizing_gives_pillows_bytes(tmp_path, resample):
     assert [
         size for size, a, b in zip(sizes, model.embed_images(images), expected, strict=True) if (a != b).any()
     ] == []
-
-
-BAD = {
-    "is empty": b"",
-    "is not a JPEG, PNG or WebP file": b"Not found\n",
-    "is an HTML, SVG or XML file": b"<!doctype html>",
-    "is a GIF file": saved(square("L"), "GIF"),
-    "is an animation": saved(square("RGB"), "WEBP", save_all=True, append_images=[square("L")]),
-    "is cut off": JPEG[:-100],
-    "premature end of data segment": JPEG[:-100] + JPEG[-2:],
-    "60000 x 60000 pixels, and the limit is 134217728": png(60000, 60000, 8, 2, []),
-    "cannot hold 10000 x 10000 pixels": png(10000, 10000, 8, 2, []),
-    "at most 200 times the other": png(1, 201, 8, 0, [b"\0"] * 201),
-    "Not enough image data": png(SIDE, SIDE, 8, 0, [b"\0" * SIDE]),
-}
-
-
-@pytest.mark.parametrize("cause", BAD)
-def test_a_bad_file_is_named_with_its_cause(bitmill, folder, tmp_path, cause):
-    (path := tmp_path / "photo.jpg").write_bytes(BAD[cause])
-    assert cause in bitmill.error("embed", folder, "--image", path, "--device", "ref")

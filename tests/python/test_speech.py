@@ -1,43 +1,38 @@
 """Whisper against transformers: the published whisper-tiny on real speech, and a random model on every back end."""
 
 import ctypes
-import io
 import json
 import re
-import struct
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import c_abi
 import numpy as np
 import pytest
 import scipy.signal
-import soundfile
 import torch
 import transformers
 from model_zoo import TOLERANCE, download, needs_gpu
 from package import bitmill as package
 from serving import Server, error_of
-from tiny_models import randomize
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tiny_whisper import (
+    BOOK,
+    CONTEXT,
+    END,
+    GERMAN,
+    NO_SPEECH,
+    NO_TIMESTAMPS,
+    PREVIOUS,
+    RATE,
+    START,
+    TRANSLATE,
+    encoded,
+    needs_speech,
+    piped,
+    speech,
+    write_whisper,
+)
 
-RATE = 16000
-BOOK = sorted(Path("/usr/share/pocketsphinx/test/data/librivox").glob("*.wav"))
-CONTROL = "endoftext startoftranscript en de translate transcribe startoflm startofprev nospeech notimestamps"
-END, START, ENGLISH, GERMAN, TRANSLATE, _, _, PREVIOUS, NO_SPEECH, NO_TIMESTAMPS = range(256, 266)
-CONTEXT = 20
-
-pytestmark = pytest.mark.skipif(not BOOK, reason="needs the speech of Debian's pocketsphinx-testdata")
-
-
-def speech(number):
-    return soundfile.read(BOOK[number], dtype="float32")[0]
-
-
-def encoded(samples, rate=RATE, format="WAV", subtype=None):
-    file = io.BytesIO()
-    soundfile.write(file, samples, rate, subtype, format=format)
-    return file.getvalue()
+pytestmark = needs_speech
 
 
 @pytest.fixture(scope="module")
@@ -52,27 +47,7 @@ def model(tiny):
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
-    """Random, with windows of one second and the 128 bands of large-v3."""
-    folder = tmp_path_factory.mktemp("random")
-    sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 96}
-    sizes = {f"{half}_{name}": size for name, size in sizes.items() for half in ("encoder", "decoder")}
-    ids = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], END) | {"decoder_start_token_id": START}
-    lengths = {"max_source_positions": 50, "max_target_positions": CONTEXT}
-    torch.manual_seed(0)
-    config = transformers.WhisperConfig(vocab_size=320, d_model=64, num_mel_bins=128, **sizes, **ids, **lengths)
-    oracle = transformers.WhisperForConditionalGeneration(config).eval()
-    randomize(oracle)
-    for convolution in (oracle.model.encoder.conv1, oracle.model.encoder.conv2):
-        convolution.weight.data /= 8
-    oracle.save_pretrained(folder)
-    (folder / "generation_config.json").write_text('{"suppress_tokens": [5], "begin_suppress_tokens": [256]}')
-    tokenizer = Tokenizer(
-        models.BPE({token: i for i, token in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
-    )
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.add_special_tokens([f"<|{name}|>" for name in CONTROL.split()])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    return folder, oracle, tokenizer
+    return write_whisper(tmp_path_factory.mktemp("random"))
 
 
 @pytest.mark.parametrize(
@@ -131,11 +106,6 @@ def test_real_speech_short_and_long(bitmill, tiny, tmp_path):
     assert [segment["end"] for segment in result["segments"]] == pytest.approx(ends)
 
 
-def piped(wav):
-    """As a recorder leaves it that could not go back to write the sizes."""
-    return wav[:4] + b"\xff" * 4 + wav[8:40] + b"\xff" * 4 + wav[44:]
-
-
 def test_ordinary_files(model):
     samples = speech(1)
 
@@ -158,31 +128,17 @@ def test_ordinary_files(model):
 def test_silence_gives_no_text(model):
     noise = np.random.default_rng(0).normal(0, 0.01, 40 * RATE)
     hum = 0.1 * np.sin(np.arange(5 * RATE) * 2 * np.pi * 50 / RATE)
-    for samples in (np.zeros(70 * RATE), np.zeros(RATE // 2), np.ones(3), noise, hum + noise[: len(hum)]):
+    for samples in (
+        np.zeros(70 * RATE),
+        np.zeros(RATE // 2),
+        np.ones(3),
+        noise,
+        noise[: 61 * RATE // 2],
+        hum + noise[: len(hum)],
+    ):
         assert model.transcribe(samples)["segments"] == []
     [segment] = model.transcribe(np.concatenate([np.zeros(60 * RATE), speech(1)]))["segments"]
     assert (segment["start"] >= 60, "young man" in segment["text"]) == (True, True)
-
-
-def test_bad_files(bitmill, small, tmp_path):
-    wav, flac, mp3, ogg = (encoded(speech(0), format=kind) for kind in ("WAV", "FLAC", "MP3", "OGG"))
-    for cause, file in [
-        *(("cut off", whole[: len(whole) * 2 // 3]) for whole in (wav, flac, mp3, ogg)),
-        ("cut off", ogg[: ogg.rindex(b"OggS")]),
-        ("as joined files do", mp3 * 2),
-        ("is empty", b""),
-        ("is not WAV, FLAC, MP3 or Ogg", b"<!doctype html>" * 99),
-        ("holds no sound", encoded(np.zeros(0))),
-        ("NaN", encoded(np.full(999, np.nan), subtype="FLOAT")),
-        ("has 100 samples a second", encoded(np.zeros(99), 100)),
-        ("the limit is 43200 s", flac[:22] + struct.pack(">I", 50_000 * RATE) + flac[26:]),
-    ]:
-        (tmp_path / "sound.mp3").write_bytes(file)
-        assert cause in bitmill.error("transcribe", small[0], tmp_path / "sound.mp3", "--device", "cpu", "-t", 1)
-    assert "one of the codes: en de" in bitmill.error("transcribe", small[0], BOOK[0], "--language", "Elvish")
-    assert "on one device" in bitmill.error("transcribe", small[0], BOOK[0], "--device", "sim,sim")
-    assert "can only transcribe" in bitmill.error("logits", small[0], "--ids", 1, "-o", tmp_path / "x")
-    assert not json.loads(bitmill("inspect", small[0], "--json"))["problem"]
 
 
 def test_requests_share_steps_and_keep_their_own_text(small):

@@ -1,4 +1,4 @@
-"""Images through each front end, the prefix cache, and what is refused."""
+"""Images through each front end, and the prefix cache."""
 
 import json
 import shutil
@@ -6,7 +6,7 @@ import shutil
 import pytest
 from package import bitmill as package
 from program import ROOT
-from serving import CHAT, Server, error_of
+from serving import CHAT, Server
 from tiny_vision import FIRST, Seer, data_url, in_base64, noise, saved, user
 
 CAT, DOG = noise(48, 40), noise(48, 40, 1)
@@ -118,23 +118,10 @@ def test_images_keep_their_places_whatever_the_template_knows(folder, name):
     assert "zq8" not in model.detokenize(prompt)
 
 
-def test_only_data_is_taken_and_a_bad_image_fails_alone(server, model, tmp_path):
-    def refusal(*content):
-        request = {"messages": [{"role": "user", "content": list(content)}]}
-        return error_of(*server.request(CHAT, request, "x-api-key: a\r\n"), 400)[0]
-
+def test_a_string_in_a_message_opens_no_file(model, tmp_path):
     (path := tmp_path / "cat.png").write_bytes(saved(CAT))
-    for url in (f"{server.url}/health", path.as_uri(), str(path)):
-        assert "must be a data: URL" in refusal({"type": "image_url", "image_url": {"url": url}})
-        assert "no address is opened" in refusal({"type": "image", "source": {"type": "url", "url": url}})
     with pytest.raises(TypeError, match="not a string"):
         model.chat([{"role": "user", "content": [{"type": "image", "image": str(path)}]}])
-    assert "base64" in refusal({"type": "image_url", "image_url": {"url": "data:image/png;base64,@@"}})
-    assert "image 2 is cut off" in refusal(*user(CAT, saved(CAT)[:-20])["content"])
-    assert "image 1 cannot be decoded" in refusal(*user(saved(CAT)[:90] + saved(DOG)[90:])["content"])
-    assert "101 images; the limit is 100" in refusal(*user(noise(1, 1))["content"] * 101)
-    assert "prompt is too long" in refusal(*user(CAT)["content"] * 20)
-    assert post(server, CHAT, {"messages": [user(CAT)], "max_tokens": 1})["usage"]["completion_tokens"] == 1
 
 
 def test_text_needs_no_sound_tower(bitmill, folder, tmp_path):

@@ -1,4 +1,4 @@
-// Reads WAV, FLAC, MP3, Ogg and whatever else libsndfile knows, as one channel.
+// Reads WAV, AIFF, FLAC, MP3 and Ogg with libsndfile, as one channel.
 #pragma once
 
 #include <cstdint>

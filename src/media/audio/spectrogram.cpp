@@ -146,7 +146,9 @@ bool Spectrogram::is_steady(int64_t first, int64_t count) const {
   constexpr int64_t kCellBands = 8;
   constexpr float kSwing = 0.8F;  // 8 dB
   const float floor = std::max(highest_ - kRange, kSilence + 2);
-  const auto all = std::span(powers_).subspan(first * bands_, count * bands_);
+  const int64_t before = std::clamp<int64_t>(kFramesPerSecond - count, 0, first);  // a short end is too little to judge
+  count += before;
+  const auto all = std::span(powers_).subspan((first - before) * bands_, count * bands_);
   if (count < kFramesPerSecond) return std::ranges::all_of(all, [&](float power) { return power <= floor; });
   for (int64_t band = 0; band + kCellBands <= bands_; band += kCellBands) {
     std::vector<float> cells(count / kCellFrames);

@@ -12,11 +12,22 @@ Tensor first_rows(const Tensor& x, int64_t views) {
   return {x.data, x.dtype, views, x.cols, x.rows / views * x.stride};
 }
 
-/// The short side becomes `shortest`, and the view is the square in the middle.
-Framing centre_view(Extent image, int64_t shortest, Extent view) {
-  const int64_t least = std::min(image.width, image.height);
-  const Extent size{shortest * image.width / least, shortest * image.height / least};
-  return {{size}, {{.region = {(size.width - view.width) / 2, (size.height - view.height) / 2, view}, .size = view}}};
+/// The image is stretched to a given size, or else its short side is given. The view is the square in the middle.
+void read_centre_view(TowerReader& reader) {
+  const Extent view = reader.tower().largest_view;
+  const auto side = [&](const char* name) {
+    const int64_t given = reader.numbers(name).empty() ? view.width : reader.count(name, 2 * view.width);
+    if (given < view.width) reader.refuse(name, "is less than the tower's image_size");
+    return given;
+  };
+  const bool stretches = !reader.numbers("height").empty();
+  const Extent stretched{side("width"), side("height")};
+  reader.tower().frame = [=, shortest = side("shortest")](Extent image) {
+    const int64_t least = std::min(image.width, image.height);
+    const Extent size = stretches ? stretched : Extent{shortest * image.width / least, shortest * image.height / least};
+    const Region middle{(size.width - view.width) / 2, (size.height - view.height) / 2, view};
+    return Framing{{size}, {{.region = middle, .size = view}}};
+  };
 }
 
 void describe_clip(TowerReader& reader) {
@@ -25,10 +36,7 @@ void describe_clip(TowerReader& reader) {
   tower.class_row = read_square_view(reader, 1);
   std::ranges::transform(tower.class_row, reader.floats("v.class_embd", tower.hidden), tower.class_row.begin(),
                          std::plus());
-  const int64_t side = tower.largest_view.width;
-  const int64_t shortest = reader.numbers("shortest").empty() ? side : reader.count("shortest", 2 * side);
-  if (shortest < side) reader.refuse("shortest", "is less than the tower's image_size");
-  tower.frame = [=](Extent image) { return centre_view(image, shortest, {side, side}); };
+  read_centre_view(reader);
 
   reader.add(read_layer_norm(reader, "v.pre_ln", tower.hidden).in_place());
   read_siglip_encoder(reader);
@@ -84,7 +92,8 @@ TowerFamily clip_tower() {
           {"attention.layer_norm_epsilon", "vision_config.layer_norm_eps", 1e-5},
           {"image_mean", "processor.image_mean", std::vector{0.48145466, 0.4578275, 0.40821073}},
           {"image_std", "processor.image_std", std::vector{0.26862954, 0.26130258, 0.27577711}},
-          {"shortest", "processor.size{.shortest_edge,}"}},
+          {"shortest", "processor.size{.shortest_edge,}"},
+          {"width", "processor.size.width"}, {"height", "processor.size.height"}},
       .roots = "vision_model.",
       .tensors = with_clip_tensors({
           {"v.class_embd", "embeddings.class_embedding"}, {"v.pre_ln", "pre_layrnorm"},

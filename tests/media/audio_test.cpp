@@ -1,0 +1,69 @@
+// Damaged sound files, for the sanitizers too. tests/python/test_bad_media.py has each fault by name.
+#include <gtest/gtest.h>
+
+#include <random>
+
+#include "base/error.h"
+#include "media/audio/container.h"
+
+namespace bitmill {
+namespace {
+
+using namespace std::string_literals;
+
+std::string wav() {
+  return "RIFF\x4C\0\0\0WAVEfmt \x10\0\0\0\1\0\1\0\x80\x3E\0\0\0\x7D\0\0\2\0\x10\0data\x28\0\0\0"s +
+         std::string(40, 'x');
+}
+
+std::string ogg() {
+  const auto page = [](char flags) { return "OggS\0"s + flags + std::string(20, '\0') + "\2\3\4" + "payload"; };
+  return page(2) + page(0) + page(4);
+}
+
+std::string mp3() {
+  const std::string frame = "\xFF\xF3\x18\xC0"s + std::string(32, '\0');
+  std::string file = "ID3\4\0\0\0\0\0\2ab"s + std::string(frame).replace(13, 12, "Xing\0\0\0\1\0\0\0\5"s);
+  for (int i = 0; i < 5; ++i) file += frame;
+  return file;
+}
+
+/// In memory of its exact size, so that a sanitizer sees a read past its end.
+bool is_refused(std::string_view file) {
+  const std::vector<char> exact(file.begin(), file.end());
+  try {
+    const CheckedSound sound = check_container({exact.data(), exact.size()}, "it");
+    EXPECT_NE(file.find(sound.rest), std::string_view::npos);
+    EXPECT_LT(sound.head.size() + sound.rest.size(), file.size() + 1024);
+    return false;
+  } catch (const Error& error) {
+    EXPECT_EQ(error.kind(), ErrorKind::bad_file) << error.what();
+    return true;
+  }
+}
+
+// A header may count itself, so as much as its size may be missing.
+TEST(SoundFiles, ThatAreCutAreRefused) {
+  for (const auto& [file, slack] : {std::pair{wav(), 44U}, {ogg(), 0U}, {mp3(), 36U}}) {
+    EXPECT_FALSE(is_refused(file));
+    for (size_t size = 0; size + slack < file.size(); ++size) EXPECT_TRUE(is_refused(file.substr(0, size))) << size;
+  }
+}
+
+TEST(SoundFiles, WithChangedBytesAreRefusedOrKeepTheirSize) {
+  constexpr int kRuns = 3000;
+  std::mt19937 random(1);
+  for (const std::string& file : {wav(), ogg(), mp3()}) {
+    int refused = 0;
+    for (int run = 0; run < kRuns; ++run) {
+      std::string changed = run % 5 == 0 ? file + file : file;
+      for (int i = 0; i <= run % 4; ++i) changed[random() % changed.size()] = static_cast<char>(random());
+      refused += is_refused(changed) ? 1 : 0;
+    }
+    EXPECT_GT(refused, 0);
+    EXPECT_LT(refused, kRuns);
+  }
+}
+
+}  // namespace
+}  // namespace bitmill
