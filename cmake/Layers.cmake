@@ -19,6 +19,10 @@ endif()
 add_compile_options(-fPIC -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
 if(NOT APPLE)
   add_link_options(LINKER:--as-needed)
+  find_program(LLD ld.lld)
+  if(LLD AND CMAKE_BUILD_TYPE STREQUAL "Sanitize") # whose large objects take the default linker minutes in all
+    add_link_options(-fuse-ld=lld)
+  endif()
 endif()
 
 # bitmill_precompile(TARGET [HEADER...])

@@ -39,6 +39,7 @@ test  libgmock-dev          header gmock/gmock.h
 test  librapidcheck-dev     header rapidcheck.h
 build python3-venv          python3 -c __import__('ensurepip')
 test  clang-19              stand_in program clang++-19
+test  lld                   stand_in program ld.lld
 metal libclang-rt-19-dev    stand_in compgen -G /usr/lib/llvm-19/lib/clang/19/lib/*/libclang_rt.asan*.so
 peers openssl               program openssl
 peers pocketsphinx-testdata test -d /usr/share/pocketsphinx/test/data
