@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "backends/cpu/cpu_ops.h"
+#include "backends/cpu/states.h"
 
 namespace bitmill::cpu {
 namespace {
@@ -77,31 +78,11 @@ void execute(const DeltaNet& op, Context& context) {
   const Batch& batch = op.batch;
   const int64_t floats = op.shape.state_floats() / op.shape.heads;
   context.pool.run(batch.state_slots.rows * op.shape.heads, [&](int64_t task, int thread) {
-    const int64_t s = task / op.shape.heads;
     const int64_t head = task % op.shape.heads;
-    const int64_t first = element<int32_t>(batch.starts, 0, s);
-    const int64_t end = element<int32_t>(batch.starts, 0, s + 1);
-    const int64_t from = element<int32_t>(batch.state_slots, s, 0);
-    const int64_t to = element<int32_t>(batch.state_slots, s, 1);
-    if (!context.check(first, end) || !context.check(end - 1, op.y.rows) || !context.check(from, op.states.rows) ||
-        !context.check(to, op.states.rows)) {
-      return;
-    }
-    // The state moves from slot to slot, and in each runs up to the row after which that slot is to keep it.
-    const float* earlier = &element<float>(op.states, from, head * floats);
-    for (int64_t row = first, column = std::min(batch.state_slots.cols - 1, end - first); column > 0; --column) {
-      const int64_t slot = element<int32_t>(batch.state_slots, s, column);
-      if (slot < 0 || !context.check(slot, op.states.rows)) continue;
-      float* state = &element<float>(op.states, slot, head * floats);
-      if (element<int32_t>(batch.positions, 0, row) == 0) {
-        std::fill_n(state, floats, 0.0F);
-      } else if (earlier != state) {
-        std::copy_n(earlier, floats, state);
-      }
-      context.carve_for_thread<HeadRun>(thread, op).run(context.kernels, head, row, end + 1 - column, state);
-      row = end + 1 - column;
-      earlier = state;
-    }
+    run_sequence(batch, task / op.shape.heads, op.states.col_range(head * floats, floats), context,
+                 [&](int64_t first, int64_t end, float* state) {
+                   context.carve_for_thread<HeadRun>(thread, op).run(context.kernels, head, first, end, state);
+                 });
   });
 }
 

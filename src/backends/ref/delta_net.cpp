@@ -3,8 +3,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "backends/ref/ref_ops.h"
-#include "backends/ref/rows.h"
+#include "backends/ref/states.h"
 
 namespace bitmill::ref {
 namespace {
@@ -45,8 +44,7 @@ void advance(const DeltaNet& op, int64_t row, std::span<double> state) {
     const Row q = unit_vector(std::span(mixed).subspan(key_head * s.key_dim, s.key_dim));
     const Row k = unit_vector(std::span(mixed).subspan((s.key_heads + key_head) * s.key_dim, s.key_dim));
     const double* v = &mixed[2 * s.key_heads * s.key_dim + head * s.value_dim];
-    const double x = decays[head] + biases[head];
-    const double decay = std::exp(rates[head] * (std::max(x, 0.0) + std::log1p(std::exp(-std::abs(x)))));
+    const double decay = std::exp(rates[head] * activate(Activation::softplus, decays[head] + biases[head]));
     const std::span<double> output = std::span(y).subspan(head * s.value_dim, s.value_dim);
     for (int64_t j = 0; j < s.value_dim; ++j) {
       const auto at = [&](int64_t i) -> double& { return state[head * matrix + i * s.value_dim + j]; };
@@ -61,30 +59,12 @@ void advance(const DeltaNet& op, int64_t row, std::span<double> state) {
   const Row gate = load_row(op.gate, row);
   for (size_t i = 0; i < y.size(); ++i) y[i] *= activate(op.gate_activation, gate[i]);
   store_row(op.y, row, y);
-  // As if it were stored after each token, so that the results do not depend on where a prompt is cut.
-  for (double& v : state) v = static_cast<float>(v);
 }
 
 }  // namespace
 
 void execute(const DeltaNet& op, Fault& fault) {
-  const Batch& batch = op.batch;
-  for (int64_t s = 0; s < batch.state_slots.rows; ++s) {
-    const int64_t first = int_at(batch.starts, 0, s);
-    const int64_t end = int_at(batch.starts, 0, s + 1);
-    const int64_t from = int_at(batch.state_slots, s, 0);
-    const int64_t to = int_at(batch.state_slots, s, 1);
-    if (!fault.check(first, end) || !fault.check(end - 1, op.y.rows) || !fault.check(from, op.states.rows) ||
-        !fault.check(to, op.states.rows)) {
-      continue;
-    }
-    Row state = int_at(batch.positions, 0, first) == 0 ? Row(op.states.cols) : load_row(op.states, from);
-    for (int64_t row = first; row < end; ++row) {
-      advance(op, row, state);
-      const int64_t slot = end - row < batch.state_slots.cols ? int_at(batch.state_slots, s, end - row) : -1;
-      if (slot >= 0 && fault.check(slot, op.states.rows)) store_row(op.states, slot, state);
-    }
-  }
+  for_each_token(op.batch, op.states, fault, [&](int64_t row, Row& state) { advance(op, row, state); });
 }
 
 }  // namespace bitmill::ref

@@ -1,36 +1,10 @@
 // The short convolution, whose state is its last inputs, oldest first; and Mamba 2, whose state is [width][state_dim].
 #include <algorithm>
 #include <cmath>
-#include <functional>
 
-#include "backends/ref/ref_ops.h"
-#include "backends/ref/rows.h"
+#include "backends/ref/states.h"
 
 namespace bitmill::ref {
-namespace {
-
-void for_each_token(const Batch& batch, const Tensor& states, Fault& fault,
-                    const std::function<void(int64_t row, Row& state)>& advance) {
-  const Tensor& slots = batch.state_slots;
-  for (int64_t s = 0; s < slots.rows; ++s) {
-    const int64_t first = int_at(batch.starts, 0, s);
-    const int64_t end = int_at(batch.starts, 0, s + 1);
-    if (!fault.check(first, end) || !fault.check(end - 1, batch.positions.cols) ||
-        !fault.check(int_at(slots, s, 0), states.rows) || !fault.check(int_at(slots, s, 1), states.rows)) {
-      continue;
-    }
-    Row state = int_at(batch.positions, 0, first) == 0 ? Row(states.cols) : load_row(states, int_at(slots, s, 0));
-    for (int64_t row = first; row < end; ++row) {
-      advance(row, state);
-      // As if it were stored after each token, so that the results do not depend on where a prompt is cut.
-      for (double& v : state) v = static_cast<float>(v);
-      const int64_t slot = end - row < slots.cols ? int_at(slots, s, end - row) : -1;
-      if (slot >= 0 && fault.check(slot, states.rows)) store_row(states, slot, state);
-    }
-  }
-}
-
-}  // namespace
 
 void execute(const ShortConv& op, Fault& fault) {
   const int64_t channels = op.x.cols;

@@ -1,6 +1,7 @@
 #include "gpu/kernels/delta/delta.h"
 
 #include "gpu/kernels/lower.h"
+#include "gpu/kernels/mamba/sequence.h"
 
 namespace bitmill::gpu {
 namespace {
@@ -126,7 +127,7 @@ void lower(const DeltaNet& op, Plan& plan) {
                              op.qkv,
                              op.gate,
                              op.y,
-                             op.batch.state_slots.cols > 2};
+                             keeps_earlier_states(op.batch)};
   const Batch& batch = op.batch;
   const int64_t sequences = batch.state_slots.rows;
   Args args;
@@ -134,10 +135,7 @@ void lower(const DeltaNet& op, Plan& plan) {
   args.tensor("strength", op.strength).tensor("decay", op.decay).tensor("filter", op.filter);
   args.tensor("decay_rate", op.decay_rate).tensor("decay_bias", op.decay_bias);
   args.tensor("norm", op.norm.weight).real("eps", op.norm.eps);
-  args.tensor("states", op.states).integer("state_count", op.states.rows).tensor("slots", batch.state_slots);
-  args.tensor("positions", batch.positions).tensor("starts", batch.starts).integer("rows", op.y.rows);
-  args.integer("sequences", sequences).integer("single_rows", batch.single_rows);
-  args.integer("slot_columns", batch.state_slots.cols);
+  StatefulSequence::pass(batch, op.states, args);
 
   const int64_t prompt_rows = op.y.rows - batch.single_rows;
   if (op.batch_invariant || problem.keeps_earlier || prompt_rows < kFewestChunkedRows ||
