@@ -21,6 +21,7 @@ class FailingDevice final : public AlteredDevice {
     for (const int number : {SIGUSR1, SIGUSR2}) std::signal(number, [](int caught) { last_signal = caught; });
   }
 
+  [[nodiscard]] bool is_asynchronous() const override { return true; }  // so that steps are queued ahead, as on a GPU
   void upload(void* to, const void* from, int64_t bytes) override {
     if (int once = SIGUSR1; last_signal.compare_exchange_strong(once, 0))
       fail(ErrorKind::out_of_memory, "no memory left");
