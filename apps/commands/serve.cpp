@@ -50,6 +50,8 @@ class Serve final : public Command {
     if (models_.size() > 1 && !model_.options.projector.empty()) throw UsageError("--mmproj is for one model");
     model_.options.expect_images = !mostly_text_;
     if (models_.size() > 1 && model_.options.nodes.count > 1) throw UsageError("--nodes is for one model");
+    // Two of NCCL's groups on the same cards can wait for each other for ever.
+    if (server_.max_loaded == 0 && model_.device.device.find(',') != std::string::npos) server_.max_loaded = 1;
     model_.model = models_[0];
     if (model_.follow()) return;
     server_.log = note;

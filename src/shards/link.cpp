@@ -9,8 +9,6 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr int kPollMilliseconds = 20;
-constexpr int kHeartbeatsInSilence = 10;
 constexpr size_t kHeaderBytes = sizeof(Topic) + sizeof(uint64_t);
 constexpr size_t kLongestFailure = 1000;
 
@@ -18,8 +16,10 @@ std::string framed(const Message& message) { return Message().put(message.topic(
 
 }  // namespace
 
-Link::Link(Socket socket, int peer, Health& health, const Patience& patience)
-    : socket_(std::move(socket)), peer_(peer), health_(health), patience_(patience), thread_([this] { watch(); }) {}
+Link::Link(Socket socket, int peer, Health& health, const Patience& patience, int own)
+    : socket_(std::move(socket)), peer_(peer), own_(own), health_(health), patience_(patience), thread_([this] {
+        watch();
+      }) {}
 
 Link::~Link() {
   closing_ = true;
@@ -60,6 +60,11 @@ Message Link::receive(Topic expected) {
   return message;
 }
 
+Message Link::heartbeat() const {
+  const std::map<int, Progress> all = health_.progress();
+  return all.contains(own_) ? Message(Topic::heartbeat).put(all.at(own_)) : Message(Topic::heartbeat);
+}
+
 // A sender that holds the lock, or a full buffer, shows the peer as much as a heartbeat would.
 void Link::send_if_free(const Message& message) {
   const std::unique_lock sending(sending_, std::try_to_lock);
@@ -68,22 +73,20 @@ void Link::send_if_free(const Message& message) {
 }
 
 void Link::watch() {
-  std::chrono::milliseconds silent{};  // counted in polls, so that time in which this process was stopped is left out
+  std::chrono::milliseconds silent{};
   Clock::time_point spoke;
   bool is_open = true;
   while (is_open && !closing_ && !health_.failure()) {
     pollfd wanted{socket_.get(), POLLIN, 0};
-    if (poll(&wanted, 1, kPollMilliseconds) == 1) {
+    if (poll(&wanted, 1, kPollTime.count()) == 1) {
       is_open = read_some();
       silent = {};
     } else {
-      silent += std::chrono::milliseconds(kPollMilliseconds);
+      silent += kPollTime;
     }
-    if (silent > patience_.silence) {
-      report(fmt::format("has not answered for {:g} s", std::chrono::duration<double>(patience_.silence).count()));
-    }
-    if (is_open && Clock::now() - spoke > patience_.silence / kHeartbeatsInSilence) {
-      send_if_free(Message(Topic::heartbeat));
+    if (silent > patience_.silence) report(fmt::format("has not answered for {:g} s", seconds(patience_.silence)));
+    if (is_open && Clock::now() - spoke > patience_.pulse()) {
+      send_if_free(heartbeat());
       spoke = Clock::now();
     }
   }
@@ -111,7 +114,10 @@ bool Link::read_some() {
     if (unread_.size() - kHeaderBytes < bytes) break;
     Message message(topic, unread_.substr(kHeaderBytes, bytes));
     unread_.erase(0, kHeaderBytes + bytes);
-    if (topic == Topic::heartbeat) continue;
+    if (topic == Topic::heartbeat) {
+      if (const int peer = peer_; peer >= 0 && bytes == sizeof(Progress)) health_.note(peer, message.take<Progress>());
+      continue;
+    }
     if (topic == Topic::failure) {
       health_.report(message.bytes());
       return false;

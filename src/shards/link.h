@@ -17,8 +17,8 @@ namespace bitmill::shards {
 /// peer whatever failure `health` learns of.
 class Link {
  public:
-  /// `peer` is negative until `name_peer`.
-  Link(Socket socket, int peer, Health& health, const Patience& patience);
+  /// `peer` is negative until `name_peer`. The heartbeats carry the progress of the rank `own`, if one is given.
+  Link(Socket socket, int peer, Health& health, const Patience& patience, int own = -1);
   ~Link();
   Link(const Link&) = delete;
   Link& operator=(const Link&) = delete;
@@ -35,11 +35,13 @@ class Link {
   void watch();
   /// False once nothing more will come.
   bool read_some();
+  [[nodiscard]] Message heartbeat() const;
   void send_if_free(const Message& message);
   void report(std::string_view what_peer_did);
 
   Socket socket_;
   std::atomic<int> peer_;
+  int own_;
   Health& health_;
   Patience patience_;
   std::mutex sending_;

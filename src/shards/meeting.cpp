@@ -32,7 +32,6 @@ constexpr size_t kMostStrangers = 128;  // connections that have not shown the s
 constexpr int kPollMilliseconds = 10;
 
 std::string last_error() { return std::generic_category().message(errno); }
-double seconds(const Patience& patience) { return std::chrono::duration<double>(patience.meeting).count(); }
 
 Address resolve(const std::string& master) {
   const size_t colon = master.rfind(':');
@@ -137,7 +136,7 @@ Socket connect_before(const Nodes& nodes, Clock::time_point deadline, const Pati
     if (error == 0) return for_calls(std::move(socket));
     if (Clock::now() >= deadline) {
       fail(ErrorKind::device, "rank 0 has not been at {} for {:g} s ({}); start all ranks together", nodes.master,
-           seconds(patience), std::generic_category().message(error == EINPROGRESS ? ETIMEDOUT : error));
+           seconds(patience.meeting), std::generic_category().message(error == EINPROGRESS ? ETIMEDOUT : error));
     }
     std::this_thread::sleep_for(std::chrono::milliseconds(5 * kPollMilliseconds));
   }
@@ -194,7 +193,7 @@ void await_ranks(const Nodes& nodes, int count, const Patience& patience, const 
     health.check();
     if (Clock::now() >= deadline) {
       fail(ErrorKind::device, "only {} of the {} ranks of other nodes came to {} within {:g} s; {}", arrived, count,
-           nodes.master, seconds(patience),
+           nodes.master, seconds(patience.meeting),
            has_refused ? "one had another BITMILL_SECRET" : "start all ranks together");
     }
     Socket socket(await_event(listener, POLLIN) ? accept(listener.get(), nullptr, nullptr) : -1);

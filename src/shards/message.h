@@ -14,8 +14,8 @@ namespace bitmill::shards {
 
 enum class Topic : uint32_t {
   // Of a link itself.
-  heartbeat,
-  failure,  // its text
+  heartbeat,  // to rank 0, with the sender's `Progress`
+  failure,    // its text
   goodbye,
   // At the start.
   hello,  // a rank's number, card and model

@@ -1,7 +1,10 @@
 #include "shards/node.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
+#include <cstdio>
 #include <cstdlib>
 #include <numeric>
 #include <set>
@@ -12,6 +15,7 @@
 #include "quant/encode.h"
 #include "shards/meeting.h"
 #include "shards/simulated_sum.h"
+#include "shards/stalls.h"
 
 namespace bitmill::shards {
 namespace {
@@ -62,6 +66,11 @@ std::pair<Socket, Socket> socket_pair() {
 
 }  // namespace
 
+void end_process(const std::string& failure) {
+  std::fprintf(stderr, "error: %s\n", failure.c_str());
+  std::_Exit(1);
+}
+
 void check_devices(std::span<const std::unique_ptr<Device>> devices) {
   std::set<std::string> gpus;
   for (const auto& device : devices) {
@@ -83,7 +92,8 @@ Node::Node(std::span<const std::unique_ptr<Device>> devices, const Checkpoint& c
   const int first = options.nodes.rank * static_cast<int>(devices.size());
   for (const auto& device : devices)
     shards_.push_back(std::make_unique<Shard>(*device, first + static_cast<int>(shards_.size())));
-  watcher_ = std::thread([this] { watch(); });
+  watcher_ =
+      std::thread([this, options, first, count = static_cast<int>(devices.size())] { watch(options, first, count); });
   try {
     health_.guard(first, [&] { first == 0 ? lead(checkpoint, network, options) : call(checkpoint, network, options); });
   } catch (...) {
@@ -95,24 +105,28 @@ Node::Node(std::span<const std::unique_ptr<Device>> devices, const Checkpoint& c
 Node::~Node() { stop(); }
 
 void Node::stop() {
+  leaving_ = true;
   others_.clear();  // which says goodbye, or passes the failure on
   for (std::thread& server : servers_) server.join();
+  shards_.clear();  // under watch, since freeing waits for the cards
   stopped_ = true;
   watcher_.join();
 }
 
-// Work that waits in NCCL for a rank that is gone ends only when its communicator is aborted.
-void Node::watch() {
-  for (bool is_last = false; !is_last; std::this_thread::sleep_for(std::chrono::milliseconds(is_last ? 0 : 20))) {
-    is_last = stopped_;
-    for (const auto& shard : shards_) {
-      const std::shared_ptr<Communicator> communicator = shard->communicator();
-      if (!communicator) continue;
-      try {
-        health_.failure() ? communicator->abort() : communicator->check();
-      } catch (const Error& error) {
-        health_.report(fmt::format("rank {}: {}", shard->rank(), error.what()));
-      }
+// Node 0 judges all cards, and every node its own once the group has failed. This thread calls no device.
+void Node::watch(const NodeOptions& options, int first, int count) {
+  const Patience& patience = options.patience;
+  Stalls stalls;
+  for (std::chrono::milliseconds since_failure{}; !stopped_; std::this_thread::sleep_for(kPollTime)) {
+    stalls.observe(health_.progress(), kPollTime);
+    if (const std::vector<int> hung = stalls.hung(patience.stall); first == 0 && !leaving_ && !hung.empty()) {
+      health_.report(fmt::format("the GPU of rank {} has made no progress for {:g} s",
+                                 fmt::format("{}", fmt::join(hung, " and of rank ")), seconds(patience.stall)));
+    }
+    const std::optional<std::string> failure = health_.failure();
+    if (failure) since_failure += kPollTime;
+    for (int rank = first; since_failure > patience.unwinding && rank < first + count; ++rank) {
+      if (stalls.still_for(rank) > patience.stall) return options.on_hung_card(*failure);
     }
   }
 }
@@ -176,7 +190,7 @@ void Node::lead(const Checkpoint& checkpoint, const Network& network, const Node
   start.put_text(group).put(layout_.by_layers);
   for (const int64_t bytes : free_bytes) start.put(bytes);
   for (int rank = local; rank < ranks_; ++rank) others_[rank - 1]->send(start);
-  join(group);
+  join(group, options.patience);
   start_serving();
 }
 
@@ -185,7 +199,7 @@ void Node::call(const Checkpoint& checkpoint, const Network& network, const Node
   for (size_t i = 0; i < shards_.size(); ++i) {
     Socket socket = call_master(options.nodes, options.patience);
     if (uses_nccl(shards_[i]->device())) keep_nccl_to(interface_of(socket));
-    to_rank_0_[i] = std::make_unique<Link>(std::move(socket), 0, health_, options.patience);
+    to_rank_0_[i] = std::make_unique<Link>(std::move(socket), 0, health_, options.patience, shards_[i]->rank());
     to_rank_0_[i]->send(hello(*shards_[i], ranks_, model));
   }
   Message start;
@@ -193,20 +207,27 @@ void Node::call(const Checkpoint& checkpoint, const Network& network, const Node
   const std::string group(start.take_text());
   layout_.by_layers = start.take<bool>();
   for (int rank = 0; rank < ranks_; ++rank) layout_.free_bytes.push_back(start.take<int64_t>());
-  join(group);
+  join(group, options.patience);
 }
 
 // Each waits in NCCL until all have come.
-void Node::join(const std::string& group) {
+void Node::join(const std::string& group, const Patience& patience) {
+  const auto check_others = [&, deadline = std::chrono::steady_clock::now() + patience.joining] {
+    health_.check();
+    if (std::chrono::steady_clock::now() < deadline) return;
+    fail(ErrorKind::device, "NCCL has not connected the ranks within {:g} s; NCCL_DEBUG=WARN tells more",
+         seconds(patience.joining));
+  };
   const auto join_one = [&](size_t i) {
     Shard& shard = *shards_[i];
     if (uses_nccl(shard.device())) {
-      return shard.join(card_of(shard.device())->join_group({group, shard.rank(), ranks_, [&] { health_.check(); }}));
+      return shard.join(card_of(shard.device())->join_group({group, shard.rank(), ranks_, check_others}), health_,
+                        patience);
     }
     std::vector<Link*> links;
     for (const auto& link : shard.rank() == 0 ? std::span(others_) : std::span(to_rank_0_).subspan(i, 1))
       links.push_back(link.get());
-    shard.join(std::make_unique<SimulatedSum>(shard.device(), shard.rank(), std::move(links)));
+    shard.join(std::make_unique<SimulatedSum>(shard.device(), shard.rank(), std::move(links)), health_, patience);
   };
   parallel_for(
       std::ssize(shards_), [&](int64_t i) { health_.guard(shards_[i]->rank(), [&] { join_one(i); }); },

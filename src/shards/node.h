@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <span>
 #include <thread>
@@ -12,10 +13,16 @@
 
 namespace bitmill::shards {
 
+/// No call into the driver returns from a card that hangs, not even one that frees memory, so the error could never
+/// reach a caller. This writes it to standard error, and exits with 1.
+void end_process(const std::string& failure);
+
 struct NodeOptions {
   Nodes nodes;
   bool deterministic = false;
   Patience patience;
+  /// Called once, on a thread of its own, if the group has failed and a card of this node still does not move.
+  std::function<void(const std::string& failure)> on_hung_card = end_process;
 };
 
 /// Throws unless these can be the devices of one node of a group.
@@ -45,9 +52,9 @@ class Node {
  private:
   void lead(const Checkpoint& checkpoint, const Network& network, const NodeOptions& options);
   void call(const Checkpoint& checkpoint, const Network& network, const NodeOptions& options);
-  void join(const std::string& group);
+  void join(const std::string& group, const Patience& patience);
   void start_serving();
-  void watch();
+  void watch(const NodeOptions& options, int first, int count);
   void stop();
 
   int ranks_;
@@ -57,6 +64,7 @@ class Node {
   std::vector<std::unique_ptr<Link>> to_rank_0_;  // for each shard; null for rank 0 itself
   std::vector<std::unique_ptr<Shard>> shards_;
   std::vector<std::thread> servers_;
+  std::atomic<bool> leaving_ = false;
   std::atomic<bool> stopped_ = false;
   std::thread watcher_;
 };

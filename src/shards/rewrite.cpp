@@ -13,6 +13,8 @@ namespace {
 
 using Axis = WeightSplit::Axis;
 
+constexpr int64_t kMostRowsOfAShortStep = 64;
+
 bool is_same(const Tensor& a, const Tensor& b) {
   return a.data == b.data && a.dtype == b.dtype && a.rows == b.rows && a.cols == b.cols &&
          (a.rows == 1 || a.stride == b.stride);
@@ -69,7 +71,10 @@ class Rewriter {
       return add_by_heads(*attention, operands);
     if (caches_.by_layers && operands.caches.size() == 1) {
       const int owner = caches_.owners.try_emplace(*operands.caches[0], last_owner_).first->second;
-      return add_on(owner, op, operands, attention != nullptr);
+      add_on(owner, op, operands, attention != nullptr);
+      // A card shows its progress between programs, and a prompt can spend minutes in a run of layers.
+      if (attention != nullptr && attention->q.rows > kMostRowsOfAShortStep) end_program(owner);
+      return;
     }
     if (attention == nullptr && !operands.caches.empty()) refuse(operands, "its cache is split");
     make_ready(operands, {});
@@ -93,7 +98,8 @@ class Rewriter {
   void add_with_split_weights(Op& op, const OperandList& operands, const SplitWeights& weights) {
     const std::optional<int> owner = Scattered{{}, weights.sections}.owner();
     if (owner && !operands.caches.empty()) refuse(operands, "it has both weights and a cache");
-    if (owner) return add_on(*owner, op, operands, weights.axis == Axis::columns);
+    if (owner)
+      return add_on(*owner, op, operands, weights.axis == Axis::columns || std::holds_alternative<HeadMatmul>(op));
     auto* matmul = std::get_if<Matmul>(&op);
     if (matmul == nullptr || &split_of(matmul->w) != &weights) refuse(operands, "its weights are split");
     weights.axis == Axis::rows ? add_by_rows(*matmul, operands) : add_by_columns(*matmul, operands);
@@ -230,9 +236,10 @@ class Rewriter {
     return all;
   }
 
+  /// Of an op with weights or a cache.
   static bool adds_to_output(const Op& op) {
     const auto* matmul = std::get_if<Matmul>(&op);
-    return matmul != nullptr ? matmul->accumulate : !std::holds_alternative<Attention>(op);
+    return matmul != nullptr && matmul->accumulate;
   }
 
   /// Makes the operands whole on every rank, but for the inputs that the caller has `placed`.

@@ -38,16 +38,6 @@ void put_steps(Message& message, RankSteps steps, const Device& device) {
   }
 }
 
-std::shared_ptr<Communicator> Shard::communicator() const {
-  const std::scoped_lock lock(mutex_);
-  return communicator_;
-}
-
-void Shard::join(std::unique_ptr<Communicator> communicator) {
-  const std::scoped_lock lock(mutex_);
-  communicator_ = std::move(communicator);
-}
-
 void Shard::add_weights(uint64_t id, std::unique_ptr<Weights> weights) {
   const std::scoped_lock lock(mutex_);
   weights_[id] = std::move(weights);
@@ -56,7 +46,7 @@ void Shard::add_weights(uint64_t id, std::unique_ptr<Weights> weights) {
 void Shard::drop_weights(uint64_t id) {
   std::unique_lock lock(mutex_);
   const auto dropped = weights_.extract(id);
-  lock.unlock();  // since freeing them waits for the device, which may need the communicator aborted
+  lock.unlock();  // since freeing them waits for the device
 }
 
 std::byte* Shard::own_address(const void* address, int64_t bytes) const {
@@ -108,11 +98,10 @@ std::vector<Shard::Stage> Shard::take_stages(Message& message) const {
 }
 
 void Shard::run(const std::vector<Stage>& stages) {
-  const std::shared_ptr<Communicator> others = communicator();
   for (const auto& [ops, program, sum] : stages) {
     if (program) program->run();
     if (!ops.empty()) device_.run(ops, {});
-    if (sum.count > 0) others->all_reduce(sum.values, sum.count);
+    card_->end_stage(sum.values, sum.count);
   }
 }
 

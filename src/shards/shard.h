@@ -4,9 +4,10 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
-#include "ops/card.h"
+#include "shards/card_watch.h"
 #include "shards/link.h"
 #include "shards/rewrite.h"
 
@@ -22,9 +23,10 @@ class Shard {
 
   [[nodiscard]] Device& device() const { return device_; }
   [[nodiscard]] int rank() const { return rank_; }
-  /// Null before `join`.
-  [[nodiscard]] std::shared_ptr<Communicator> communicator() const;
-  void join(std::unique_ptr<Communicator> communicator);
+  /// Before any op runs. `health` must outlive it.
+  void join(std::unique_ptr<Communicator> communicator, Health& health, const Patience& patience) {
+    card_.emplace(device_, rank_, std::move(communicator), health, patience);
+  }
 
   // For any thread.
   void add_weights(uint64_t id, std::unique_ptr<Weights> weights);
@@ -54,8 +56,8 @@ class Shard {
 
   Device& device_;
   int rank_;
-  mutable std::mutex mutex_;  // for the next two
-  std::shared_ptr<Communicator> communicator_;
+  std::optional<CardWatch> card_;  // before all memory, since freeing that waits for sums which it may have to abort
+  mutable std::mutex mutex_;       // for the weights
   std::map<uint64_t, std::unique_ptr<Weights>> weights_;
   std::map<uintptr_t, Mirror> mirrors_;  // by rank 0's address
   std::map<uint64_t, std::vector<Stage>> programs_;

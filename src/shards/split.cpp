@@ -15,9 +15,11 @@ constexpr int64_t kRowUnit = 16;
 constexpr int64_t kColumnUnit = 32;
 
 /// The first matmul of a block is split by rows and the last by columns, so that the ranks meet once for each block.
-Axis axis_of(const WeightInfo& weight) {
+Axis axis_of(const WeightInfo& weight, const Layout& layout) {
   const std::string& role = weight.role;
   if (role == "attn_output" || role == "ssm_out" || role.starts_with("ffn_down")) return Axis::columns;
+  // Latent attention's other matrices cannot be cut, but can lie whole with their layer's cache.
+  if (layout.by_layers && role.starts_with("attn_")) return Axis::rows;
   const bool expands =
       role.starts_with("ffn_up") || (role.starts_with("ffn_gate") && !role.starts_with("ffn_gate_inp"));
   return expands || role == "attn_q" || role == "attn_qkv" || role == "ssm_in" || role == "output" ? Axis::rows
@@ -35,7 +37,7 @@ std::map<int64_t, int> owners_of_layers(const Network& network, const Layout& la
   std::map<int64_t, double> bytes;
   double total = 0;
   for (const WeightInfo& weight : network.weights.list()) {
-    if (axis_of(weight) == Axis::none) continue;
+    if (axis_of(weight, layout) == Axis::none) continue;
     bytes[weight.layer] += static_cast<double>(weight.bytes);
     total += static_cast<double>(weight.bytes);
   }
@@ -107,7 +109,7 @@ std::vector<WeightSplit> split_weights(const Network& network, const Layout& lay
   }
   std::vector<WeightSplit> splits;
   for (const WeightInfo& weight : weights) {
-    WeightSplit& split = splits.emplace_back(WeightSplit{.axis = axis_of(weight), .turn = weight.layer + 1});
+    WeightSplit& split = splits.emplace_back(WeightSplit{.axis = axis_of(weight, layout), .turn = weight.layer + 1});
     if (split.axis == Axis::none) continue;
     if (layout.by_layers) split.owner = owners.at(weight.layer);
     split.unit = weight.role.starts_with("ffn_") ? inner_units[weight.layer]

@@ -120,6 +120,29 @@ class PinnedReadback final : public Readback {
   Owned copied_;
 };
 
+class EventMarker final : public Marker {
+ public:
+  EventMarker(const Context& context, Handle stream)
+      : context_(context), stream_(stream), event_(context.new_event()) {}
+
+  void set() override {
+    const Scope scope(context_);
+    driver().record_event(event_.get(), stream_);
+  }
+
+  bool is_reached() override {
+    const Scope scope(context_);
+    const Status status = driver().query_event.attempt(event_.get());
+    if (status != kNotReady) check(status, "running the queued work");
+    return status != kNotReady;
+  }
+
+ private:
+  const Context& context_;
+  Handle stream_;
+  Owned event_;
+};
+
 /// Where an address lies. Ordinary host memory is of unknown type.
 struct Place {
   MemoryType type = MemoryType::unknown;
@@ -364,6 +387,7 @@ class CudaRuntime final : public gpu::Runtime, public gpu::JoinsGroups {
     return std::make_unique<Graph>(context_, stream_.get(), context_.own(instance, driver().destroy_instance));
   }
 
+  std::unique_ptr<Marker> new_marker() override { return std::make_unique<EventMarker>(context_, stream_.get()); }
   std::string new_group() override { return new_nccl_group(); }
   std::unique_ptr<Communicator> join_group(const GroupPlace& place) override {
     return join_nccl_group(context_.ordinal(), stream_.get(), place);

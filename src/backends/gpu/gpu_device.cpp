@@ -47,7 +47,7 @@ class Relaunched final : public Program {
   Lowered lowered_;
 };
 
-class GpuDevice final : public Device, public Card {
+class GpuDevice final : public Device, public Card, public HasMarkers {
  public:
   explicit GpuDevice(std::unique_ptr<Runtime> runtime)
       : runtime_(std::move(runtime)), launcher_(*runtime_), experts_(*this, launcher_) {}
@@ -117,6 +117,10 @@ class GpuDevice final : public Device, public Card {
   ExpertCounts expert_counts() override { return experts_.counts(); }
   std::string new_group() override { return groups().new_group(); }
   std::unique_ptr<Communicator> join_group(const GroupPlace& place) override { return groups().join_group(place); }
+  std::unique_ptr<Marker> new_marker() override {
+    auto* markers = dynamic_cast<HasMarkers*>(runtime_.get());
+    return markers != nullptr ? markers->new_marker() : nullptr;
+  }
 
  private:
   JoinsGroups& groups() {

@@ -5,13 +5,13 @@
 #include <string>
 
 #include "ops/card.h"
+#include "ops/marker.h"
 
 namespace bitmill::gpu {
 
 /// The methods are as `Card` has them.
-class JoinsGroups {
+class JoinsGroups : public HasMarkers {
  public:
-  virtual ~JoinsGroups() = default;
   virtual std::string new_group() = 0;
   virtual std::unique_ptr<Communicator> join_group(const GroupPlace& place) = 0;
 };
