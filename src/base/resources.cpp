@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <fstream>
 #include <set>
 #include <string>
@@ -28,11 +29,11 @@ int64_t positive_number(const fs::path& path, int index = 0) {
 }
 
 /// From a file of lines such as "MemAvailable:  1024 kB".
-std::optional<int64_t> listed_bytes(const fs::path& path, const std::string& key) {
+std::optional<int64_t> listed_bytes(const fs::path& path, const std::string& key, int64_t unit = 1024) {
   std::ifstream file(path);
-  int64_t kilobytes = 0;
+  int64_t count = 0;
   for (std::string word; file >> word;) {
-    if (word == key && file >> kilobytes) return kilobytes * 1024;
+    if (word == key && file >> count) return count * unit;
   }
   return std::nullopt;
 }
@@ -47,8 +48,14 @@ void read_group(const fs::path& group, ContainerLimits& limits) {
   tighten(limits.cores, cores(positive_number(group / "cpu.max"), positive_number(group / "cpu.max", 1)));
   tighten(limits.cores,
           cores(positive_number(group / "cpu.cfs_quota_us"), positive_number(group / "cpu.cfs_period_us")));
-  tighten(limits.memory_bytes, positive_number(group / "memory.max"));
-  tighten(limits.memory_bytes, positive_number(group / "memory.limit_in_bytes"));
+  for (const auto& [name, own, shared] :
+       {std::array{"memory.max", "anon", "shmem"}, {"memory.limit_in_bytes", "total_rss", "total_shmem"}}) {
+    const int64_t limit = positive_number(group / name);
+    if (limit == 0) continue;
+    const auto held = [&](const char* key) { return listed_bytes(group / "memory.stat", key, 1).value_or(0); };
+    tighten(limits.memory_bytes, limit);
+    tighten(limits.memory_left, std::max<int64_t>(limit - held(own) - held(shared), 1));
+  }
 }
 
 /// What `ulimit -v` and `ulimit -d` leave. Both count memory that is mapped but never touched.
@@ -102,12 +109,14 @@ int usable_cores() {
   return cores;
 }
 
-HostMemory host_memory() {
+HostMemory host_memory(const fs::path& root) {
+  const ContainerLimits limits = container_limits(root);
   const int64_t installed = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  const int64_t total = std::min(installed, container_limits().memory_bytes.value_or(installed));
-  const int64_t unused = total - listed_bytes("/proc/self/status", "RssAnon:").value_or(0);
-  const int64_t available = listed_bytes("/proc/meminfo", "MemAvailable:").value_or(total);
-  return {std::max<int64_t>(0, std::min({available, unused, mappable_bytes()})), total};
+  const int64_t total = std::min(installed, limits.memory_bytes.value_or(installed));
+  const int64_t unused = total - listed_bytes(root / "proc/self/status", "RssAnon:").value_or(0);
+  const int64_t available = listed_bytes(root / "proc/meminfo", "MemAvailable:").value_or(total);
+  return {std::max<int64_t>(0, std::min({available, unused, limits.memory_left.value_or(total), mappable_bytes()})),
+          total};
 }
 
 }  // namespace bitmill

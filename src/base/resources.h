@@ -10,6 +10,7 @@ namespace bitmill {
 struct ContainerLimits {
   std::optional<int> cores;  // a share of a core counts as a whole one
   std::optional<int64_t> memory_bytes;
+  std::optional<int64_t> memory_left;  // beside what all of the group's processes hold, but for cached files
 };
 
 /// The tightest limits on this process's control group and those above it, version 1 or 2. `root` holds proc and sys.
@@ -20,6 +21,6 @@ struct HostMemory {
   int64_t total = 0;
 };
 
-HostMemory host_memory();
+HostMemory host_memory(const std::filesystem::path& root = "/");
 
 }  // namespace bitmill

@@ -4,25 +4,57 @@
 
 #include "base/error.h"
 #include "base/parallel.h"
+#include "quant/encode.h"
 
 namespace bitmill {
 namespace {
 
-std::unique_ptr<Weights> leave_in_file(Device& cpu, const WeightInfo& weight, const WeightSource& source) {
-  if (source.mapped) return cpu.borrow(source);
-  if (const int64_t free = cpu.memory().free; weight.bytes > free - free / 8) {
-    fail(ErrorKind::out_of_memory,
-         "too little host memory: {} is available, and weights that are converted at load cannot run from the file; "
-         "convert the model with `bitmill quantize`, or use a smaller one",
-         memory_text(free));
+/// Then the CPU cannot read it where it lies in the file.
+bool is_converted(const WeightRecipe& recipe, const Checkpoint& checkpoint) {
+  return recipe.joined || recipe.storage || std::ranges::any_of(recipe.parts, [&](const WeightPart& part) {
+           return part.format != part.matrix.format || part.transposed || part.alternate >= 0 ||
+                  checkpoint.unpack(part.matrix.row_range(0, 1)).storage;
+         });
+}
+
+/// Returns what is left for other weights.
+int64_t take_for_converted(const Device& cpu, int64_t bytes) {
+  const MemoryInfo host = cpu.memory();
+  const int64_t left = host.free - host.free / 8 - bytes;
+  if (left >= 0) return left;
+  fail(ErrorKind::out_of_memory,
+       "too little host memory: weights that are converted at load need {} and cannot run from the file, and {} is "
+       "available of the {} that this machine or container has; convert the model with `bitmill quantize`, or use a "
+       "smaller one",
+       memory_text(bytes), memory_text(host.free), memory_text(host.total));
+}
+
+/// A host that cannot hold all of the CPU's weights keeps its memory for those that cannot stay in the file.
+void favour_converted(const WeightStore& store, const Checkpoint& checkpoint, const Device& cpu, Placement& placement) {
+  const std::vector<WeightInfo> weights = store.list();
+  std::vector<size_t> others;
+  int64_t converted = 0;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    if (placement.homes[i].home == Home::device) continue;
+    if (is_converted(store.recipe({i}), checkpoint)) {
+      placement.homes[i] = {Home::cpu};
+      converted += weights[i].bytes;
+    } else if (placement.homes[i].home == Home::cpu) {
+      others.push_back(i);
+    }
   }
-  return cpu.prepare(source);
+  int64_t left = take_for_converted(cpu, converted);
+  for (const size_t i : others) {
+    left -= weights[i].bytes;
+    if (left < 0) placement.homes[i] = {Home::file};
+  }
 }
 
 }  // namespace
 
 void load_placed(Network& network, const Checkpoint& checkpoint, Device& card, Device& cpu, Placement& placement,
                  LoadOptions options) {
+  if (placement.has(Home::file)) favour_converted(network.weights, checkpoint, cpu, placement);
   if (placement.has(Home::cached)) {  // one core is left to the thread that waits for the GPU
     card_of(card)->share_misses(
         options.threads > 0 ? std::min(options.threads, usable_cores()) : std::max(usable_cores() - 1, 1), {});
@@ -37,7 +69,9 @@ void load_placed(Network& network, const Checkpoint& checkpoint, Device& card, D
       if (error.kind() != ErrorKind::out_of_memory) throw;
     }
     placed = {source.mapped ? Home::file : Home::cpu};
-    return leave_in_file(cpu, weight, source);
+    if (source.mapped) return cpu.borrow(source);
+    take_for_converted(cpu, weight.bytes);
+    return cpu.prepare(source);
   };
   network.weights.load(checkpoint, card, options);
 }

@@ -3,6 +3,7 @@
 #include "placement/placement.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 #include <utility>
 
@@ -11,6 +12,7 @@
 #include "engine/encoder.h"
 #include "engine/memory_plan.h"
 #include "models/draft_head.h"
+#include "models/graph.h"
 #include "placement/forwarding_device.h"
 
 namespace bitmill {
@@ -29,6 +31,37 @@ constexpr int64_t kStreamedRows = 4096;
 
 constexpr int64_t kSmallScratchBytes = 64 << 10;  // what the back end needs however short the step
 constexpr int64_t kEngineBuffers = 8;
+
+/// For a token, in any layer. The blocks that route need nothing of a step but its rows.
+int64_t most_chosen_experts(const Network& network) {
+  std::byte anywhere{};
+  Graph graph(network.weights, {}, &anywhere);
+  int64_t most = 1;
+  graph.before_matmul = [&](Graph& /*graph*/, const Matmul& op) { most = std::max(most, op.expert_ids.cols); };
+  for (const Block& block : network.blocks) {
+    if (block.reach == Reach::own_row) block.emit(graph, {&anywhere, DType::f32, 1, network.streams * network.hidden});
+  }
+  return most;
+}
+
+/// Of a row. Until the weights are loaded, a trace lacks the ops of adapters and of sorted columns. The inputs that are
+/// gathered for the latter, one for each chosen expert, last to the end of their block.
+int64_t untraced_floats(const Network& network, const std::vector<WeightInfo>& weights) {
+  const auto is_sorted = [](const WeightPart& part) { return part.matrix.column_order != nullptr; };
+  std::map<int64_t, int64_t> by_layer;
+  int64_t chosen = 0;
+  int64_t gathered = 0;
+  int64_t adapted = 0;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    const WeightShape shape = shape_of(weights[i].shapes);
+    if (network.adapters > 0 && weights[i].layer >= 0) adapted = std::max(adapted, shape.rows + network.hidden);
+    if (std::ranges::none_of(network.weights.recipe({i}).parts, is_sorted)) continue;
+    if (shape.experts > 1 && chosen == 0) chosen = most_chosen_experts(network);
+    by_layer[weights[i].layer] += (1 + (shape.experts > 1 ? chosen : 1)) * shape.cols;
+    gathered = std::max(gathered, by_layer[weights[i].layer]);
+  }
+  return gathered + adapted;
+}
 
 /// A device that has no free memory, and prefers steps of a given size.
 class WithStepRows final : public ForwardingDevice {
@@ -49,6 +82,7 @@ class Placer {
         network_(network),
         demand_(demand),
         weights_(network.weights.list()),
+        untraced_floats_(untraced_floats(network, weights_)),
         free_(device.memory().free - card.allocation_bytes(network.weights.vector_bytes()) - draft_bytes()),
         host_left_(demand.host_bytes - demand.host_bytes / 8),
         placement_{.homes = std::vector<WeightHome>(weights_.size())} {}
@@ -97,21 +131,7 @@ class Placer {
     const int64_t traced = network_.pooling ? Encoder::least_memory(device, network_, context, options.kv_type)
                                             : least_memory(device, network_, options);
     constexpr int64_t kScratchCopies = 3;  // as the engine plans for a GPU
-    return traced + kScratchCopies * rows * untraced_floats() * size_of(DType::f32);
-  }
-
-  /// Of a row. Until the weights are loaded, a trace lacks the ops of adapters and of sorted columns.
-  [[nodiscard]] int64_t untraced_floats() const {
-    int64_t most = 0;
-    for (size_t i = 0; i < weights_.size(); ++i) {
-      const WeightShape shape = shape_of(weights_[i].shapes);
-      const bool is_sorted = std::ranges::any_of(network_.weights.recipe({i}).parts, [](const WeightPart& part) {
-        return part.matrix.column_order != nullptr;
-      });
-      const bool may_be_adapted = network_.adapters > 0 && weights_[i].layer >= 0;
-      most = std::max(most, (is_sorted ? 2 * shape.cols : 0) + (may_be_adapted ? shape.rows : 0));
-    }
-    return most;
+    return traced + kScratchCopies * rows * untraced_floats_ * size_of(DType::f32);
   }
 
   void size_engine(int64_t rows) {
@@ -189,11 +209,11 @@ class Placer {
     return fits(largest(count, most * count, fits));
   }
 
-  /// Those that leave first cost the CPU least for each byte: a token reads one row of the embedding, and few experts.
+  /// Those that leave first cost the CPU least for each byte: a token reads one row of a table, and few experts.
   void move_to_cpu() {
     const auto turn = [&](size_t i) {
       const WeightInfo& weight = weights_[i];
-      const bool is_table = i == network_.embedding.index && i != network_.head.index;
+      const bool is_table = weight.role.ends_with("_embd") && i != network_.head.index;
       const int kind = is_table ? 0 : is_routed(weight) ? 1 : is_feed_forward(weight) ? 2 : weight.layer >= 0 ? 3 : 4;
       return std::pair(kind, -static_cast<int64_t>(i));
     };
@@ -214,6 +234,7 @@ class Placer {
   const Network& network_;
   const Demand& demand_;
   std::vector<WeightInfo> weights_;
+  int64_t untraced_floats_;
   int64_t free_;
   int64_t host_left_;
   int64_t room_ = 0;  // for weights

@@ -193,8 +193,9 @@ std::optional<ExpertCounts> LoadedModel::expert_counts() const {
 }
 
 void LoadedModel::require_intact() const {
-  // All other weights are copies.
-  if (device().name().starts_with("metal") || placement_.has(Home::file)) checkpoint_.require_intact();
+  // All other weights are copies. The host's inputs are rows of tables in the file.
+  const bool reads_file = device().name().starts_with("metal") || placement_.has(Home::file);
+  if (reads_file || network_.host_inputs.width > 0) checkpoint_.require_intact();
 }
 
 std::unique_ptr<Engine> LoadedModel::make_engine(int64_t context, int64_t slots, int64_t cache_tokens,

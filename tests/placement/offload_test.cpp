@@ -3,6 +3,7 @@
 
 #include "backends/devices.h"
 #include "base/byte_size.h"
+#include "base/resources.h"
 #include "placement/offload_device.h"
 #include "placement/placed_weights.h"
 #include "placement/random_qwen.h"
@@ -98,6 +99,80 @@ TEST(Offload, RunsFromTheFileWhenTheHostIsFull) {
   OffloadDevice device(*card, *cpu, placement.step_rows, placement.kept_free);
   Engine engine(device, network, {.context = 32});
   EXPECT_LT(relative_error(logits_of(engine, 2, 2), logits_of(files, {.device = "ref"}, 2, 2)), kOnGpu);
+}
+
+/// The CPU in a control group that has `limit`, of which other processes hold `held`, on a machine with much memory.
+/// The system's files are made up under `root`.
+class ContainedCpu final : public ForwardingDevice {
+ public:
+  ContainedCpu(Device& cpu, const std::string& root, int version, int64_t limit, int64_t held)
+      : ForwardingDevice(cpu), root_(root) {
+    const std::filesystem::path group = root_ / (version == 1 ? "sys/fs/cgroup/memory/box" : "sys/fs/cgroup/box");
+    create_directories(group);
+    create_directories(root_ / "proc/self");
+    std::ofstream(root_ / "proc/meminfo") << "MemAvailable: 900000000 kB\n";
+    std::ofstream(root_ / "proc/self/cgroup") << (version == 1 ? "4:memory:/box\n" : "0::/box\n");
+    std::ofstream(group / (version == 1 ? "memory.limit_in_bytes" : "memory.max")) << limit;
+    std::ofstream(group / "memory.stat") << (version == 1 ? "total_rss " : "anon ") << held << "\nfile 99999999\n";
+  }
+
+  [[nodiscard]] MemoryInfo memory() const override {
+    const HostMemory host = host_memory(root_);
+    return {host.available, host.total, true};
+  }
+
+ private:
+  std::filesystem::path root_;
+};
+
+TEST(Offload, TooLittleHostMemoryIsNamedBeforeAnythingIsLoaded) {
+  const RandomQwen files({.kind = experts, .layers = 8});
+  const Checkpoint checkpoint(files.path());
+  const auto real_cpu = open_device("cpu", 1);
+  for (const int version : {1, 2}) {
+    ContainedCpu cpu(*real_cpu, files.path(), version, 64 << 20, (64 << 20) - (512 << 10));
+    const auto card = open_device("sim");
+    Network network = describe_network(checkpoint, {parse_quantization("Q8_0")});
+    limit_gpu_memory(*card, network.weights.bytes() / 2);
+    Placement placement = place_weights(*card, network, {{.context = 32}, cpu.memory().free});
+    const int64_t free = card->memory().free;
+    const std::string error =
+        error_of([&] { load_placed(network, checkpoint, *card, cpu, placement, {.threads = 1}); });
+    EXPECT_TRUE(error.starts_with("too little host memory")) << error;
+    EXPECT_NE(error.find("0.5 MiB is available of the 64.0 MiB"), std::string::npos) << error;
+    EXPECT_EQ(card->memory().free, free);
+  }
+}
+
+// Gated attention's rows are sorted at load. It is the last to leave the card, when the others have filled the host.
+TEST(Offload, AFullHostKeepsItsMemoryForWeightsThatCannotStayInTheFile) {
+  const RandomQwen files({.kind = recurrent});
+  const Checkpoint checkpoint(files.path());
+  const auto card = open_device("sim");
+  const auto real_cpu = open_device("cpu", 1);
+  ContainedCpu cpu(*real_cpu, files.path(), 2, 384 << 10, 0);
+  Network network = describe_network(checkpoint);
+  limit_gpu_memory(*card, budget_for(files, {.device = "sim", .context = 32}, any_placement));
+  Placement placement = place_weights(*card, network, {{.context = 32}, cpu.memory().free});
+  const auto is_sorted = [](const WeightInfo& weight) { return weight.role == "attn_q"; };
+  const std::vector<WeightInfo> weights = network.weights.list();
+  const Home& home = placement.homes[std::ranges::find_if(weights, is_sorted) - weights.begin()].home;
+  EXPECT_EQ(home, Home::file);
+  load_placed(network, checkpoint, *card, cpu, placement, {.threads = 1});
+  EXPECT_EQ(home, Home::cpu);
+  const PlacedBytes bytes = placed_bytes(placement, network);
+  EXPECT_GT(bytes.file, 0);
+  EXPECT_LE(bytes.cpu, 336 << 10);
+}
+
+TEST(Offload, AFileThatTablesAreReadFromMustStayWhole) {
+  const RandomQwen files({.layers = 1});
+  LoadedModel model(files.path(), {.device = "ref"});
+  model.load({.device = "ref"});
+  std::filesystem::resize_file(files.path() + "/model.safetensors", 8);
+  model.require_intact();
+  model.network().host_inputs.width = 1;
+  EXPECT_THROW(model.require_intact(), Error);
 }
 
 TEST(Offload, NothingIsAllocatedBeyondTheBudget) {
