@@ -2,9 +2,10 @@
 #include <cmath>
 #include <cstring>
 #include <numeric>
+#include <utility>
 
 #include "base/sizes.h"
-#include "selftest/cases/cases.h"
+#include "selftest/cases/matmul_case.h"
 
 namespace bitmill::selftest {
 namespace {
@@ -111,6 +112,25 @@ void routed_mlp(Rig& rig, int64_t rows, bool has_groups, bool overwrites_logits)
   rig.expect("ids", route.ids, kExact);
   rig.expect("mix", route.mix, kF32Tolerance);
   rig.expect("y", down.y, std::sqrt(5) * matmul_tolerance(rig.arithmetic(), format_named("Q4_0"), f32, false));
+}
+
+/// So many pairs choose every expert, so each cached stack is fetched beside the matmul before it, into one of two
+/// rooms.
+void streamed_experts(Rig& rig, int64_t width) {
+  constexpr int64_t kExperts = 3, kRows = 16 * kExperts, kStacks = 4;
+  std::vector<int32_t> ids(kRows);
+  for (int32_t& id : ids) id = rig.random().below(kExperts);
+  Matmul op{.y = rig.normal(f32, kRows, width), .expert_ids = rig.ints(kRows, ids)};
+  std::vector<std::unique_ptr<Weights>> stacks;
+  std::vector<Op> ops;
+  for (int64_t i = 0; i < kStacks; ++i) {
+    op.w = {stacks.emplace_back(cached_weights(rig, {{{"Q8_0", width}}, width, kExperts}, 1)).get()};
+    op.x = std::exchange(op.y, rig.output(f32, kRows, width));
+    ops.emplace_back(op);
+  }
+  const auto program = rig.device().compile(std::move(ops));
+  for (int run = 0; run < 2; ++run) program->run();
+  rig.expect("y", op.y, std::sqrt(kStacks) * matmul_tolerance(rig.arithmetic(), format_named("Q8_0"), f32, false));
 }
 
 /// Each matmul reads the y of the one before, which a GPU then packs as it computes it. The rows are far outside f16's
@@ -227,6 +247,10 @@ void add_chain_cases(std::vector<Case>& cases) {
   for (const int64_t rows : {7, 32, 100}) add_matmuls(rows, 2560, 5120);
   for (const int64_t rows : {2, 40}) {
     cases.push_back({"chain/ping_pong/" + tag("m", rows), Cost::tiny, [=](Rig& rig) { ping_pong(rig, rows); }, true});
+  }
+  for (const int64_t width : {32, 1024}) {
+    cases.push_back({"chain/cached/" + tag("d", width), cost_of(1000 * width * width),
+                     [=](Rig& rig) { streamed_experts(rig, width); }, true});
   }
   cases.push_back({"chain/feedback/", Cost::tiny, feedback, true});
   cases.push_back({"chain/copy/", Cost::tiny, copy_between_ops, true});

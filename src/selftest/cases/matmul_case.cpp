@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "base/sizes.h"
+#include "ops/card.h"
 
 namespace bitmill::selftest {
 namespace {
@@ -14,6 +15,7 @@ constexpr int64_t kFewestResults = 128;
 /// Rounding x to three bits of mantissa gives an error of 2.7%. The cases with `Inputs::e4m3` get no such allowance.
 constexpr double kE4m3Tolerance = 4e-2;
 constexpr int64_t kMostRowsWithoutE4m3 = 32;
+constexpr int64_t kRunsOfACache = 3;  // so that later runs find what earlier ones brought
 constexpr int64_t kLargeStackBytes = int64_t{1} << 30;
 
 bool has_ids(const MatmulSpec& s) { return s.experts.routing != Routing::none && s.experts.routing != Routing::view; }
@@ -41,6 +43,7 @@ std::string name_of(const MatmulSpec& s) {
   std::string name = fmt::format("{}/{}/m{}/n{}/k{}/", has_ids(s) ? "experts" : "matmul", s.format, s.m, s.n, s.k);
   for (const PartSpec& part : s.more_parts) name += fmt::format("and/{}/n{}/", part.format, part.rows);
   if (s.experts.routing != Routing::none) name += fmt::format("{}of{}/", s.experts.slots, s.experts.count);
+  name += tag("cached", s.experts.cached);
   return name + kRoutings.at(static_cast<size_t>(s.experts.routing)) + tag(s.experts.row_per_pair, "pairs") +
          tag(s.experts.mix, "mix") + tag(s.x, s.y) + tag(s.norm, "norm") + tag(s.gated, "gated") + tag(s.bias, "bias") +
          tag(s.activation) + tag(s.clamp, "clamp") + tag(s.accumulate, "accumulate") +
@@ -120,7 +123,8 @@ void multiply(const MatmulSpec& s, WeightView w, Rig& rig) {
   const int64_t x_rows = s.experts.row_per_pair ? pairs : s.m;
   const int64_t y_rows = s.experts.mix ? s.m : pairs;
   const int64_t outputs = w.weights->shape().outputs();
-  const int64_t fewest = kFewestResults * (s.sizes == Sizes::by_row ? kSizeCycle : 1);
+  const int64_t fewest = std::max(kFewestResults * (s.sizes == Sizes::by_row ? kSizeCycle : 1),
+                                  s.experts.cached >= pairs ? kRunsOfACache * y_rows * outputs : 0);
   for (int64_t results = 0; results < fewest; results += y_rows * outputs) {
     Matmul op{.w = w, .activation = s.activation, .accumulate = s.accumulate};
     op.x = rig.floats(s.x, x_rows, activations(s, x_rows, rig.random()));
@@ -148,11 +152,21 @@ void multiply(const MatmulSpec& s, WeightView w, Rig& rig) {
 
 }  // namespace
 
+std::unique_ptr<Weights> cached_weights(Rig& rig, const WeightSpec& spec, int64_t slots) {
+  const RandomWeights host(spec, rig.random());
+  Card* card = card_of(rig.device());
+  if (card == nullptr || !card->can_cache_experts()) return rig.device().prepare(host.source());
+  card->share_misses(2, 0.5F);
+  return card->prepare_cached(host.source(), slots);
+}
+
 Case matmul_case(const MatmulSpec& spec) {
   const bool large = weight_bytes(spec) > kLargeStackBytes;
   const auto body = [spec, large](Rig& rig) {
     if (large) rig.require_memory(2 * weight_bytes(spec));
     rig.place(spec.placement);
+    if (spec.experts.cached > 0)
+      return multiply(spec, {cached_weights(rig, weight_spec(spec), spec.experts.cached).get()}, rig);
     // The reference would expand prepared weights to f32.
     const bool must_borrow = large && rig.arithmetic() == Arithmetic::exact;
     WeightView w = rig.weights(weight_spec(spec), must_borrow ? Residence::borrowed : spec.residence);
@@ -162,7 +176,8 @@ Case matmul_case(const MatmulSpec& spec) {
   const int64_t pairs = spec.m * spec.experts.slots;
   const int64_t work = (pairs + kWorkPerValue * spec.experts.count) * weight_rows(spec) * spec.k +
                        kWorkPerValue * pairs * (weight_rows(spec) + spec.k);
-  return {name_of(spec), cost_of(work), body, large || spec.experts.routing == Routing::out_of_range};
+  return {name_of(spec), cost_of(work), body,
+          large || spec.experts.cached > 0 || spec.experts.routing == Routing::out_of_range};
 }
 
 }  // namespace bitmill::selftest

@@ -28,6 +28,7 @@ struct ExpertSpec {
   int64_t slots = 1;
   bool row_per_pair = false;  // x has a row for each pair, as in a down projection
   bool mix = false;
+  int64_t cached = 0;  // if not 0, a card holds only this many, and the others lie in the host's memory
 };
 
 struct MatmulProblem {
@@ -57,5 +58,9 @@ struct MatmulVariant {
 struct MatmulSpec : MatmulProblem, MatmulVariant {};
 
 Case matmul_case(const MatmulSpec& spec);
+
+/// In a cache of `slots` experts, whose misses the CPU takes half of, if the device has such a cache. Its cases must be
+/// exclusive, since all of a device's stacks share their lists and their room.
+std::unique_ptr<Weights> cached_weights(Rig& rig, const WeightSpec& spec, int64_t slots);
 
 }  // namespace bitmill::selftest

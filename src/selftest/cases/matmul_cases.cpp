@@ -232,6 +232,32 @@ void add_experts(Specs& specs) {
   specs.push_back({{"Q8_0", 2, 2048, 4096}, {.experts = {sparse, 512, 3}, .residence = borrowed}});
 }
 
+// Where the pairs fit the slots, the CPU takes some of the misses unless y has 16 bits or the weights are floats. More
+// pairs go through a whole stack. Most shapes are those above, so that only the cache's own kernels are new.
+void add_cached_experts(Specs& specs) {
+  using enum Routing;
+  const auto cached = [](int64_t slots, ExpertSpec experts) {
+    experts.cached = slots;
+    return experts;
+  };
+  for (const Routing routing : {scattered, crowded, out_of_range}) {
+    add_expert_pair(specs, {{"Q4_K", 1, 256, 256}, {.experts = cached(2, {routing, 8, 2})}});
+    add_expert_pair(specs, {{"Q4_K", 5, 32, 256}, {.experts = cached(3, {routing, 8, 2})}});
+  }
+  for (const int64_t m : {1, 40})
+    add_expert_pair(specs,
+                    {{"MXFP4", m, 40, 192}, {.bias = true, .experts = cached(4, {scattered, m == 1 ? 32 : 6, 4})}});
+  add_expert_pair(specs,
+                  {{"NVFP4", 1, 32, 128}, {.experts = cached(2, {scattered, 16, 2}), .sizes = Sizes::by_matrix}});
+  add_expert_pair(specs, {{"Q4_0", 4, 16, 64}, {.experts = cached(40, {scattered, 200, 2})}});
+  specs.push_back(
+      {{kMlx4, 1, 37, 192, bf16, bf16}, {.experts = cached(3, {scattered, 5, 3}), .placement = misaligned}});
+  specs.push_back({{"mlx-4-g32-f32", 1, 40, 64}, {.experts = cached(4, {scattered, 16, 4}), .sizes = Sizes::by_row}});
+  specs.push_back({{"F32", 1, 21, 70}, {.experts = cached(2, {scattered, 4, 2, true})}});  // no multiple of 16 bytes
+  for (const int64_t m : {1, 8})
+    add_expert_pair(specs, {{"Q4_K", m, 768, 2048}, {.experts = cached(12, {scattered, 32, 8})}});
+}
+
 }  // namespace
 
 void add_matmul_cases(std::vector<Case>& cases) {
@@ -244,6 +270,7 @@ void add_matmul_cases(std::vector<Case>& cases) {
   add_e4m3(specs);
   add_model_sizes(specs);
   add_experts(specs);
+  add_cached_experts(specs);
   for (const MatmulSpec& spec : specs) cases.push_back(matmul_case(spec));
 }
 
