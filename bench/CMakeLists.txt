@@ -19,3 +19,8 @@ add_executable(grammar_bench EXCLUDE_FROM_ALL grammar_bench.cpp)
 set_target_properties(grammar_bench PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 target_link_libraries(grammar_bench PRIVATE bitmill_grammar)
 bitmill_cold(grammar_bench)
+
+add_executable(expert_misses EXCLUDE_FROM_ALL expert_misses.cpp)
+set_target_properties(expert_misses PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+target_link_libraries(expert_misses PRIVATE bitmill_sim)
+bitmill_cold(expert_misses)

@@ -1,55 +1,169 @@
 #!/usr/bin/env python3
-"""Time a model within a budget of the card's memory, beside llama.cpp, and watch that memory with nvidia-smi.
+"""Time mixtures that are larger than the card, beside llama.cpp, and watch the card's memory with nvidia-smi.
 
-    small_card.py build/bitmill MODEL.gguf --gpu-memory 10G --peer "llama-bench -fa 1 -ncmoe 24"
+    small_card.py build/bitmill --llama-bench llama-bench --folder /scratch
 
-Nothing else may use the card meanwhile. Each peer is a llama-bench command; give it the fewest layers on the CPU with
-which it stays in the budget.
+It makes qwen3-30b-a3b with even routers for 10 GiB, skews those until about 80% hit, and then makes a mixture of over
+60 GB for 24 GiB. Each result is printed as it comes, with its target; the exit status is 1 unless all are met. What
+would pass `--seconds` is left out, and counts as missed. The folder needs 61 GB and the host 70 GB, and nothing else
+may use the card. `--tiny` tries the script itself, on the CPU.
 """
 
 import argparse
 import json
+import os
+import re
 import shlex
 import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from synth_gguf import ALIGNMENT, byte_size, router_gains, typed_tensors, write
+from synth_shapes import SHAPES, Shape
 
 QUERY = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+SMALL_MIB, LARGE_MIB = 10 << 10, 24 << 10
+PEER_OVERHEAD_MIB = 900  # a first guess at llama.cpp's context and buffers
+SKEW = 1.9  # with which 52 slots of 128 hold 80% of the choices
+
+Rows = list[dict[str, Any]]
 
 
-def watched(command: list[str]) -> tuple[str, int]:
-    """The command's output, and the most MiB that it added to the card."""
-    before = int(subprocess.check_output(QUERY))
-    with subprocess.Popen([*QUERY, "--loop-ms=50"], stdout=subprocess.PIPE, text=True) as monitor:
+def sizes_of(shape: Shape, mix: str) -> dict[str, int]:
+    """The bytes of each tensor in the file, in their order there."""
+    return {t.name: -(-byte_size(t.dims, kind) // ALIGNMENT) * ALIGNMENT for t, kind in typed_tensors(shape, mix)}
+
+
+def skew_routers(path: Path, shape: Shape, mix: str) -> None:
+    """In place, which is much quicker than a new file."""
+    sizes = sizes_of(shape, mix)
+    offset = path.stat().st_size - sum(sizes.values())
+    for name, size in sizes.items():
+        if name.endswith("ffn_gate_inp.weight"):
+            router = np.memmap(path, np.float32, "r+", offset, (shape.experts * shape.hidden,))
+            router *= router_gains(shape, SKEW)
+            router.flush()
+        offset += size
+
+
+class Trial:
+    def __init__(self, args: argparse.Namespace, folder: Path) -> None:
+        self.args, self.model = args, folder / "model.gguf"
+        self.deadline = time.monotonic() + args.seconds
+        self.prompt, self.tokens = (16, 4) if args.tiny else (4096, 128)
+        self.shape = self.cut(SHAPES["qwen3-30b-a3b"])
+        self.even_decode = float("nan")
+        self.missed = False
+
+    def cut(self, shape: Shape) -> Shape:
+        return replace(shape, layers=2, experts=16, vocab=512) if self.args.tiny else shape
+
+    def report(self, what: str, value: float, least: float = 0, most: float = float("inf")) -> None:
+        met = least <= value <= most
+        target = f"at least {least:g}" if least else f"at most {most:g}" if most < float("inf") else ""
+        verdict = f"  ({target}: {'met' if met else 'MISSED'})" if target else ""
+        print(f"{what}: {value:.1f}{verdict}", flush=True)
+        self.missed |= not met
+
+    def watched(self, *words: object) -> tuple[Rows, float]:
+        """The command's JSON, and the most MiB that it added to the card, which is NaN without one."""
+        command, timeout = [str(word) for word in words], self.deadline - time.monotonic()
+        if self.args.tiny:
+            return json.loads(subprocess.check_output(command, timeout=timeout)), float("nan")
+        before = int(subprocess.check_output(QUERY))
+        with subprocess.Popen([*QUERY, "--loop-ms=100"], stdout=subprocess.PIPE, text=True) as monitor:
+            try:
+                output = subprocess.check_output(command, timeout=timeout)
+            finally:
+                monitor.terminate()
+            return json.loads(output), max(map(int, monitor.communicate()[0].split())) - before
+
+    def bitmill(self, label: str, budget: int, **targets: float) -> float:
+        """Times the tests that `targets` names, and gives the last one's speed. Sampling varies the tokens."""
+        options = ["--device", "cpu" if self.args.tiny else "cuda", "--gpu-memory", f"{budget}M", "--temp", 1]
+        sizes = ["-p", self.prompt if "prefill" in targets else 0, "-n", self.tokens, "-r", 3]
+        rows, peak = self.watched(self.args.bitmill, "bench", self.model, "--json", *options, *sizes)
+        for row in rows:
+            hits = f", {row['expert_hit_rate']:.0%} hit" if "expert_hit_rate" in row else ""
+            self.report(f"{label}, {row['test']}{hits}, tokens/s", row["tok_per_s"], targets[row["test"]])
+        self.report(f"{label}, MiB of the card", peak, most=budget)
+        return float(rows[-1]["tok_per_s"])
+
+    def even(self) -> None:
+        write(str(self.model), self.shape, "Q4_K_M", seed=0, skew=0)
+        self.even_decode = self.bitmill("even routers", SMALL_MIB, prefill=12000, decode=80)
+
+    def peer(self) -> None:
+        """With the fewest layers' experts on the CPU that keep it in the budget, and the better count of threads."""
+        usage = subprocess.run([self.args.llama_bench, "--help"], capture_output=True, text=True, check=False).stdout
+        for option in re.findall(r"--[\w-]*(?:moe|expert)[\w-]*cache[\w-]*", usage):
+            print(f"llama.cpp has {option}: try it with --peer")
+        sizes, cores = sizes_of(self.shape, "Q4_K_M"), len(os.sched_getaffinity(0))
+        layer_mib = sum(size for name, size in sizes.items() if "_exps" in name) / self.shape.layers / 2**20
+        on_cpu = max(0, int(np.ceil((sum(sizes.values()) / 2**20 + PEER_OVERHEAD_MIB - SMALL_MIB) / layer_mib)))
+        speeds: dict[str, float] = {}
+
+        def attempt(options: str) -> float:
+            common = ["-fa", 1, "-t", f"{cores},{max(cores // 2, 1)}", "-p", 0, "-n", self.tokens // 4, "-r", 2]
+            rows, peak = self.watched(
+                self.args.llama_bench, "-m", self.model, "-o", "json", *common, *shlex.split(options)
+            )
+            speed = max(max(row["samples_ts"]) for row in rows)
+            self.report(f"llama.cpp {options}, {peak:.0f} MiB, decode, tokens/s", speed)
+            speeds[options] = 0 if peak > SMALL_MIB else speed
+            return peak
+
+        for _ in range(3):
+            if f"-ncmoe {on_cpu}" in speeds:
+                break
+            excess = np.nan_to_num(attempt(f"-ncmoe {on_cpu}") - SMALL_MIB)
+            on_cpu = max(0, on_cpu + int(np.ceil(excess / layer_mib)))
+        for options in self.args.peer:
+            attempt(options)
+        self.report("decode over llama.cpp's best", self.even_decode / (max(speeds.values()) or float("nan")), least=2)
+
+    def skewed(self) -> None:
+        skew_routers(self.model, self.shape, "Q4_K_M")
+        self.bitmill("skewed routers", SMALL_MIB, decode=180)
+
+    def large(self) -> None:
+        shape = self.cut(replace(SHAPES["qwen3-next-80b-a3b"], layers=45))
+        write(str(self.model), shape, "Q6_K", seed=0, skew=0)
+        self.report("large mixture, GB", self.model.stat().st_size / 1e9, least=60)
+        self.bitmill("large mixture", LARGE_MIB, decode=0)
+
+    def run(self, part: Callable[[], None], least_seconds: float) -> None:
+        """`least_seconds` covers the making of its file, which cannot be cut short."""
         try:
-            output = subprocess.check_output(command, text=True)
-        finally:
-            monitor.terminate()
-        return output, max(map(int, monitor.communicate()[0].split())) - before
+            if time.monotonic() + least_seconds > self.deadline:
+                raise TimeoutError("no time is left")
+            part()
+        except (OSError, subprocess.SubprocessError) as error:
+            print(f"{part.__name__}: NOT MEASURED: {error}", flush=True)
+            self.missed = True
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("bitmill")
-    parser.add_argument("model")
-    parser.add_argument("--gpu-memory", required=True)
-    parser.add_argument("--options", default="", help="more of bitmill's, such as '--temp 1'")
-    parser.add_argument("--peer", action="append", default=[])
-    parser.add_argument("-p", default="4096")
-    parser.add_argument("-n", default="128")
-    parser.add_argument("-r", default="3")
+    parser.add_argument("--llama-bench", default="llama-bench")
+    parser.add_argument("--peer", action="append", default=[], help="another setting of llama.cpp: --peer='-ncmoe 30'")
+    parser.add_argument("--folder", help="where the models are made, one at a time")
+    parser.add_argument("--seconds", type=float, default=350)
+    parser.add_argument("--tiny", action="store_true")
     args = parser.parse_args()
-    sizes = ["-p", args.p, "-n", args.n, "-r", args.r]
-    own = [args.bitmill, "bench", args.model, "--json", "--gpu-memory", args.gpu_memory, *shlex.split(args.options)]
-    output, peak = watched(own + sizes)
-    for row in json.loads(output):
-        hits = row.get("expert_hit_rate", 1)
-        print(f"bitmill {row['test']}: {row['tok_per_s']:.1f} tokens/s, {hits:.0%} hit, {peak} MiB")
-    for peer in args.peer:
-        output, peak = watched([*shlex.split(peer), "-m", args.model, "-o", "json", *sizes])
-        for row in json.loads(output):
-            print(
-                f"{peer} {'decode' if row['n_gen'] else 'prefill'}: {max(row['samples_ts']):.1f} tokens/s, {peak} MiB"
-            )
+    with tempfile.TemporaryDirectory(dir=args.folder) as folder:
+        trial = Trial(args, Path(folder))
+        for part, least_seconds in ((trial.even, 0), (trial.peer, 0), (trial.skewed, 0), (trial.large, 90)):
+            trial.run(part, least_seconds)
+    return int(trial.missed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

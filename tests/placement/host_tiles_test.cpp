@@ -65,7 +65,7 @@ TEST(HostTiles, AgreeWithTheDecodedWeightsInEveryFormatThatTheyTake) {
     device->download(bytes.data(), segment.matrix.streams[0], std::ssize(bytes));
     for (const int width : HostTiles::widths()) {
       const HostTiles tiles(*segment.tiles, cols, width);
-      std::vector<HostTiles::Column> columns;
+      std::vector<HostTiles::Line> columns;
       tiles.spread(x, columns);
       std::vector<float> sums(kTileRows);
       tiles.multiply(bytes.data(), columns.data(), sums.data());

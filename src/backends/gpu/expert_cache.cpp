@@ -48,40 +48,47 @@ class CachedWeights final : public Weights {
     const int64_t experts = shape().experts;
     for_each_array(segments_, [&](const std::byte*& address, int64_t bytes) {
       std::byte* on_host = memory_.emplace_back(runtime.allocate_pinned(experts * bytes)).get();
-      runtime.synchronize({});
-      const auto start = std::chrono::steady_clock::now();
       runtime.download(on_host, std::exchange(address, on_host), experts * bytes);
-      const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
-      link_speed_ = std::max(link_speed_, static_cast<double>(experts * bytes) / std::max(taken.count(), 1e-9));
       arrays_.push_back({bytes, on_host});
     });
     table_ = {.experts = experts, .slots = slots, .counts = counts};
   }
 
-  /// With the first experts.
-  void fill_slots(Runtime& runtime) {
-    for (ExpertArray& array : arrays_) {
-      array.in_slots = memory_.emplace_back(runtime.allocate(table_.slots * array.bytes)).get();
-      runtime.upload(array.in_slots, array.on_host, table_.slots * array.bytes);
-    }
+  /// With the first experts, by the kernels that pull misses. Returns the speed of those, in bytes a second.
+  double fill_slots(Launcher& launcher) {
+    Runtime& runtime = launcher.runtime();
     std::vector<uint32_t> words(2 * table_.slots);
     std::iota(words.begin(), words.begin() + table_.slots, 0);
     table_.held = memory_.emplace_back(runtime.allocate(4 * std::ssize(words))).get();
     table_.ages = table_.held + 4 * table_.slots;
     runtime.upload(table_.held, words.data(), 4 * std::ssize(words));
+
+    for (size_t i = 0; i < words.size(); ++i) words[i] = i / 2;  // each expert to the slot of its number
+    const Buffer list = runtime.allocate_queued(4 * std::ssize(words), {});
+    runtime.upload(list.get(), words.data(), 4 * std::ssize(words));
+    Plan plan = launcher.new_plan();
+    int64_t bytes = 0;
+    for (ExpertArray& array : arrays_) {
+      array.in_slots = memory_.emplace_back(runtime.allocate(table_.slots * array.bytes)).get();
+      lower_copies(table_, {list.get(), table_.slots}, array, array.in_slots, runtime.target().sm_count, plan);
+      bytes += table_.slots * array.bytes;
+    }
+    launcher.load(plan);
+    runtime.synchronize({});
+    const auto start = std::chrono::steady_clock::now();
+    launcher.run(plan, {});
+    runtime.synchronize({});
+    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+    return static_cast<double>(bytes) / std::max(taken.count(), 1e-9);
   }
 
-  /// If the CPU can read the tiles. It starts with half of the misses.
-  void offer_to(const MissWorker& worker, double link_speed, Runtime& runtime) {
+  /// If the CPU can read the tiles.
+  void offer_to(MissWorker& worker) {
     const Segment& segment = segments_[0];
-    if (segments_.size() > 1 || !segment.tiles || !HostTiles::supports(*segment.tiles)) return;
-    auto* share = reinterpret_cast<float*>(memory_.emplace_back(runtime.allocate_host_visible(4)).get());
-    worker.balance(
-        host_stack_.emplace(HostStack{segment, {*segment.tiles, segment.matrix.cols}, share, link_speed, link_speed}));
+    if (segments_.size() == 1 && segment.tiles && HostTiles::supports(*segment.tiles))
+      host_stack_ = worker.adopt(segment);
   }
 
-  /// As the copy to the host showed it.
-  [[nodiscard]] double link_speed() const { return link_speed_; }
   [[nodiscard]] const std::optional<HostStack>& host_stack() const { return host_stack_; }
   [[nodiscard]] const SlotTable& table() const { return table_; }
   [[nodiscard]] const std::vector<ExpertArray>& arrays() const { return arrays_; }
@@ -119,9 +126,8 @@ class CachedWeights final : public Weights {
   std::vector<Segment> segments_;  // on the host
   std::vector<ExpertArray> arrays_;
   SlotTable table_;
-  double link_speed_ = 0;
-  mutable std::optional<HostStack> host_stack_;  // the worker keeps its speed up to date
-  std::vector<Buffer> memory_;                   // last, since freeing it waits for the queued work
+  std::optional<HostStack> host_stack_;
+  std::vector<Buffer> memory_;  // last, since freeing it waits for the queued work
 };
 
 /// A matmul with cached weights.
@@ -219,7 +225,7 @@ class ExpertCache::Lowering {
     if (!stack || !can_hand_off(use.op, stack->segment)) return {};
     const Tensor& mix = use.op.expert_mix;
     std::byte* words = cache_.words_.get();
-    return {cache_.worker_->mailbox(), stack->share, words + kJobsAt,
+    return {cache_.worker_->mailbox(), stack->kind->share(), words + kJobsAt,
             mix ? Tensor{words + kSlotMixAt, DType::f32, mix.rows, mix.cols} : Tensor()};
   }
 
@@ -269,9 +275,11 @@ std::unique_ptr<Weights> ExpertCache::prepare(const WeightSource& source, int64_
   auto whole = prepare_weights(device_, launcher_, source);
   auto cached = std::make_unique<CachedWeights>(static_cast<const GpuWeights&>(*whole), slots, words_.get(), runtime);
   whole.reset();
-  cached->fill_slots(runtime);
-  link_speed_ = std::max(link_speed_, cached->link_speed());
-  if (worker_) cached->offer_to(*worker_, link_speed_, runtime);
+  const double link_speed = cached->fill_slots(launcher_);
+  if (worker_) {
+    worker_->note_link_speed(link_speed);
+    cached->offer_to(*worker_);
+  }
   stack_bytes_ = std::max(stack_bytes_, cached->stack_bytes());
   return cached;
 }

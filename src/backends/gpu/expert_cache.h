@@ -45,7 +45,6 @@ class ExpertCache {
   mutable std::mutex mutex_;
   Buffer words_;  // the counts, a handoff's jobs, the slots' ids and mix, and two lists of copies
   std::unique_ptr<MissWorker> worker_;
-  double link_speed_ = 0;  // in bytes a second
   int64_t stack_bytes_ = 0;
   int64_t room_bytes_ = 0;     // of each of the last two rooms
   std::vector<Buffer> rooms_;  // older programs may still use those before

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <utility>
 
 #include "base/error.h"
 #include "base/sizes.h"
@@ -13,18 +14,27 @@ namespace {
 
 constexpr int kMostWords = 96;  // of a lane, in its planes and records
 constexpr int kMostNumbers = 32;
+constexpr int kQuad = 4;  // adjacent columns of a span, whose codes share a word in each plane
+constexpr int kSmallTable = 16;
+constexpr int kLineBytes = 64;
+constexpr int kMatrixScaleShare = 16;
+
+enum class Codes { one_plane, two_planes, small_table, large_table };
 
 struct Simd4 {
   using Floats = float __attribute__((vector_size(16)));
   using Ints = int32_t __attribute__((vector_size(16)));
+  using Words = uint32_t __attribute__((vector_size(16)));
 };
 struct Simd8 {
   using Floats = float __attribute__((vector_size(32)));
   using Ints = int32_t __attribute__((vector_size(32)));
+  using Words = uint32_t __attribute__((vector_size(32)));
 };
 struct Simd16 {
   using Floats = float __attribute__((vector_size(64)));
   using Ints = int32_t __attribute__((vector_size(64)));
+  using Words = uint32_t __attribute__((vector_size(64)));
 };
 
 bool has_arithmetic(const Field& field) { return field.encoding == Encoding::integer || field.bits() > 8; }
@@ -36,19 +46,19 @@ bool has_arithmetic(const Field& field) { return field.encoding == Encoding::int
 template <class Simd>
 class HostTileKernel {
  public:
-  [[gnu::always_inline]] static inline void multiply(const HostTiles& t, const std::byte* tile,
-                                                     const HostTiles::Column* x, float* sums) {
-    HostTileKernel kernel(t);
-    const int span = t.layout_.span();
-    for (int k = 0; k < t.layout_.k_tiles(t.cols_); ++k, tile += t.tile_bytes_, x += span) {
+  [[gnu::always_inline]] static inline void multiply(const HostTiles& t, const std::byte* tile, const float* x,
+                                                     float* sums) {
+    HostTileKernel kernel(t, x);
+    for (int k = t.layout_.k_tiles(t.cols_); k > 0; --k, tile += t.tile_bytes_) {
+      kernel.ahead_ = tile + 2 * t.tile_bytes_;
       kernel.read_words(tile);
       kernel.decode_numbers();
-      if (t.code_table_ >= 0) {
-        kernel.template add_groups<1, true>(x);
-      } else if (t.planes_.size() == 1) {
-        kernel.template add_groups<1, false>(x);
+      if (t.code_table_ < 0) {
+        t.planes_.size() == 1 ? kernel.template add_groups<Codes::one_plane>()
+                              : kernel.template add_groups<Codes::two_planes>();
       } else {
-        kernel.template add_groups<2, false>(x);
+        1 << t.planes_[0].run.width == kSmallTable ? kernel.template add_groups<Codes::small_table>()
+                                                   : kernel.template add_groups<Codes::large_table>();
       }
     }
     for (int row = 0; row < kTileRows; ++row) {
@@ -60,49 +70,49 @@ class HostTileKernel {
  private:
   using Floats = typename Simd::Floats;
   using Ints = typename Simd::Ints;
+  using Words = typename Simd::Words;
   static constexpr int kWidth = sizeof(Floats) / sizeof(float);
   static constexpr int kVectors = kWarpSize / kWidth;
 
-  explicit HostTileKernel(const HostTiles& tiles) : t_(tiles) {}
+  HostTileKernel(const HostTiles& tiles, const float* x) : t_(tiles), x_(x) {}
 
-  template <int kWords>
-  [[gnu::always_inline]] inline void deinterleave(const std::byte* from, int first_word) {
-    uint32_t lanes[kWarpSize][kWords];
-    std::memcpy(lanes, from, sizeof lanes);
-    for (int lane = 0; lane < kWarpSize; ++lane) {
-      for (int i = 0; i < kWords; ++i) words_[first_word + i][lane] = lanes[lane][i];
+  /// From `kWords` of `T` for every `kShare` lanes to as many of each lane's words, or to a part of one.
+  template <class T, int kWords, int kShare>
+  [[gnu::always_inline]] inline void deinterleave(const std::byte* from, int first_word, int first_byte) {
+    const auto* __restrict items = reinterpret_cast<const T*>(from);
+    uint32_t* __restrict to = words_[first_word];
+    const uint32_t kept = (1U << 8 * first_byte) - 1;
+#pragma GCC unroll 1
+    for (int item = 0; item < kWarpSize / kShare; ++item) {
+      for (int i = 0; i < kWords; ++i) {
+        for (int copy = 0; copy < kShare; ++copy) {
+          uint32_t& word = to[i * kWarpSize + item * kShare + copy];
+          const uint32_t bits = items[item * kWords + i];
+          word = sizeof(T) == 4 ? bits : (word & kept) | bits << 8 * first_byte;
+        }
+      }
     }
   }
 
-  /// Adds `T` at `from` of each piece to a word of the lanes that share it.
-  template <class T>
-  [[gnu::always_inline]] inline void read_piece(const std::byte* from, int stride, int share, int first_byte,
-                                                uint32_t* word) {
-    const int share_bits = std::countr_zero(static_cast<unsigned>(share));
-    for (int lane = 0; lane < kWarpSize; ++lane) {
-      T bits = 0;
-      std::memcpy(&bits, from + (lane >> share_bits) * stride, sizeof bits);
-      word[lane] = (first_byte == 0 ? 0 : word[lane]) | uint32_t{bits} << 8 * first_byte;
+  /// An array with an item of `bytes` for every `kShare` lanes, which goes to their words from `byte` on.
+  template <int kShare>
+  [[gnu::always_inline]] inline void read_items(const std::byte* from, int bytes, int byte) {
+    switch (bytes) {
+      case 16: return deinterleave<uint32_t, 4, kShare>(from, byte / 4, 0);
+      case 8: return deinterleave<uint32_t, 2, kShare>(from, byte / 4, 0);
+      case 4: return deinterleave<uint32_t, 1, kShare>(from, byte / 4, 0);
+      case 2: return deinterleave<uint16_t, 1, kShare>(from, byte / 4, byte % 4);
+      default: return deinterleave<uint8_t, 1, kShare>(from, byte / 4, byte % 4);
     }
   }
 
   [[gnu::always_inline]] inline void read_words(const std::byte* tile) {
-    for (int line = 0; line < t_.tile_bytes_; line += 64) __builtin_prefetch(tile + t_.tile_bytes_ + line);
-    int word = 0;
-    for (const Plane& plane : t_.planes_) {
-      const int each = plane.vector_words();
-      for (int i = 0; i < plane.words; i += each, word += each) {
-        const std::byte* from = tile + plane.offset + i * 4 * kWarpSize;
-        each == 4 ? deinterleave<4>(from, word) : each == 2 ? deinterleave<2>(from, word) : deinterleave<1>(from, word);
-      }
-    }
-    for (size_t r = 0; r < t_.records_.size(); ++r) {
-      const int share = t_.records_[r].share;
-      for (const auto& [first, bytes, offset] : t_.records_[r].pieces) {
-        auto* words = &words_[t_.record_words_[r] + first / 4];
-        for (int i = 0; i < bytes / 4; ++i) read_piece<uint32_t>(tile + offset + 4 * i, bytes, share, 0, words[i]);
-        if (bytes == 2) read_piece<uint16_t>(tile + offset, bytes, share, first % 4, words[0]);
-        if (bytes == 1) read_piece<uint8_t>(tile + offset, bytes, share, first % 4, words[0]);
+    for (const auto& [offset, bytes, share, byte] : t_.arrays_) {
+      switch (share) {
+        case 1: read_items<1>(tile + offset, bytes, byte); break;
+        case 2: read_items<2>(tile + offset, bytes, byte); break;
+        case 4: read_items<4>(tile + offset, bytes, byte); break;
+        default: deinterleave<uint32_t, 2, kMatrixScaleShare>(tile + offset, byte / 4, 0);
       }
     }
   }
@@ -140,43 +150,73 @@ class HostTileKernel {
     }
   }
 
-  template <int kPlanes, bool kTable>
-  [[gnu::always_inline]] inline void add_groups(const HostTiles::Column* x) {
-    const int group_cols = t_.layout_.group_cols();
-    const int low_bits = t_.planes_[0].run.width;
-    const int low_mask = (1 << low_bits) - 1;
-    const int high_mask = (1 << t_.planes_[kPlanes - 1].run.width) - 1;
-    const float* table = kTable ? &t_.tables_[t_.code_table_] : nullptr;
-    const HostTiles::Bits* at = t_.codes_.data();
+  template <Codes kCodes>
+  [[gnu::always_inline]] inline void add_groups() {
+    constexpr int kPlanes = kCodes == Codes::two_planes ? 2 : 1;
+    const HostTiles::Bits* at = t_.quads_.data();
     for (size_t group = 0; group < t_.groups_.size(); group += 2) {
       Floats dots[2][kVectors] = {};
-      Floats x_sum = {};
-      for (int column = 0; column < group_cols; ++column, ++x, at += 2 * kPlanes) {
-        Floats inputs;
-        std::memcpy(&inputs, x->values.data(), sizeof inputs);
-        x_sum += inputs;
+      for (int quad = t_.group_quads_; quad > 0; --quad, x_ += kQuad * kWidth, at += 2 * kPlanes) {
+        // A few at a time: a whole tile's lines at once are more than a core can have on their way, and it would wait.
+        for (int line = t_.quad_lines_; line > 0; --line, ahead_ += kLineBytes) __builtin_prefetch(ahead_);
 #pragma GCC unroll 16
         for (int i = 0; i < 2 * kVectors; ++i) {
-          const HostTiles::Bits* bits = at + i / kVectors * kPlanes;
-          Ints code;
-          std::memcpy(&code, &words_[bits[0].word][i % kVectors * kWidth], sizeof code);
-          code = code >> bits[0].shift & low_mask;
-          if constexpr (kPlanes == 2) {
-            Ints high;
-            std::memcpy(&high, &words_[bits[1].word][i % kVectors * kWidth], sizeof high);
-            code |= (high >> bits[1].shift & high_mask) << low_bits;
-          }
-          Floats weights = __builtin_convertvector(code, Floats);
-          for (int lane = 0; kTable && lane < kWidth; ++lane) weights[lane] = table[code[lane]];
-          dots[i / kVectors][i % kVectors] += weights * inputs;
+          add_quad<kCodes>(at + i / kVectors * kPlanes, i % kVectors * kWidth, dots[i / kVectors][i % kVectors]);
         }
       }
+      const Floats& x_sum = vector_at<Floats>(std::exchange(x_, x_ + kWidth));
 #pragma GCC unroll 16
       for (int i = 0; i < 2 * kVectors; ++i) {
         add_scaled(t_.groups_[group + i / kVectors], i % kVectors * kWidth, dots[i / kVectors][i % kVectors], x_sum,
                    totals_[i / kVectors]);
       }
     }
+  }
+
+  template <Codes kCodes>
+  [[gnu::always_inline]] inline void add_quad(const HostTiles::Bits* bits, int lane, Floats& dot) const {
+    const Floats* x = &vector_at<Floats>(x_);
+    Words codes = vector_at<Words>(&words_[bits[0].word][lane]) >> bits[0].shift;
+    if constexpr (kCodes == Codes::small_table || kCodes == Codes::large_table) {
+#pragma GCC unroll 4
+      for (int i = 0; i < kQuad; ++i) {
+        Floats weights;
+        look_up<kCodes>(codes >> t_.quad_shifts_[i], weights);
+        dot += weights * x[i];
+      }
+    } else {
+      codes &= t_.byte_masks_[0];
+      if constexpr (kCodes == Codes::two_planes) {
+        const Words high = vector_at<Words>(&words_[bits[1].word][lane]) >> bits[1].shift & t_.byte_masks_[1];
+        codes |= high << t_.low_bits_;
+      }
+      // The middle bytes stay where they are, which `spread` makes up for.
+      const Words bytes[kQuad] = {codes & 0xFF, codes & 0xFF00, codes & 0xFF0000, codes >> 24};
+#pragma GCC unroll 4
+      for (int i = 0; i < kQuad; ++i) dot += __builtin_convertvector(reinterpret_cast<Ints>(bytes[i]), Floats) * x[i];
+    }
+  }
+
+  /// By the low bits of `codes`.
+  template <Codes kCodes>
+  [[gnu::always_inline]] inline void look_up(const Words& codes, Floats& weights) const {
+    const float* table = &t_.tables_[t_.code_table_];
+#if !defined(__clang__)  // which has no shuffle by a variable
+    if constexpr (kCodes == Codes::small_table && 2 * kWidth >= kSmallTable) {
+      Floats low, high;
+      std::memcpy(&low, table, sizeof low);
+      std::memcpy(&high, table + kSmallTable - kWidth, sizeof high);
+      weights = kWidth == kSmallTable ? __builtin_shuffle(low, codes) : __builtin_shuffle(low, high, codes);
+      return;
+    }
+#endif
+    const uint32_t mask = (1U << t_.low_bits_) - 1;
+    for (int lane = 0; lane < kWidth; ++lane) weights[lane] = table[codes[lane] & mask];
+  }
+
+  template <class Vector>
+  [[gnu::always_inline]] static inline const Vector& vector_at(const void* aligned) {
+    return *static_cast<const Vector*>(aligned);
   }
 
   [[gnu::always_inline]] inline void add_scaled(const HostTiles::Group& group, int lane, const Floats& dot,
@@ -205,6 +245,8 @@ class HostTileKernel {
   }
 
   const HostTiles& t_;
+  const float* x_;
+  const std::byte* ahead_ = nullptr;  // the next line to prefetch
   alignas(64) uint32_t words_[kMostWords][kWarpSize];
   alignas(64) float numbers_[kMostNumbers][kWarpSize];
   alignas(64) float totals_[2][kWarpSize] = {};
@@ -212,18 +254,18 @@ class HostTileKernel {
 
 namespace {
 
-void multiply_by_4(const HostTiles& tiles, const std::byte* from, const HostTiles::Column* x, float* sums) {
+void multiply_by_4(const HostTiles& tiles, const std::byte* from, const float* x, float* sums) {
   HostTileKernel<Simd4>::multiply(tiles, from, x, sums);
 }
 
 #if defined(__x86_64__)
-[[gnu::target("avx2,fma")]] void multiply_by_8(const HostTiles& tiles, const std::byte* from,
-                                               const HostTiles::Column* x, float* sums) {
+[[gnu::target("avx2,fma")]] void multiply_by_8(const HostTiles& tiles, const std::byte* from, const float* x,
+                                               float* sums) {
   HostTileKernel<Simd8>::multiply(tiles, from, x, sums);
 }
 
 [[gnu::target("avx512f,avx512vl,avx512bw,fma")]] void multiply_by_16(const HostTiles& tiles, const std::byte* from,
-                                                                     const HostTiles::Column* x, float* sums) {
+                                                                     const float* x, float* sums) {
   HostTileKernel<Simd16>::multiply(tiles, from, x, sums);
 }
 #endif
@@ -256,12 +298,16 @@ std::vector<int> HostTiles::widths() {
   return all;
 }
 
-HostTiles::HostTiles(const TileLayout& layout, int64_t cols, [[maybe_unused]] int width)
+HostTiles::HostTiles(const TileLayout& layout, int64_t cols, int width)
     : layout_(layout),
       cols_(cols),
+      width_(width),
       tile_bytes_(layout.bytes()),
       planes_(layout.planes()),
       records_(layout.records()),
+      low_bits_(planes_[0].run.width),
+      group_quads_(layout.group_cols() / kQuad),
+      quad_lines_(ceil_div(tile_bytes_, kLineBytes * layout.span() / kQuad)),
       kernel_(multiply_by_4) {
   invariant(supports(layout), "the CPU can read these tiles");
 #if defined(__x86_64__)
@@ -275,17 +321,10 @@ HostTiles::HostTiles(const TileLayout& layout, int64_t cols, [[maybe_unused]] in
   } else {
     code_table_ = add_table(f.code);
   }
-  int words = 0;
-  for (int element = 0; element < 2 * layout.span(); ++element) {
-    words = 0;
-    for (const Plane& plane : planes_) {
-      const int bit = plane.run.position(element);
-      codes_.push_back({words + bit / 32, bit % 32});
-      words += plane.words;
-    }
-  }
+  int words = place_codes();
   for (const Record& record : records_) {
-    record_words_.push_back(words);
+    for (const auto& [first, bytes, offset] : record.pieces)
+      arrays_.push_back({offset, bytes, record.share, 4 * words + first});
     int bits = 0;
     for (const Record::Entry& entry : record.entries) {
       const bool is_like_last = !numbers_.empty() && numbers_.back().field == entry.field;
@@ -303,6 +342,24 @@ HostTiles::HostTiles(const TileLayout& layout, int64_t cols, [[maybe_unused]] in
       groups_.push_back({of(f.scale), of(f.min), of(f.outer_scale), of(f.outer_min), of(kMatrixScale)});
     }
   }
+}
+
+int HostTiles::place_codes() {
+  int words = 0;
+  quads_.resize(2 * planes_.size() * layout_.span() / kQuad);
+  for (size_t p = 0; p < planes_.size(); ++p) {
+    const Plane& plane = planes_[p];
+    for (int i = 0; i < plane.words; i += plane.vector_words())
+      arrays_.push_back({plane.offset + i * 4 * kWarpSize, 4 * plane.vector_words(), 1, 4 * (words + i)});
+    for (int i = 0; i < 2 * layout_.span() / kQuad; ++i) {
+      const int bit = plane.run.position(i / 2 * 2 * kQuad + i % 2);
+      quads_[i * planes_.size() + p] = {words + bit / 32, bit % 32};
+    }
+    byte_masks_[p] = ((1U << plane.run.width) - 1) * 0x01010101U;
+    words += plane.words;
+  }
+  for (int i = 0; i < kQuad; ++i) quad_shifts_[i] = planes_[0].run.position(2 * i);
+  return words;
 }
 
 int HostTiles::add_table(const Field& field) {
@@ -323,15 +380,28 @@ int HostTiles::number_of(const Field& field, int half, int column) const {
   return -1;
 }
 
-void HostTiles::spread(std::span<const float> x, std::vector<Column>& to) const {
+// A vector has one column of each of the four spans, repeated to its width. Each group's are followed by their sum.
+void HostTiles::spread(std::span<const float> x, std::vector<Line>& to) const {
+  using Four = Simd4::Floats;
+  constexpr std::array kByteUnits{1.0F, 0x1p-8F, 0x1p-16F, 1.0F};
   const int span = layout_.span();
-  to.resize(static_cast<size_t>(layout_.k_tiles(cols_)) * span);
-  auto next = to.begin();
+  const int64_t vectors = int64_t{layout_.k_tiles(cols_)} * (span + layout_.groups());
+  to.resize(ceil_div(vectors * width_, std::ssize(Line().values)));
+  auto* next = reinterpret_cast<Four*>(to.data());
+  const int copies = width_ / 4;
   for (int64_t first = 0; first < cols_; first += layout_.cols()) {
-    for (int64_t column = first; column < first + span; ++column, ++next) {
-      float quarters[4];
-      for (int t = 0; t < 4; ++t) quarters[t] = column + t * span < cols_ ? x[column + t * span] : 0;
-      for (int i = 0; i < 16; ++i) next->values[i] = quarters[i % 4];
+    for (int64_t column = first; column < first + span; next += copies) {
+      Four sum = {};
+      for (int quad = 0; quad < group_quads_; ++quad, next += kQuad * copies) {
+        for (int i = 0; i < kQuad; ++i, ++column) {
+          const auto of = [&](int t) { return column + t * span < cols_ ? x[column + t * span] : 0.0F; };
+          const Four values = {of(0), of(1), of(2), of(3)};
+          const int place = code_table_ < 0 ? quad_shifts_[i] / 8 : i;
+          std::fill_n(next + place * copies, copies, code_table_ < 0 ? values * kByteUnits[place] : values);
+          sum += values;
+        }
+      }
+      std::fill_n(next, copies, sum);
     }
   }
 }

@@ -22,14 +22,16 @@ class HostTiles {
 
   HostTiles(const TileLayout& layout, int64_t cols, int width = widths()[0]);
 
-  /// A row of x as `multiply` reads it: for each column of a span, the four spans' values, four times over.
-  struct alignas(64) Column {
+  /// Memory for a row of x as `multiply` reads it.
+  struct alignas(64) Line {
     std::array<float, 16> values;
   };
-  void spread(std::span<const float> x, std::vector<Column>& to) const;
+  void spread(std::span<const float> x, std::vector<Line>& to) const;
 
   /// The 16 sums of a row of tiles, without `Matrix::scale`.
-  void multiply(const std::byte* tiles, const Column* x, float* sums) const { kernel_(*this, tiles, x, sums); }
+  void multiply(const std::byte* tiles, const Line* x, float* sums) const {
+    kernel_(*this, tiles, reinterpret_cast<const float*>(x), sums);
+  }
 
  private:
   template <class Simd>
@@ -39,6 +41,11 @@ class HostTiles {
   struct Bits {
     int word = 0;
     int shift = 0;
+  };
+  /// A part of a tile that has an item for every `share` lanes.
+  struct Array {
+    int offset, item_bytes, share;
+    int byte;  // where it goes among a lane's words
   };
   struct Number {
     const Field* field = nullptr;
@@ -50,22 +57,30 @@ class HostTiles {
     int scale, min, outer_scale, outer_min, matrix_scale;
   };
 
+  /// Returns the words of a lane's planes.
+  int place_codes();
   int add_table(const Field& field);
   [[nodiscard]] int number_of(const Field& field, int half, int column) const;
 
   TileLayout layout_;
   int64_t cols_;
+  int width_;
   int tile_bytes_;
   std::vector<Plane> planes_;
   std::vector<Record> records_;
-  std::vector<int> record_words_;  // the first of each
-  std::vector<Bits> codes_;        // [column][half][plane]
-  std::vector<Number> numbers_;    // for each entry of each record
-  std::vector<Group> groups_;      // [group][half]
+  int low_bits_;     // of the first plane
+  int group_quads_;  // a quad is four adjacent columns of a span
+  int quad_lines_;   // of the processor's cache, in a tile
+  std::vector<Array> arrays_;
+  std::vector<Bits> quads_;               // of their first columns: [quad][half][plane]
+  std::array<int, 4> quad_shifts_{};      // of each column from the first
+  std::array<uint32_t, 2> byte_masks_{};  // of each plane
+  std::vector<Number> numbers_;           // for each entry of each record
+  std::vector<Group> groups_;             // [group][half]
   std::vector<float> tables_;
   int code_table_ = -1;
   float code_bias_ = 0;
-  void (*kernel_)(const HostTiles&, const std::byte*, const Column*, float*) = nullptr;
+  void (*kernel_)(const HostTiles&, const std::byte*, const float*, float*) = nullptr;
 };
 
 }  // namespace bitmill::gpu
