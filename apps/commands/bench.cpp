@@ -40,6 +40,10 @@ struct Timing {
   int64_t expert_misses = 0;
 };
 
+double median_of(const std::vector<double>& sorted) {
+  return std::midpoint(sorted[(sorted.size() - 1) / 2], sorted[sorted.size() / 2]);
+}
+
 /// Times one test. Each sequence has random tokens of its own, the first `depth` of them already in the cache.
 class Trial {
  public:
@@ -130,6 +134,7 @@ class Bench final : public Command {
     options.flag("--json", json_, "Print a JSON array instead of a table");
     model_.declare_speculation(options, /*by_default=*/false);
     options.add("--accept", accept_, "Guess for real, but take each guess as right with this probability", {0, 1});
+    options.flag("--compare", compares_, "Time each test with --speculate off too, and give the ratio");
     add_sampling_options(options, sampling_);
     options.add("--repetition-penalty", penalty_, "To time draws that depend on the last token; 1 is none",
                 {1e-3, 1e3});
@@ -141,6 +146,10 @@ class Bench final : public Command {
     if (accept_ && !model_.speculate) model_.speculate = kAutoDraftTokens;
     const ModelOptions options = model_.complete();
     const bool speculates = options.speculate != 0 || !options.draft.empty();
+    if (compares_ && (!speculates || options.nodes.count > 1)) {
+      throw UsageError("--compare needs --speculate, --draft or --accept, and one node");
+    }
+    const std::vector<double> plain = compares_ ? plain_rates(options) : std::vector<double>();
     LoadedModel model(model_.model, options);
     load(model, options);
     const bool caches = model.expert_counts().has_value();
@@ -156,26 +165,30 @@ class Bench final : public Command {
           *accept_));
     }
     if (!json_) {
-      print(fmt::format("test      tokens  batch   depth    tokens/s     slowest     fastest{}{}\n",
-                        speculates ? " tokens/step" : "", caches ? " expert hits" : ""));
+      print(fmt::format("test      tokens  batch   depth    tokens/s     slowest     fastest{}{}{}\n",
+                        speculates ? " tokens/step" : "", compares_ ? "       plain   ratio" : "",
+                        caches ? " expert hits" : ""));
     }
     std::string entries;
-    for (const Test& test : tests()) {
-      const auto [rates, total] = measure(model, test);
+    for (size_t index = 0; const Test& test : tests()) {
+      const auto [rates, total] = measure(model, test, accept_);
+      const double baseline = compares_ ? plain[index++] : 0;
       const double per_step = static_cast<double>(total.drawn) / static_cast<double>(total.steps);
       const double hit_rate =
           static_cast<double>(total.expert_hits) / std::max<int64_t>(total.expert_hits + total.expert_misses, 1);
-      const double median = std::midpoint(rates[(rates.size() - 1) / 2], rates[rates.size() / 2]);
+      const double median = median_of(rates);
       std::string extra = speculates ? fmt::format(R"(, "tokens_per_step": {:.4g})", per_step) : "";
       if (accept_) extra += fmt::format(R"(, "assumed_acceptance": {})", *accept_);
+      if (compares_) extra += fmt::format(R"(, "plain_tok_per_s": {:.7g})", baseline);
       if (caches) extra += fmt::format(R"(, "expert_hit_rate": {:.4g})", hit_rate);
       entries += fmt::format(
           R"({}  {{"test": "{}", "tokens": {}, "batch": {}, "depth": {}, "tok_per_s": {:.7g}, "device": "{}"{}}})",
           entries.empty() ? "" : ",\n", test.name(), test.tokens, test.batch, test.depth, median, device, extra);
       if (json_) continue;
-      print(fmt::format("{:8}{:8}{:7}{:8}{:12.1f}{:12.1f}{:12.1f}{}{}\n", test.name(), test.tokens, test.batch,
+      print(fmt::format("{:8}{:8}{:7}{:8}{:12.1f}{:12.1f}{:12.1f}{}{}{}\n", test.name(), test.tokens, test.batch,
                         test.depth, median, rates.front(), rates.back(),
                         speculates ? fmt::format("{:12.2f}", per_step) : "",
+                        compares_ ? fmt::format("{:12.1f}{:8.3f}", baseline, median / baseline) : "",
                         caches ? fmt::format("{:12.2f}", hit_rate) : ""));
     }
     if (json_) print(fmt::format("[\n{}\n]\n", entries));
@@ -206,12 +219,24 @@ class Bench final : public Command {
     model.load(options, capacity);
   }
 
+  /// From a model of its own, which has no head, and is gone before the other is loaded.
+  [[nodiscard]] std::vector<double> plain_rates(ModelOptions options) const {
+    options.speculate = 0;
+    options.draft.clear();
+    LoadedModel model(model_.model, options);
+    load(model, options);
+    std::vector<double> rates;
+    for (const Test& test : tests()) rates.push_back(median_of(measure(model, test, {}).first));
+    return rates;
+  }
+
   /// The runs' rates, sorted, and the sums of their counts.
-  [[nodiscard]] std::pair<std::vector<double>, Timing> measure(const LoadedModel& model, const Test& test) const {
+  [[nodiscard]] std::pair<std::vector<double>, Timing> measure(const LoadedModel& model, const Test& test,
+                                                               std::optional<double> accept) const {
     const Sampling sampling{sampling_.temperature.value_or(0), sampling_.top_k.value_or(0), sampling_.top_p.value_or(1),
                             sampling_.min_p.value_or(0), sampling_.seed.value_or(0)};
     ProgressBar bar(fmt::format("{} {}", test.name(), test.tokens));
-    Trial trial(model, test, model_.options.context, {.sampling = sampling, .penalties = {penalty_}}, accept_);
+    Trial trial(model, test, model_.options.context, {.sampling = sampling, .penalties = {penalty_}}, accept);
     trial.run();                                                        // compiles the kernels and touches the memory
     if (model.device().is_asynchronous() && !test.decode) trial.run();  // a recurring step gets a graph
     std::vector<double> rates;
@@ -238,6 +263,7 @@ class Bench final : public Command {
   int64_t repetitions_ = 5;
   std::optional<float> accept_;
   float penalty_ = 1;
+  bool compares_ = false;
   bool json_ = false;
 };
 

@@ -84,6 +84,35 @@ def whisper_seed(folder: Path) -> bytes:
     return bundle(headers(folder))
 
 
+def head_seeds(folder: Path) -> Iterator[bytes]:
+    """The target takes a draft to be for a model of as many layers."""
+    import test_dflash
+    import test_draft_head
+    import test_eagle
+    from safetensors.torch import save_file
+
+    folder.mkdir()
+    yield bundle(
+        headers(
+            test_draft_head.make_headed(folder, "qwen3_5", num_hidden_layers=1, layer_types=["full_attention"]).path
+        )
+    )
+
+    # Made-up offsets would lead outside the vocabulary, so this head has every token.
+    eagle = test_eagle.Eagle(1, False).state_dict()
+    eagle["lm_head.weight"] = eagle["lm_head.weight"].new_zeros(test_eagle.VOCAB, test_eagle.HIDDEN)
+    dflash = test_dflash.published(test_dflash.make_draft())
+    taps = {"num_target_layers": 2} | test_dflash.with_dflash(target_layer_ids=[0, 0])
+    for weights, config in (
+        (eagle, test_eagle.FORMS["one_layer"][0] | {"eagle_aux_hidden_state_layer_ids": [0]}),
+        (dflash, test_dflash.DRAFT | taps),
+        (dflash, test_dflash.DRAFT | taps | test_dflash.FORMS["both_ways"][0]),
+    ):
+        save_file(weights, folder / "model.safetensors")
+        (folder / "config.json").write_text(json.dumps(config))
+        yield bundle(headers(folder))
+
+
 def seeds() -> Iterator[bytes]:
     import test_retrieval
     import tiny_vision
@@ -101,6 +130,7 @@ def seeds() -> Iterator[bytes]:
             yield bundle(headers(tiny_vision.Seer(Path(temporary, family), family).path))
         yield whisper_seed(Path(temporary, "whisper"))
         yield from encoder_seeds(Path(temporary, "encoder"))
+        yield from head_seeds(Path(temporary, "heads"))
 
 
 def words() -> list[str]:

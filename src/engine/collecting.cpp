@@ -11,6 +11,7 @@ void Scheduler::collect_step() {
   const StepResult result = executor_.collect();
   const QueuedStep step = std::move(queued_.front());
   queued_.pop_front();
+  const int64_t accepted = counts_.accepted_tokens;
   int64_t row = 0;
   for (const Awaited& awaited : step.awaited) {
     const auto found = sequences_.find(awaited.request);
@@ -20,6 +21,8 @@ void Scheduler::collect_step() {
     }
     row += awaited.rows;
   }
+  const int64_t guessers = std::ranges::count_if(step.awaited, [](const Awaited& each) { return each.guesses > 0; });
+  policy_.credit(std::ssize(step.awaited), guessers, counts_.accepted_tokens - accepted);
 }
 
 // Each row is drawn just as it would be without guesses, and counts if all the guesses before it were those draws.

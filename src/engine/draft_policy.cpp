@@ -1,10 +1,10 @@
-// The time of a step comes from a formula, not from a clock: which rows share a step decides the last bits of the
-// logits, and a seed must give the same text from run to run.
 #include "engine/draft_policy.h"
 
 #include <algorithm>
 #include <cmath>
 #include <vector>
+
+#include "models/draft_head.h"
 
 namespace bitmill {
 namespace {
@@ -16,32 +16,68 @@ constexpr double kFading = 0.9;       // of a trial's weight, with each later on
 constexpr double kHeadFading = 0.97;  // a head's luck changes more slowly
 constexpr double kGoodHead = 0.85;    // an acceptance; where even this would not pay, there is nothing to find out
 constexpr double kMostTokensToProbe = 16;
-constexpr double kHeadLaunches = 1.3;  // a guess's kernels are short, and so take longer than their weights say
-constexpr double kKeptState = 0.02;    // of a step, to store a recurrent network's state after a guess
-constexpr double kLeastGain = 1.05;    // that is worth the formula's errors
-constexpr double kWaitForHost = 0.1;   // a GPU is idle for about this much of a step while the host guesses
+constexpr int64_t kBlockProbe = 3;   // guesses
+constexpr double kLeastGain = 1.05;  // that is worth the formula's errors
 
-int64_t most_tokens(const EngineOptions& options) {
-  if (options.draft_tokens != kAutoDraftTokens) return options.draft_tokens;
-  return options.draft != nullptr ? kDraftModelTokens : kMostAutoTokens;
+// The budget. With these, 256 tokens lose just under 2%, and a longer text less.
+constexpr double kAllowedLoss = 0.0125;
+constexpr double kOpeningSteps = 2;
+constexpr double kOpeningTries = 4;  // a costly draft gets enough for this many, so that bad luck does not stop it
+constexpr double kMostOpenings = 4;  // that it saves up, for a bad stretch in a good text
+// A batch takes as long as its unluckiest request, so this much of each one's gain in a step does not count.
+constexpr double kStraggling = 0.1;  // tokens
+
+int64_t most_tokens(const Network& network, const EngineOptions& options) {
+  const bool is_auto = options.draft_tokens == kAutoDraftTokens;
+  if (uses_draft_head(network, options) && network.draft_head->block > 0) {
+    return std::min(is_auto ? kMaxDraftTokens : options.draft_tokens, network.draft_head->block - 1);
+  }
+  return !is_auto ? options.draft_tokens : options.draft != nullptr ? kDraftModelTokens : kMostAutoTokens;
 }
 
 }  // namespace
 
-int64_t most_guesses(const EngineOptions& options) {
-  const int64_t all = most_tokens(options) * options.slots;
+int64_t most_guesses(const Network& network, const EngineOptions& options) {
+  const int64_t all = most_tokens(network, options) * options.slots;
   return options.assumed_acceptance ? all : std::min(all, kMaxDraftRows);
 }
 
-DraftPolicy::DraftPolicy(const Device& device, const Network& network, const StepCosts& costs,
-                         const EngineOptions& options)
+DraftPolicy::DraftPolicy(const Network& network, const StepCosts& costs, const EngineOptions& options)
     : is_auto_(options.draft_tokens == kAutoDraftTokens && options.draft == nullptr),
-      most_(most_tokens(options)),
+      most_(most_tokens(network, options)),
       assumed_(options.assumed_acceptance),
-      is_gpu_(device.is_asynchronous()),
       has_head_(uses_draft_head(network, options)),
       costs_(costs),
-      is_recurrent_(!network.states.empty()) {}
+      opening_(std::max(kOpeningSteps, kOpeningTries * (costs.guess_time(1, 1, false) + costs.fill_time(1)))) {}
+
+// A head rests until it has a fair chance again, since its guesses need rows before them that are not blank.
+bool DraftPolicy::begin_step(int64_t batch) {
+  if (!is_auto_) return false;
+  budget_ = std::min(budget_ + kAllowedLoss * costs_.step_time(batch), kMostOpenings * opening_);
+  if (!has_head_) return false;
+  const double fill = costs_.fill_time(batch);
+  rests_ = budget_ < std::max(fill, rests_ ? opening_ : 0);
+  if (!rests_) budget_ -= fill;
+  return rests_;
+}
+
+int64_t DraftPolicy::affordable(int64_t batch, int64_t most) const {
+  if (!is_auto_) return most;
+  const double limit = costs_.step_time(batch) + budget_ - costs_.wait_time();
+  int64_t count = 0;
+  while (count < std::min(most, kMaxDraftRows) && costs_.step_time(batch, count + 1) <= limit) ++count;
+  return count;
+}
+
+void DraftPolicy::charge_host(int64_t batch, int64_t guesses, bool has_waited) {
+  budget_ -= costs_.step_time(batch, guesses) - costs_.step_time(batch) + (has_waited ? costs_.wait_time() : 0);
+}
+
+void DraftPolicy::credit(int64_t batch, int64_t guessers, int64_t accepted) {
+  if (guessers == 0) return;
+  const double tokens = static_cast<double>(accepted) - (batch > 1 ? kStraggling * static_cast<double>(guessers) : 0);
+  budget_ += tokens * costs_.step_time(batch) / static_cast<double>(batch);
+}
 
 int64_t DraftPolicy::depth(const Record& record, int64_t length, int64_t running) const {
   if (is_auto_) return best_depth(record.hits / record.trials, running);
@@ -69,33 +105,39 @@ int64_t DraftPolicy::assume(int64_t guesses) {
 }
 
 DraftPolicy::HeadPlan DraftPolicy::plan_head(std::span<Record* const> records, int64_t length, int64_t most,
-                                             bool common_only) const {
+                                             bool common_only) {
+  const int64_t batch = std::ssize(records);
   most = std::min(most, most_);
-  if (is_auto_ || !assumed_) most = std::min(most, kMaxDraftRows / std::ssize(records));
+  if (is_auto_ || !assumed_) most = std::min(most, kMaxDraftRows / batch);
   if (!is_auto_) return {most, most > 0};
-  const double cost = (common_only ? costs_.common_guess : costs_.guess) * (is_gpu_ ? kHeadLaunches : 1);
+  while (most > 0 && costs_.head_time(batch, most, common_only) > budget_) --most;
   std::vector<double> acceptances;
   // Counting one more miss keeps a request's first guesses few.
   for (const Record* record : records) acceptances.push_back(record->hits / (record->trials + 1));
-  if (const int64_t depth = best_head_depth(acceptances, most, cost); depth > 0) return {depth, true};
+  int64_t depth = best_head_depth(acceptances, most, common_only);
 
-  Record& first = *records[0];
-  if (length < first.probes_at) return {};
-  first.probes_at = length + static_cast<int64_t>(std::min(first.trials, kMostTokensToProbe));
-  std::ranges::fill(acceptances, kGoodHead);
-  return {best_head_depth(acceptances, most, cost) > 0 ? 1 : 0, false};
+  if (Record& first = *records[0]; depth == 0 && length >= first.probes_at) {
+    std::ranges::fill(acceptances, kGoodHead);
+    depth = std::min(best_head_depth(acceptances, most, common_only), kBlockProbe);
+    if (depth > 0) first.probes_at = length + static_cast<int64_t>(std::min(first.trials, kMostTokensToProbe));
+    if (depth > 0 && !costs_.is_block) {  // a block needs the step's rows, so its guesses are always checked
+      budget_ -= costs_.guess_time(batch, 1, common_only);
+      return {1, false};
+    }
+  }
+  if (depth > 0) budget_ -= costs_.head_time(batch, depth, common_only);
+  return {depth, depth > 0};
 }
 
 // Each depth is a program of its own, and from 3 on its neighbours are nearly as good, so even ones are left out.
-int64_t DraftPolicy::best_head_depth(std::span<const double> acceptances, int64_t most, double guess_cost) const {
-  const auto batch = static_cast<double>(acceptances.size());
-  double best_rate = kLeastGain * batch / step_time(batch);
+int64_t DraftPolicy::best_head_depth(std::span<const double> acceptances, int64_t most, bool common_only) const {
+  const int64_t batch = std::ssize(acceptances);
+  auto tokens = static_cast<double>(batch);
+  double best_rate = kLeastGain * tokens / costs_.step_time(batch);
   int64_t best = 0;
-  double tokens = batch;
   for (int64_t depth = 1; depth <= most; ++depth) {
-    const auto guesses = static_cast<double>(depth);
-    for (const double acceptance : acceptances) tokens += std::pow(acceptance, guesses);
-    const double rate = tokens / (step_time(batch, batch * guesses) + guesses * guess_cost * step_time(batch));
+    for (const double acceptance : acceptances) tokens += std::pow(acceptance, static_cast<double>(depth));
+    const double rate = tokens / (costs_.step_time(batch) + costs_.head_time(batch, depth, common_only));
     if (rate <= best_rate || (depth > 2 && depth % 2 == 0 && depth < most)) continue;
     best_rate = rate;
     best = depth;
@@ -105,31 +147,20 @@ int64_t DraftPolicy::best_head_depth(std::span<const double> acceptances, int64_
 
 // The depth that gives the whole batch the most tokens a second. Depths of 1, 3 and 7 keep the shapes of steps few.
 int64_t DraftPolicy::best_depth(double acceptance, int64_t running) const {
-  const auto batch = static_cast<double>(running);
-  double best_rate = kLeastGain * batch / step_time(batch);
+  auto tokens = static_cast<double>(running);
+  double best_rate = kLeastGain * tokens / costs_.step_time(running);
   int64_t best = 0;
   double all_right = 1;
-  double gained = 0;
-  for (int64_t depth = 1; depth <= std::min(most_, kMaxDraftRows / running); ++depth) {
+  for (int64_t depth = 1, most = affordable(running, std::min(most_, kMaxDraftRows / running)); depth <= most;
+       ++depth) {
     all_right *= acceptance;
-    gained += all_right;
-    if ((depth & (depth + 1)) != 0) continue;
-    const double time = step_time(batch, static_cast<double>(depth)) + (is_gpu_ ? kWaitForHost : 0);
-    if ((batch + gained) / time <= best_rate) continue;
-    best_rate = (batch + gained) / time;
+    tokens += all_right;
+    const double rate = tokens / (costs_.step_time(running, depth) + costs_.wait_time());
+    if ((depth & (depth + 1)) != 0 || rate <= best_rate) continue;
+    best_rate = rate;
     best = depth;
   }
   return best;
-}
-
-// In steps of one row. For a GPU these fit an H200's batches of 1 to 128 rows. A CPU's row costs what it does in a
-// prompt on two cores; with more it is cheaper. Each row of a network with experts brings more weights to read.
-double DraftPolicy::step_time(double rows, double guesses) const {
-  rows += guesses;
-  const double states = is_recurrent_ ? kKeptState * guesses : 0;
-  if (!is_gpu_) return 1 + (costs_.has_experts ? 0.6 : 0.3) * (rows - 1) + states;
-  if (costs_.has_experts) return std::pow(rows, 0.6) + states;
-  return (rows > 1 ? 1.2 + rows / 50 : 1) + states;
 }
 
 }  // namespace bitmill

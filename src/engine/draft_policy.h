@@ -1,4 +1,9 @@
 // How many tokens to guess for a request, from how its earlier guesses fared.
+//
+// With `kAutoDraftTokens` all requests also share a budget of time. Every step adds a small part of its own time to it,
+// and every right guess the time that it saved. Whatever speculation does is paid for in advance, and is left undone if
+// the budget is short. So no text and no traffic, however they mislead the estimates, lose more than that small part
+// and what the budget started with.
 #pragma once
 
 #include <cstdint>
@@ -7,6 +12,7 @@
 #include <span>
 
 #include "engine/engine.h"
+#include "engine/step_costs.h"
 
 namespace bitmill {
 
@@ -14,19 +20,11 @@ namespace bitmill {
 constexpr int64_t kMaxDraftRows = 32;
 
 /// The most guesses of one step.
-int64_t most_guesses(const EngineOptions& options);
+int64_t most_guesses(const Network& network, const EngineOptions& options);
 
 inline bool uses_draft_head(const Network& network, const EngineOptions& options) {
   return network.draft_head && options.draft_tokens != 0 && options.draft == nullptr;
 }
-
-/// What decides how long a network's steps take.
-struct StepCosts {
-  bool has_experts = false;
-  // The weights that a draft head reads for one guess, as a share of those that the model reads for one row.
-  double guess = 0;
-  double common_guess = 0;
-};
 
 class DraftPolicy {
  public:
@@ -47,13 +45,21 @@ class DraftPolicy {
     bool checked = false;
   };
 
-  DraftPolicy(const Device& device, const Network& network, const StepCosts& costs, const EngineOptions& options);
+  DraftPolicy(const Network& network, const StepCosts& costs, const EngineOptions& options);
 
   /// N-grams must first show that they pay, and a head that it does not.
   [[nodiscard]] Record first_record() const { return {.hits = has_head_ ? 1.4 : 0}; }
+  /// For each step that only decodes, before its guesses are planned. Returns whether the head must rest, since the
+  /// budget cannot pay for filling its cache.
+  bool begin_step(int64_t batch);
   /// For all the requests of a step. While guesses do not pay, it now and then makes one that is only compared with
   /// the draw. `length` is of the first request's text.
-  HeadPlan plan_head(std::span<Record* const> records, int64_t length, int64_t most, bool common_only) const;
+  HeadPlan plan_head(std::span<Record* const> records, int64_t length, int64_t most, bool common_only);
+  /// How many of the host's guesses the budget allows a step, up to `most`.
+  [[nodiscard]] int64_t affordable(int64_t batch, int64_t most) const;
+  void charge_host(int64_t batch, int64_t guesses, bool has_waited);
+  /// For a step in which `guessers` requests had guesses checked.
+  void credit(int64_t batch, int64_t guessers, int64_t accepted);
 
   /// For a text of this length, among `running` requests.
   [[nodiscard]] int64_t depth(const Record& record, int64_t length, int64_t running) const;
@@ -68,16 +74,16 @@ class DraftPolicy {
 
  private:
   [[nodiscard]] int64_t best_depth(double acceptance, int64_t running) const;
-  [[nodiscard]] int64_t best_head_depth(std::span<const double> acceptances, int64_t most, double guess_cost) const;
-  [[nodiscard]] double step_time(double rows, double guesses = 0) const;
+  [[nodiscard]] int64_t best_head_depth(std::span<const double> acceptances, int64_t most, bool common_only) const;
 
   bool is_auto_;
   int64_t most_;
   std::optional<double> assumed_;
-  bool is_gpu_;
   bool has_head_;
   StepCosts costs_;
-  bool is_recurrent_;
+  double opening_;  // of the budget
+  double budget_ = opening_;
+  bool rests_ = false;
   std::mt19937 coin_;
 };
 

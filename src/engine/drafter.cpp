@@ -61,6 +61,7 @@ class ModelDrafter final : public Drafter {
     for (const Guess& guess : guesses) {
       if (std::ranges::max(guess.text) >= vocab_) continue;  // the two may pad their vocabularies differently
       Request request{{guess.text.begin(), guess.text.end()}, guess.most, guess.sampling};
+      request.cache_scope = guess.scope;
       answers[scheduler_.submit(std::move(request))] = guess.tokens;
     }
     while (scheduler_.busy()) {

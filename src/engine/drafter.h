@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "engine/memory_plan.h"
@@ -15,6 +16,7 @@ struct Guess {
   Sampling sampling;
   int64_t most = 0;
   std::vector<int32_t>* tokens = nullptr;  // empty; gets up to `most`
+  std::string_view scope;                  // see `Request::cache_scope`
 };
 
 class Drafter {

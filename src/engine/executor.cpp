@@ -7,6 +7,8 @@
 #include <utility>
 
 #include "base/error.h"
+#include "engine/draft_policy.h"
+#include "models/draft_head.h"
 #include "models/graph.h"
 
 namespace bitmill {
@@ -41,15 +43,11 @@ StepShape shape_with_most_scratch(const StepLimits& limits) {
   return shape;
 }
 
-double weights_read(const std::vector<Op>& ops) {
-  int64_t total = 0;
-  for (const Op& op : ops) {
-    const auto* matmul = std::get_if<Matmul>(&op);
-    if (matmul == nullptr) continue;
-    const WeightShape& shape = matmul->w.weights->shape();
-    total += shape.rows * shape.cols * (matmul->expert_ids ? matmul->expert_ids.cols : 1);
-  }
-  return static_cast<double>(total);
+int64_t widest_head_key(const Network& network) {
+  int64_t width = 0;
+  for (const CacheShape& cache : network.draft_head->layer.caches)
+    width = std::max(width, cache.heads * cache.head_dim);
+  return width;
 }
 
 void append(std::vector<Op>& ops, const std::vector<Op>& more) { ops.insert(ops.end(), more.begin(), more.end()); }
@@ -101,6 +99,9 @@ Executor::Executor(Device& device, const Network& network, const KvPool& pool, c
   if (!limits.drafts) return;
   reserve(head_words_, kFirstHeadBytes);
   features_ = device.allocate(limits.draws * network.hidden * size_of(DType::f32));
+  const std::vector<std::byte> zero_keys(limits.sequences * widest_head_key(network) * size_of(DType::f32));
+  zeros_ = device.allocate(std::ssize(zero_keys));
+  device.upload(zeros_.get(), zero_keys.data(), std::ssize(zero_keys));
   guesses_ = device.make_readback(result_layout_.bytes(0));
 }
 
@@ -110,13 +111,16 @@ int64_t Executor::scratch_bytes(const Network& network, const StepLimits& limits
 
 StepCosts Executor::costs() const {
   StepShape shape = shape_with_most_scratch({1, 1, 1, 1, limits_.drafts});
-  const std::vector<Op> ops = trace(*network_, shape).ops;
-  StepCosts costs{std::ranges::any_of(ops, [](const Op& op) { return std::holds_alternative<Route>(op); })};
+  const Emitted plain = trace(*network_, shape);
+  StepCosts costs{std::ranges::any_of(plain.ops, [](const Op& op) { return std::holds_alternative<Route>(op); }),
+                  !network_->states.empty(), device_->is_asynchronous()};
   if (!limits_.drafts) return costs;
+  costs.is_block = network_->draft_head->block > 0;
+  costs.fill = share_of_weights(*network_, *plain.outputs.after_draws, plain.ops);
   shape.head.guesses = 1;
-  costs.guess = weights_read(trace(*network_, shape).guesses) / weights_read(ops);
+  costs.guess = share_of_weights(*network_, trace(*network_, shape).guesses, plain.ops);
   shape.head.common_only = true;
-  costs.common_guess = weights_read(trace(*network_, shape).guesses) / weights_read(ops);
+  costs.common_guess = share_of_weights(*network_, trace(*network_, shape).guesses, plain.ops);
   return costs;
 }
 
@@ -344,7 +348,8 @@ HeadMemory Executor::head_memory() const {
   return {head_words_.memory.get(),
           results_.get(),
           result_layout_,
-          {features_.get(), DType::f32, limits_.draws, network_->hidden}};
+          {features_.get(), DType::f32, limits_.draws, network_->hidden},
+          {zeros_.get(), DType::f32, limits_.sequences, limits_.drafts ? widest_head_key(*network_) : 0}};
 }
 
 Executor::Emitted Executor::trace(const Network& network, const StepShape& shape) {
@@ -365,7 +370,7 @@ Executor::Emitted Executor::emit_ops(const Network& network, const StepShape& sh
   const bool has_head = shape.head.use != HeadUse::none;
   Graph graph(network.weights, step, scratch);
   Tensor x;
-  Outputs outputs{network.emit(graph, has_head ? &x : nullptr)};
+  Outputs outputs{network.emit(graph, has_head && shape.head.use != HeadUse::rests ? &x : nullptr)};
   if (shape.drawing == Drawing::later) {
     outputs.spare = graph.activation(outputs.logits.rows, outputs.logits.cols);
   } else if (shape.drawing != Drawing::none) {

@@ -8,11 +8,11 @@
 #include <span>
 #include <vector>
 
-#include "engine/draft_policy.h"
 #include "engine/draws.h"
 #include "engine/head_step.h"
 #include "engine/host_rows.h"
 #include "engine/kv_pool.h"
+#include "engine/step_costs.h"
 #include "engine/step_layout.h"
 
 namespace bitmill {
@@ -119,6 +119,7 @@ class Executor {
   ResultLayout result_layout_;
   Buffer results_;
   Buffer features_;  // see `HeadMemory`
+  Buffer zeros_;
   HostRows host_rows_;
   Outputs undrawn_;  // of the last `queue_logits`
   std::map<StepShape, Compiled> programs_;

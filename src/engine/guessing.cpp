@@ -36,38 +36,44 @@ int64_t Scheduler::guess_allowance(const Sequence& s) const {
 
 void Scheduler::plan_guesses() {
   drafts_.count = 0;
-  drafts_.checked = false;
+  drafts_.checked = drafts_.rests = false;
   if (shares_.empty()) return;
   if (!std::ranges::all_of(shares_, [](const Share& share) { return share.sequence->is_decoding(); })) return;
   const int64_t states = network_->states.empty() ? INT64_MAX : plan_.pool.guess_states;
   const int64_t most = std::min({spare_rows_, spare_draws_, states});
-  if (plan_.limits.drafts) plan_head_guesses(most / std::ssize(shares_));
-  if (drafter_) plan_host_guesses(most);
+  const int64_t batch = std::ssize(shares_);
+  drafts_.rests = policy_.begin_step(batch);
+  if (plan_.limits.drafts && !drafts_.rests) plan_head_guesses(most / batch);
+  if (!drafter_) return;
+  const bool has_waited = queued_.empty() && network_->host_inputs.width == 0;  // with such inputs it always does
+  policy_.charge_host(batch, plan_host_guesses(policy_.affordable(batch, most)), has_waited);
 }
 
 bool Scheduler::reserve_guesses(Sequence& s, int64_t count) {
   return cache_.reserve_guesses(s.lease, s.lease.fed + s.lease.unsure + 1 + count, count);
 }
 
-void Scheduler::plan_host_guesses(int64_t most) {
+int64_t Scheduler::plan_host_guesses(int64_t most) {
   std::vector<Guess> guesses;
   for (const Share& share : shares_) {
     Sequence& s = *share.sequence;
     const int64_t count = s.unseen == 0 ? std::min(guess_allowance(s), most) : 0;
-    if (count > 0) guesses.push_back({s.text.tokens(), s.request.sampling, count, &s.guesses});
+    if (count > 0) guesses.push_back({s.text.tokens(), s.request.sampling, count, &s.guesses, s.text.scope()});
   }
-  if (guesses.empty()) return;
+  if (guesses.empty()) return 0;
   drafter_->guess(guesses, draws_.candidates);
   for (const Guess& guess : guesses) {
     if (policy_.pretends()) guess.tokens->resize(guess.most, guess.text.back());
   }
+  int64_t planned = 0;
   for (Share& share : shares_) {
     Sequence& s = *share.sequence;
-    const int64_t count = std::min<int64_t>(std::ssize(s.guesses), most);
+    const int64_t count = std::min<int64_t>(std::ssize(s.guesses), most - planned);
     share.guesses = count > 0 && reserve_guesses(s, count) ? count : 0;
     s.guesses.resize(share.guesses);
-    most -= share.guesses;
+    planned += share.guesses;
   }
+  return planned;
 }
 
 // Every sequence gets as many, so that few shapes of step come up.

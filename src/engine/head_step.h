@@ -1,10 +1,11 @@
 // A draft head's part in a step. Before the model runs, the head makes the guesses that the step checks, one after
-// another. After the draws, it fills its cache for the step's rows, and the right guesses are counted.
+// another or as one block. After the draws, it fills its cache for the step's rows, and the right guesses are counted.
 //
 // The next step may be queued before the host knows that count. Its words are then packed as if no guess were right,
 // and come with patches, from which the device takes the true ones.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -32,6 +33,7 @@ struct Drafts {
   bool checked = false;  // they are each segment's last rows. If not, they only show how good the head is
   bool common_only = false;
   bool assumes = false;
+  bool rests = false;  // see `DraftPolicy::begin_step`
   std::vector<HeadSegment> segments;
 
   [[nodiscard]] HeadShape shape() const;
@@ -43,6 +45,7 @@ struct HeadMemory {
   std::byte* results = nullptr;
   ResultLayout layout;
   Tensor features;  // f32 [layout.capacity, hidden]: for each draw, from one step to the next
+  Tensor zeros;     // f32 [sequences, as wide as any key of the head]
 };
 
 class HeadStep {
@@ -68,17 +71,25 @@ class HeadStep {
 
  private:
   int64_t place(int64_t words);
+  void pack_chain(std::span<const Segment> segments, const Drafts& drafts, std::vector<int32_t>& words) const;
+  void pack_block(std::span<const Segment> segments, const Drafts& drafts, std::vector<int32_t>& words) const;
+  /// Absent unless the guesses are sampled.
+  [[nodiscard]] Tensor block_settings(std::byte* words) const;
+  void emit_rest(const Step& step, const HeadMemory& memory, std::byte* scratch, std::vector<Op>& ops) const;
   [[nodiscard]] int64_t pass_offset(int64_t guess) const { return passes_ + guess * pass_.bytes() / 4; }
 
   const Network* network_;
   StepShape shape_;
   StepLayout pass_;  // that makes one guess for each sequence
+  bool is_block_;
+  int64_t guesses_ = shape_.head.guesses * shape_.sequences;
   int64_t words_ = 0;
-  int64_t next_ids_ = place(shape_.rows);
-  int64_t last_draws_ = place(shape_.head.guesses > 0 ? shape_.sequences : 0);
+  int64_t ids_ = place(shape_.rows);
+  /// The rows that the guesses come from: the block's, or for a chain those of the features that it starts with.
+  int64_t sources_ = place(is_block_ ? guesses_ : std::min(guesses_, shape_.sequences));
   int64_t assumed_ = place(shape_.head.assumes ? shape_.sequences : 0);
   int64_t ends_ = place(shape_.sequences * shape_.head.end_tokens);
-  int64_t passes_ = place(shape_.head.guesses * pass_.bytes() / 4);
+  int64_t passes_ = place(is_block_ ? guesses_ * kSampleSettingsWords : shape_.head.guesses * pass_.bytes() / 4);
 };
 
 }  // namespace bitmill

@@ -64,7 +64,7 @@ class Sizer {
   Sizer(const Device& device, const Network& network, const EngineOptions& options, int64_t context)
       : network_(&network),
         slots_(options.slots),
-        guesses_(most_guesses(options)),
+        guesses_(most_guesses(network, options)),
         drafts_(uses_draft_head(network, options)),
         joint_rows_(network.joint_spans ? options.longest_span : 0) {
     // The logits of many slots must not shorten the steps of one prompt.

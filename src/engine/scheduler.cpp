@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "models/draft_head.h"
 
 namespace bitmill {
 namespace {
@@ -36,7 +37,7 @@ Scheduler::Scheduler(Device& device, const Network& network, const NetworkPlan& 
       // A lone sequence with no cache to spare keeps only its own past, so a host touches no more memory than that.
       cache_(plan.pool, network.window(), plan.limits.sequences == 1 && plan.pool.pages == plan.limits.pages),
       drafter_(std::move(drafter)),
-      policy_(device, network, executor_.costs(), options) {
+      policy_(network, executor_.costs(), options) {
   draws_.candidates = network.vocab;
 }
 
@@ -183,7 +184,7 @@ void Scheduler::add_segment(const Share& share, QueuedStep& step) {
   step.awaited.push_back({s.id, place, segment.logit_rows, share.guesses, assumed});
   step.rows += segment.logit_rows;
   step.draws_later |= s.rules.any() || s.request.logprobs.has_value();
-  s.last_step = counts_.steps + 1;
+  s.last_step = drafts_.rests ? -1 : counts_.steps + 1;
   s.last_index = index;
   s.last_draw = static_cast<int32_t>(step.rows - 1 - share.guesses);
   ++s.unseen;
@@ -240,6 +241,7 @@ void Scheduler::describe_draws(Sequence& s, const Awaited& awaited) {
 void Scheduler::score(std::span<const int32_t> tokens, int64_t chunk, const Engine::LogitSink& sink, bool of_head) try {
   const Transcript text({tokens.begin(), tokens.end()}, {});
   if (of_head) tokens = tokens.first(tokens.size() - 1);
+  if (of_head && network_->draft_head->block > 0) chunk = std::min(chunk, network_->draft_head->block);
   chunk =
       std::min({chunk, plan_.limits.rows, std::max<int64_t>(kScoreBytes / (network_->vocab * size_of(DType::f32)), 1)});
   Lease lease = cache_.open({}, std::ssize(tokens), 0);

@@ -47,7 +47,7 @@ class Scheduler {
     std::optional<int64_t> cached_tokens;  // from when it first ran
     Lease lease;                           // `fed` is at most one beyond `text`
     int unseen = 0;                        // queued steps that draw for it
-    int64_t last_step = -1;                // the last one that draws for it, counted from 1
+    int64_t last_step = -1;                // the last one that draws for it, counted from 1, unless the head rested
     int32_t last_index = 0;                // of its segment there
     int32_t last_draw = 0;  // of that step's draws, the one with its last token; the first while guesses are unsure
     std::vector<int32_t> guesses;  // of the oldest step that is not collected, once the host has them
@@ -96,7 +96,8 @@ class Scheduler {
   [[nodiscard]] bool may_run_ahead() const;
   [[nodiscard]] int64_t guess_allowance(const Sequence& s) const;
   void plan_guesses();
-  void plan_host_guesses(int64_t most);
+  /// Returns how many it planned.
+  int64_t plan_host_guesses(int64_t most);
   void plan_head_guesses(int64_t most);
   bool reserve_guesses(Sequence& s, int64_t count);
   static void read_guesses(Sequence& s, const QueuedStep& step, const Awaited& awaited, const StepResult& result);

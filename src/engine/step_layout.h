@@ -41,8 +41,8 @@ struct SpanRows {
   auto operator<=>(const SpanRows&) const = default;
 };
 
-/// `logits` gives the head's in place of the model's.
-enum class HeadUse { none, drafts, logits };
+/// `rests` only stores zeros in its caches. `logits` gives the head's in place of the model's.
+enum class HeadUse { none, drafts, rests, logits };
 
 /// Of a draft head's part in a step; see `Drafts`.
 struct HeadShape {

@@ -35,20 +35,6 @@ std::vector<int64_t> tapped_layers(const Checkpoint& checkpoint, int64_t layers)
   return {2, layers / 2, layers - 3};
 }
 
-std::vector<size_t> read_taps(const Checkpoint& checkpoint, const Network& model, int64_t layers) {
-  if (std::ssize(model.blocks) != 2 * layers || model.streams > 1 || model.host_inputs.width > 0) {
-    fail(ErrorKind::unsupported, "an EAGLE-3 draft needs a model whose layers are plain, as Llama's are");
-  }
-  std::vector<size_t> taps;
-  for (const int64_t layer : tapped_layers(checkpoint, layers)) {
-    if (layer < 0 || layer >= layers) {
-      refuse_draft_head(checkpoint, fmt::format("it reads the input of layer {}, and the model has {}", layer, layers));
-    }
-    taps.push_back(2 * layer);
-  }
-  return taps;
-}
-
 /// For each of the model's tokens, its row of the head's output matrix, or else `count`. As 32-bit words.
 std::vector<float> read_token_rows(const Checkpoint& checkpoint, int64_t count, int64_t vocab) {
   const auto stored = std::ranges::find(checkpoint.tensors(), "d2t", &StoredTensor::name);
@@ -70,7 +56,7 @@ std::vector<float> read_token_rows(const Checkpoint& checkpoint, int64_t count, 
   return words;
 }
 
-class EagleHead final : public DraftHead {
+class EagleHead final : public ChainHead {
  public:
   EagleHead(Builder& head, const Network& model, std::vector<size_t> blocks) {
     const Checkpoint& checkpoint = head.checkpoint();
@@ -119,7 +105,7 @@ class EagleHead final : public DraftHead {
     graph.scoped([&] { attention_.emit(graph, both, {attended}); });
     const Tensor residual = adds_normalised_ ? both.col_range(features.cols, features.cols) : features;
     graph.add(Elementwise{.a = attended, .c = residual, .y = features});
-    for (const Block& block : layer.blocks) graph.scoped([&] { block.emit(graph, features); });
+    for (const Block& each : layer.blocks) graph.scoped([&] { each.emit(graph, features); });
   }
 
   [[nodiscard]] const WeightStore& output_weights(const Network& /*model*/, const Tensor& /*logits*/) const override {
@@ -166,15 +152,10 @@ std::shared_ptr<DraftHead> read_eagle_head(const Checkpoint& checkpoint, const N
   // A mix knows only whole models, so the head takes its main format.
   Builder head(checkpoint, {.quantization = {options.quantization.format}, .context = options.context},
                Builder::Reads::sizes);
-  if (head.hidden() != model.hidden) {
-    refuse_draft_head(checkpoint,
-                      fmt::format("its hidden size is {}, and the model's is {}", head.hidden(), model.hidden));
-  }
-  if (const int64_t vocab = head.settings().count("vocab_size", model.vocab); vocab != model.vocab) {
-    refuse_draft_head(checkpoint, fmt::format("it is for {} tokens, and the model has {}", vocab, model.vocab));
-  }
+  check_head_sizes(head, head.settings().count("vocab_size", model.vocab), model);
   const int64_t layers = Builder(models, {}, Builder::Reads::sizes).layers();
-  return std::make_shared<EagleHead>(head, model, read_taps(checkpoint, model, layers));
+  return std::make_shared<EagleHead>(head, model,
+                                     taps_of(checkpoint, tapped_layers(checkpoint, layers), model, layers));
 }
 
 }  // namespace bitmill

@@ -10,7 +10,7 @@ namespace bitmill {
 
 bool is_eagle_head(const Checkpoint& checkpoint);
 
-/// The head in `checkpoint`, for the model in `models`. Throws if it is damaged or does not fit.
+/// As `read_draft_head`.
 std::shared_ptr<DraftHead> read_eagle_head(const Checkpoint& checkpoint, const Network& model, const Checkpoint& models,
                                            const NetworkOptions& options);
 

@@ -1,6 +1,5 @@
 #include "models/mtp_head.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "base/error.h"
@@ -9,8 +8,6 @@
 
 namespace bitmill {
 namespace {
-
-constexpr int64_t kCommonShare = 4;  // one in so many tokens
 
 std::shared_ptr<MtpHead> read_layer(Builder& model) {
   auto head = std::make_shared<MtpHead>();
@@ -48,16 +45,8 @@ Op MtpHead::features_of(const Network& model, const Tensor& stream, const Tensor
 void MtpHead::emit_layer(Graph& graph, const Tensor& both, const Tensor& features) const {
   const Tensor x = graph.activation(features.rows, features.cols);
   graph.add(Matmul{.x = both, .w = graph[projection], .y = x});
-  for (const Block& block : layer.blocks) graph.scoped([&] { block.emit(graph, x); });
+  for (const Block& each : layer.blocks) graph.scoped([&] { each.emit(graph, x); });
   graph.add(Norm{.x = x, .y = features, .weight = graph[layer.head_norm.weight], .eps = layer.head_norm.eps});
-}
-
-const WeightStore& MtpHead::output_weights(const Network& model, const Tensor& logits) const {
-  return logits.cols == model.vocab ? model.weights : common_output;
-}
-
-void MtpHead::emit_logits(Graph& graph, const Network& model, const Tensor& features, const Tensor& logits) const {
-  graph.add(Matmul{.x = features, .w = graph[logits.cols == model.vocab ? model.head : WeightId{}], .y = logits});
 }
 
 bool supports_mtp_head(const Checkpoint& checkpoint) { return Settings(checkpoint).family().describe_head != nullptr; }
@@ -77,9 +66,7 @@ std::shared_ptr<DraftHead> read_mtp_head(const Checkpoint& checkpoint, const Net
   Builder builder(checkpoint, options, Builder::Reads::sizes);
   check_fit(builder, Builder(models, {}, Builder::Reads::sizes));
   std::shared_ptr<MtpHead> head = read_layer(builder);
-  const WeightPart& output = model.weights.recipe(model.head).parts[0];
-  head->common_tokens = std::min(round_up<int64_t>(model.vocab / kCommonShare + 1, 32), model.vocab);
-  head->common_output.add("the draft head's output", -1, {.parts = {output.rows(0, head->common_tokens)}});
+  head->share_output(model);
   return head;
 }
 

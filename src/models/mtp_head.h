@@ -10,7 +10,7 @@
 
 namespace bitmill {
 
-class MtpHead final : public DraftHead {
+class MtpHead final : public ChainHead {
  public:
   [[nodiscard]] Op features_of(const Network& model, const Tensor& stream, const Tensor& features) const override;
 
@@ -18,8 +18,6 @@ class MtpHead final : public DraftHead {
 
  private:
   void emit_layer(Graph& graph, const Tensor& both, const Tensor& features) const override;
-  [[nodiscard]] const WeightStore& output_weights(const Network& model, const Tensor& logits) const override;
-  void emit_logits(Graph& graph, const Network& model, const Tensor& features, const Tensor& logits) const override;
 };
 
 /// Whether the model's family can have such a head.
@@ -29,8 +27,7 @@ bool has_mtp_head(const Checkpoint& checkpoint);
 /// Whether it holds that and no model.
 bool is_mtp_head(const Checkpoint& checkpoint);
 
-/// The head in `checkpoint`, for the model in `models`, whose weights are not yet loaded. Throws if it is damaged or
-/// does not fit.
+/// As `read_draft_head`, and also from a checkpoint that holds a model too.
 std::shared_ptr<DraftHead> read_mtp_head(const Checkpoint& checkpoint, const Network& model, const Checkpoint& models,
                                          const NetworkOptions& options);
 

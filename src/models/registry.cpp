@@ -5,6 +5,7 @@
   ROW(llama)                      \
   ROW(smollm3)                    \
   ROW(ministral3)                 \
+  ROW(dflash)                     \
   ROW(qwen)                       \
   ROW(qwen3_5)                    \
   ROW(qwen4)                      \

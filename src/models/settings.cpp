@@ -72,7 +72,7 @@ const Family& Settings::find_family() const {
     const Names names = is_gguf() ? family.gguf : family.model_types;
     const std::string marker = fmt::format("{}.{}", family.gguf, family.gguf_marker);
     if (const Json* flag = find_json(std::string(family.hf_marker));
-        !is_gguf() && !family.hf_marker.empty() && (flag == nullptr || *flag != true)) {
+        !is_gguf() && !family.hf_marker.empty() && (flag == nullptr || (*flag != true && !flag->is_object()))) {
       continue;
     }
     const Json* inner = is_among(architecture_, family.wrapper) ? find_json("text_config.model_type") : nullptr;

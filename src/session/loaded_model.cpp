@@ -8,7 +8,6 @@
 #include "base/resources.h"
 #include "io/adapter.h"
 #include "io/hub.h"
-#include "models/eagle_head.h"
 #include "models/mtp_head.h"
 #include "models/vision/tower.h"
 #include "placement/offload_device.h"
@@ -63,6 +62,10 @@ void note_unusable_head(const ModelOptions& options, const Error& error) {
 }
 
 Network describe_adapted(const Checkpoint& checkpoint, NetworkOptions options, std::span<const NamedAdapter> names) {
+  if (is_draft_head(checkpoint)) {
+    fail(ErrorKind::invalid_argument, "{} only guesses for another model; name that one, and this as its --draft",
+         checkpoint.path().string());
+  }
   std::vector<Adapter> adapters;
   for (const NamedAdapter& named : names) adapters.push_back(read_adapter(resolve_model(named.source)));
   options.adapters = adapters;
@@ -89,14 +92,9 @@ LoadedModel::LoadedModel(std::string_view model, const ModelOptions& options,
     return;
   }
   Checkpoint draft = open_checkpoint(options.draft, options);
-  if (draft.contains("fc.weight") && draft.contains("hidden_norm.weight")) {
-    fail(ErrorKind::unsupported, "{} is a DFlash draft; only MTP heads, EAGLE-3 and whole models can guess",
-         options.draft);
-  }
-  if (is_eagle_head(draft) || is_mtp_head(draft)) {
-    const auto read = is_eagle_head(draft) ? read_eagle_head : read_mtp_head;
-    attach_draft_head(network_,
-                      read(head_checkpoint_.emplace(std::move(draft)), network_, checkpoint_, network_options_));
+  if (is_draft_head(draft)) {
+    head_checkpoint_.emplace(std::move(draft));
+    attach_draft_head(network_, read_draft_head(*head_checkpoint_, network_, checkpoint_, network_options_));
     return;
   }
   draft_ = std::make_unique<Draft>(Draft{std::move(draft), {}});

@@ -84,6 +84,19 @@ TEST_F(EngineTest, ADraftThatAgreesGivesSeveralTokensAStepEvenWhenSampling) {
   EXPECT_EQ(engine.stats().accepted_tokens, 32);
 }
 
+// Otherwise the time to the second token would tell one client what another has sent.
+TEST_F(EngineTest, ADraftModelFindsNoPrefixOfAnotherScope) {
+  Engine engine = model_.engine({.context = 128, .slots = 2, .draft_tokens = 2, .draft = &model_.network()});
+  const auto steps_in = [&](const char* scope) {
+    device().steps.clear();
+    generate(engine, {.prompt = prompt_of(70, 1), .max_tokens = 5, .cache_scope = scope});
+    return device().steps.size();
+  };
+  const size_t first = steps_in("a");
+  EXPECT_EQ(steps_in("b"), first);
+  EXPECT_LT(steps_in("a"), first);
+}
+
 TEST_F(EngineTest, NgramsContinueARepetitionAndStopAtTheLimitOrAnEndToken) {
   Request request{.prompt = Tokens(6, 9), .max_tokens = 20, .logit_bias = {{9, 100}}};
   Engine engine = model_.engine({.context = 128, .draft_tokens = 7});

@@ -30,23 +30,54 @@ INSTANTIATE_TEST_SUITE_P(Engine, HeadTest, testing::Values(kDense, kWindowedRecu
                          [](const auto& test) { return test.param.name; });
 
 // A wrong position, seed, state or feature row in a patch would change a guess or a token.
-TEST_P(HeadTest, AStepThatIsQueuedAheadGuessesAsIfTheHostHadWaited) {
+void expect_the_same_guesses_when_queued_ahead(WatchedDevice& device, const TestModel& model) {
   Request moved{prompt_of(30, 2), 200, {.temperature = 1, .seed = 2}};
-  moved.embeddings = {model_.embeddings(2, {5, 6, 7})};
+  moved.embeddings = {model.embeddings(2, {5, 6, 7})};
   moved.embeddings[0].positions = {0, 0, 1};
   for (const bool has_rules : {false, true}) {
     std::vector<Request> requests{{prompt_of(5, 1), 200, {.temperature = 2, .seed = 1}}, moved};
     requests[0].penalties.repetition = has_rules ? 1.2F : 1;
     std::vector<std::vector<Tokens>> runs;
     for (const bool asynchronous : {false, true}) {
-      device_.state().asynchronous = asynchronous;
-      Engine engine = model_.engine({.context = 256, .slots = 2, .deterministic = true, .draft_tokens = 3});
+      device.state().asynchronous = asynchronous;
+      Engine engine = model.engine({.context = 256, .slots = 2, .deterministic = true, .draft_tokens = 3});
       runs.push_back(first_steps(engine, requests, 30));
       EXPECT_EQ(engine.stats().steps, asynchronous ? 31 : 30);
       EXPECT_GT(engine.stats().accepted_tokens, 20);
       EXPECT_LT(engine.stats().accepted_tokens, engine.stats().drafted_tokens - 20);
     }
     EXPECT_EQ(runs[0], runs[1]);
+  }
+}
+
+TEST_P(HeadTest, AStepThatIsQueuedAheadGuessesAsIfTheHostHadWaited) {
+  expect_the_same_guesses_when_queued_ahead(device_, model_);
+  detach_draft_head(model_.network());
+  model_.add_block_head();
+  expect_the_same_guesses_when_queued_ahead(device_, model_);
+}
+
+// `score` gives the logits of blocks that follow one another, and those are compared with transformers.
+TEST_P(HeadTest, ABlocksGuessesAreTheLikeliestTokensOfItsLogits) {
+  constexpr int64_t kBlock = 4;
+  constexpr int64_t kVocab = 20;  // all common
+  detach_draft_head(model_.network());
+  model_.add_block_head();
+  // Since every guess counts as right, the answers show them.
+  Engine engine = model_.engine({.context = 64, .slots = 2, .draft_tokens = kBlock - 1, .assumed_acceptance = 1});
+  engine.limit_vocabulary(kVocab);
+  const std::vector<Tokens> prompts{prompt_of(2 * kBlock, 1), prompt_of(kBlock, 2)};
+  for (const Tokens& prompt : prompts) engine.submit({.prompt = prompt, .max_tokens = 1 + kBlock, .stable_tokens = 0});
+  for (const auto& [id, answer] : finish(engine)) {
+    const Tokens& prompt = prompts[id - 1];
+    Tokens guesses;
+    const auto note_guesses = [&](int64_t, std::span<const float> rows) {
+      for (auto row = rows.begin(); row != rows.end(); row += RandomLlama::kVocab) {
+        guesses.push_back(static_cast<int32_t>(std::max_element(row, row + kVocab) - row));
+      }
+    };
+    engine.score(joined(prompt, answer.tokens), kBlock, note_guesses, /*of_head=*/true);
+    EXPECT_EQ(Tokens(answer.tokens.begin() + 1, answer.tokens.end() - 1), Tokens(guesses.end() - 3, guesses.end()));
   }
 }
 
@@ -94,8 +125,7 @@ TEST_P(HeadTest, NoTokenIsFedTwiceAndTheWholeAnswerStaysCached) {
 }
 
 TEST_P(HeadTest, AutoFollowsTheAcceptance) {
-  std::vector<Block>& blocks = model_.network().blocks;
-  blocks.insert(blocks.end(), 30, Block(blocks.back()));  // so that the head is small beside the model
+  model_.deepen(30);
   const auto guesses_a_token = [&](double acceptance, int64_t batch) {
     Engine engine = model_.engine(
         {.context = 256, .slots = batch, .draft_tokens = kAutoDraftTokens, .assumed_acceptance = acceptance});
@@ -106,6 +136,23 @@ TEST_P(HeadTest, AutoFollowsTheAcceptance) {
   EXPECT_LT(guesses_a_token(0, 1), 0.08);
   EXPECT_GT(guesses_a_token(1, 1), 0.4);
   EXPECT_EQ(guesses_a_token(1, 40), 0);
+}
+
+// Filling this head's cache costs a twentieth of a step, which a batch too large for guesses cannot afford.
+TEST_P(HeadTest, ThatHasRestedGuessesAgain) {
+  model_.deepen(70);
+  device_.state().poisons = true;
+  Engine engine = model_.engine({.context = 256, .slots = 33, .deterministic = true, .draft_tokens = kAutoDraftTokens});
+  const Request request{{1}, 250, {.temperature = 6, .seed = 1}};
+  const RequestId id = engine.submit(request);
+  for (int i = 0; i < 32; ++i) engine.submit({{2}, 24});
+  Answers answers;
+  while (answers[id].tokens.size() < 40) step(engine, answers);
+  EXPECT_EQ(engine.stats().drafted_tokens, 0);
+  answers = finish(engine, answers);
+  EXPECT_GT(engine.stats().accepted_tokens, 30);
+  Engine plain = model_.engine({.context = 256, .deterministic = true});
+  EXPECT_EQ(answers[id].tokens, generate(plain, request).tokens);
 }
 
 TEST(Head, ThatGivesNaNChangesNoToken) {
@@ -119,16 +166,18 @@ TEST(Head, ThatGivesNaNChangesNoToken) {
 }
 
 TEST(Head, GuessesOnTheGpuKernelsAsOnTheReference) {
-  std::vector<std::vector<Tokens>> runs;
-  for (const bool is_gpu : {false, true}) {
-    WatchedDevice device(is_gpu ? make_sim_device({}) : make_ref_device());
-    TestModel model(device, kRecurrent);
-    model.add_draft_head();
-    Engine engine = model.engine({.context = 64, .draft_tokens = 2});
-    runs.push_back(first_steps(engine, {{prompt_of(3, 1), 50, {.temperature = 3, .seed = 1}}}, 6));
-    EXPECT_GT(engine.stats().accepted_tokens, 0);
+  for (const bool is_block : {false, true}) {
+    std::vector<std::vector<Tokens>> runs;
+    for (const bool is_gpu : {false, true}) {
+      WatchedDevice device(is_gpu ? make_sim_device({}) : make_ref_device());
+      TestModel model(device, kRecurrent);
+      is_block ? model.add_block_head() : model.add_draft_head();
+      Engine engine = model.engine({.context = 64, .draft_tokens = 2});
+      runs.push_back(first_steps(engine, {{prompt_of(3, 1), 50, {.temperature = 3, .seed = 1}}}, 6));
+      EXPECT_GT(engine.stats().accepted_tokens, 0);
+    }
+    EXPECT_EQ(runs[0], runs[1]);
   }
-  EXPECT_EQ(runs[0], runs[1]);
 }
 
 /// How many standard deviations Pearson's statistic of some answers lies above its mean, by Wilson and Hilferty.

@@ -21,28 +21,28 @@ class RandomLlama {
   static constexpr int kLayers = 2;
   static constexpr int kContext = 1 << 16;
 
+  struct Dflash {};
+
   /// With a `window`, the first layer slides.
   explicit RandomLlama(int window = 0) {
     add("model.embed_tokens", {kVocab, kHidden});
     add("lm_head", {kVocab, kHidden});
     add("model.norm", {kHidden});
+    add_layers("model.");
+    write(
+        fmt::format(R"("model_type": "llama", "sliding_window": {}, "layer_types": ["{}_attention", "full_attention"])",
+                    window, window > 0 ? "sliding" : "full"));
+  }
+  /// A draft for that model instead, which reads the output of its first layer.
+  explicit RandomLlama(Dflash /*kind*/) {
+    add("fc", {kHidden, kHidden});
+    for (const char* name : {"hidden_norm", "norm"}) add(name, {kHidden});
+    add_layers("");
     for (int i = 0; i < kLayers; ++i) {
-      const std::string layer = fmt::format("model.layers.{}.", i);
-      for (const char* name : {"input_layernorm", "post_attention_layernorm"}) add(layer + name, {kHidden});
-      for (const char* name : {"q", "k", "v", "o"}) add(layer + "self_attn." + name + "_proj", {kHidden, kHidden});
-      for (const char* name : {"gate", "up", "down"}) add(layer + "mlp." + name + "_proj", {kHidden, kHidden});
+      for (const char* name : {"q", "k"}) add(fmt::format("layers.{}.self_attn.{}_norm", i, name), {kHidden / 2});
     }
-    header_.back() = '}';
-    create_directories(folder_);
-    std::ofstream(folder_ / "config.json") << fmt::format(
-        R"({{"model_type": "llama", "hidden_size": {0}, "intermediate_size": {0}, "num_attention_heads": 2,
-             "num_hidden_layers": {1}, "max_position_embeddings": {2}, "sliding_window": {3},
-             "layer_types": ["{4}_attention", "full_attention"]}})",
-        kHidden, kLayers, kContext, window, window > 0 ? "sliding" : "full");
-    std::ofstream file(folder_ / "model.safetensors", std::ios::binary);
-    const int64_t length = std::ssize(header_);
-    file.write(reinterpret_cast<const char*>(&length), sizeof(length)) << header_;
-    file.write(reinterpret_cast<const char*>(values_.data()), std::ssize(values_) * 4);
+    write(R"("model_type": "qwen3", "sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"],
+             "block_size": 8, "dflash_config": {"mask_token_id": 7, "target_layer_ids": [0]})");
   }
   ~RandomLlama() {
     std::error_code ignored;
@@ -57,6 +57,28 @@ class RandomLlama {
   }
 
  private:
+  void add_layers(const char* root) {
+    for (int i = 0; i < kLayers; ++i) {
+      const std::string layer = fmt::format("{}layers.{}.", root, i);
+      for (const char* name : {"input_layernorm", "post_attention_layernorm"}) add(layer + name, {kHidden});
+      for (const char* name : {"q", "k", "v", "o"}) add(layer + "self_attn." + name + "_proj", {kHidden, kHidden});
+      for (const char* name : {"gate", "up", "down"}) add(layer + "mlp." + name + "_proj", {kHidden, kHidden});
+    }
+  }
+
+  void write(const std::string& settings) {
+    header_.back() = '}';
+    create_directories(folder_);
+    std::ofstream(folder_ / "config.json") << fmt::format(
+        R"({{"hidden_size": {0}, "intermediate_size": {0}, "num_attention_heads": 2, "num_hidden_layers": {1},
+             "max_position_embeddings": {2}, {3}}})",
+        kHidden, kLayers, kContext, settings);
+    std::ofstream file(folder_ / "model.safetensors", std::ios::binary);
+    const int64_t length = std::ssize(header_);
+    file.write(reinterpret_cast<const char*>(&length), sizeof(length)) << header_;
+    file.write(reinterpret_cast<const char*>(values_.data()), std::ssize(values_) * 4);
+  }
+
   void add(const std::string& name, const std::vector<int>& shape) {
     const bool is_norm = shape.size() == 1;
     std::normal_distribution<float> value(is_norm ? 1 : 0, 1.5F / std::sqrt(float{kHidden}));

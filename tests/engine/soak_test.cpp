@@ -40,20 +40,28 @@ class Traffic {
     if (one_in(10)) request.prompt_logprobs = request.logprobs.has_value();
     if (one_in(10)) request.cache_scope = "other";
     if (one_in(3)) request.stable_tokens = below(std::ssize(request.prompt) + 1);
+    if (one_in(4) && request.prompt.size() >= 8) request.embeddings = {image()};
     return request;
   }
 
  private:
+  /// One of two, in rows and columns, so that the text after it has positions that are not its slots.
+  EmbeddingSpan image() {
+    return {4,
+            std::vector<float>(size_t{4} * RandomLlama::kHidden, one_in(2) ? 0.2F : -0.2F),
+            {0, 0, 0, 0, 0, 0, 1, 1, 0, 1, 0, 1}};
+  }
+
   std::mt19937 random_;
   std::vector<Tokens> texts_{prompt_of(100, 0)};
 };
 
-enum class Guesses { none, ngrams, model, automatic, head };
+enum class Guesses { none, ngrams, model, automatic, head, block, automatic_head };
 
 class Soak : public testing::TestWithParam<std::tuple<Architecture, Guesses>> {};
 
 std::string soak_name(const testing::TestParamInfo<Soak::ParamType>& test) {
-  constexpr std::array kNames{"", "_ngrams", "_draft", "_auto", "_head"};
+  constexpr std::array kNames{"", "_ngrams", "_draft", "_auto", "_head", "_block", "_auto_head"};
   return std::string(std::get<0>(test.param).name) + kNames.at(static_cast<size_t>(std::get<1>(test.param)));
 }
 
@@ -64,13 +72,21 @@ INSTANTIATE_TEST_SUITE_P(Engine, Soak,
                                                           Guesses::automatic, Guesses::head)),
                          soak_name);
 
+INSTANTIATE_TEST_SUITE_P(Heads, Soak,
+                         testing::Combine(testing::Values(kWindowedRecurrent),
+                                          testing::Values(Guesses::block, Guesses::automatic_head)),
+                         soak_name);
+
 /// Returns the engine's counts.
 EngineStats soak(const Architecture& architecture, Guesses guesses, int64_t slots, uint32_t seed,
                  bool few_states = false) {
   WatchedDevice device(make_cpu_device({.threads = 1}));
   device.state().asynchronous = seed % 4 != 0;
   TestModel model(device, architecture);
-  if (guesses == Guesses::head) model.add_draft_head();
+  if (guesses == Guesses::head || guesses == Guesses::automatic_head) model.add_draft_head();
+  if (guesses == Guesses::block) model.add_block_head();
+  if (guesses == Guesses::automatic_head) model.deepen(40);  // it then guesses at times, and rests at others
+  const bool is_auto = guesses == Guesses::automatic || guesses == Guesses::automatic_head;
   if (few_states) model.network().states.push_back(1 << 14);
   Architecture similar = architecture;  // so that it is often right, but not always
   similar.window = architecture.window > 0 ? 0 : 24;
@@ -81,9 +97,9 @@ EngineStats soak(const Architecture& architecture, Guesses guesses, int64_t slot
                                 .slots = slots,
                                 .cache_tokens = slots > 1 ? kContext * 5 / 4 : 0,
                                 .deterministic = true,
-                                .draft_tokens = guesses == Guesses::none        ? 0
-                                                : guesses == Guesses::automatic ? kAutoDraftTokens
-                                                                                : 4,
+                                .draft_tokens = guesses == Guesses::none ? 0
+                                                : is_auto                ? kAutoDraftTokens
+                                                                         : 4,
                                 .draft = guesses == Guesses::model ? &draft.network() : nullptr});
   Traffic traffic(seed);
   std::map<RequestId, Request> requests;

@@ -148,6 +148,19 @@ class TestModel {
     attach_draft_head(network_, std::move(head));
   }
 
+  /// A random DFlash draft. It is right as often as it shares the noise of a hot draw.
+  void add_block_head() {
+    const RandomLlama files(RandomLlama::Dflash{});
+    const Checkpoint checkpoint(files.folder());
+    std::shared_ptr<DraftHead> head = read_draft_head(checkpoint, describe_network(checkpoint_), checkpoint_, {});
+    head->layer.weights.load(checkpoint, *device_, {.threads = 1});
+    head->common_output.load(checkpoint_, *device_, {.threads = 1});
+    attach_draft_head(network_, std::move(head));
+  }
+
+  /// Repeats the last MLP, so that a head is small beside the model.
+  void deepen(int64_t blocks) { network_.blocks.insert(network_.blocks.end(), blocks, Block(network_.blocks.back())); }
+
  private:
   Tensor upload(int64_t rows, const std::vector<float>& values) {
     const int64_t size = std::ssize(values);

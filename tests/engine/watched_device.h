@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 #include <memory>
 #include <string>
 #include <utility>
@@ -29,6 +30,11 @@ class WatchedDevice final : public Device {
     /// A letter for each call: Allocate, Compile, Upload, Run, start a copy Back, Wait for one, Synchronize, Download.
     std::string log;
     std::vector<Shape> steps;
+    /// If set, each run of a program adds this to `time`.
+    std::function<double(std::span<const Op>)> time_of;
+    double time = 0;
+    bool poisons = false;  // new memory is NaN
+    bool computes = true;  // if not, programs do nothing
   };
   explicit WatchedDevice(std::unique_ptr<Device> inner = make_ref_device()) : inner_(std::move(inner)) {}
   State& state() { return state_; }
@@ -48,6 +54,7 @@ class WatchedDevice final : public Device {
     state_.log += 'A';
     state_.free_bytes -= bytes;
     Buffer inner = inner_->allocate(bytes);
+    if (state_.poisons) std::fill_n(inner.get(), bytes, std::byte{0xFF});
     const auto free = inner.get_deleter();
     return {inner.release(), [this, bytes, free](std::byte* data) {
               state_.free_bytes += bytes;
@@ -73,12 +80,11 @@ class WatchedDevice final : public Device {
   std::unique_ptr<Weights> prepare(const WeightSource& source) override { return inner_->prepare(source); }
   std::unique_ptr<Weights> borrow(const WeightSource& source) override { return inner_->borrow(source); }
   void run(std::span<const Op> ops, Stream /*stream*/) override {
-    WatchedProgram(state_, shape_of(ops), inner_->compile({ops.begin(), ops.end()})).run();
+    WatchedProgram(state_, *inner_, {ops.begin(), ops.end()}).run();
   }
   std::unique_ptr<Program> compile(std::vector<Op> ops) override {
     state_.log += 'C';
-    const Shape shape = shape_of(ops);
-    return std::make_unique<WatchedProgram>(state_, shape, inner_->compile(std::move(ops)));
+    return std::make_unique<WatchedProgram>(state_, *inner_, std::move(ops));
   }
 
  private:
@@ -91,18 +97,23 @@ class WatchedDevice final : public Device {
 
   class WatchedProgram final : public Program {
    public:
-    WatchedProgram(State& state, Shape shape, std::unique_ptr<Program> inner)
-        : state_(&state), shape_(std::move(shape)), inner_(std::move(inner)) {}
+    WatchedProgram(State& state, Device& inner, std::vector<Op> ops)
+        : state_(&state),
+          shape_(shape_of(ops)),
+          time_(state.time_of ? state.time_of(ops) : 0),
+          inner_(state.computes ? inner.compile(std::move(ops)) : nullptr) {}
     void run() override {
       if (state_->broken) fail(ErrorKind::device, "broken on purpose");
       state_->log += 'R';
       state_->steps.push_back(shape_);
-      inner_->run();
+      state_->time += time_;
+      if (inner_) inner_->run();
     }
 
    private:
     State* state_;
     Shape shape_;
+    double time_;
     std::unique_ptr<Program> inner_;
   };
 

@@ -17,6 +17,7 @@ from tiny_qwen3_5 import CONFIGS, FULL, LINEAR, randomize_qwen
 from transformers.modeling_layers import MtpLayer
 
 IDS = np.random.default_rng(3).integers(VOCAB, size=40).tolist()
+UNTIED = {"tie_word_embeddings": False}  # a random model that is tied only repeats its last token
 NORMS = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "post_norm": "norm"}
 
 
@@ -31,7 +32,7 @@ class Headed:
 
 @torch.no_grad()
 def make_headed(folder, family, **changes):
-    config = CONFIGS[family] | {"mtp_num_hidden_layers": 1} | changes
+    config = CONFIGS[family] | {"mtp_num_hidden_layers": 1} | UNTIED | changes
     bare = write_published(folder / "bare", config, fill=randomize_qwen)
     donor = write_published(
         folder / "layer", config | {"num_hidden_layers": 1, "layer_types": [FULL]}, fill=randomize_qwen
@@ -73,9 +74,22 @@ def error(bitmill, example, model, *options):
     return np.linalg.norm(actual - example.expected) / np.linalg.norm(example.expected)
 
 
-def answer(bitmill, model, *options, speculate=3):
-    """The text, the number of right guesses, and the notes. So hot a draw makes a random head right often."""
-    settings = ("--temp", 30, "--seed", 1, "-n", 40, "--ignore-eos", "--deterministic", "--device", "cpu", "-t", 1)
+def answer(bitmill, model, *options, speculate=3, temperature=2, device="cpu"):
+    """The text, the number of right guesses, and the notes. A random head is right often, by the shared noise."""
+    settings = (
+        "--temp",
+        temperature,
+        "--seed",
+        1,
+        "-n",
+        40,
+        "--ignore-eos",
+        "--deterministic",
+        "--device",
+        device,
+        "-t",
+        1,
+    )
     result = bitmill.run(
         "run", model, "-p", "hello", *settings, *options, *(("--speculate", speculate) if speculate else ())
     )
@@ -101,11 +115,19 @@ def test_it_changes_no_text(bitmill, headed, family):
     assert (text, 0) == answer(bitmill, headed(family).path, speculate="off")[:2]
 
 
+@pytest.mark.parametrize("devices", ["ref,ref", "ref,ref,ref"])
+def test_it_guesses_the_same_on_several_devices(bitmill, headed, devices):
+    path = headed("qwen3_5_moe").path
+    assert answer(bitmill, path, device=devices)[:2] == answer(bitmill, path, device="ref")[:2]
+
+
 def test_it_is_used_by_default_where_it_is_small_beside_the_model(bitmill, tmp_path):
-    deep = make_headed(tmp_path, "qwen3_5", num_hidden_layers=10, layer_types=[LINEAR, FULL] * 5)
-    text, right, _ = answer(bitmill, deep.path, speculate=None)
+    deep = make_headed(
+        tmp_path, "qwen3_5", num_hidden_layers=10, layer_types=[LINEAR, FULL] * 5, tie_word_embeddings=True
+    )
+    text, right, _ = answer(bitmill, deep.path, speculate=None, temperature=30)
     assert right > 5
-    assert (text, 0) == answer(bitmill, deep.bare, speculate=None)[:2]
+    assert (text, 0) == answer(bitmill, deep.bare, speculate=None, temperature=30)[:2]
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])

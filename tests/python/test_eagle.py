@@ -1,13 +1,13 @@
 """EAGLE-3 drafts, against the same layer made of transformers' Llama modules."""
 
 import json
-import re
 
 import numpy as np
 import pytest
 import torch
 from model_zoo import TOLERANCE, logits, needs_gpu
 from safetensors.torch import load_file, save_file
+from test_draft_head import answer
 from tiny_models import VOCAB, Oracle, config_of, randomize, write_published
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMSNorm, LlamaRotaryEmbedding
@@ -20,6 +20,7 @@ TOKENS = [token for token in range(VOCAB) if token % 7 != 3]
 FORMS = {
     "original": (LAYER, "midlayer.", [2, 3, 4]),
     "specforge": (LAYER | {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 2, 5]}}, "midlayer.", [1, 3, 6]),
+    "one_layer": (LAYER | {"eagle_aux_hidden_state_layer_ids": [4]}, "midlayer.", [4]),
     "speculators": (
         {"transformer_layer_config": LAYER, "norm_before_residual": True, "eagle_aux_hidden_state_layer_ids": [0, 5]},
         "layers.0.",
@@ -87,10 +88,9 @@ def test_logits(bitmill, model, tmp_path, form, device):
 
 def test_it_guesses_with_the_models_noise_and_changes_no_text(bitmill, model, tmp_path):
     write_eagle(tmp_path / "head", model, "original")
-    command = ("run", model, "-p", "hi", "--temp", 30, "--seed", 1, "-n", 40, "--ignore-eos", "--deterministic")
-    guessed = bitmill.run(*command, "--device", "cpu", "--draft", tmp_path / "head", "--speculate", 3)
-    assert guessed.stdout == bitmill.run(*command, "--device", "cpu", "--speculate", "off").stdout
-    assert int(re.search(rb"(\d+) of \d+ guesses", guessed.stderr)[1]) > 10
+    text, right, _ = answer(bitmill, model, "--draft", tmp_path / "head")
+    assert right > 10
+    assert text == answer(bitmill, model, speculate="off")[0]
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,6 @@ def test_it_guesses_with_the_models_noise_and_changes_no_text(bitmill, model, tm
         ({}, {"d2t": torch.full([len(TOKENS)], 2**62)}, "d2t puts its token 0 outside"),
         ({}, {"d2t": torch.zeros(3, dtype=torch.int64)}, "no d2t of as many"),
         ({}, {"fc_norm.0.weight": torch.ones(3)}, "fc_norm.0.weight has no place"),
-        ({}, {"hidden_norm.weight": torch.ones(3)}, "is a DFlash draft"),
     ],
 )
 def test_one_that_does_not_fit_is_refused(bitmill, model, tmp_path, settings, tensors, cause):

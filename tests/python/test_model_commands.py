@@ -133,6 +133,15 @@ def test_bench_with_an_assumed_acceptance_says_so(bitmill, tiny, accept, expecte
     assert (row["tokens_per_step"] > 2) == bool(accept)
 
 
+def test_bench_compares_with_no_guesses(bitmill, tiny):
+    options = ("-p", 0, "-n", 4, "-b", "1,2", "-r", 1, "--device", "cpu", "--compare")
+    header, *rows = (line.split() for line in bitmill("bench", tiny.path, *options, "--accept", 0).splitlines())
+    assert len(rows) == 2
+    for row in (dict(zip(header, row, strict=True)) for row in rows):
+        assert float(row["ratio"]) == pytest.approx(float(row["tokens/s"]) / float(row["plain"]), rel=0.1, abs=0.01)
+    assert "--compare needs" in bitmill.run("bench", tiny.path, *options).stderr.decode()
+
+
 def test_the_model_of_make_run(bitmill, tmp_path):
     folder = download(SMOLLM, tmp_path)
     question = "What is the capital of France?"

@@ -1,10 +1,13 @@
-"""`run --speculate` and `run --draft`, with a real model."""
+"""`run --speculate` and `run --draft`, with a real model and with each kind of layer."""
 
 import re
 
 import pytest
+import test_draft_head
+import tiny_families
 from chat_folder import write_chat_folder
 from model_zoo import download
+from tiny_models import config_of, write_published
 
 PASSAGE = (
     "The lighthouse on the northern cape was built in 1871 from granite that was cut on the island itself. "
@@ -42,6 +45,20 @@ def test_a_draft_model_leaves_sampled_text_unchanged(bitmill, smollm):
     text, tokens, guessed = answer(bitmill, smollm, *options, "--draft", smollm)
     assert (text, tokens, 0) == answer(bitmill, smollm, *options, "--speculate", "off")
     assert guessed >= 4
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return write_published(tmp_path_factory.mktemp("llama") / "hf", config_of("llama"))
+
+
+# Windows, Mamba 2 and short convolutions, each with experts. The tests of heads have DeltaNet and latent attention.
+@pytest.mark.parametrize("kind", ["gpt_oss", "nemotron_h_moe", "lfm2_moe"])
+def test_right_and_wrong_guesses_change_no_text(bitmill, llama, tmp_path, kind):
+    model = tiny_families.write_model(tmp_path / "hf", tiny_families.CONFIGS[kind])
+    text, right, notes = test_draft_head.answer(bitmill, model, "--draft", llama)
+    assert 5 < right < int(re.search(r"of (\d+) guesses", notes)[1]) - 5
+    assert text == test_draft_head.answer(bitmill, model, speculate="off")[0]
 
 
 def test_a_draft_with_another_vocabulary_is_refused(bitmill, smollm, tmp_path):
