@@ -22,7 +22,7 @@ struct Nodes {
   int count = 1;
   int rank = 0;
   std::string master;  // node 0's HOST:PORT
-  std::string secret;  // the same on every node; it may be empty if the master is on the loopback
+  std::string secret;  // the same on every node, and not empty
 };
 
 struct ModelOptions {

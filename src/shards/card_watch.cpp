@@ -39,17 +39,21 @@ void CardWatch::end_stage(float* values, int64_t count) {
     const std::scoped_lock lock(mutex_);
     queued_.push_back(std::move(end));
   }
-  if (count > 0) communicator_->all_reduce(values, count);
+  if (count == 0) return;
+  is_in_nccl_ = true;  // which may stay after an error, since that ends the group
+  communicator_->all_reduce(values, count);
+  is_in_nccl_ = false;
 }
 
-// A card with no stages gets markers all the same, so that a hang in a load or in any other work shows too.
+// A card with no stages gets markers all the same, so that a hang in a load or in any other work shows too. It gets
+// none while the host is stuck in a sum, as it is when NCCL cannot connect.
 void CardWatch::watch(std::chrono::milliseconds between_probes) {
   for (std::chrono::milliseconds idle{}; !stopped_; std::this_thread::sleep_for(kPollTime)) {
     try {
       health_.failure() ? communicator_->abort() : communicator_->check();
       collect_markers();
       idle += kPollTime;
-      if (awaited_.empty() && idle >= between_probes) {
+      if (awaited_.empty() && idle >= between_probes && (!is_in_nccl_ || health_.failure())) {
         awaited_.push_back({set_marker()});
         idle = {};
       }

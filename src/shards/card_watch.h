@@ -48,6 +48,7 @@ class CardWatch {
   std::vector<std::unique_ptr<Marker>> spare_;
   std::deque<Awaited> awaited_;  // this and `progress_` are the thread's
   Progress progress_;
+  std::atomic<bool> is_in_nccl_ = false;
   std::atomic<bool> stopped_ = false;
   std::thread thread_;
 };

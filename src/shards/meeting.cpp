@@ -62,11 +62,6 @@ std::string host_bytes(const sockaddr* address) {
   return {};
 }
 
-bool is_loopback(const sockaddr* address) {
-  const std::string host = host_bytes(address);
-  return host.size() == 4 ? host[0] == 127 : host == std::string(15, '\0') + '\1';
-}
-
 std::string sha256(std::initializer_list<std::string_view> pieces) {
   Digest digest(Digest::Kind::sha256);
   for (const std::string_view piece : pieces) digest.update(piece);
@@ -151,10 +146,10 @@ void check_nodes(const Nodes& nodes) {
          kMostNodes);
   }
   if (nodes.count == 1 && !nodes.master.empty()) fail(ErrorKind::invalid_argument, "--master needs --nodes 2 or more");
-  if (nodes.count > 1 && !is_loopback(resolve(nodes.master)->ai_addr) && nodes.secret.empty()) {
-    fail(ErrorKind::invalid_argument,
-         "ranks that meet over a network need a secret: set BITMILL_SECRET alike on every node");
-  }
+  if (nodes.count == 1) return;
+  resolve(nodes.master);
+  // On the loopback too: whoever passes for rank 0 can write anywhere in another rank's memory.
+  if (nodes.secret.empty()) fail(ErrorKind::invalid_argument, "nodes need a secret: set BITMILL_SECRET alike on each");
 }
 
 void await_ranks(const Nodes& nodes, int count, const Patience& patience, const Health& health,

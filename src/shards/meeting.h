@@ -10,7 +10,7 @@
 
 namespace bitmill::shards {
 
-/// Throws `invalid_argument` for numbers out of range, a bad address, or a missing secret beyond the loopback.
+/// Throws `invalid_argument` for numbers out of range, a bad address, or a missing secret.
 void check_nodes(const Nodes& nodes);
 
 /// Listens on the master's address alone, until `count` connections have shown the secret.

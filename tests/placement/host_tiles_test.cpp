@@ -6,6 +6,7 @@
 #include <cmath>
 #include <numeric>
 #include <random>
+#include <set>
 
 #include "backends/devices.h"
 #include "gpu/kernels/tiles/weights.h"
@@ -43,37 +44,39 @@ TEST(HostTiles, AgreeWithTheDecodedWeightsInEveryFormatThatTheyTake) {
   std::mt19937 random(1);
   int tested = 0;
   for (const Format& format : typical_formats()) {
-    // A narrow tile with padding where the format has one, and for every fifth two of the widest.
-    const int64_t cols = tested % 5 == 0 ? 512 : std::max(format.block, 32);
-    if (format.is_dense() || !HostTiles::supports(TileLayout(format, cols))) continue;
-    ++tested;
-    std::vector<float> values((kTileRows + 1) * cols);
-    for (float& value : values) value = std::normal_distribution<float>(0.002F, 0.01F)(random);
-    const std::span<const float> x = std::span(values).last(cols);
-    const Matrix plain{find_format("F32"), kTileRows, cols, {reinterpret_cast<const std::byte*>(values.data())}};
-    const OwnedMatrix quantized = format.read_only ? random_integers(format, cols, random) : quantize(plain, format, 1);
-    std::vector<float> wanted;
-    std::vector<float> row(cols);
-    for (int i = 0; i < kTileRows; ++i) {
-      decode_row(quantized.matrix, i, row);
-      wanted.push_back(static_cast<float>(std::inner_product(row.begin(), row.end(), x.begin(), 0.0)));
-    }
+    // A tile of each width that the format has; the narrowest with padding, and three of the widest.
+    for (const int64_t cols : std::set{std::max(format.block, 32), std::max(format.block, 128), 768}) {
+      if (format.is_dense() || !HostTiles::supports(TileLayout(format, cols))) continue;
+      ++tested;
+      std::vector<float> values((kTileRows + 1) * cols);
+      for (float& value : values) value = std::normal_distribution<float>(0.002F, 0.01F)(random);
+      const std::span<const float> x = std::span(values).last(cols);
+      const Matrix plain{find_format("F32"), kTileRows, cols, {reinterpret_cast<const std::byte*>(values.data())}};
+      const OwnedMatrix quantized =
+          format.read_only ? random_integers(format, cols, random) : quantize(plain, format, 1);
+      std::vector<float> wanted;
+      std::vector<float> row(cols);
+      for (int i = 0; i < kTileRows; ++i) {
+        decode_row(quantized.matrix, i, row);
+        wanted.push_back(static_cast<float>(std::inner_product(row.begin(), row.end(), x.begin(), 0.0)));
+      }
 
-    const auto weights = device->prepare({.parts = {quantized.matrix}});
-    const Segment& segment = segments_of({weights.get()})[0];
-    std::vector<std::byte> bytes(segment.expert_tile_bytes());
-    device->download(bytes.data(), segment.matrix.streams[0], std::ssize(bytes));
-    for (const int width : HostTiles::widths()) {
-      const HostTiles tiles(*segment.tiles, cols, width);
-      std::vector<HostTiles::Line> columns;
-      tiles.spread(x, columns);
-      std::vector<float> sums(kTileRows);
-      tiles.multiply(bytes.data(), columns.data(), sums.data());
-      for (float& sum : sums) sum *= segment.matrix.scale;
-      EXPECT_LT(relative_error(sums, wanted), 1e-5) << format.name << " " << width;
+      const auto weights = device->prepare({.parts = {quantized.matrix}});
+      const Segment& segment = segments_of({weights.get()})[0];
+      std::vector<std::byte> bytes(segment.expert_tile_bytes());
+      device->download(bytes.data(), segment.matrix.streams[0], std::ssize(bytes));
+      for (const int width : HostTiles::widths()) {
+        const HostTiles tiles(*segment.tiles, cols, width);
+        std::vector<HostTiles::Line> columns;
+        tiles.spread(x, columns);
+        std::vector<float> sums(kTileRows);
+        tiles.multiply(bytes.data(), columns.data(), sums.data());
+        for (float& sum : sums) sum *= segment.matrix.scale;
+        EXPECT_LT(relative_error(sums, wanted), 1e-5) << format.name << " " << width;
+      }
     }
   }
-  EXPECT_GT(tested, 15);
+  EXPECT_GT(tested, 45);
 }
 
 }  // namespace

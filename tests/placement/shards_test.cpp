@@ -106,7 +106,7 @@ TEST(Shards, RefuseWhatCannotBeAGroup) {
   EXPECT_NE(refusal({.device = "sim,"}).find("unknown device ''"), std::string::npos);
   EXPECT_NE(refusal({.device = "sim", .nodes = {2, 2, "127.0.0.1:1"}}).find("node 2 of 2"), std::string::npos);
   EXPECT_NE(refusal({.device = "sim", .nodes = {2, 0, "127.0.0.1"}}).find("HOST:PORT"), std::string::npos);
-  EXPECT_NE(refusal({.device = "sim", .nodes = {2, 0, "0.0.0.0:1"}}).find("BITMILL_SECRET"), std::string::npos);
+  EXPECT_NE(refusal({.device = "sim", .nodes = {2, 0, "127.0.0.1:1"}}).find("BITMILL_SECRET"), std::string::npos);
 }
 
 }  // namespace

@@ -118,5 +118,28 @@ TEST(CardWatch, FollowsItsCardAndAbortsAfterAFault) {
   EXPECT_EQ(health.failure(), "rank 4: an illegal address");
 }
 
+struct Unconnected final : Communicator {
+  void all_reduce(float* /*values*/, int64_t /*count*/) override {
+    const auto await_polls = [&](int count) { await([&, end = polls + count] { return polls >= end; }); };
+    await_polls(3);  // in which the markers from before are collected
+    const uint64_t before = health->progress().at(0).markers_reached;
+    await_polls(3);
+    EXPECT_EQ(health->progress().at(0).markers_reached, before);
+  }
+  void check() override { ++polls; }
+  void abort() override {}
+
+  Health* health = nullptr;
+  std::atomic<int> polls = 0;
+};
+
+TEST(CardWatch, SeesNoProgressWhileTheHostIsStuckInASum) {
+  const auto ref = open_device("ref");
+  Health health;
+  auto communicator = std::make_unique<Unconnected>();
+  communicator->health = &health;
+  CardWatch(*ref, 0, std::move(communicator), health, {.stall = 20ms}).end_stage(nullptr, 1);
+}
+
 }  // namespace
 }  // namespace bitmill::shards

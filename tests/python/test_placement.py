@@ -1,6 +1,7 @@
 """`--gpu-memory` and `--nodes`, through the program and the Python package. tests/placement checks the results."""
 
 import json
+import os
 import socket
 import subprocess
 
@@ -61,7 +62,8 @@ def two_nodes(bitmill, *command):
         master = f"127.0.0.1:{probe.getsockname()[1]}"
     common = [bitmill.path, *map(str, command), "--device", "sim", "--nodes", "2", "--master", master]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return [subprocess.Popen([*common, "--node-rank", str(rank)], **pipes) for rank in range(2)]
+    env = os.environ | {"BITMILL_SECRET": "between us"}
+    return [subprocess.Popen([*common, "--node-rank", str(rank)], env=env, **pipes) for rank in range(2)]
 
 
 def test_two_processes_write_the_text_of_one(bitmill, folder):

@@ -25,9 +25,12 @@ PACKED = {
     "zero_points": (AWQ | {"group_size": 32}, lambda _, weight: awq(weight, group=32, zeros=(6, 10))),
     "tensor_scales": ({"quant_method": "modelopt"}, lambda _, weight: modelopt_nvfp4(weight)),
 }
+# With so narrow an MLP, nothing overwrites one layer's chosen keys before the next layer chooses its own.
+ONLY_ATTENTION = {"num_hidden_layers": 4, "layer_types": ["full_attention"] * 4, "intermediate_size": 32}
 PUBLISHED = {
     "latent": (test_deepseek.CONFIGS["deepseek_v3"], test_deepseek.fill),
     "qwen4": (test_qwen4.CONFIGS["qwen4_exp"], test_qwen4.fill),
+    "indexers": (test_qwen4.CONFIGS["qwen4"] | ONLY_ATTENTION, test_qwen4.fill),
     "gemma4": (tiny_gemma.CONFIGS["gemma4"],),
     "experts": (config_of("qwen3_moe", num_hidden_layers=4, num_experts=8, num_experts_per_tok=6),),
 }
@@ -69,7 +72,7 @@ def least_budget(bitmill, model, suffices):
     return f"{high}K"
 
 
-@pytest.mark.parametrize("name", ["gpt_oss", "nemotron_h_latent", "latent", "qwen4", "gemma4", *PACKED])
+@pytest.mark.parametrize("name", ["gpt_oss", "nemotron_h_latent", "latent", "qwen4", "indexers", "gemma4", *PACKED])
 def test_within_layers_and_by_layers(bitmill, zoo, name):
     for devices in ("ref,ref", "ref,ref,ref"):
         assert distance_from_one(bitmill, zoo(name), devices) < TOLERANCE["ref"]

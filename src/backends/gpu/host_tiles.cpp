@@ -282,6 +282,7 @@ bool HostTiles::supports(const TileLayout& layout) {
   size_t numbers = 0;
   for (const Plane& plane : layout.planes()) words += plane.words;
   for (const Record& record : layout.records()) {
+    if (record.share > 4 && !record.entries.empty() && record.entries[0].field != &kMatrixScale) return false;
     numbers += record.entries.size();
     if (!record.pieces.empty()) words += ceil_div(record.pieces.back().first_byte + record.pieces.back().bytes, 4);
   }
