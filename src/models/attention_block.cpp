@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "models/blocks.h"
+#include "models/projection.h"
 
 namespace bitmill {
 namespace {
@@ -119,9 +119,8 @@ Branch attention(Builder& model, const AttentionConfig& config, const AttentionW
   const int64_t kv_width = config.heads.kv * config.heads.dim;
 
   const auto emit = [=, w = weights](Graph& g, const Tensor& x, const Destination& out) {
-    const Tensor projected = g.activation(x.rows, w.qkv.outputs);
+    const Tensor projected = projected_by(g, x, w.qkv, w.norm);
     const Tensor attended = g.activation(x.rows, q_width);
-    g.add(Matmul{.x = x, .w = g[w.qkv.weight], .y = projected, .norm = g[w.norm], .bias = g[w.qkv.bias]});
     Attention op{.q = projected.col_range(0, q_width),
                  .y = attended,
                  .cache = g.step().caches[cache],
@@ -158,8 +157,7 @@ Branch attention(Builder& model, const AttentionConfig& config, const AttentionW
       g.add(Elementwise{
           .a = gate, .b = attended, .y = attended, .activation = *config.output_gate, .a_repeat = q_width / gate.cols});
     }
-    g.add(Matmul{
-        .x = attended, .w = g[w.output.weight], .y = out.y, .bias = g[w.output.bias], .accumulate = out.accumulate});
+    project_into(g, attended, w.output, out);
   };
   return {emit, config.has_kv ? Reach::writes_cache : Reach::reads_cache};
 }

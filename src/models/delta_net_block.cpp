@@ -1,6 +1,6 @@
 // Gated DeltaNet in three ops: all four projections, the recurrence with its convolution and norm, and the output.
 #include "base/error.h"
-#include "models/blocks.h"
+#include "models/projection.h"
 
 namespace bitmill {
 namespace {
@@ -28,10 +28,7 @@ DeltaShape read_shape(Builder& model) {
     settings.refuse("ssm.group_count",
                     fmt::format("is {}, which does not divide the {} value heads", shape.key_heads, shape.heads));
   }
-  if (shape.taps < 2 || shape.taps > 8) {
-    settings.refuse("ssm.conv_kernel", fmt::format("is {}; only 2 to 8 are supported", shape.taps),
-                    ErrorKind::unsupported);
-  }
+  settings.support("ssm.conv_kernel", shape.taps >= 2 && shape.taps <= 8, "2 to 8");
   if (shape.key_dim != shape.value_dim)
     model.cannot_write(kGguf, "its linear_key_head_dim and linear_value_head_dim differ");
   return shape;
@@ -72,9 +69,8 @@ Branch delta_net(Builder& model, const DeltaConfig& config) {
   model.network().states.push_back(shape.state_floats());
 
   const auto emit = [=](Graph& g, const Tensor& x, const Destination& out) {
-    const Tensor projected = g.activation(x.rows, input.outputs);
+    const Tensor projected = projected_by(g, x, input, norm);
     const Tensor mixed = g.activation(x.rows, width);
-    g.add(Matmul{.x = x, .w = g[input.weight], .y = projected, .norm = g[norm], .bias = g[input.bias]});
     g.add(DeltaNet{.qkv = projected.col_range(0, shape.channels()),
                    .gate = projected.col_range(shape.channels(), width),
                    .strength = projected.col_range(shape.channels() + width, shape.heads),
@@ -89,7 +85,7 @@ Branch delta_net(Builder& model, const DeltaConfig& config) {
                    .states = g.step().states[state],
                    .batch = g.step().batch,
                    .gate_activation = config.gate});
-    g.add(Matmul{.x = mixed, .w = g[output.weight], .y = out.y, .bias = g[output.bias], .accumulate = out.accumulate});
+    project_into(g, mixed, output, out);
   };
   return {emit, Reach::writes_cache};
 }

@@ -7,8 +7,9 @@
 
 #include "base/error.h"
 #include "base/sizes.h"
-#include "models/blocks.h"
+#include "io/adapter.h"
 #include "models/mlp.h"
+#include "models/projection.h"
 
 namespace bitmill {
 namespace {
@@ -54,6 +55,16 @@ MlpWeights read_shared(Builder& model, const MlpConfig& config) {
     weights.*role.projection = {model.matrices(name, shape), model.bias({{name, shape[0]}})};
   }
   return weights;
+}
+
+/// A stack takes no adapter.
+bool adapts_shared_experts(const Builder& model) {
+  for (const Adapter& adapter : model.options().adapters) {
+    for (const auto& [name, update] : adapter.updates) {
+      if (name.ends_with("_shexp") || name.find(".shared_expert") != std::string::npos) return true;
+    }
+  }
+  return false;
 }
 
 /// Adds the shared expert to the stack if it fits there, where it costs no op of its own.
@@ -113,8 +124,8 @@ class ExpertBlock {
       MlpConfig own = config;
       own.width = router.shared_width;
       const MlpWeights weights = read_shared(model, own);
-      const bool joined = latent == 0 && own.width == config.width && join_stack(config, stack, weights);
-      if (!joined) shared_.emplace(model, own, weights, "_shexp");
+      const bool may_join = latent == 0 && own.width == config.width && !adapts_shared_experts(model);
+      if (!may_join || !join_stack(config, stack, weights)) shared_.emplace(model, own, weights, "_shexp");
     }
     routed_.emplace(model, config, stack, "_exps");
   }
@@ -151,7 +162,7 @@ class ExpertBlock {
                       .scale = router_.scale,
                       .epsilon = router_.epsilon};
     const RmsWeight norm = router_.norm.weight ? router_.norm : norm_;
-    g.add(Matmul{.x = x, .w = g[scores_.weight], .y = route.logits, .norm = g[norm], .bias = g[scores_.bias]});
+    project_into(g, x, scores_, {route.logits}, norm);
     if (const float cap = router_.soft_cap; cap > 0) {
       const Tensor logits = padded.col_range(0, experts_);
       g.add(
@@ -163,14 +174,9 @@ class ExpertBlock {
 
   void emit_routed(Graph& g, const Tensor& x, const Tensor& ids, const Tensor& mix, const Destination& out) const {
     if (router_.latent_width == 0) return g.add(routed_->begin(g, x, g[norm_], out, ids, mix));
-    const Tensor latent = g.activation(x.rows, router_.latent_width);
-    g.add(Matmul{.x = x, .w = g[to_latent_.weight], .y = latent, .norm = g[norm_], .bias = g[to_latent_.bias]});
+    const Tensor latent = projected_by(g, x, to_latent_, norm_);
     g.add(routed_->begin(g, latent, {}, {latent}, ids, mix));
-    g.add(Matmul{.x = latent,
-                 .w = g[from_latent_.weight],
-                 .y = out.y,
-                 .bias = g[from_latent_.bias],
-                 .accumulate = out.accumulate});
+    project_into(g, latent, from_latent_, out);
   }
 
   RmsWeight norm_;

@@ -1,6 +1,8 @@
 // Latent attention in six ops.
 #include "models/latent_attention_block.h"
 
+#include "models/projection.h"
+
 namespace bitmill {
 namespace {
 
@@ -56,17 +58,12 @@ Branch latent_attention(Builder& model, const LatentConfig& c) {
   model.network().caches.push_back({.heads = 1, .head_dim = key_dim, .latent = c.latent});
 
   const auto emit = [=](Graph& g, const Tensor& x, const Destination& out) {
-    const Tensor projected = g.activation(x.rows, down.outputs);
-    const Tensor q = g.activation(x.rows, queries.outputs);
+    const Tensor projected = projected_by(g, x, down, norm);
+    const Tensor q =
+        projected_by(g, query_rank > 0 ? projected.col_range(key_dim, query_rank) : x, queries, query_norm);
     const Tensor absorbed = g.activation(x.rows, c.heads * c.latent);
     const Tensor attended = g.activation(x.rows, c.heads * c.latent);
     const Tensor values = g.activation(x.rows, c.heads * c.value_dim);
-    g.add(Matmul{.x = x, .w = g[down.weight], .y = projected, .norm = g[norm], .bias = g[down.bias]});
-    g.add(Matmul{.x = query_rank > 0 ? projected.col_range(key_dim, query_rank) : x,
-                 .w = g[queries.weight],
-                 .y = q,
-                 .norm = g[query_norm],
-                 .bias = g[queries.bias]});
     const Tensor heads = in_rows_of(q, query_dim);
     g.add(HeadMatmul{heads.col_range(0, c.plain_dim), g[stacks.absorb], in_rows_of(absorbed, c.latent)});
     g.add(Attention{.q = absorbed,
@@ -79,7 +76,7 @@ Branch latent_attention(Builder& model, const LatentConfig& c) {
                     .rotation = {g[c.rotary.frequencies], c.rotary.adjacent, c.rotary.magnitude},
                     .q_rotary = heads.col_range(c.plain_dim, c.rotary_dim)});
     g.add(HeadMatmul{in_rows_of(attended, c.latent), g[stacks.expand], in_rows_of(values, c.value_dim)});
-    g.add(Matmul{.x = values, .w = g[output.weight], .y = out.y, .bias = g[output.bias], .accumulate = out.accumulate});
+    project_into(g, values, output, out);
   };
   return {emit, Reach::writes_cache};
 }

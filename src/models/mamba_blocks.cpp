@@ -1,58 +1,10 @@
 // The blocks around a short convolution: Mamba 2 in four ops, and LFM2's gated convolution in three.
 #include "base/error.h"
-#include "models/blocks.h"
+#include "models/conv_filter.h"
+#include "models/projection.h"
 
 namespace bitmill {
 namespace {
-
-size_t add_state(Builder& model, int64_t floats) {
-  model.network().states.push_back(floats);
-  return model.network().states.size() - 1;
-}
-
-/// A convolution's weights, and its entry in `Network::states`.
-class ConvFilter {
- public:
-  ConvFilter(Builder& model, const std::string& name, int64_t channels, std::string_view taps_key) {
-    const int64_t taps = model.count(taps_key);
-    if (taps < 2 || taps > kMaxConvTaps) {
-      model.settings().refuse(taps_key, fmt::format("is {}; only 2 to {} are supported", taps, kMaxConvTaps),
-                              ErrorKind::unsupported);
-    }
-    const std::vector<float> by_channel = model.floats(name + ".weight", {channels, taps});
-    std::vector<float> by_tap(by_channel.size());
-    for (int64_t i = 0; i < channels * taps; ++i) by_tap[i % taps * channels + i / taps] = by_channel[i];
-    filter_ = model.network().weights.add(by_tap);
-    bias_ = model.bias({{name, channels}});
-    state_ = add_state(model, (taps - 1) * channels);
-  }
-
-  /// Completes the op, and returns its result.
-  Tensor emit(Graph& g, ShortConv op) const {
-    op.y = g.activation(op.x.rows, op.x.cols);
-    op.filter = in_rows_of(g[filter_], op.x.cols);
-    op.bias = g[bias_];
-    op.states = g.step().states[state_];
-    op.batch = g.step().batch;
-    g.add(op);
-    return op.y;
-  }
-
- private:
-  VectorId filter_;
-  VectorId bias_;
-  size_t state_ = 0;
-};
-
-Tensor project(Graph& g, const Tensor& x, const RmsWeight& norm, const Linear& input) {
-  const Tensor y = g.activation(x.rows, input.outputs);
-  g.add(Matmul{.x = x, .w = g[input.weight], .y = y, .norm = g[norm], .bias = g[input.bias]});
-  return y;
-}
-
-void project_out(Graph& g, const Tensor& x, const Linear& output, const Destination& out) {
-  g.add(Matmul{.x = x, .w = g[output.weight], .y = out.y, .bias = g[output.bias], .accumulate = out.accumulate});
-}
 
 MambaShape read_mamba_shape(Builder& model) {
   const Settings& settings = model.settings();
@@ -72,11 +24,8 @@ MambaShape read_mamba_shape(Builder& model) {
                                 s.heads, width, kMaxMambaGroupWidth),
                     ErrorKind::unsupported);
   }
-  if (s.state_dim % 16 != 0 || s.state_dim > kMaxMambaStateDim) {
-    settings.refuse("ssm.state_size",
-                    fmt::format("is {}; only multiples of 16 up to {} are supported", s.state_dim, kMaxMambaStateDim),
-                    ErrorKind::unsupported);
-  }
+  settings.support("ssm.state_size", s.state_dim % 16 == 0 && s.state_dim <= kMaxMambaStateDim,
+                   fmt::format("multiples of 16 up to {}", kMaxMambaStateDim));
   return s;
 }
 
@@ -94,10 +43,11 @@ Branch mamba2(Builder& model) {
       model.settings().is_gguf() ? std::vector{s.groups, s.group_width()} : std::vector{s.width()};
   const RmsWeight group_norm{model.network().weights.add(model.floats("ssm_norm.weight", norm_shape)), norm.eps};
   const Linear output = model.linear({{"ssm_out", model.hidden()}}, s.width());
-  const size_t state = add_state(model, s.state_floats());
+  const size_t state = model.network().states.size();
+  model.network().states.push_back(s.state_floats());
 
   const auto emit = [=](Graph& g, const Tensor& x, const Destination& out) {
-    const Tensor projected = project(g, x, norm, input);
+    const Tensor projected = projected_by(g, x, input, norm);
     const Tensor xbc =
         filter.emit(g, {.x = projected.col_range(s.width(), s.channels()), .activation = Activation::silu});
     const Tensor scanned = g.activation(x.rows, s.width());
@@ -112,28 +62,24 @@ Branch mamba2(Builder& model) {
                  .norm = g[group_norm],
                  .states = g.step().states[state],
                  .batch = g.step().batch});
-    project_out(g, scanned, output, out);
+    project_into(g, scanned, output, out);
   };
   return {emit, Reach::writes_cache};
 }
 
 Branch gated_convolution(Builder& model) {
   const int64_t width = model.hidden();
-  if (width % 4 != 0) {
-    model.settings().refuse("embedding_length", fmt::format("is {}; only multiples of 4 are supported", width),
-                            ErrorKind::unsupported);
-  }
   const RmsWeight norm = model.norm("attn_norm", width);
   const Linear input = model.linear({{"shortconv.in_proj", 3 * width}}, width);
   const ConvFilter filter(model, "shortconv.conv", width, "shortconv.l_cache");
   const Linear output = model.linear({{"shortconv.out_proj", width}}, width);
 
   const auto emit = [=](Graph& g, const Tensor& x, const Destination& out) {
-    const Tensor projected = project(g, x, norm, input);
+    const Tensor projected = projected_by(g, x, input, norm);
     const Tensor mixed = filter.emit(g, {.x = projected.col_range(2 * width, width),
                                          .input_gate = projected.col_range(0, width),
                                          .output_gate = projected.col_range(width, width)});
-    project_out(g, mixed, output, out);
+    project_into(g, mixed, output, out);
   };
   return {emit, Reach::writes_cache};
 }

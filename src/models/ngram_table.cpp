@@ -64,15 +64,12 @@ NgramTable::NgramTable(Builder& model) {
 void NgramTable::read_hashes(Builder& model) {
   const Settings& settings = model.settings();
   const int64_t tokens = settings.count("ple.ngram_size");
-  if (tokens < 2 || tokens > kLongestOrder) {
-    settings.refuse("ple.ngram_size", fmt::format("is {}; only 2 to {} are supported", tokens, kLongestOrder),
-                    ErrorKind::unsupported);
-  }
+  settings.support("ple.ngram_size", tokens >= 2 && tokens <= kLongestOrder, fmt::format("2 to {}", kLongestOrder));
   const int64_t heads = (tokens - 1) * settings.count("ple.heads_per_ngram");
   multipliers_ = read_integers(model, "ple.layer_multipliers", tokens);
   sizes_ = read_integers(model, "ple.head_vocab_sizes", heads);
   offsets_ = read_integers(model, "ple.head_offsets", heads);
-  if (!settings.has("ple.eos_token_id")) settings.refuse("ple.eos_token_id", "is missing");
+  settings.require("ple.eos_token_id");
   end_token_ = settings.of_layer(0).count_or_zero("ple.eos_token_id");  // of a list, the first
 }
 

@@ -56,7 +56,9 @@ Settings::Settings(const Checkpoint& checkpoint) : checkpoint_(&checkpoint) {
     fail(ErrorKind::bad_file, "{} is not a model: it has no {}", checkpoint.path().string(),
          is_gguf() ? "general.architecture" : "config.json with a model_type");
   }
-  if (text_config_ == nullptr) text_config_ = find_json("text_config");
+  for (const char* key : {"text_config", "llm_config"}) {
+    if (text_config_ == nullptr) text_config_ = find_json(key);
+  }
   family_ = &find_family();
   if (find_json("rope_parameters.full_attention") != nullptr) rope_parameters_ += "full_attention.";
   rope_section_ = find_json("rope_scaling") != nullptr ? std::string(kRopeScaling) : rope_parameters_;
@@ -67,6 +69,7 @@ Settings::Settings(const Checkpoint& checkpoint) : checkpoint_(&checkpoint) {
 }
 
 const Family& Settings::find_family() const {
+  const Json* inner = text_config_ != nullptr ? descend(text_config_, "model_type") : nullptr;
   std::set<std::string> known;
   for (const Family& family : all_families()) {
     const Names names = is_gguf() ? family.gguf : family.model_types;
@@ -75,15 +78,14 @@ const Family& Settings::find_family() const {
         !is_gguf() && !family.hf_marker.empty() && (flag == nullptr || (*flag != true && !flag->is_object()))) {
       continue;
     }
-    const Json* inner = is_among(architecture_, family.wrapper) ? find_json("text_config.model_type") : nullptr;
-    if (inner != nullptr && inner->is_string() && is_among(inner->get<std::string>(), names)) return family;
+    const bool is_wrapped = inner != nullptr && inner->is_string() && is_among(architecture_, family.wrapper);
+    if (is_wrapped && is_among(inner->get<std::string>(), names)) return family;
     if (is_among(architecture_, names) &&
         (!is_gguf() || family.gguf_marker.empty() || checkpoint_->metadata().integer(marker).value_or(0) > 0)) {
       return family;
     }
     for (std::string& name : expand(names)) known.insert(std::move(name));
   }
-  const Json* inner = find_json("text_config.model_type");
   fail(ErrorKind::unsupported, "{}: the architecture '{}'{} is not supported; these are: {}",
        checkpoint_->path().string(), architecture_,
        inner != nullptr ? ", with the text model " + inner->dump() + "," : "",
@@ -117,7 +119,10 @@ const Json* Settings::find_json(const std::string& key) const {
 Settings::Place Settings::locate(std::string_view name) const {
   const Setting& row = family_->setting(name);
   if (is_gguf()) {
-    const std::string key = family_->gguf_key(row);
+    std::string key = family_->gguf_key(row);
+    // llama.cpp's converter goes by the name in config.json, so it may take RMSNorm's epsilon for LayerNorm's.
+    const std::string misfiled = fmt::format("{}.attention.layer_norm_epsilon", family_->gguf);
+    if (row.hf == "layer_norm_epsilon" && checkpoint_->metadata().contains(misfiled)) key = misfiled;
     const GgufValue* found = checkpoint_->metadata().find(key);
     if (found == nullptr || row.gguf.empty() || (sliding_ && row.gguf.starts_with("rope.scaling."))) return {key};
     return {key, nullptr, found->count, found->is_array};
@@ -196,15 +201,23 @@ std::string Settings::text(std::string_view name) const {
   return is_absent(found) ? "" : to_text(found);
 }
 
-std::vector<double> Settings::numbers(std::string_view name) const {
+std::vector<double> Settings::numbers(std::string_view name, std::optional<double> otherwise) const {
   const Place place = locate(name);
   if (place.json == nullptr) return checkpoint_->metadata().reals(place.key);
   std::vector<double> all;
   for (const Json& entry : *place.json) {
-    if (!place.is_list || !entry.is_number()) refuse(name, "must be a list of numbers");
-    all.push_back(entry.get<double>());
+    if (!place.is_list || (!entry.is_number() && !otherwise)) refuse(name, "must be a list of numbers");
+    all.push_back(entry.is_number() ? entry.get<double>() : *otherwise);
   }
   return all;
+}
+
+void Settings::require(std::string_view name) const {
+  if (!has(name)) refuse(name, "is missing");
+}
+
+void Settings::support(std::string_view name, bool holds, const std::string& values) const {
+  if (!holds) refuse(name, fmt::format("is {}; only {} are supported", count(name), values), ErrorKind::unsupported);
 }
 
 void Settings::refuse(std::string_view name, const std::string& problem, ErrorKind kind) const {

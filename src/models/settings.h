@@ -13,7 +13,8 @@
 namespace bitmill {
 
 /// A key that is absent or null reads as the table's fallback; one of the wrong type or out of range is a `bad_file`
-/// error. In config.json, the layer's entry in `per_layer_config` comes first, then `text_config`, then the top level.
+/// error. In config.json, the layer's entry in `per_layer_config` comes first, then the text model's, then the top
+/// level.
 class Settings {
  public:
   /// Finds the family, and refuses any setting that is not among its choices. Looks at no tensor.
@@ -43,8 +44,13 @@ class Settings {
   [[nodiscard]] double number_or_zero(std::string_view name) const;
   [[nodiscard]] bool flag(std::string_view name) const;
   [[nodiscard]] std::string text(std::string_view name) const;
-  [[nodiscard]] std::vector<double> numbers(std::string_view name) const;
+  /// `otherwise` stands for each entry that is no number.
+  [[nodiscard]] std::vector<double> numbers(std::string_view name, std::optional<double> otherwise = {}) const;
 
+  /// Refuses a checkpoint that does not have it.
+  void require(std::string_view name) const;
+  /// Unless that `holds`, refuses a count: "is N; only VALUES are supported".
+  void support(std::string_view name, bool holds, const std::string& values) const;
   /// Throws "FILE: KEY PROBLEM".
   [[noreturn]] void refuse(std::string_view name, const std::string& problem,
                            ErrorKind kind = ErrorKind::bad_file) const;

@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "base/sizes.h"
+#include "models/projection.h"
 
 namespace bitmill {
 namespace {
@@ -31,13 +32,11 @@ class StreamReader {
     const Tensor low = g.activation(x.rows, round_up(down_.outputs, 4)).col_range(0, down_.outputs);
     g.scoped([&] {
       const Tensor normed = g.activation(x.rows, x.cols);
-      const Tensor gates = g.activation(x.rows, x.cols);
       const Tensor inner = low.col_range(0, rank_);
       g.add(NormStreams{x, normed, g[norm_], streams_});
-      g.add(Matmul{.x = normed, .w = g[down_.weight], .y = low, .bias = g[down_.bias]});
+      project_into(g, normed, down_, {low});
       g.add(Elementwise{.a = inner, .y = inner, .activation = Activation::silu});
-      g.add(Matmul{.x = inner, .w = g[up_.weight], .y = gates, .bias = g[up_.bias]});
-      g.add(MixStreams{normed, gates, mean});
+      g.add(MixStreams{normed, projected_by(g, inner, up_), mean});
     });
     return low.col_range(rank_, low.cols - rank_);
   }
@@ -54,11 +53,7 @@ class StreamReader {
 
 Block begin_streams(Builder& model) {
   const int64_t streams = model.network().streams = model.count("hyper_connection.count");
-  if (streams > kMostStreams) {
-    model.settings().refuse("hyper_connection.count",
-                            fmt::format("is {}; at most {} are supported", streams, kMostStreams),
-                            ErrorKind::unsupported);
-  }
+  model.settings().support("hyper_connection.count", streams <= kMostStreams, fmt::format("up to {}", kMostStreams));
   return {[width = model.hidden()](Graph& g, const Tensor& x) {
     for (int64_t first = width; first < x.cols; first += width) {
       g.add(Elementwise{.a = x.col_range(0, width), .y = x.col_range(first, width)});

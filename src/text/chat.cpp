@@ -243,12 +243,11 @@ ChatPrompt ChatTemplate::render(const Conversation& conversation, std::string_vi
   const text::ImageTags images(messages, chosen.mentions(placeholder) ? placeholder : "");
   const bool teaches = !conversation.tools.empty() && !chosen.mentions("tools");
   if (teaches) messages = text::with_tools_explained(messages, conversation.tools);
+  const CallForm form = call_form_of(chosen.source);
+  if (form == CallForm::kimi) messages = text::with_names_as_ids(messages);
   std::vector<std::string> tools = conversation.tools;
+  if (ReplyFormat{.calls = form}.has_messages()) std::ranges::transform(tools, tools.begin(), with_description);
   Entries variables = impl_->variables(tools);
-  if (ReplyFormat{.calls = call_form_of(chosen.source)}.has_messages()) {
-    std::ranges::transform(tools, tools.begin(), with_description);
-    variables = impl_->variables(tools);
-  }
   if (!conversation.reasoning_effort.empty()) chosen.add_effort(conversation.reasoning_effort, variables);
 
   Message& last = messages.back();

@@ -127,18 +127,21 @@ Messages merge_system_messages(const Messages& messages) {
   return merged;
 }
 
+Messages rename_calls(Messages messages, const std::function<std::string(const ToolCall&, size_t)>& id_of) {
+  std::map<std::string, std::string> ids;  // some clients use theirs again in each turn
+  size_t count = 0;
+  for (Message& message : messages) {
+    for (ToolCall& call : message.tool_calls) call.id = ids[call.id] = id_of(call, count++);
+    if (message.role != "tool") continue;
+    if (!ids.contains(message.tool_call_id)) ids[message.tool_call_id] = id_of({message.name}, count++);
+    message.tool_call_id = ids[message.tool_call_id];
+  }
+  return messages;
+}
+
 /// Mistral's templates insist on ids of nine characters.
 Messages number_calls(const Messages& messages) {
-  std::map<std::string, std::string> numbers;
-  const auto renumber = [&](std::string& id) {
-    id = numbers.try_emplace(id, fmt::format("call{:05x}", numbers.size())).first->second;
-  };
-  Messages numbered = messages;
-  for (Message& message : numbered) {
-    for (ToolCall& call : message.tool_calls) renumber(call.id);
-    if (message.role == "tool") renumber(message.tool_call_id);
-  }
-  return numbered;
+  return rename_calls(messages, [](const ToolCall&, size_t number) { return fmt::format("call{:05x}", number); });
 }
 
 /// For templates that want the user and the assistant to alternate.
@@ -314,6 +317,11 @@ MarkedText render_whole(std::vector<Message> messages, const Renderer& render) {
   if (best.rejected()) throw Error(ErrorKind::invalid_argument, first_rejection);
   if (best.losses.faults != 0) fail_to_render(best.messages[best.losses.first_message]);
   return std::move(best.prompt);
+}
+
+Messages with_names_as_ids(const Messages& messages) {
+  return rename_calls(
+      messages, [](const ToolCall& call, size_t number) { return fmt::format("functions.{}:{}", call.name, number); });
 }
 
 Messages with_tools_explained(const Messages& messages, std::span<const std::string> tools) {

@@ -18,6 +18,9 @@ using Renderer = std::function<MarkedText(std::span<const Message>)>;
 /// rearranged, no further than it takes. If that does not help, throws `invalid_argument`.
 MarkedText render_whole(std::vector<Message> messages, const Renderer& render);
 
+/// Kimi names the tool in a call's id and nowhere else, and its template writes each id as it is.
+std::vector<Message> with_names_as_ids(const std::vector<Message>& messages);
+
 /// For a template that knows no tools: a system message describes them, and calls and results become text.
 std::vector<Message> with_tools_explained(const std::vector<Message>& messages, std::span<const std::string> tools);
 

@@ -29,10 +29,14 @@ class Example:
         actual = logits(bitmill, self.path, ids, "--device", device, *options)
         assert actual.dtype == np.float32
         assert actual.shape == expected.shape
-        return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+        return distance(actual, expected)
 
     def check(self, bitmill, device, *options, length=None):
         assert self.error(bitmill, device, *options, length=length) < TOLERANCE[device.split(":")[0]]
+
+
+def distance(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
 def logits(bitmill, model, ids, *options):

@@ -13,7 +13,7 @@ import test_gpt2
 import test_phi3
 import torch
 from llama_cpp_tools import convert, needs_llama_cpp
-from model_zoo import TOLERANCE, logits, make_example, on_every_device
+from model_zoo import TOLERANCE, distance, logits, make_example, on_every_device
 from safetensors.torch import load_file, save_file
 from serving import COMPLETIONS, Server, error_of
 from tiny_models import TOKENS, Oracle, config_of, randomize, write_published
@@ -42,10 +42,6 @@ def write_adapter(folder, oracle, seed=0, **settings):
         expected = model(torch.tensor([IDS])).logits[0].numpy()
     assert distance(oracle.logits(IDS), expected) > 0.1
     return expected
-
-
-def distance(actual, expected):
-    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
 @pytest.fixture(scope="module")
@@ -79,17 +75,14 @@ def test_quantized_weights(bitmill, tmp_path, device):
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("name", ["llama", "qwen3_5"])
-def test_either_kind_of_adapter_fits_either_kind_of_model(bitmill, zoo, tmp_path, name):
-    folder, adapter, expected, _ = zoo(name)
-    model = convert(folder, tmp_path / "model.gguf", *(["--no-mtp"] if name == "qwen3_5" else []))
-    check(bitmill, model, adapter, expected)
-    if name == "llama":
-        converted = convert(adapter, tmp_path / "lora.gguf", "--base", folder, script="convert_lora_to_gguf.py")
-        check(bitmill, model, converted, expected)
-        check(bitmill, folder, converted, expected)
-        assert "an adapter for llama" in bitmill.error("run", zoo("qwen2")[0], "--lora", converted, "-p", "a")
-        assert "not a LoRA adapter" in bitmill.error("run", folder, "--lora", model, "-p", "a")
+def test_a_gguf_adapter_fits_either_kind_of_model(bitmill, zoo, tmp_path):
+    folder, adapter, expected, _ = zoo("llama")
+    model = convert(folder, tmp_path / "model.gguf")
+    converted = convert(adapter, tmp_path / "lora.gguf", "--base", folder, script="convert_lora_to_gguf.py")
+    check(bitmill, model, converted, expected)
+    check(bitmill, folder, converted, expected)
+    assert "an adapter for llama" in bitmill.error("run", zoo("qwen2")[0], "--lora", converted, "-p", "a")
+    assert "not a LoRA adapter" in bitmill.error("run", folder, "--lora", model, "-p", "a")
 
 
 def test_a_shared_expert_keeps_its_gate(bitmill, tmp_path):

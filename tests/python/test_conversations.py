@@ -85,6 +85,12 @@ def render(bitmill, tmp_path_factory):
             [calling("1", arguments=f'{{"a": {10**25}}}'), U],
             f"[assistant](1 f1 {{'a': {10**25}}});[user]U;",
         ),
+        (
+            "{# <|tool_calls_section_begin|> #}" + template(calls=ALL_CALLS + "{{ m.tool_call_id }}"),
+            [calling("1"), result("1"), calling("1", "2"), result("2"), result("1")],
+            "[assistant](functions.f1:0 f1 {});[tool]r1functions.f1:0;"
+            "[assistant](functions.f1:1 f1 {})(functions.f2:2 f2 {});[tool]r1functions.f1:1;[tool]r2functions.f2:2;",
+        ),
         (template(), [U | {"name": "Bo"}], "[user]Bo: U;"),
         (template(calls="{{ m.name }}{{ m.mood }}"), [U | {"name": "Bo", "mood": "!"}], "[user]UBo!;"),
         (template(), [say("assistant", None, refusal="No", annotations=[]), U], "[assistant]No;[user]U;"),

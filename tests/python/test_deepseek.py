@@ -76,10 +76,10 @@ def test_converted_by_llama_cpp(bitmill, zoo, tmp_path, family):
     Example(convert(zoo(family).path, tmp_path / "model.gguf"), zoo(family).oracle).check(bitmill, "ref")
 
 
-@pytest.mark.parametrize("split", [True, False])
-def test_mlx(bitmill, zoo, tmp_path, split):
+@pytest.mark.parametrize(("family", "split"), [("deepseek_v3", True), ("deepseek_v3", False), ("glm4_moe_lite", True)])
+def test_mlx(bitmill, zoo, tmp_path, family, split):
     """mlx-lm splits kv_b_proj. Older folders keep it whole, and its quantized keys are then transposed at load."""
-    config, source = CONFIGS["deepseek_v3"], zoo("deepseek_v3").path
+    config, source = CONFIGS[family], zoo(family).path
     folder = write_mlx(tmp_path / "mlx", source, q_group_size=32)
     weights, file = read_weights(source), str(folder / "model.safetensors")
     joined = [name for name in weights if "kv_b_proj" in name]

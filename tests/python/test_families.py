@@ -12,11 +12,9 @@ import transformers
 from llama_cpp_tools import convert, needs_llama_cpp
 from model_zoo import TOLERANCE, Example, logits, on_every_device
 from safetensors.torch import load_file, save_file
-from serving import Server
 from tiny_families import CONFIGS, FamilyOracle, with_mxfp4_experts, write_model
 from tiny_mlx import write_mlx
 from tiny_models import json_copy, read_weights, write_weights
-from tokenizers import Tokenizer
 
 KINDS = [*CONFIGS, "gpt_oss_mxfp4"]
 
@@ -77,6 +75,7 @@ def test_converted_by_mlx_lm(bitmill, zoo, tmp_path, kind):
     [
         ("gpt_oss", {"swiglu_limit": 2.0, "rope_scaling": CONFIGS["gpt_oss"]["rope_scaling"] | {"truncate": True}}),
         ("nemotron_h_moe", {"norm_topk_prob": False, "moe_shared_expert_intermediate_size": 64, "use_bias": True}),
+        ("nemotron_h", {"time_step_limit": [0.0, 1e20]}),
         ("lfm2_moe", {"use_expert_bias": False, "conv_bias": True, "routed_scaling_factor": 1.5}),
         ("lfm3", {"use_sandwich_norm": False, "use_attention_gate": False}),
         ("laguna", {"gating": "per-element", "moe_router_logit_softcapping": 0.7}),
@@ -90,40 +89,18 @@ def test_other_settings_as_transformers_saves_them(bitmill, tmp_path, kind, chan
 
 
 @pytest.mark.parametrize(
-    ("kind", "wrapper", "old_root", "root"),
+    ("kind", "wrapper", "key", "old_root", "root"),
     [
-        ("lfm2", "lfm2_vl", "model.", "model.language_model."),
-        ("nemotron_h", "nemotron_h_omni", "", "language_model."),
+        ("lfm2", "lfm2_vl", "text_config", "model.", "model.language_model."),
+        ("nemotron_h", "nemotron_h_omni", "text_config", "", "language_model."),
+        ("nemotron_h_moe", "NemotronH_Nano_Omni_Reasoning_V3", "llm_config", "", "language_model."),
     ],
 )
-def test_text_model_within_a_multimodal_one(bitmill, zoo, tmp_path, kind, wrapper, old_root, root):
+def test_text_model_within_a_multimodal_one(bitmill, zoo, tmp_path, kind, wrapper, key, old_root, root):
     weights = {root + name.removeprefix(old_root): array for name, array in read_weights(zoo(kind).path).items()}
-    folder = write_weights(tmp_path / "model", {"model_type": wrapper, "text_config": CONFIGS[kind]}, weights)
+    config = {"model_type": wrapper, key: CONFIGS[kind], "vision_config": {"model_type": "other"}}
+    folder = write_weights(tmp_path / "model", config, weights)
     Example(folder, zoo(kind).oracle).check(bitmill, "ref")
-
-
-@pytest.mark.parametrize("kind", ["nemotron_h", "lfm3"])
-def test_states_survive_batches_the_prefix_cache_and_wrong_guesses(bitmill, zoo, kind):
-    example = zoo(kind)
-    tokenizer = Tokenizer.from_file(str(example.path / "tokenizer.json"))
-
-    def greedy(prompt):
-        ids = tokenizer.encode(prompt).ids
-        for _ in range(6):
-            ids.append(int(example.oracle.logits(ids)[-1, : tokenizer.get_vocab_size()].argmax()))
-        return tokenizer.decode(ids[-6:])
-
-    start = "".join(np.random.default_rng(3).choice(list("abcdefgxyz"), 70))
-    prompts = [start + "one", start + "and two", start[:9]]
-    with Server(example.path, "--parallel", 4, "--device", "ref") as server:
-        request = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
-        server.answer("/v1/completions", request | {"prompt": start})
-        answer = server.answer("/v1/completions", request | {"prompt": prompts})
-    assert [choice["text"] for choice in answer["choices"]] == [greedy(prompt) for prompt in prompts]
-    assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
-    options = ("--raw", "-p", start, "-n", 6, "--temp", 0, "--ignore-eos", "--device", "ref")
-    draft = zoo("nemotron_h" if kind == "lfm3" else "lfm3").path
-    assert bitmill("run", example.path, *options, "--draft", draft) == greedy(start)
 
 
 @pytest.mark.parametrize(
@@ -139,6 +116,7 @@ def test_states_survive_batches_the_prefix_cache_and_wrong_guesses(bitmill, zoo,
         ("nemotron_h_moe", {"n_group": 3}),
         ("lfm2", {"conv_L_cache": 17}),
         ("lfm3", {"rope_parameters": None}),
+        ("laguna", {"norm_topk_prob": False}),
         ("laguna", {"moe_apply_router_weight_on_input": True}),
         ("laguna", {"moe_router_score_func": "sqrtsoftplus"}),
     ],

@@ -68,6 +68,12 @@ def test_gguf_both_ways(bitmill, zoo, tmp_path, family):
     assert errors(last_logits_in_llama_cpp(ours), example.oracle.logits(IDS)[-1]) < 5e-3
 
 
+@needs_llama_cpp
+def test_smollm3_gguf_with_its_own_layers(bitmill, tmp_path):
+    folder = write_published(tmp_path / "hf", CONFIGS["smollm3"] | {"no_rope_layers": [1, 0, 1, 1]}, torch.float32)
+    Example(convert(folder, tmp_path / "model.gguf"), Oracle(folder)).check(bitmill, "ref")
+
+
 def test_smollm3_with_its_own_layers_and_a_window(bitmill, zoo, tmp_path):
     changes = {"no_rope_layers": [1, 0, 1, 1], "use_sliding_window": True, "sliding_window": 9}
     folder = write_weights(tmp_path / "hf", CONFIGS["smollm3"] | changes, read_weights(zoo("smollm3").path))

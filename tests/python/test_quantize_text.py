@@ -61,7 +61,8 @@ def stored_string(key, value):
     return key.encode() + (8).to_bytes(4, "little") + len(value).to_bytes(8, "little") + value.encode()
 
 
-@pytest.mark.parametrize("name", [name for name in BYTE_LEVEL if name != "kimi-k2"])  # which has no tokenizer.json
+# Kimi has no tokenizer.json, and Laguna is written only from GGUF files.
+@pytest.mark.parametrize("name", [name for name in BYTE_LEVEL if name not in ("kimi-k2", "laguna")])
 def test_byte_level(bitmill, tmp_path, name):
     tokenizer = byte_level(name)
     file = quantized(bitmill, model_with(tmp_path, tokenizer), "F16")

@@ -22,7 +22,9 @@ NGRAMS = EXPERTS | {"ple_layer_ids": [3], "ple_embed_dim": 128, "ple_conv_kernel
 NGRAMS |= {"heads_per_ngram": 2, "ngram_vocab_size_base": 100, "split_ngram_parts": 4, "output_gate_type": "sigmoid"}
 CONFIGS = {
     "qwen4_exp": STREAMS | NGRAMS | {"model_type": "qwen4_exp_text", "architectures": ["Qwen4ExpForCausalLM"]},
-    "qwen4": STREAMS | {"model_type": "qwen4_text", "architectures": ["Qwen4ForCausalLM"]},
+    "qwen4": STREAMS
+    | {"model_type": "qwen4_text", "architectures": ["Qwen4ForCausalLM"], "indexer_head_dim": 64}
+    | {"rope_parameters": {"rope_type": "default", "rope_theta": 3000.0}},  # so the whole head turns
 }
 
 

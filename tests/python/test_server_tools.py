@@ -36,6 +36,8 @@ PYTHON_CALL = '<|tool_call_start|> / [weather(zip="8001", days=2)] / <|tool_call
 LISTED_CALL = f'<TOOLCALL>[{{"name": "weather", "arguments": {ARGUMENTS}}}]</TOOLCALL>'
 TAUGHT_CALL = f'<tool_call> / \n{{"name": "weather", "arguments": {ARGUMENTS}}}\n / </tool_call>'
 MISTRAL_CALL = f"[TOOL_CALLS] / weather / [ARGS] / {ARGUMENTS}"
+KIMI_CALL = "<|tool_calls_section_begin|> / <|tool_call_begin|> / functions.weather:0 / <|tool_call_argument_begin|>"
+KIMI_CALL += f" / {ARGUMENTS} / <|tool_call_end|> / <|tool_calls_section_end|>"
 CASES = [
     (None, f"<think> / Hm. / </think> / I will look.\n / {JSON_CALL}", "Hm.", "I will look."),
     ("Qwen-Qwen3-0.6B", f"<think> / \nHm.\n / </think> / \n\n / {JSON_CALL}", "Hm.", None),
@@ -48,6 +50,10 @@ CASES = [
     ("openai-gpt-oss-120b", HARMONY, "Hm.", None),
     ("muse-glimmer", ATEM, "Hm.", None),
     ("poolside-Laguna-XS.2", f"Hm. / </think> / {KEYED_CALL}", "Hm.", None),
+    ("poolside-Laguna-S-2.1", f"Hm. / </think> / {KEYED_CALL}", "Hm.", None),
+    ("GLM-4.7-Flash", "Hm. / </think> / " + KEYED_CALL.replace("\n", ""), "Hm.", None),
+    ("moonshotai-Kimi-K2", KIMI_CALL, None, None),
+    ("Kimi-K2-Thinking", f"<think> / Hm. / </think> / {KIMI_CALL}", "Hm.", None),
     ("LFM2.5-Instruct", f"{PYTHON_CALL} / I will look.", None, "I will look."),
     ("LFM2.5-8B-A1B", f"<think> / Hm. / </think> / {PYTHON_CALL}", "Hm.", None),
     ("LFM3", f"Hm. / </think> / {XML_CALL}", "Hm.", None),

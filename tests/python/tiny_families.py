@@ -18,7 +18,7 @@ def model_of(model_type, name, **settings):
     return BASE | {"model_type": model_type, "architectures": [name]} | settings
 
 
-NEMOTRON = model_of("nemotron_h", "NemotronHForCausalLM", head_dim=48, layer_norm_epsilon=1e-3, rms_norm_eps=1e-3)
+NEMOTRON = model_of("nemotron_h", "NemotronHForCausalLM", head_dim=48, layer_norm_epsilon=1e-3)
 NEMOTRON |= {"mamba_num_heads": 4, "mamba_head_dim": 32, "n_groups": 2, "ssm_state_size": 16, "conv_kernel": 4}
 NEMOTRON |= {"attention_bias": False, "mamba_proj_bias": False, "mlp_bias": False, "use_bias": False}
 NEMOTRON |= {"use_conv_bias": True, "time_step_limit": [0.0, float("inf")], "chunk_size": 16}

@@ -62,6 +62,7 @@ PATTERNS = {
         SPACES,
     ],
 }
+PATTERNS["laguna"] = PATTERNS["qwen2"]
 BYTE_LEVEL = ["gpt-2", "smollm", *PATTERNS]  # as tokenizer.ggml.pre names them
 
 
@@ -96,6 +97,8 @@ def assemble(model, normalizer=None, pre_tokenizer=None):
 def byte_level(name):
     adds_bos = name in ("llama-bpe", "tekken")
     steps = [pre_tokenizers.Digits(individual_digits=True)] if name == "smollm" else []
+    if name == "laguna":
+        steps.append(pre_tokenizers.Split(Regex(r"(?:\r?\n)+(?!\r?\n)"), "merged_with_next"))
     if name in PATTERNS:
         steps.append(pre_tokenizers.Split(Regex("|".join(PATTERNS[name])), "isolated"))
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=name not in PATTERNS))

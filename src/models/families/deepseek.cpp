@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "base/error.h"
 #include "models/latent_attention_block.h"
 
 namespace bitmill {
@@ -30,11 +29,7 @@ LatentConfig read_latent_config(Builder& model) {
                  .latent = model.count("attention.kv_lora_rank"),
                  .rotary_dim = model.count("rope.dimension_count"),
                  .eps = 1e-6F};  // as in transformers, whatever the model's other norms have
-  if (c.latent % 32 != 0 || c.latent > 512) {
-    settings.refuse("attention.kv_lora_rank",
-                    fmt::format("is {}; only multiples of 32 up to 512 are supported", c.latent),
-                    ErrorKind::unsupported);
-  }
+  settings.support("attention.kv_lora_rank", c.latent % 32 == 0 && c.latent <= 512, "multiples of 32 up to 512");
   // In a GGUF file that has them, the keys without "_mla" describe the cache.
   const bool is_older_gguf = settings.is_gguf() && !settings.has("attention.key_length_mla");
   c.value_dim = settings.count(is_older_gguf ? "attention.value_length" : "attention.value_length_mla");

@@ -8,7 +8,7 @@ namespace {
 
 void describe(Builder& model) {
   const Settings& settings = model.settings();
-  if (!settings.is_gguf() && !settings.has("rope.scaling.type")) settings.refuse("rope.scaling.type", "is missing");
+  if (!settings.is_gguf()) settings.require("rope.scaling.type");
   AttentionConfig config{.heads = read_heads(model)};
   config.rotary = read_rotary(model, config.heads.dim);
   model.for_each_layer([&](int64_t layer) {

@@ -24,9 +24,7 @@ Branch feed_forward(Builder& model) {
 
 void describe(Builder& model) {
   const Settings& settings = model.settings();
-  if (!settings.is_gguf() && !settings.has("rope_parameters.full_attention.rope_theta")) {
-    settings.refuse("rope_parameters.full_attention.rope_theta", "is missing");
-  }
+  if (!settings.is_gguf()) settings.require("rope_parameters.full_attention.rope_theta");
   model.for_each_layer([&](int64_t layer) {
     const bool sliding = slides(settings, layer);
     AttentionConfig config{.heads = read_heads(model), .window = read_window(settings, sliding), .qk_norm = true};
@@ -52,7 +50,7 @@ std::vector<Family> laguna_families() {
           {"", "rope_parameters.full_attention.rope_theta"},
           {"expert_gating_func", "moe_router_score_func"}, {"expert_weights_norm", "", true},
           {"expert_weights_scale", "moe_routed_scaling_factor", 1.0}, {"", "moe_router_logit_softcapping"},
-          {"", "moe_apply_router_weight_on_input", {}, 0, "false"}},
+          {"", "moe_apply_router_weight_on_input", {}, 0, "false"}, {"", "norm_topk_prob", {}, 0, "true"}},
       .tensors = {
           {"attn_gate", "self_attn.g_proj"}, {"ffn_gate_inp", "mlp.gate{,.proj}"},
           {"exp_probs_b.bias", "mlp.{gate,experts}.e_score_correction_bias"},

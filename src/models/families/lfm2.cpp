@@ -37,9 +37,7 @@ Branch feed_forward(Builder& model) {
 
 void describe(Builder& model) {
   const Settings& settings = model.settings();
-  if (is_lfm3(model) && !settings.is_gguf() && !settings.has("rope_parameters.full_attention.rope_theta")) {
-    settings.refuse("rope_parameters.full_attention.rope_theta", "is missing");
-  }
+  if (is_lfm3(model) && !settings.is_gguf()) settings.require("rope_parameters.full_attention.rope_theta");
   const auto add = [&](const Branch& branch, const std::string& norm_after) {
     model.add(model.has(norm_after + ".weight") ? PostNorm(model, norm_after).after(branch) : residual(branch));
   };
@@ -91,7 +89,7 @@ std::vector<Family> lfm2_families() {
       {"", "layer_types", {}, 0, "{conv,full_attention,sliding_attention}"},
       {"attention.head_count_kv", "num_key_value_heads", 4, kByLayer}, {"attention.key_length", "head_dim", 128},
       {"attention.sliding_window", "sliding_window", 256}, {"shortconv.l_cache", "conv_L_cache", 7},
-      {"", "rope_parameters.full_attention.rope_theta"}});
+      {"", "rope_parameters.full_attention.rope_theta"}, {"rope.freq_base_swa", "rope_scaling.rope_theta", 1e6}});
   third.tensors.insert(third.tensors.end(), {
       {"attn_gate", "self_attn.{g,gate}_proj"},
       {"post_attention_norm", "post_operator_norm"}, {"post_ffw_norm", "post_ffn_norm"}});

@@ -44,7 +44,7 @@ bool read_query_gain(Builder& model) {
 
 void describe(Builder& model) {
   const Settings& settings = model.settings();
-  if (!settings.is_gguf() && !settings.has("rope_parameters")) settings.refuse("rope_parameters", "is missing");
+  if (!settings.is_gguf()) settings.require("rope_parameters");
   AttentionConfig config{.heads = read_heads(model),
                          .window = settings.is_gguf() ? 0 : settings.count_or_zero("attention.sliding_window")};
   config.rotary = read_rotary(model, config.heads.dim);

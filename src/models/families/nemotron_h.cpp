@@ -1,8 +1,5 @@
 // Nemotron-H, with Nemotron Nano 2 and Nemotron 3. A layer is just one of four things: Mamba 2, attention with no
 // positions, an MLP with no gate, or experts of that kind.
-#include <cmath>
-#include <nlohmann/json.hpp>
-
 #include "models/blocks.h"
 
 namespace bitmill {
@@ -34,25 +31,19 @@ Branch mixer(Builder& model) {
 }
 
 /// Published models have [0, infinity], whose second entry JSON cannot hold, and so spell it in several ways.
-void refuse_step_limit(const Builder& model) {
-  const Json& whole = model.checkpoint().config();
-  const Json& config = whole.contains("text_config") ? whole["text_config"] : whole;
-  for (const char* key : {"time_step_limit", "mamba_dt_limit"}) {
-    if (!config.contains(key) || !config[key].is_array() || config[key].size() != 2) continue;
-    const Json& limit = config[key];
-    if (limit[0] != 0 || (limit[1].is_number() && std::isfinite(limit[1].get<float>()))) {
-      model.settings().refuse("{time_step_limit,mamba_dt_limit}", "bounds Mamba's step, which is not supported",
-                              ErrorKind::unsupported);
-    }
+void refuse_step_limit(const Settings& settings) {
+  constexpr double kAsGoodAsInfinite = 1e20;
+  constexpr const char* kKey = "{time_step_limit,mamba_dt_limit}";
+  const std::vector<double> limit = settings.numbers(kKey, /*otherwise=*/kAsGoodAsInfinite);
+  if (limit.size() == 2 && (limit[0] != 0 || limit[1] < kAsGoodAsInfinite)) {
+    settings.refuse(kKey, "bounds Mamba's step, which is not supported", ErrorKind::unsupported);
   }
 }
 
 void describe(Builder& model) {
   const Settings& settings = model.settings();
-  refuse_step_limit(model);
-  if (settings.is_gguf() && !settings.has("attention.layer_norm_rms_epsilon")) {
-    settings.refuse("attention.layer_norm_rms_epsilon", "is missing");
-  }
+  refuse_step_limit(settings);
+  if (settings.is_gguf()) settings.require("attention.layer_norm_rms_epsilon");
   if (settings.length("layer_types") > model.layers()) {  // transformers would go by the list
     settings.refuse("block_count", "is less than the number of layers that the config lists");
   }
@@ -91,7 +82,7 @@ std::vector<Family> nemotron_h_families() {
           {"ffn_up_shexp", "mixer.shared_experts.up_proj"}, {"ffn_down_shexp", "mixer.shared_experts.down_proj"},
           {"ffn_latent_down", "mixer.fc1_latent_proj"}, {"ffn_latent_up", "mixer.fc2_latent_proj"}},
       .rewrites = {{kHf, Change::log_of_negated, "ssm_a"}, {kGguf, Change::paired_rows, "attn_{q,k}"}},
-      .wrapper = "nemotron_h_omni", .to_gguf = false};
+      .wrapper = "{nemotron_h_omni,NemotronH_Nano_Omni_Reasoning_V3,NemotronH_Nano_VL_V2}", .to_gguf = false};
   // clang-format on
 
   Family moe = dense;

@@ -71,7 +71,7 @@ std::vector<Family> qwen4_families() {
   // clang-format off
   next.settings.insert(next.settings.end(), {
       {"", "layer_types", {}, 0, "{full_attention,indexed_attention,qwen_sparse_attention,linear_attention}"},
-      {"", "output_gate_type", {}, 0, "{sigmoid,silu}"},
+      {"", "output_gate_type", {}, 0, "{sigmoid,silu}"}, {"", "partial_rotary_factor", 1.0, kAmongRope},
       {"hyper_connection.count", "hc_count", 4}, {"hyper_connection.low_rank", "hc_lowrank", 320},
       {"attention.indexer.head_count", "indexer_n_heads"}, {"", "indexer_kv_heads", {}, 0, "1"},
       {"attention.indexer.key_length", "indexer_head_dim"}, {"attention.indexer.top_k", "indexer_budget"},

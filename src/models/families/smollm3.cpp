@@ -6,10 +6,11 @@ namespace {
 
 /// Despite its name, `no_rope_layers` holds 1 for a layer with RoPE.
 bool has_rope(Builder& model, int64_t layer) {
+  constexpr const char* kPattern = "attention.rope_pattern";
   const Settings& settings = model.settings();
-  const bool turns = settings.has("no_rope_layers") ? settings.flag("no_rope_layers")
-                                                    : (layer + 1) % settings.count("no_rope_layer_interval") != 0;
-  if (turns != ((layer + 1) % 4 != 0)) model.cannot_write(kGguf, "there is no key for its no_rope_layers");
+  const bool turns =
+      settings.has(kPattern) ? settings.flag(kPattern) : (layer + 1) % settings.count("no_rope_layer_interval") != 0;
+  if (turns != ((layer + 1) % 4 != 0)) model.cannot_write(kGguf, "llama.cpp would ignore its no_rope_layers");
   return turns;
 }
 
@@ -34,7 +35,7 @@ std::vector<Family> smollm3_families() {
       .gguf = "smollm3", .model_types = "smollm3", .describe = describe,
       .settings = {
           {"context_length", "max_position_embeddings", 32768}, {"rope.freq_base", "rope_theta", 2e6, kAmongRope},
-          {"", "no_rope_layers"}, {"", "no_rope_layer_interval", 4}, {"", "use_sliding_window"}},
+          {"attention.rope_pattern", "no_rope_layers"}, {"", "no_rope_layer_interval", 4}, {"", "use_sliding_window"}},
       .rewrites = {{kGguf, Change::paired_rows, "attn_{q,k}"}},
       .mlx = {"smollm3", "SmolLM3ForCausalLM"}}};
   // clang-format on

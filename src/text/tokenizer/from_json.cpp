@@ -131,7 +131,7 @@ class Reader {
     for (const auto& [text, id] : source.vocabulary) vocabulary_->set(id, text, TokenKind::normal);
     for (const Json& token : field(file, "added_tokens")) add_token(whole_number(token.at("id")), token);
     read_later_tokens(field(config, "added_tokens_decoder"));
-    read_roles(checkpoint);
+    read_token_roles(checkpoint, spec_);
 
     for_each_step(field(file, "normalizer"), "normalizers", [&](const std::string& name, const Json& step) {
       spec_.normalizers.push_back(read_normalizer(name, step));
@@ -175,19 +175,6 @@ class Reader {
         add_token(id, token);
       }
     }
-  }
-
-  void read_roles(const Checkpoint& checkpoint) {
-    for (const auto& [role, text] : read_named_tokens(checkpoint)) {
-      const int32_t id = vocabulary_->find(text);
-      if (id != kNoToken && role == "bos_token") spec_.bos = id;
-      if (id != kNoToken && role == "eos_token") spec_.eos = id;
-    }
-    if (spec_.eos) spec_.end_tokens.push_back(*spec_.eos);
-    for (const int32_t id : read_generation_config(checkpoint).end_tokens) {
-      if (vocabulary_->contains(id)) spec_.end_tokens.push_back(id);
-    }
-    for (const int32_t id : well_known_end_tokens(*vocabulary_)) spec_.end_tokens.push_back(id);
   }
 
   void read_pre_tokenizer(const std::string& type, const Json& step) {
@@ -300,6 +287,19 @@ class Reader {
 };
 
 }  // namespace
+
+void read_token_roles(const Checkpoint& checkpoint, TokenizerSpec& spec) {
+  for (const auto& [role, text] : read_named_tokens(checkpoint)) {
+    const int32_t id = spec.vocabulary->find(text);
+    if (id != kNoToken && role == "bos_token") spec.bos = id;
+    if (id != kNoToken && role == "eos_token") spec.eos = id;
+  }
+  if (spec.eos) spec.end_tokens.push_back(*spec.eos);
+  for (const int32_t id : read_generation_config(checkpoint).end_tokens) {
+    if (spec.vocabulary->contains(id)) spec.end_tokens.push_back(id);
+  }
+  for (const int32_t id : well_known_end_tokens(*spec.vocabulary)) spec.end_tokens.push_back(id);
+}
 
 TokenizerSpec read_json_tokenizer(const Checkpoint& checkpoint) {
   const std::filesystem::path path = checkpoint.folder() / "tokenizer.json";

@@ -8,8 +8,6 @@
 #include "base/mapped_file.h"
 #include "base/strings.h"
 #include "io/checkpoint.h"
-#include "io/generation_config.h"
-#include "text/settings.h"
 #include "text/tokenizer/recipes.h"
 #include "text/tokenizer/spec.h"
 
@@ -68,17 +66,7 @@ TokenizerSpec read_tiktoken_tokenizer(const Checkpoint& checkpoint) {
   for (size_t rank = 0; rank < scores.size(); ++rank) scores[rank] = -static_cast<float>(rank);
   spec.model = bpe_from_scores(vocabulary, scores, {.whole_words = true});
 
-  const NamedTexts named = read_named_tokens(checkpoint);
-  const auto id_of = [&](const char* role) {
-    const int32_t id = named.contains(role) ? vocabulary->find(named.at(role)) : kNoToken;
-    return id == kNoToken ? std::nullopt : std::optional(id);
-  };
-  spec.bos = id_of("bos_token");
-  spec.eos = id_of("eos_token");
-  if (spec.eos) spec.end_tokens.push_back(*spec.eos);
-  for (const int32_t id : read_generation_config(checkpoint).end_tokens) {
-    if (vocabulary->contains(id)) spec.end_tokens.push_back(id);
-  }
+  read_token_roles(checkpoint, spec);
   return spec;
 }
 

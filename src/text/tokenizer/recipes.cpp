@@ -50,6 +50,8 @@ std::vector<Recipe> all_recipes() {
   const std::string cased = R"([^\P{L&}\u0560-\u0588\u10C7-\u10FF\u1C80-\u1C8F\u2D00-\u2D2F\uA790-\uA7FF\uAB30-\uAB6F)"
                             R"(\x{10570}-\x{105BF}\x{10D40}-\x{10D8F}\x{16E40}-\x{1DFFF}])";
   const std::string east_asian = R"([\u0800-\u9FA5\uAC00-\uD7FF]+)";
+  // A run of line breaks, with all that comes before the next. llama.cpp cuts CR LF in two instead.
+  const std::string from_line_breaks = R"(\r?\n[\s\S]*?(?:(?<!\n)(?=\r\n)|(?<![\r\n])(?=\n)|\z))";
   return {
       {{"gpt-2", "phi-2", "roberta-bpe", "exaone4", "a.x-4.0", "gigachat", "mellum", "trillion"}, {gpt2}},
       {{"mpt", "olmo"}, {gpt2}, /*nfc=*/true},
@@ -61,7 +63,7 @@ std::vector<Recipe> all_recipes() {
       {{"smaug-bpe", "dbrx"}, {llama3}},
       {{"qwen2", "deepseek-r1-qwen", "f2llmv2"}, {qwen2}, /*nfc=*/true},
       {{"stablelm2", "megrez", "kormo"}, {qwen2}},
-      {{"laguna"}, {R"([^\n]+|\n+)", qwen2}},
+      {{"laguna"}, {from_line_breaks, qwen2}},
       {{"qwen35"}, {llama3_words(R"(\p{L}\p{M})", kDigit)}, /*nfc=*/true},
       {.names = {"tekken", "pixtral"}, .patterns = {cased_words("", kDigit)}, .whole_words = true, .add_bos = true},
       {{"gpt-4o", "llama4", "kanana2"}, {cased_words("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", kThreeDigits)}},

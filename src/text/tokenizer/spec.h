@@ -51,5 +51,7 @@ inline TextFrame usual_pair_frame(const TokenizerSpec& spec, bool as_bert) {
 TokenizerSpec read_gguf_tokenizer(const Checkpoint& checkpoint);
 TokenizerSpec read_json_tokenizer(const Checkpoint& checkpoint);
 TokenizerSpec read_tiktoken_tokenizer(const Checkpoint& checkpoint);
+/// For either kind of folder, once the vocabulary is whole: the tokens that begin and end a text.
+void read_token_roles(const Checkpoint& checkpoint, TokenizerSpec& spec);
 
 }  // namespace bitmill
