@@ -10,6 +10,8 @@ from .common import bundle, compact, literals
 
 NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 STRING, ARRAY = 8, 9
+# A block's weights and bytes. The package has yet to learn Q2_0 and F8_E4M3.
+GGUF_TYPES = {int(kind): sizes for kind, sizes in gguf.GGML_QUANT_SIZES.items()} | {42: (64, 18), 43: (64, 64)}
 
 
 def sized(text: bytes) -> bytes:
@@ -37,7 +39,7 @@ def gguf_file(keys: Mapping[str, object], tensors: Mapping[str, tuple[int, list[
         header += sized(name.encode()) + struct.pack("<I", kind) + data
     offset = 0
     for name, (kind, shape) in tensors.items():
-        block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(kind)]
+        block, size = GGUF_TYPES[kind]
         axes = [shape[-1] * block, *reversed(shape[:-1])]
         header += sized(name.encode()) + struct.pack(f"<I{len(axes)}QIQ", len(axes), *axes, kind, offset)
         offset += -(-math.prod(shape) * size // 32) * 32
@@ -52,7 +54,7 @@ def gguf_seeds() -> Iterator[bytes]:
     for kind, code in NUMBERS.items():
         one = (kind, struct.pack("<" + code, 1))
         yield bundle({"m.gguf": gguf_file({"a.one": one, "a.two": [one, one]})})
-    for kind in gguf.GGMLQuantizationType:
+    for kind in GGUF_TYPES:
         yield bundle({"open.gguf": gguf_file({}, {"w": (kind, [1, 1])})})
     sums = {"w.in_sum2": (0, [2, 2]), "w.counts": (0, [2, 1])}
     yield bundle({"open.gguf": gguf_file({"imatrix.datasets": ["a"], "imatrix.chunk_count": 1}, sums)})
@@ -93,13 +95,20 @@ def packed_seeds() -> Iterator[bytes]:
     ]
     words = {"weight_shape": ("I64", [2]), "weight_packed": ("I32", [8, 4]), "weight_scale": ("F16", [8, 1])}
     layers.append(("compressed-tensors", words | {"weight_zero_point": ("I32", [1, 1])}))
+    layers.append(("modelopt", {"weight": ("F8_E4M3", [2, 128]), "weight_scale": ("F32", [1, 1, 1, 1])}))
+    stack = {"gate_up_proj_packed": ("U8", [2, 2, 8]), "gate_up_proj_scale": ("F8_E4M3", [2, 2, 1])}
+    layers.append(("compressed-tensors", stack | {"gate_up_proj_global_scale": ("F32", [2])}))
+    layers.append(
+        ("compressed-tensors", {"down_proj_packed": ("I32", [2, 2, 4]), "down_proj_scale": ("F16", [2, 2, 1])})
+    )
     for method, arrays in layers:
         data = bytearray(safetensors_file({f"w.{name}": array for name, array in arrays.items()}))
         if "weight_shape" in arrays:  # which is the first array
             struct.pack_into("<qq", data, 8 + int.from_bytes(data[:8], "little"), 8, 32)
         if next(iter(arrays)) == "g_idx":
             struct.pack_into("<64i", data, 8 + int.from_bytes(data[:8], "little"), *[1, 0] * 32)
-        config = {"quantization_config": {"quant_method": method, "group_size": 32, "weight_block_size": [128, 128]}}
+        sizes = {"num_bits": 4, "group_size": 32, "weight_block_size": [128, 128]}
+        config = {"quantization_config": {"quant_method": method, **sizes}}
         yield bundle({"model.safetensors": bytes(data), "config.json": config})
 
 

@@ -6,6 +6,7 @@
 #include "fuzz/harness/target.h"
 #include "io/checkpoint.h"
 #include "quant/encode.h"
+#include "quant/recode.h"
 
 namespace bitmill::fuzz {
 
@@ -13,8 +14,13 @@ namespace bitmill::fuzz {
 inline void decode_ends(const Checkpoint& checkpoint, const Matrix& matrix) {
   if (matrix.rows == 0 || matrix.cols == 0) return;
   std::vector<float> row(matrix.cols);
-  for (const int64_t end : {int64_t{0}, matrix.rows - 1})
-    decode_row(checkpoint.unpack(matrix.row_range(end, 1)).matrix, 0, row);
+  for (const int64_t end : {int64_t{0}, matrix.rows - 1}) {
+    const OwnedMatrix one = checkpoint.unpack(matrix.row_range(end, 1));
+    decode_row(one.matrix, 0, row);
+    const Format& other = runnable(*matrix.format);
+    if (&other != matrix.format && matrix.cols % other.block == 0)
+      decode_row(quantize(one.matrix, other, 1).matrix, 0, row);
+  }
 }
 
 inline void read_tensors(const Checkpoint& checkpoint) {

@@ -159,6 +159,8 @@ void Builder::refuse_unread_tensors() const {
   for (const StoredTensor& stored : checkpoint_->tensors()) {
     if (!stored.name.starts_with(prefix_) || read_.contains(stored.name)) continue;
     if (stored.name.ends_with("rotary_emb.inv_freq")) continue;  // follows from the config
+    if (stored.name.ends_with("attn_k.k_scale") || stored.name.ends_with("attn_v.v_scale"))
+      continue;  // of an FP8 cache
     fail(ErrorKind::unsupported, "{}: the tensor {} has no place in the {} architecture as bitmill knows it",
          checkpoint_->path().string(), stored.name, settings_.architecture());
   }
@@ -332,6 +334,16 @@ std::vector<WeightPart> Builder::matrices(const std::string& name, const std::ve
     parts.push_back({matrix, format != nullptr && matrix.format->is_dense() ? format : &runnable(*matrix.format),
                      found.transposed, found.alternate});
   }
+  const Format* common = parts[0].format;  // of a stack's experts
+  for (const WeightPart& part : parts) {
+    common = common_format(*common, *part.format);
+    if (common != nullptr) continue;
+    fail(ErrorKind::unsupported,
+         "{}: {} is {}, and the same layer's expert {} is {}; experts may differ only as integers",
+         checkpoint_->path().string(), found.stored_name, parts[0].format->name, &part - parts.data(),
+         part.format->name);
+  }
+  for (WeightPart& part : parts) part.format = common;
   return parts;
 }
 

@@ -1,4 +1,7 @@
 // From a checkpoint to its network, and the refusals that belong to no family.
+#include <filesystem>
+#include <system_error>
+
 #include "base/error.h"
 #include "io/adapter.h"
 #include "io/known_formats.h"
@@ -22,9 +25,11 @@ void require_supported(const Checkpoint& checkpoint) {
   const Settings settings(checkpoint);
   require_known_formats(checkpoint);
   // Such weights have the usual names and shapes, but expect each input to be rotated first.
-  if (checkpoint.metadata().contains("prism.hadamard.version")) {
-    fail(ErrorKind::unsupported, "{}: weights with a Hadamard rotation folded in (prism.hadamard) are not supported",
-         checkpoint.path().string());
+  const char* mark = settings.is_gguf() ? "prism.hadamard.version" : "hadamard_packing.json";
+  if (std::error_code ignored;
+      settings.is_gguf() ? checkpoint.metadata().contains(mark) : exists(checkpoint.folder() / mark, ignored)) {
+    fail(ErrorKind::unsupported, "{}: weights with a Hadamard rotation folded in ({}) are not supported",
+         checkpoint.path().string(), mark);
   }
 }
 

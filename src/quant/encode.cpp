@@ -58,7 +58,7 @@ OwnedMatrix quantize(const Matrix& source, const Format& format, int threads) {
     fail(ErrorKind::invalid_argument, "{} needs rows of a multiple of {} weights, not {}", format.name, format.block,
          source.cols);
   }
-  if (source.format->runs_as == format.name) return recode(source, threads > 0 ? threads : usable_cores());
+  if (recodes_to(*source.format, format)) return recode(source, format, threads > 0 ? threads : usable_cores());
   require_writable(format);
   OwnedMatrix result{.matrix = {.format = &format, .rows = source.rows, .cols = source.cols}};
   result.storage = std::make_unique_for_overwrite<std::byte[]>(result.matrix.bytes());

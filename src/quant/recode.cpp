@@ -1,6 +1,8 @@
 #include "quant/recode.h"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cstdlib>
 #include <cstring>
 
@@ -32,17 +34,61 @@ OwnedMatrix with_unit_scales(Matrix matrix) {
   return result;
 }
 
+/// `matrix` has the format to take, whose groups lie within the source's.
+OwnedMatrix widened(const Matrix& source, const Matrix& matrix, int threads) {
+  const Format& from = *source.format;
+  const Format& to = *matrix.format;
+  OwnedMatrix result{matrix, std::make_unique<std::byte[]>(matrix.bytes())};
+  std::array<std::byte*, kMaxStreams> streams{result.storage.get()};
+  for (int s = 1; s < kMaxStreams; ++s) streams[s] = streams[s - 1] + matrix.rows * matrix.row_bytes(s - 1);
+  for (int s = 0; s < kMaxStreams; ++s) result.matrix.streams[s] = to.block_bytes[s] > 0 ? streams[s] : nullptr;
+  const int shift = to.has_zero_points ? 0 : to.code.bias - from.code.bias;
+  const auto widen_row = [&](int64_t row) {
+    for (int64_t first = row * source.cols; first < (row + 1) * source.cols; first += to.block) {
+      const auto in = [&](int s) { return source.streams[s] + first / from.block * from.block_bytes[s]; };
+      const auto out = [&](int s) { return streams[s] + first / to.block * to.block_bytes[s]; };
+      const auto start = static_cast<int>(first % from.block);
+      for (int i = 0; i < to.block; ++i) to.code.write(out(0), i, from.code.read(in(0), start + i) + shift);
+      const uint32_t scale = from.scale.read(in(1), 0);
+      const bool same_type = from.scale.encoding == to.scale.encoding;
+      to.scale.write(out(1), 0, same_type ? scale : std::bit_cast<uint32_t>(from.scale.value(scale)));
+      if (to.has_zero_points) to.min.write(out(2), 0, from.has_zero_points ? from.min.read(in(2), 0) : from.code.bias);
+    }
+  };
+  parallel_for(source.rows, widen_row, threads);
+  return result;
+}
+
 }  // namespace
 
 const Format& runnable(const Format& format) { return format.runs_as.empty() ? format : *find_format(format.runs_as); }
 
-OwnedMatrix recode(const Matrix& source, int threads) {
+bool is_integers(const Format& format) {
+  return format.has_zero_points || (format.scale.stream == 1 && format.code.bias > 0);
+}
+
+const Format* common_format(const Format& a, const Format& b) {
+  if (&a == &b) return &a;
+  if (!is_integers(a) || !is_integers(b)) return nullptr;
+  const Encoding scales = a.scale.encoding == b.scale.encoding ? a.scale.encoding : Encoding::f32;
+  return &*std::ranges::find_if(all_formats(), [&](const Format& format) {
+    return is_integers(format) && format.has_zero_points == (a.has_zero_points || b.has_zero_points) &&
+           format.code.bits() == std::max(a.code.bits(), b.code.bits()) && format.group == std::min(a.group, b.group) &&
+           format.scale.encoding == scales;
+  });
+}
+
+bool recodes_to(const Format& from, const Format& to) {
+  return from.runs_as == to.name || (&from != &to && common_format(from, to) == &to);
+}
+
+OwnedMatrix recode(const Matrix& source, const Format& to, int threads) {
   const Format& from = *source.format;
-  const Format& to = runnable(from);
-  invariant(&to != &from && source.cols % to.block == 0, "recode needs another format, whose blocks fit");
+  invariant(recodes_to(from, to) && source.cols % to.block == 0, "recode needs another format, whose blocks fit");
   Matrix matrix = source;
   matrix.format = &to;
   if (from.code.encoding == Encoding::e4m3) return with_unit_scales(matrix);
+  if (is_integers(from)) return widened(source, matrix, threads);
 
   OwnedMatrix result{matrix, std::make_unique_for_overwrite<std::byte[]>(matrix.bytes())};
   result.matrix.streams[0] = result.storage.get();

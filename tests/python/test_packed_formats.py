@@ -26,6 +26,7 @@ from packed_files import (
     write_folder,
 )
 from program import ROOT
+from safetensors import safe_open
 from safetensors.torch import load_file
 from stored import assert_same_weights, decoded
 from tiny_models import Oracle, config_of, read_weights, write_published, write_weights
@@ -75,6 +76,9 @@ def format_of(bitmill, model, name):
             "uint3-g128-f16",
         ),
         (auto_round("auto_round:auto_gptq"), gptq, {}, "int4-g128-f16"),
+        (auto_round("auto_round:gptq"), gptq, {}, "int4-g128-f16"),
+        ({"quant_method": "auto-round"}, gptq, {}, "int4-g128-f16"),
+        (auto_round("auto_round:awq"), awq, {}, "uint4-g128-f16"),
         (auto_round("auto_round"), gptq, {"less_one": False}, "int4-g128-f16"),
         (auto_round("auto_round:auto_awq"), awq, {"zeros": None}, "int4-g128-f16"),
         (AWQ, awq, {"group": 64}, "uint4-g64-f16"),
@@ -96,6 +100,17 @@ def test_a_layer_decodes_to_its_weights(bitmill, tmp_path, section, quantize, op
     assert_same_weights(decoded(bitmill, model, "w.weight"), values.numpy())
 
 
+@pytest.mark.parametrize("path", sorted((ROOT / "tests/makers").glob("*.safetensors")), ids=lambda path: path.stem)
+def test_a_layer_that_its_makers_tool_wrote(bitmill, tmp_path, path):
+    """The tools round the weights that they decode to f16."""
+    with safe_open(path, "pt") as file:
+        section = json.loads(file.metadata()["quantization_config"])
+    arrays = load_file(path)
+    x, y = arrays.pop("x").numpy(), arrays.pop("y").numpy()
+    weight = decoded(bitmill, write_folder(tmp_path / "m", {"quantization_config": section}, arrays), "w.weight")
+    assert np.linalg.norm(x @ weight.T - y) < 2**-10 * np.linalg.norm(y)
+
+
 @pytest.mark.parametrize("group", [32, 128])
 @pytest.mark.parametrize("zeros", [None, (0, 16)])
 def test_a_layer_takes_at_most_8_percent_more_than_in_the_file(bitmill, tmp_path, group, zeros):
@@ -112,6 +127,13 @@ def test_compressed_tensors_in_activation_order(bitmill, tmp_path):
         "weight_g_idx": arrays["g_idx"],
     }
     model = one_layer(tmp_path, TENSORS, renamed | {"weight_shape": torch.tensor(values.shape)})
+    np.testing.assert_array_equal(decoded(bitmill, model, "w.weight"), values.numpy())
+
+
+def test_compressed_tensors_whose_last_group_is_short(bitmill, tmp_path):
+    arrays, values = gptq(random_weight(192))
+    section = TENSORS | {"config_groups": {"a": {"weights": {"num_bits": 4, "group_size": 128}}}}
+    model = one_layer(tmp_path, section, {"weight_packed": arrays["qweight"].T, "weight_scale": arrays["scales"].T})
     np.testing.assert_array_equal(decoded(bitmill, model, "w.weight"), values.numpy())
 
 
@@ -293,6 +315,9 @@ def without(name):
         (AWQ, awq, changing("qweight", lambda array: array[:, 1:]), "does not fit"),
         (FP8, fp8_blocks, without("weight_scale_inv"), "its weight_scale is missing"),
         (FP8, fp8_blocks, changing("weight_scale_inv", lambda array: array.T), "its weight_scale_inv is F32 [3, 2]"),
+        (FP8, modelopt_nvfp4, lambda arrays: arrays | {"pre_quant_scale": torch.ones(384)}, "with a pre_quant_scale"),
+        (auto_round("auto_round") | {"spinquant_config": {"r3": True}}, gptq, dict, "rotated (spinquant_config)"),
+        (auto_round("auto_round") | {"extra_config": {"w": {"data_type": "mx_int"}}}, gptq, dict, '"mx_int"'),
         (FP8, modelopt_nvfp4, without("weight_scale_2"), "its weight_scale_2 is missing"),
         (FP8, modelopt_nvfp4, changing("weight_scale_2", torch.zeros_like), "the global scale 0"),
     ],
@@ -304,13 +329,28 @@ def test_a_bad_layer_is_named_with_its_cause(bitmill, tmp_path, section, quantiz
     assert cause in message
 
 
-def test_floats_that_expect_a_rotation_do_not_run(bitmill, llama, tmp_path):
-    config = json.loads((llama / "config.json").read_text())
-    (tmp_path / "config.json").write_text(
-        json.dumps(config | {"quantization_config": TENSORS | {"transform_config": [1]}})
-    )
-    (tmp_path / "model.safetensors").symlink_to(llama / "model.safetensors")
-    assert "rotated" in bitmill.error("logits", tmp_path, "--ids", 1, "-o", tmp_path / "out.npy", "--device", "ref")
+def test_floats_that_expect_a_rotation_do_not_run(bitmill, llama, tmp_path, monkeypatch):
+    config, arrays = json.loads((llama / "config.json").read_text()), load_file(llama / "model.safetensors")
+    write_folder(tmp_path / "a", config | {"quantization_config": TENSORS | {"transform_config": [1]}}, arrays)
+    (write_folder(tmp_path / "b", config, arrays) / "hadamard_packing.json").write_text("{}")
+    write_header = gguf.GGUFWriter.write_header_to_file
+    mark = lambda writer: (writer.add_uint32("prism.hadamard.version", 1), write_header(writer))  # noqa: E731
+    monkeypatch.setattr(gguf.GGUFWriter, "write_header_to_file", mark)
+    tiny_gguf.write_gguf(tmp_path / "c", config, tiny_gguf.gguf_tensors(config, read_weights(llama)), "F32")
+    for name in "abc":
+        assert "rotat" in bitmill.error("logits", tmp_path / name, "--ids", 1, "-o", tmp_path / "out.npy")
+
+
+def test_the_scales_of_a_quantized_cache_change_nothing(bitmill, llama, tmp_path):
+    config, arrays = json.loads((llama / "config.json").read_text()), load_file(llama / "model.safetensors")
+    names = ["k_scale", "v_zero_point", "k_proj.k_bias", "v_proj.v_scale"]
+    arrays |= {f"model.layers.0.self_attn.{name}": torch.ones(1) / 2 for name in names}
+    write_folder(tmp_path / "a", config | {"quantization_config": TENSORS}, arrays)
+    scales = {f"blk.0.attn_{name}.{name}_scale": np.float32([0.5]) for name in "kv"}
+    tiny_gguf.write_gguf(tmp_path / "b", config, tiny_gguf.gguf_tensors(config, read_weights(llama)) | scales, "F32")
+    expected = logits(bitmill, llama, [1, 2], "--device", "ref")
+    for name in "ab":
+        np.testing.assert_allclose(logits(bitmill, tmp_path / name, [1, 2], "--device", "ref"), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(("kind", "expected"), [("gptq", "int4-g128-f16"), ("fp8", "FP8-A8"), ("nvfp4", "mlx-nvfp4")])

@@ -101,7 +101,7 @@ Selection select_files(const Listing& listing, std::string_view repo, std::strin
   take({"config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
         "preprocessor_config.json", "processor_config.json", "chat_template.jinja", "chat_template.json",
         "additional_chat_templates/tool_use.jinja", "modules.json", "sentence_bert_config.json",
-        "config_sentence_transformers.json", "tokenizer.json", "adapter_config.json"});
+        "config_sentence_transformers.json", "tokenizer.json", "adapter_config.json", "hadamard_packing.json"});
   if (!has("tokenizer.json")) take({"tiktoken.model"});
   std::ranges::copy_if(listing.files, std::back_inserter(selection.files), is_module_config);
   if (weights ? safetensors.empty() : selection.files.empty()) {

@@ -2,11 +2,13 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <span>
+#include <set>
+#include <vector>
 
 #include "base/error.h"
 #include "base/sizes.h"
 #include "io/packed/layer.h"
+#include "quant/recode.h"
 
 namespace bitmill::packed {
 namespace {
@@ -103,17 +105,12 @@ class Describer {
 
   /// compressed-tensors' integers, which hold each value plus the middle code.
   void describe_words(const StoredTensor& codes) {
-    const StoredTensor& shape = array("weight_shape");
-    require((shape.type == "I64" || shape.type == "I32") && count_of(shape) == 2, shape);
-    const auto size = [&](int axis) {
-      return shape.type == "I64" ? element<int64_t>(shape, axis) : element<int32_t>(shape, axis);
-    };
-    const int64_t width = size(1);
-    require(size(0) == rows() && width > 0 && codes.matrix.cols * 32 % width == 0, codes);
+    const StoredTensor& scales = array("weight_scale");
+    const int64_t width = arrays_("weight_shape") != nullptr ? stated_width(codes) : implied_width(codes, scales);
+    require(width > 0 && codes.matrix.cols * 32 % width == 0, codes);
     const int64_t bits = codes.matrix.cols * 32 / width;
     layer_.matrix.cols = width;
     layer_.codes = Codes::rows;
-    const StoredTensor& scales = array("weight_scale");
     read_scales(scales);
     read_column_order("weight_g_idx");
     const StoredTensor* zeros = arrays_("weight_zero_point");
@@ -122,6 +119,27 @@ class Describer {
     const int64_t groups = ceil_div(cols(), layer_.scales.cols);
     require(zeros->type == "I32" && zeros->shape == std::vector{ceil_div(rows() * bits, int64_t{32}), groups}, *zeros);
     layer_.zeros = {zeros->matrix.streams[0], groups, 1};
+  }
+
+  [[nodiscard]] int64_t stated_width(const StoredTensor& codes) const {
+    const StoredTensor& shape = array("weight_shape");
+    require((shape.type == "I64" || shape.type == "I32") && count_of(shape) == 2, shape);
+    const auto size = [&](int axis) {
+      return shape.type == "I64" ? element<int64_t>(shape, axis) : element<int32_t>(shape, axis);
+    };
+    require(size(0) == rows(), codes);
+    return size(1);
+  }
+
+  /// By the config's only kind of group that gives this many scales.
+  [[nodiscard]] int64_t implied_width(const StoredTensor& codes, const StoredTensor& scales) const {
+    std::set<int64_t> widths;
+    for (const auto& [bits, size] : scheme_.groupings) {
+      const int64_t width = bits > 0 ? codes.matrix.cols * 32 / bits : 0;
+      if (width > 0 && (size > 0 ? ceil_div(width, size) : 1) == scales.matrix.cols) widths.insert(width);
+    }
+    if (widths.size() == 1) return *widths.begin();
+    fail(ErrorKind::bad_file, "has no weight_shape, and config_groups does not tell its bits");
   }
 
   void describe_int8() {
@@ -186,7 +204,8 @@ class Describer {
     const bool by_expert = is_stack_ && count_of(scales) > 1;
     require((scales.matrix.format != nullptr || is_exponents(scales)) && count_of(scales) > 0, scales);
     require(!by_expert || scales.shape[0] == layer_.experts, scales);
-    const auto shape = std::span(scales.shape).subspan(by_expert ? 1 : 0);
+    std::vector shape(scales.shape.begin() + (by_expert ? 1 : 0), scales.shape.end());
+    if (shape.size() == 4 && shape[1] == 1 && shape[3] == 1) shape = {shape[0], shape[2]};  // ModelOpt's blocks
     require(shape.size() <= 2 || count_of(scales) == 1, scales);
     const int64_t count = count_of(scales) / (by_expert ? layer_.experts : 1);
     const int64_t height = rows() / layer_.experts;
@@ -209,7 +228,11 @@ class Describer {
   }
 
   [[nodiscard]] int64_t group_width(const StoredTensor& scales, int64_t groups) const {
-    if (scheme_.group > 0 && scheme_.group < cols() && ceil_div(cols(), scheme_.group) == groups) return scheme_.group;
+    std::set<int64_t> stated;
+    for (const auto& [bits, size] : scheme_.groupings) {
+      if (size > 0 && size < cols() && ceil_div(cols(), size) == groups) stated.insert(size);
+    }
+    if (stated.size() == 1) return *stated.begin();
     require(cols() % groups == 0, scales);
     return cols() / groups;
   }
@@ -243,8 +266,7 @@ class Describer {
   void choose_integers(int64_t bits, bool has_zero_points) {
     choose(
         [&](const Format& format) {
-          const bool is_integers = format.has_zero_points || (format.scale.stream == 1 && format.code.bias > 0);
-          return is_integers && format.has_zero_points == has_zero_points && format.code.bits() == bits &&
+          return is_integers(format) && format.has_zero_points == has_zero_points && format.code.bits() == bits &&
                  format.scale.encoding == layer_.scales.encoding;
         },
         fmt::format("{}-bit", bits));

@@ -8,14 +8,17 @@
 #include <set>
 
 #include "base/error.h"
+#include "io/packed/stacks.h"
 
 namespace bitmill::packed {
 namespace {
 
 // Activations get their scales as they are computed, and the cache never has the checkpoint's types.
-constexpr std::array kUnusedArrays = {"input_scale",  "input_zero_point", "input_global_scale",
-                                      "output_scale", "k_scale",          "v_scale",
-                                      "kv_scale",     "q_scale",          "activation_scale"};
+constexpr std::array kUnusedArrays = {
+    "input_scale", "input_zero_point", "input_global_scale", "output_scale", "activation_scale", "q_scale", "k_scale",
+    "v_scale",     "kv_scale",         "q_zero_point",       "k_zero_point", "v_zero_point",     "k_bias",  "v_bias"};
+
+using ByName = std::map<std::string_view, const StoredTensor*>;
 
 std::string_view last_name(std::string_view name) { return name.substr(name.rfind('.') + 1); }
 
@@ -42,11 +45,26 @@ bool holds_codes(const StoredTensor& tensor, const Arrays& arrays) {
                               ((tensor.type == "U8" || tensor.type == "I8") && arrays("weight_scale") != nullptr));
 }
 
+/// Such as a `pre_quant_scale`, without which the layer would be wrong. A bias is for the family to read.
+void refuse_unread_arrays(const ByName& by_name, std::string_view prefix, const std::set<const StoredTensor*>& read) {
+  for (auto at = by_name.lower_bound(prefix); at != by_name.end() && at->first.starts_with(prefix);) {
+    const std::string_view name = at->first.substr(prefix.size());
+    if (const size_t dot = name.find('.'); dot != std::string_view::npos) {
+      at = by_name.lower_bound(fmt::format("{}{}/", prefix, name.substr(0, dot)));  // past that module
+    } else if (read.contains(at->second) || is_unused(name) || name.ends_with("bias")) {
+      ++at;
+    } else {
+      fail(ErrorKind::unsupported, "is quantized with a {}, which is not supported", name);
+    }
+  }
+}
+
 }  // namespace
 
 void Layers::join(std::vector<StoredTensor>& tensors, std::vector<StoredTensor>& parts, const Json& config) {
   const Scheme scheme = read_scheme(config);
-  std::map<std::string_view, const StoredTensor*> by_name;
+  split_stacks(tensors, parts);
+  ByName by_name;
   for (const StoredTensor& tensor : tensors) by_name[tensor.name] = &tensor;
 
   std::map<const StoredTensor*, StoredTensor> joined;
@@ -68,6 +86,7 @@ void Layers::join(std::vector<StoredTensor>& tensors, std::vector<StoredTensor>&
     if (!scheme.refusal.empty()) continue;
     try {
       Layer layer = describe_layer(arrays, scheme);
+      if (!is_bare_stack(codes)) refuse_unread_arrays(by_name, prefix, asked);
       layer.name = tensor.name;
       tensor = {layer.name,
                 {layer.matrix.rows, layer.matrix.cols},
@@ -84,7 +103,7 @@ void Layers::join(std::vector<StoredTensor>& tensors, std::vector<StoredTensor>&
       tensor.refusal = error.what();
     }
   }
-  if (joined.empty()) return;
+  if (joined.empty() && !scheme.is_declared) return;
 
   std::vector<StoredTensor> kept;
   std::vector<size_t> owners;

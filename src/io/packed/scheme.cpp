@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <string_view>
 
 #include "base/error.h"
 #include "base/strings.h"
@@ -11,11 +12,14 @@
 namespace bitmill::packed {
 namespace {
 
+constexpr int64_t kMostGroupings = 64;
+
 class SchemeReader {
  public:
   explicit SchemeReader(const Json& section) : section_(section) {}
 
   Scheme read() {
+    scheme_.is_declared = true;
     const std::string method = word(section_, "quant_method");
     if (method == "gptq") {
       const std::string format =
@@ -25,11 +29,7 @@ class SchemeReader {
       for (const char* key : {"version", "checkpoint_format", "format"}) allow(key, {"", "gemm"});
       scheme_.qweight = Qweight::awq;
     } else if (method == "auto-round") {
-      const std::string format = allow(
-          "packing_format", {"auto_round", "auto_round:gptqmodel", "auto_round:auto_gptq", "auto_round:auto_awq"});
-      scheme_.qweight = format.ends_with("awq")    ? Qweight::awq
-                        : format.ends_with("gptq") ? Qweight::gptq_zero_less_one
-                                                   : Qweight::gptq;
+      read_auto_round();
     } else if (method == "compressed-tensors") {
       read_compressed_tensors();
     } else if (method == "fp8") {
@@ -41,12 +41,11 @@ class SchemeReader {
     } else if (method != "mxfp4") {
       refuse(fmt::format("is quantized by {}, which is not supported", section_["quant_method"].dump()));
     }
-    for (const char* key : {"transform_config", "rotation", "rotation_config"}) {
+    for (const char* key : {"transform_config", "rotation", "rotation_config", "spinquant_config", "hadamard_config"}) {
       if (is_set(section_, key))
         refuse(fmt::format("expects its input to be rotated ({}), which is not supported", key));
     }
-    if (is_set(section_, "group_size") && section_["group_size"].is_number())
-      scheme_.group = whole_number(section_["group_size"]);
+    read_grouping(section_);
     read_block(section_, "weight_block_size");
     return scheme_;
   }
@@ -79,6 +78,34 @@ class SchemeReader {
     scheme_.block_cols = std::clamp<int64_t>(whole_number(object[key].at(1)), 1, limits::kElements);
   }
 
+  void read_grouping(const Json& object) {
+    const auto number = [&](const char* key) {
+      const bool is_stated = is_set(object, key) && object[key].is_number();
+      return is_stated ? std::clamp<int64_t>(whole_number(object[key]), 0, limits::kElements) : 0;
+    };
+    const Scheme::Grouping grouping{number("num_bits"), number("group_size")};
+    if (std::ranges::count(scheme_.groupings, grouping) > 0) return;
+    if (std::ssize(scheme_.groupings) < kMostGroupings) return scheme_.groupings.push_back(grouping);
+    refuse(fmt::format("is quantized in more than {} kinds of groups", kMostGroupings));
+  }
+
+  void read_auto_round() {
+    const std::string format =
+        allow("packing_format", {"", "auto", "auto_round", "auto_round:gptqmodel", "auto_round:gptq",
+                                 "auto_round:auto_gptq", "auto_round:awq", "auto_round:auto_awq",
+                                 "auto_round:llm_compressor", "auto_round:fp8", "auto_round:fp8_static"});
+    const bool as_gptq = format.ends_with("gptq") || !format.starts_with("auto_round");
+    scheme_.qweight = format.ends_with("awq") ? Qweight::awq : as_gptq ? Qweight::gptq_zero_less_one : Qweight::gptq;
+    scheme_.e4m3_activations = format.starts_with("auto_round:fp8") && section_.value("act_bits", Json()) == 8;
+    const auto allow_type_of = [&](const Json& object) {
+      const std::string type = word(object, "data_type");
+      // These have the arrays of MXFP4 or NVFP4, and another meaning.
+      if (type.starts_with("mx_int") || type.starts_with("nvfp4_v2")) allow("data_type", {}, &object);
+    };
+    allow_type_of(section_);
+    if (is_set(section_, "extra_config")) std::ranges::for_each(section_["extra_config"], allow_type_of);
+  }
+
   void read_compressed_tensors() {
     const auto allow_format_of = [&](const Json& object) {
       allow("format",
@@ -96,7 +123,9 @@ class SchemeReader {
     for (const Json& group : section_["config_groups"]) {
       if (is_fp8(group, "weights") && !is_fp8(group, "input_activations")) scheme_.e4m3_activations = false;
       allow_format_of(group);
-      if (is_set(group, "weights")) read_block(group["weights"], "block_structure");
+      if (!is_set(group, "weights")) continue;
+      read_block(group["weights"], "block_structure");
+      read_grouping(group["weights"]);
     }
   }
 

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "io/json.h"
 
@@ -13,9 +14,18 @@ namespace bitmill::packed {
 enum class Qweight { unknown, gptq, gptq_zero_less_one, awq };
 
 struct Scheme {
+  /// Either is 0 where it is not stated.
+  struct Grouping {
+    int64_t bits = 0;
+    int64_t size = 0;
+
+    bool operator==(const Grouping&) const = default;
+  };
+
+  bool is_declared = false;
   Qweight qweight = Qweight::unknown;
-  int64_t group = 0;         // the usual one, needed where it does not divide a row
-  int64_t block_rows = 128;  // that share one of FP8's scales
+  std::vector<Grouping> groupings;  // needed where a group does not divide a row, or a layer does not state its width
+  int64_t block_rows = 128;         // that share one of FP8's scales
   int64_t block_cols = 128;
   bool e4m3_activations = false;  // for every layer whose weights are FP8
   std::string refusal;            // why no such layer can be read, as in "is quantized by ..."
