@@ -21,8 +21,9 @@ void Scheduler::collect_step() {
     }
     row += awaited.rows;
   }
-  const int64_t guessers = std::ranges::count_if(step.awaited, [](const Awaited& each) { return each.guesses > 0; });
-  policy_.credit(std::ssize(step.awaited), guessers, counts_.accepted_tokens - accepted);
+  if (std::ranges::any_of(step.awaited, [](const Awaited& each) { return each.guesses > 0; })) {
+    policy_.credit(std::ssize(step.awaited), counts_.accepted_tokens - accepted);
+  }
 }
 
 // Each row is drawn just as it would be without guesses, and counts if all the guesses before it were those draws.

@@ -73,10 +73,9 @@ void DraftPolicy::charge_host(int64_t batch, int64_t guesses, bool has_waited) {
   budget_ -= costs_.step_time(batch, guesses) - costs_.step_time(batch) + (has_waited ? costs_.wait_time() : 0);
 }
 
-void DraftPolicy::credit(int64_t batch, int64_t guessers, int64_t accepted) {
-  if (guessers == 0) return;
-  const double tokens = static_cast<double>(accepted) - (batch > 1 ? kStraggling * static_cast<double>(guessers) : 0);
-  budget_ += tokens * costs_.step_time(batch) / static_cast<double>(batch);
+void DraftPolicy::credit(int64_t batch, int64_t accepted) {
+  const double each = static_cast<double>(accepted) / static_cast<double>(batch);
+  budget_ += (each - (batch > 1 ? kStraggling : 0)) * costs_.step_time(batch);
 }
 
 int64_t DraftPolicy::depth(const Record& record, int64_t length, int64_t running) const {

@@ -58,8 +58,8 @@ class DraftPolicy {
   /// How many of the host's guesses the budget allows a step, up to `most`.
   [[nodiscard]] int64_t affordable(int64_t batch, int64_t most) const;
   void charge_host(int64_t batch, int64_t guesses, bool has_waited);
-  /// For a step in which `guessers` requests had guesses checked.
-  void credit(int64_t batch, int64_t guessers, int64_t accepted);
+  /// For a step that has checked guesses.
+  void credit(int64_t batch, int64_t accepted);
 
   /// For a text of this length, among `running` requests.
   [[nodiscard]] int64_t depth(const Record& record, int64_t length, int64_t running) const;

@@ -112,8 +112,7 @@ int64_t Executor::scratch_bytes(const Network& network, const StepLimits& limits
 StepCosts Executor::costs() const {
   StepShape shape = shape_with_most_scratch({1, 1, 1, 1, limits_.drafts});
   const Emitted plain = trace(*network_, shape);
-  StepCosts costs{std::ranges::any_of(plain.ops, [](const Op& op) { return std::holds_alternative<Route>(op); }),
-                  !network_->states.empty(), device_->is_asynchronous()};
+  StepCosts costs = costs_of(*device_, *network_, plain.ops);
   if (!limits_.drafts) return costs;
   costs.is_block = network_->draft_head->block > 0;
   costs.fill = share_of_weights(*network_, *plain.outputs.after_draws, plain.ops);

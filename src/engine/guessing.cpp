@@ -38,7 +38,11 @@ void Scheduler::plan_guesses() {
   drafts_.count = 0;
   drafts_.checked = drafts_.rests = false;
   if (shares_.empty()) return;
-  if (!std::ranges::all_of(shares_, [](const Share& share) { return share.sequence->is_decoding(); })) return;
+  // A guess may be what gave NaN, so a second try has none.
+  const auto may_guess = [](const Share& share) {
+    return share.sequence->is_decoding() && !share.sequence->is_isolated;
+  };
+  if (!std::ranges::all_of(shares_, may_guess)) return;
   const int64_t states = network_->states.empty() ? INT64_MAX : plan_.pool.guess_states;
   const int64_t most = std::min({spare_rows_, spare_draws_, states});
   const int64_t batch = std::ssize(shares_);

@@ -14,6 +14,7 @@ struct StepCosts {
   bool has_experts = false;
   bool is_recurrent = false;
   bool is_gpu = false;
+  bool has_cheap_rows = false;  // a further row costs far less than the first
   // A draft head's work for one row, as `share_of_weights` gives it: to fill its cache, and for a pass that guesses.
   double fill = 0;
   double guess = 0;
@@ -30,6 +31,9 @@ struct StepCosts {
   /// For which the device is idle when the host must see a step's tokens before it queues the next.
   [[nodiscard]] double wait_time() const;
 };
+
+/// Without a head's, from the ops of a step.
+StepCosts costs_of(const Device& device, const Network& network, std::span<const Op> ops);
 
 /// The weights that `ops` read for one row, as a share of those that `whole` read. Few rows wait for bytes and many for
 /// products, so it is the larger of the two shares. The network has a head, and all weights are loaded.

@@ -70,10 +70,14 @@ TEST_F(EngineTest, OnlyTheRequestWithNanFailsHoweverItDraws) {
   EXPECT_THROW(Drawn{.finish = Finish::not_finite}.throw_if_failed(), Error);
 }
 
-TEST_F(EngineTest, AnAnswerKeepsTheTokensBeforeItsNanWithOrWithoutGuesses) {
-  const TestModel sound(device_, kDense);
+// On the CPU, whose attention lets the NaN of a guess spread to the rows before it.
+TEST(NotFinite, AnAnswerKeepsTheTokensBeforeItWithOrWithoutGuesses) {
+  WatchedDevice device(make_cpu_device({.threads = 1}));
+  TestModel model(device, kDense);
+  const TestModel sound(device, kDense);
   const Tokens prompt = prompt_of(3, 2);
-  Tokens expected = recomputed(prompt, 3);
+  Engine plain = sound.engine({.context = 64});
+  Tokens expected = generate(plain, {prompt, 3}).tokens;
   ASSERT_EQ(std::ranges::count(joined(prompt, expected), expected.back()), 1);
   // Adds a row of this table to each token's embedding.
   std::vector<float> table(size_t{RandomLlama::kVocab} * RandomLlama::kHidden);
@@ -83,10 +87,10 @@ TEST_F(EngineTest, AnAnswerKeepsTheTokensBeforeItsNanWithOrWithoutGuesses) {
     graph.add(GatherRows{{table.data(), DType::f32, RandomLlama::kVocab, x.cols}, graph.step().ids, addend});
     graph.add(Elementwise{.a = addend, .c = x, .y = x});
   };
-  model_.network().blocks.insert(model_.network().blocks.begin(), {spoil});
-  device().asynchronous = false;  // so that no id stands for an earlier draw
+  model.network().blocks.insert(model.network().blocks.begin(), {spoil});
+  device.state().asynchronous = false;  // so that no id stands for an earlier draw
   for (const int64_t guesses : {0, 5}) {
-    Engine engine = model_.engine({.context = 64, .draft_tokens = guesses, .draft = &sound.network()});
+    Engine engine = model.engine({.context = 64, .draft_tokens = guesses, .draft = &sound.network()});
     const Answer answer = generate(engine, {prompt, 20});
     EXPECT_EQ(answer.tokens, expected);
     EXPECT_EQ(answer.finish, Finish::not_finite);
