@@ -90,6 +90,7 @@ def head_seeds(folder: Path) -> Iterator[bytes]:
     import test_draft_head
     import test_eagle
     from safetensors.torch import save_file
+    from tiny_gguf import gguf_names
 
     folder.mkdir()
     yield bundle(
@@ -111,6 +112,17 @@ def head_seeds(folder: Path) -> Iterator[bytes]:
         save_file(weights, folder / "model.safetensors")
         (folder / "config.json").write_text(json.dumps(config))
         yield bundle(headers(folder))
+
+    shapes = {f"model.{name}": list(weight.shape) for name, weight in dflash.items()}
+    names = gguf_names(gguf.MODEL_ARCH.QWEN3, 2, shapes)
+    names |= {"model.fc.weight": "fc.weight", "model.hidden_norm.weight": "enc.output_norm.weight"}
+    sizes = {"block_count": 2, "embedding_length": 128, "feed_forward_length": 192, "target_layers": [0, 1]}
+    sizes |= {"attention.head_count": 4, "attention.head_count_kv": 2, "block_size": 6}
+    sizes |= {"attention.sliding_window": 9, "attention.sliding_window_pattern": [True, False]}
+    keys = {"general.architecture": "dflash", "tokenizer.ggml.mask_token_id": 7}
+    keys |= {f"dflash.{key}": value for key, value in sizes.items()}
+    tensors = {target: (0, shapes[name]) for name, target in names.items()}
+    yield bundle({"open.gguf": gguf_file(keys, tensors).rstrip(b"\0") + bytes(8)})
 
 
 def seeds() -> Iterator[bytes]:

@@ -66,6 +66,7 @@ TEST_P(HeadTest, ABlocksGuessesAreTheLikeliestTokensOfItsLogits) {
   // Since every guess counts as right, the answers show them.
   Engine engine = model_.engine({.context = 64, .slots = 2, .draft_tokens = kBlock - 1, .assumed_acceptance = 1});
   engine.limit_vocabulary(kVocab);
+  engine.warm_up();
   const std::vector<Tokens> prompts{prompt_of(2 * kBlock, 1), prompt_of(kBlock, 2)};
   for (const Tokens& prompt : prompts) engine.submit({.prompt = prompt, .max_tokens = 1 + kBlock, .stable_tokens = 0});
   for (const auto& [id, answer] : finish(engine)) {

@@ -47,3 +47,4 @@ def test_logits_and_text(bitmill, tmp_path, family):
     text, right, _ = answer(bitmill, headed.path)
     assert right > 10
     assert text == answer(bitmill, headed.bare, speculate="off")[0]
+    assert text == answer(bitmill, headed.path, speculate=None)[0]  # so large a head soon rests
