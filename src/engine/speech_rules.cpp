@@ -39,17 +39,16 @@ void keep_timestamps_in_order(std::span<float> text, std::span<float> times, std
 }
 
 int32_t draw(std::span<const float> logits, float highest, float temperature, std::mt19937_64& random) {
-  int32_t best = 0;
-  double best_score = -HUGE_VAL;
-  for (int32_t token = 0; token < std::ssize(logits); ++token) {
-    const double scaled = (logits[token] - highest) / temperature;
-    if (scaled < -kNegligible) continue;
-    const double uniform = (static_cast<double>(random() >> 12) + 0.5) * 0x1p-52;
-    const double score = scaled - std::log(-std::log(uniform));
-    if (score > best_score) best = token;
-    best_score = std::max(best_score, score);
+  std::vector<double> totals;  // of the weights up to each token
+  totals.reserve(logits.size());
+  double total = 0;
+  for (const float logit : logits) {
+    const float scaled = (logit - highest) / temperature;
+    if (scaled >= -kNegligible) total += std::exp(scaled);
+    totals.push_back(total);
   }
-  return best;
+  const double uniform = static_cast<double>(random() >> 12) * 0x1p-52;
+  return static_cast<int32_t>(std::ranges::upper_bound(totals, uniform * total) - totals.begin());
 }
 
 }  // namespace

@@ -1,10 +1,11 @@
-// Damaged sound files, for the sanitizers too. tests/python/test_bad_media.py has each fault by name.
+// Damaged sound files, for the sanitizers too, and silence. tests/python/test_bad_media.py has each fault by name.
 #include <gtest/gtest.h>
 
 #include <random>
 
 #include "base/error.h"
 #include "media/audio/container.h"
+#include "media/audio/spectrogram.h"
 
 namespace bitmill {
 namespace {
@@ -62,6 +63,30 @@ TEST(SoundFiles, WithChangedBytesAreRefusedOrKeepTheirSize) {
     }
     EXPECT_GT(refused, 0);
     EXPECT_LT(refused, kRuns);
+  }
+}
+
+/// Of noise whose loudness is given for each tenth of a second.
+bool is_steady(const std::vector<float>& loudness) {
+  constexpr int64_t kRate = 16'000;
+  std::mt19937 random(1);
+  std::vector<float> samples;
+  for (const float gain : loudness) {
+    for (int i = 0; i < kRate / 10; ++i) samples.push_back(gain * (static_cast<float>(random()) * 0x1p-31F - 1));
+  }
+  const Spectrogram sound(80, 10, kRate, 0, [&](const SampleSink& sink) { sink(samples); });
+  return sound.is_steady(0, sound.frames());
+}
+
+TEST(Silence, IsNotTakenForASyllableNorASyllableForIt) {
+  EXPECT_TRUE(is_steady({0.01F, 0.01F, 0.01F}));
+  EXPECT_FALSE(is_steady({0.01F, 0.1F, 0.1F, 0.1F, 0.1F, 0.1F}));
+  for (const float hiss : {0.0F, 0.01F}) {
+    std::vector<float> loudness(60, hiss);
+    std::fill_n(loudness.begin(), 35, 0.0F);
+    EXPECT_TRUE(is_steady(loudness));
+    loudness[50] = loudness[51] = 0.03F;
+    EXPECT_FALSE(is_steady(loudness));
   }
 }
 

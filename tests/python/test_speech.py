@@ -137,6 +137,9 @@ def test_silence_gives_no_text(model):
         hum + noise[: len(hum)],
     ):
         assert model.transcribe(samples)["segments"] == []
+    fading = noise[: 8 * RATE] * np.minimum(np.arange(8 * RATE) / RATE, 1)
+    for samples in (noise[: RATE // 2], np.pad(noise[: 5 * RATE], 4 * RATE), fading):
+        assert model.transcribe(samples)["segments"] == []
     [segment] = model.transcribe(np.concatenate([np.zeros(60 * RATE), speech(1)]))["segments"]
     assert (segment["start"] >= 60, "young man" in segment["text"]) == (True, True)
 

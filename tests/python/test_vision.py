@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from llama_cpp_tools import convert, needs_llama_cpp
 from mock_hub import REPO, MockHub
-from model_zoo import TOLERANCE, needs_gpu
+from model_zoo import TOLERANCE, logits, needs_gpu
 from safetensors.torch import load_file, save_file
 from serving import CHAT, Server
 from tiny_vision import FAMILIES, FIRST, Seer, noise, saved, user
@@ -28,15 +28,15 @@ def check(seer, path, device, *options, parts=PARTS, tolerance=None):
     request = {"messages": [user(*parts)], "max_tokens": 3, "logit_bias": {forced: 100}}
     with Server(path, "--parallel", 1, "-c", 1024, "--speculate", "off", *options, device=device) as server:
         reply = server.answer(CHAT, request | {"logprobs": True, "top_logprobs": 20})
-    length, logits = seer.logits(parts, [forced] * 2)
+    length, scores = seer.logits(parts, [forced] * 2)
     assert reply["usage"]["prompt_tokens"] == length
     if path.suffix != ".gguf":  # whose vocabulary is filled up to the model's rows
-        logits = logits[:, : FIRST + len(seer.family.markers)]
-    expected = logits.log_softmax(-1).topk(20).values.numpy()
+        scores = scores[:, : FIRST + len(seer.family.markers)]
+    expected = scores.log_softmax(-1).topk(20).values.numpy()
     actual = np.array(
         [[top["logprob"] for top in t["top_logprobs"]] for t in reply["choices"][0]["logprobs"]["content"]]
     )
-    error = np.sqrt(np.mean((actual - expected) ** 2)) / float(logits.square().mean().sqrt())
+    error = np.sqrt(np.mean((actual - expected) ** 2)) / float(scores.square().mean().sqrt())
     print(f"error {error:.1e}")
     assert error < (tolerance or TOLERANCE[device])
 
@@ -89,6 +89,10 @@ def test_qwen3_vls_experts_in_each_layout(bitmill, seer, layout, tmp_path):
     if layout == "published":
         assert "[inputs, outputs]" in bitmill.error("quantize", folder, tmp_path / "model.gguf", "--format", "F32")
         check(moe, folder, "cpu", "--quantize", "Q8_0", parts=SHORT)
+    if layout == "outputs first":
+        bitmill("quantize", folder, tmp_path / "model.gguf", "--format", "F32", "-t", 1)
+        both = [logits(bitmill, path, [5, 9, 2], "--device", "ref") for path in (folder, tmp_path / "model.gguf")]
+        np.testing.assert_allclose(*both, atol=1e-5)
     check(moe, folder, "ref", parts=SHORT)
 
 

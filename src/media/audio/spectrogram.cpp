@@ -115,6 +115,16 @@ class Framer {
   int64_t frames_ = 0;
 };
 
+/// `cells` are levels above the floor. Noise that fades in or is padded with zeros swings too, but unlike speech it
+/// never rises above its usual level, which takes `enough` cells with sound to know.
+bool swings(std::vector<float> cells, int64_t enough) {
+  constexpr float kSwing = 0.8F;  // 8 dB
+  std::ranges::sort(cells);
+  const std::span audible(std::ranges::upper_bound(cells, 0.0F), cells.end());
+  if (std::ssize(audible) >= enough && cells.back() - audible[audible.size() / 2] < kSwing / 2) return false;
+  return cells.back() - cells.front() > kSwing;
+}
+
 }  // namespace
 
 Spectrogram::Spectrogram(int64_t bands, int64_t window, int64_t rate, double seconds,
@@ -140,25 +150,23 @@ void Spectrogram::fill_window(int64_t first, std::span<float> window) const {
   std::fill(end, window.end(), 0.0F);
 }
 
-// Over cells of this size white noise stays within 6 dB, and a syllable still fills one.
+// Over cells of either size white noise stays within 6 dB, and a syllable still fills one.
 bool Spectrogram::is_steady(int64_t first, int64_t count) const {
-  constexpr int64_t kCellFrames = 20;
-  constexpr int64_t kCellBands = 8;
-  constexpr float kSwing = 0.8F;  // 8 dB
+  const bool is_short = count < kFramesPerSecond;
+  const int64_t cell_frames = is_short ? 5 : 20;
+  const int64_t cell_bands = is_short ? 16 : 8;
   const float floor = std::max(highest_ - kRange, kSilence + 2);
-  const int64_t before = std::clamp<int64_t>(kFramesPerSecond - count, 0, first);  // a short end is too little to judge
-  count += before;
-  const auto all = std::span(powers_).subspan((first - before) * bands_, count * bands_);
-  if (count < kFramesPerSecond) return std::ranges::all_of(all, [&](float power) { return power <= floor; });
-  for (int64_t band = 0; band + kCellBands <= bands_; band += kCellBands) {
-    std::vector<float> cells(count / kCellFrames);
-    for (int64_t frame = 0; frame < std::ssize(cells) * kCellFrames; ++frame) {
-      for (const float power : all.subspan(frame * bands_ + band, kCellBands))
-        cells[frame / kCellFrames] += std::max(power, floor);
+  const auto all = std::span(powers_).subspan(first * bands_, count * bands_);
+  if (count < cell_frames || bands_ < cell_bands) return false;
+  for (int64_t band = 0; band + cell_bands <= bands_; band += cell_bands) {
+    std::vector<float> cells(count / cell_frames);
+    for (int64_t frame = 0; frame < std::ssize(cells) * cell_frames; ++frame) {
+      for (const float power : all.subspan(frame * bands_ + band, cell_bands))
+        cells[frame / cell_frames] += std::max(power - floor, 0.0F) / static_cast<float>(cell_frames * cell_bands);
     }
-    if (std::ranges::max(cells) - std::ranges::min(cells) > kSwing * kCellFrames * kCellBands) return false;
+    if (swings(std::move(cells), 2 * kFramesPerSecond / cell_frames)) return false;
   }
-  return bands_ >= kCellBands;
+  return true;
 }
 
 }  // namespace bitmill
