@@ -51,7 +51,7 @@ def word_error_rate(text: str, truth: str) -> float:
 def bursts() -> Samples:
     """A window of noise that comes and goes, since bitmill would skip an even one as silence."""
     noise = np.random.default_rng(0).normal(0, 0.1, 30 * RATE)
-    return (noise * np.sin(np.arange(len(noise)) * 2 / RATE) ** 2).astype(np.float32)
+    return np.asarray(noise * np.sin(np.arange(len(noise)) * 2 / RATE) ** 2, np.float32)
 
 
 def race(engines: dict[str, Engine], samples: Samples, truth: str, rounds: int) -> None:

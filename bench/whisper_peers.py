@@ -107,7 +107,7 @@ def write_ggml(setup: Setup, path: Path) -> None:
         file.write(b"lmgg" + struct.pack("<13i", *sizes, len(filters), file_type, *filters.shape))
         file.write(filters.astype(np.float32).tobytes() + struct.pack("<i", config["eos_token_id"]))
         for token in range(config["eos_token_id"]):
-            piece = bytes(byte_of[letter] for letter in tokenizer.id_to_token(token))
+            piece = bytes(byte_of[letter] for letter in tokenizer.id_to_token(token) or "")
             file.write(struct.pack("<i", len(piece)) + piece)
         for stored_name, stored in load_file(setup.folder / "model.safetensors").items():
             name = stored_name

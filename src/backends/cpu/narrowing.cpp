@@ -25,6 +25,7 @@ bool copy_exactly(const Kernels& kernels, const Matrix& matrix, Row to) {
 }  // namespace
 
 std::optional<NarrowedWeights> narrowed(const Kernels& kernels, const WeightSource& source) {
+  shape_of(source);  // which throws for one that cannot be read
   int64_t bytes = 0;
   for (const Matrix& part : source.parts) {
     if (part.format->code.encoding != Encoding::f32) return std::nullopt;

@@ -75,7 +75,7 @@ void weigh(const QueryBlock& block, int64_t first_row, int64_t rows, const HeadP
   float* const scores = block.scores + first_row * kPageTokens;
   float* const maxima = block.maxima + first_row;
   const bool is_biased = !Plain && block.variant->relative_bias.data != nullptr;
-  uint32_t seen[kLanes];
+  uint32_t seen[kLanes] = {};
   F highs[kLanes];
   F factors[kPageVectors];
   BITMILL_UNROLL for (int v = 0; v < kPageVectors; ++v) factors[v] =
