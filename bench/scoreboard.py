@@ -47,9 +47,12 @@ def describe_processor() -> str:
 
 
 def gpu_figures(args: argparse.Namespace) -> Iterator[Figure]:
+    rows = [row for row in compare_gpu.ROWS if re.search(args.only, row.model)]
+    if not rows:
+        sys.exit(f"error: no model of the scoreboard matches {args.only}")
     with ThreadPoolExecutor() as pool:
-        list(pool.map(generate, {args.models / row.model for row in compare_gpu.ROWS}))
-    for row, ours, theirs in compare_gpu.measure(compare_gpu.ROWS, args.models, args.bitmill, args.gpu_peer, args.r):
+        list(pool.map(generate, {args.models / row.model for row in rows}))
+    for row, ours, theirs in compare_gpu.measure(rows, args.models, args.bitmill, args.gpu_peer, args.r):
         peers = {"llama.cpp": round(theirs, 1)} if theirs else {}
         yield {"case": row.case, "model": row.model.removesuffix(".gguf"), "bitmill": round(ours, 1), "peers": peers}
 
@@ -81,6 +84,8 @@ def main() -> None:
     parser.add_argument("--bitmill", type=Path, default=BENCH.parent / "build" / "bitmill")
     parser.add_argument("--gpu-peer", type=Path, action="append", default=[], metavar="LLAMA_BENCH")
     parser.add_argument("--cpu-peer", action="append", default=[], metavar="NAME=COMMAND")
+    parser.add_argument("--only", default="", metavar="REGEX", help="the GPU rows of these models; needs --name")
+    parser.add_argument("--name", help="of the GPU run in the table, beside the whole one")
     parser.add_argument("--versions", help="of the peers, in words")
     parser.add_argument("--commit", help="of the bitmill program; by default this checkout's")
     parser.add_argument("-r", type=int, default=3, help="repetitions")
@@ -88,13 +93,15 @@ def main() -> None:
     args = parser.parse_args()
     if (args.gpu_peer or args.cpu_peer) and not (args.models and args.versions):
         parser.error("measuring needs MODELS and --versions")
+    if args.only and not args.name:
+        parser.error("--only needs a --name, or its few rows would replace the whole run")
 
     path = args.docs / "scoreboard.json"
     runs: dict[str, Run] = json.loads(path.read_text()) if path.exists() else {}
     if args.models:
         args.models.mkdir(parents=True, exist_ok=True)
     if args.gpu_peer:
-        runs["GPU"] = run(args, compare_gpu.describe_card(), gpu_figures(args))
+        runs[args.name or "GPU"] = run(args, compare_gpu.describe_card(), gpu_figures(args))
     if args.cpu_peer:
         runs["CPU"] = run(args, describe_processor(), cpu_figures(args))
     path.write_text(json.dumps(runs, indent=1) + "\n")

@@ -15,6 +15,8 @@ namespace {
 constexpr int64_t kWorkOfCall = 10;
 constexpr int64_t kWorkForToken = 250'000;
 constexpr int64_t kMostSavedWork = 2'000'000;
+constexpr int64_t kWorkForPart =
+    2 * kWorkOfCall;  // a long list of words is not ambiguous, but one mask may visit it all
 constexpr int64_t kMostBytes = 8 << 20;
 constexpr int64_t kBytesOfEntry = 100;
 
@@ -43,6 +45,7 @@ ByteGrammar::ByteGrammar(const Language& language) {
   whole = add({Term::sequence, {language.whole}});
   for (int32_t i = 0; i < std::ssize(nodes); ++i) {
     analyze(language, i, 0);
+    size += std::ssize(nodes[i].parts);
     if (nodes[i].kind == Term::character) split_classes(nodes[i].bytes);
   }
 }
@@ -117,7 +120,10 @@ void ByteGrammar::split_classes(const std::bitset<256>& bytes) {
 }
 
 Automaton::Automaton(const ByteGrammar& grammar)
-    : grammar_(&grammar), width_(grammar.byte_of_class.size() + 1), work_left_(kMostSavedWork) {
+    : grammar_(&grammar),
+      width_(grammar.byte_of_class.size() + 1),
+      most_saved_work_(kMostSavedWork + kWorkForPart * grammar.size),
+      work_left_(most_saved_work_) {
   state_of({});
 }
 
@@ -129,10 +135,11 @@ Automaton::State Automaton::either(State a, State b) {
   return state_of(std::move(both));
 }
 
-void Automaton::begin_token() { work_left_ = std::min(work_left_ + kWorkForToken, kMostSavedWork); }
+void Automaton::begin_token() { work_left_ = std::min(work_left_ + kWorkForToken, most_saved_work_); }
 
 void Automaton::spend(int64_t work) {
-  if ((work_left_ -= work) < 0) fail_ambiguous();
+  work_left_ -= work;
+  if (work_left_ < 0) fail_ambiguous();
 }
 
 void Automaton::append(Places& places, State more) {

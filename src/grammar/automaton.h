@@ -29,6 +29,7 @@ class ByteGrammar {
   explicit ByteGrammar(const Language& language);
 
   std::vector<Node> nodes;
+  int64_t size = 0;                     // the parts of all nodes
   int32_t whole = 0;                    // a sequence
   std::array<uint8_t, 256> class_of{};  // bytes that no node tells apart share a class
   std::vector<uint8_t> byte_of_class{0};
@@ -53,6 +54,8 @@ class Automaton {
   static constexpr State kDead = 0;
 
   explicit Automaton(const ByteGrammar& grammar);
+  Automaton(Automaton&&) = default;
+  Automaton& operator=(Automaton&&) = default;
 
   [[nodiscard]] State start();
   [[nodiscard]] State either(State a, State b);
@@ -97,6 +100,7 @@ class Automaton {
   std::vector<const Places*> places_;  // by state. A state's places refer only to earlier states
   std::vector<State> moves_;
   int64_t bytes_ = 0;
+  int64_t most_saved_work_;
   int64_t work_left_;
 };
 

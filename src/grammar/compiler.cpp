@@ -27,6 +27,7 @@ struct Grammar::Impl {
   std::optional<xgrammar::CompiledGrammar> opening;
   std::optional<grammar::ByteGrammar> answer;
   std::shared_ptr<const grammar::SortedTokens> sorted_tokens;
+  std::vector<uint32_t> first_mask;  // of the answer
 };
 
 namespace {
@@ -82,7 +83,7 @@ class Matcher : public TokenConstraint {
     if (grammar_->whole) whole_.emplace(*grammar_->whole);
     if (!grammar_->answer) return;
     opening_.emplace(*grammar_->opening);
-    answer_.emplace(*grammar_->answer, *grammar_->sorted_tokens);
+    answer_.emplace(*grammar_->answer, *grammar_->sorted_tokens, grammar_->first_mask);
     if (opening_->may_end()) answer_->begin_answer();
   }
 
@@ -149,11 +150,12 @@ class Matcher : public TokenConstraint {
 };
 
 /// Most grammars that are too ambiguous show it at once, and can be refused before the model has written anything.
-void try_first_mask(const Grammar::Impl& made) {
+std::vector<uint32_t> find_first_mask(const Grammar::Impl& made) {
   grammar::TokenWalk walk(*made.answer, *made.sorted_tokens);
   std::vector<uint32_t> mask(xgrammar::GetBitmaskSize(made.tokenizer.vocab_size()));
   walk.begin_answer();
   walk.allow(mask);
+  return mask;
 }
 
 /// Without the time and the place in XGrammar's source that it starts with.
@@ -224,7 +226,7 @@ Grammar GrammarCompiler::compile(const OutputConstraint& constraint, const Reply
   if (!rules.opening.empty()) {
     made->answer.emplace(rules.answer);
     made->sorted_tokens = impl_->sorted_tokens;
-    try_first_mask(*made);
+    made->first_mask = find_first_mask(*made);
   }
   made->whole = impl_->compile(rules.whole);
   made->opening = impl_->compile(rules.opening);

@@ -111,9 +111,10 @@ class TermParser {
   }
 
   [[nodiscard]] bool at_definition() const {
+    if (is_regex()) return false;
     const size_t end = std::min(rest_.find_first_not_of(kNameCharacters), rest_.size());
     const size_t next = std::min(rest_.find_first_not_of(" \t", end), rest_.size());
-    return !is_regex() && end > 0 && rest_.substr(next).starts_with("::=");
+    return end > 0 && rest_.substr(next).starts_with("::=");
   }
 
   [[nodiscard]] bool at_end_of_sequence() const {

@@ -26,6 +26,11 @@ SortedTokens::SortedTokens(std::span<const std::string> pieces) {
   }
 }
 
+TokenWalk::TokenWalk(const ByteGrammar& grammar, const SortedTokens& tokens, std::span<const uint32_t> first_mask)
+    : automaton_(grammar), tokens_(&tokens) {
+  if (!first_mask.empty()) masks_[automaton_.start()].assign(first_mask.begin(), first_mask.end());
+}
+
 bool TokenWalk::allow(std::span<uint32_t> mask) {
   if (states_.back() == Automaton::kDead) return false;
   automaton_.begin_token();

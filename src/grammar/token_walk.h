@@ -38,7 +38,8 @@ class TokenWalk {
  public:
   static constexpr int64_t kMostRolledBack = 64;
 
-  TokenWalk(const ByteGrammar& grammar, const SortedTokens& tokens) : automaton_(grammar), tokens_(&tokens) {}
+  /// `first_mask` is optional: what another walk allowed at the answer's start, which is the slowest to find.
+  TokenWalk(const ByteGrammar& grammar, const SortedTokens& tokens, std::span<const uint32_t> first_mask = {});
 
   void begin_answer() { states_.back() = automaton_.either(states_.back(), automaton_.start()); }
   /// Sets the bits of the tokens that may come next, and returns whether the answer may end instead.

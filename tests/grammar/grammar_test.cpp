@@ -259,6 +259,13 @@ TEST_F(Grammars, LoopsAndCountsNeedNoMoreWorkAsTheTextGrows) {
          {nested + "*2+3"}, {nested + ")"});
 }
 
+TEST_F(Grammars, ALongTextOrListIsNotAmbiguous) {
+  expect({Kind::regex, std::string(100'000, 'a')}, {}, {"ab"});
+  std::string words = "none";
+  for (int i = 0; i < 10'000; ++i) words += fmt::format("|{}", i * 7919);
+  expect({Kind::regex, words}, {"7919", "none"}, {"7918"});
+}
+
 TEST_F(Grammars, CountsAndGuessesSurviveTheForgettingOfStates) {
   constexpr int kCount = 30'000;  // several times what the automaton's memory holds
   const std::string rules = fmt::format("root ::= [(] ([é-ü] | [a-z]){{{}}} [)]", kCount);
