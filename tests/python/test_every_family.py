@@ -49,22 +49,23 @@ def with_weights(source, folder, weights):
 
 @pytest.mark.parametrize("family", RECENT)
 def test_batches_the_prefix_cache_and_guesses_change_nothing(zoo, tmp_path, family):
-    """The draft is the model with some noise, so that guesses are both right and wrong."""
+    """The draft is the model with a head that lacks every third token, so that guesses are both right and wrong."""
     start = np.random.default_rng(3).integers(256, size=70).tolist()
     prompts = [[*start, 1], [*start, 2, 3, 4], start[:9]]
     request = {"max_tokens": 10, "temperature": 0, "ignore_eos": True, "logprobs": 0}
-    torch.manual_seed(0)
-    weights = load_file(zoo(family) / "model.safetensors")
-    noisy = {name: w + 0.15 * w.std() * torch.randn_like(w) if w.dim() == 2 else w for name, w in weights.items()}
-    model, draft = zoo(family), with_weights(zoo(family), tmp_path / "draft", noisy)
-    if family == "qwen4_exp":  # a draft can have no n-gram table, so it is the model's that is noise
-        with_weights(model, draft, {name: w for name, w in weights.items() if ".ple." not in name})
+    model = zoo(family)
+    weights = load_file(model / "model.safetensors")
+    head = weights.get("lm_head.weight", weights.get("model.embed_tokens.weight")).clone()
+    head[::3] = 0
+    guessing = {name: weight for name, weight in weights.items() if ".ple." not in name} | {"lm_head.weight": head}
+    draft = with_weights(model, tmp_path / "draft", guessing)
+    if family == "qwen4_exp":  # a draft can have no n-gram table, so the model's is made faint
         (draft / "config.json").write_text(json.dumps(test_qwen4.CONFIGS[family] | {"ple_layer_ids": []}))
         faint = {name: 0.1 * w for name, w in weights.items() if re.search(r"ple\.(value_proj|conv1d)", name)}
         model = with_weights(model, tmp_path / "model", weights | faint)
-    with Server(model, "--speculate", "off", "-c", 256) as server:
+    with Server(model, "--speculate", "off", "-c", 256, device="ref") as server:
         alone = [server.answer(COMPLETIONS, request | {"prompt": ids, "cache_salt": str(len(ids))}) for ids in prompts]
-    with Server(model, "--draft", draft, "--speculate", 3, "--parallel", 4, "-c", 256) as server:
+    with Server(model, "--draft", draft, "--speculate", 3, "--parallel", 4, "-c", 256, device="ref") as server:
         server.answer(COMPLETIONS, request | {"prompt": start})
         together = server.answer(COMPLETIONS, request | {"prompt": prompts})
         counts = server.await_idle()
