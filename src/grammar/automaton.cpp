@@ -11,7 +11,7 @@
 namespace bitmill::grammar {
 namespace {
 
-// Work is counted in places that are copied, each of which takes some 20 ns. What a token leaves is saved up.
+// Work is counted in places that are copied, each of which takes some 30 ns. What a token leaves is saved up.
 constexpr int64_t kWorkOfCall = 10;
 constexpr int64_t kWorkForToken = 250'000;
 constexpr int64_t kMostSavedWork = 2'000'000;

@@ -88,6 +88,12 @@ def test_other_settings_as_transformers_saves_them(bitmill, tmp_path, kind, chan
     Example(folder, FamilyOracle(folder)).check(bitmill, "ref", "--chunk", 7)
 
 
+def test_lfm3_with_no_base_for_its_sliding_layers(bitmill, tmp_path):
+    rope = CONFIGS["lfm3"]["rope_parameters"] | {"sliding_attention": {"rope_type": "default"}}
+    folder = write_model(tmp_path / "hf", CONFIGS["lfm3"] | {"rope_parameters": rope})
+    Example(folder, FamilyOracle(folder)).check(bitmill, "ref")
+
+
 @pytest.mark.parametrize(
     ("kind", "wrapper", "key", "old_root", "root"),
     [
