@@ -20,6 +20,9 @@ constexpr int64_t kWorkForPart =
 constexpr int64_t kMostBytes = 8 << 20;
 constexpr int64_t kBytesOfEntry = 100;
 
+constexpr int64_t kFewestMerged = 4;  // choices
+constexpr int kDeepestMerge = 16;
+
 constexpr int32_t kEndOfText = -1;   // as a place's node
 constexpr int32_t kInProgress = -1;  // as a rank
 
@@ -41,6 +44,14 @@ ByteGrammar::ByteGrammar(const Language& language) {
     }
     if (!choices.empty() && ascii.bytes.any()) choices.push_back(add(ascii));
     nodes[i] = choices.empty() ? ascii : Node{Term::choice, std::move(choices)};
+  }
+  for (size_t i = 0; i < language.terms.size(); ++i) {
+    if (language.terms[i].kind != Term::choice || std::ssize(nodes[i].parts) < kFewestMerged) continue;
+    std::vector<std::vector<int32_t>> spellings;
+    for (const int32_t part : nodes[i].parts) spell(language, part, spellings.emplace_back());
+    std::ranges::sort(spellings);
+    std::vector<int32_t> merged = merge_beginnings(spellings, 0, 0);
+    nodes[i].parts = std::move(merged);
   }
   whole = add({Term::sequence, {language.whole}});
   for (int32_t i = 0; i < std::ssize(nodes); ++i) {
@@ -83,6 +94,37 @@ void ByteGrammar::add_utf8(char32_t first, char32_t last, std::vector<int32_t>& 
   Node bytes{Term::sequence};
   for (size_t i = 0; i < low.size(); ++i) bytes.parts.push_back(byte_node(low[i], high[i]));
   choices.push_back(add(std::move(bytes)));
+}
+
+/// Appends the nodes that follow each other in this one.
+void ByteGrammar::spell(const Language& language, int32_t index, std::vector<int32_t>& spelling) const {
+  const Node& node = nodes[index];
+  const bool is_character = index < std::ssize(language.terms) && language.terms[index].kind == Term::character;
+  if (node.kind != Term::sequence && !(is_character && node.parts.size() == 1)) return spelling.push_back(index);
+  for (const int32_t part : node.parts) spell(language, part, spelling);
+}
+
+// Choices that begin with the same bytes become one, so that a list of words costs a step only the bytes that may come
+// next. They are sorted, and agree before `first`. Returns the choices for the rest.
+std::vector<int32_t> ByteGrammar::merge_beginnings(std::span<const std::vector<int32_t>> spellings, size_t first,
+                                                   int depth) {
+  const auto share_byte = [&](const auto& a, const auto& b, size_t at) {
+    return at < std::min(a.size(), b.size()) && a[at] == b[at] && nodes[a[at]].kind == Term::character;
+  };
+  std::vector<int32_t> choices;
+  while (!spellings.empty()) {
+    const std::vector<int32_t>& leader = spellings[0];
+    size_t count = 1;
+    while (depth < kDeepestMerge && count < spellings.size() && share_byte(leader, spellings[count], first)) ++count;
+    size_t end = count == 1 ? leader.size() : first;
+    while (share_byte(leader, spellings[count - 1], end)) ++end;
+    const auto shared = std::span(leader).subspan(first, end - first);
+    Node one{Term::sequence, {shared.begin(), shared.end()}};
+    if (count > 1) one.parts.push_back(add({Term::choice, merge_beginnings(spellings.first(count), end, depth + 1)}));
+    choices.push_back(one.parts.size() == 1 ? one.parts[0] : add(std::move(one)));
+    spellings = spellings.subspan(count);
+  }
+  return choices;
 }
 
 void ByteGrammar::analyze(const Language& language, int32_t index, int depth) {

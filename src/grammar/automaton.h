@@ -38,6 +38,8 @@ class ByteGrammar {
   int32_t add(Node node);
   int32_t byte_node(uint8_t first, uint8_t last);
   void add_utf8(char32_t first, char32_t last, std::vector<int32_t>& choices);
+  void spell(const Language& language, int32_t index, std::vector<int32_t>& spelling) const;
+  std::vector<int32_t> merge_beginnings(std::span<const std::vector<int32_t>> spellings, size_t first, int depth);
   void analyze(const Language& language, int32_t index, int depth);
   void split_classes(const std::bitset<256>& bytes);
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cctype>
 #include <charconv>
+#include <iterator>
 #include <map>
 #include <optional>
 
@@ -15,6 +16,7 @@ namespace bitmill::grammar {
 namespace {
 
 constexpr char32_t kLastCharacter = 0x10FFFF;
+constexpr std::string_view kShorthands = "dswDSW";
 constexpr std::string_view kNameCharacters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_";
 
 Ranges only(char32_t code) { return {{code, code}}; }
@@ -29,6 +31,23 @@ Ranges in_both_cases(const Ranges& ranges) {
     }
   }
   return both;
+}
+
+/// What Python's `re` or JavaScript may take `\d`, `\w` or `\s` for, beside ASCII's. Any character may be of a word.
+const Ranges& beyond_ascii(char letter) {
+  static const Ranges words{{0x80, kLastCharacter}};
+  static const Ranges spaces{{0x1C, 0x1F},     {0x85, 0x85},     {0xA0, 0xA0},     {0x1680, 0x1680}, {0x2000, 0x200A},
+                             {0x2028, 0x2029}, {0x202F, 0x202F}, {0x205F, 0x205F}, {0x3000, 0x3000}, {0xFEFF, 0xFEFF}};
+  if (letter != 'd') return letter == 'w' ? words : spaces;
+  static const Ranges digits = [] {
+    constexpr char32_t kEndOfScripts = 0x20000;
+    Ranges all;
+    for (char32_t code = 0x80; code < kEndOfScripts; ++code) {
+      if (unicode::category(code) == "Nd") all.emplace_back(code, code);
+    }
+    return complement(complement(std::move(all)));
+  }();
+  return digits;
 }
 
 class TermParser {
@@ -57,6 +76,7 @@ class TermParser {
   }
 
   Language regex(bool anywhere) && {
+    anywhere_ = anywhere;
     any_case_ = take("(?i)");
     const int32_t anything = add({.kind = Term::repetition, .parts = {add_character(only('\n'), /*negated=*/true)}});
     std::vector<int32_t> choices;
@@ -235,8 +255,14 @@ class TermParser {
   int32_t read_class() {
     const bool negated = take("^");
     Ranges ranges;
-    while (!take("]")) {
-      Ranges some = read_character();
+    std::string escapes;
+    for (bool bracket_is_text = is_regex() && !anywhere_; std::exchange(bracket_is_text, false) || !take("]");) {
+      if (rest_.size() > 1 && rest_[0] == '\\' && kShorthands.find(rest_[1]) != std::string_view::npos) {
+        if (escapes.find(static_cast<char>(rest_[1] ^ 0x20)) != std::string::npos) ranges = complement({});  // [\s\S]
+        if (escapes.find(rest_[1]) != std::string::npos && take(rest_.substr(0, 2))) continue;
+        escapes += rest_[1];
+      }
+      Ranges some = read_character(negated);
       if (is_single(some) && !rest_.starts_with("-]") && take("-")) {
         const Ranges last = read_character();
         if (!is_single(last) || last[0].first < some[0].first) refuse("a range whose ends are out of order");
@@ -247,8 +273,8 @@ class TermParser {
     return add_character(ranges, negated);
   }
 
-  /// One, or an escape such as `\d`.
-  Ranges read_character() {
+  /// One, or an escape such as `\d`. That has what it surely matches or, if it is to be `negated`, all that it may.
+  Ranges read_character(bool negated = false) {
     const bool escaped = take("\\");
     if (rest_.empty()) refuse("a string, a class or an escape that is not finished");
     size_t length = 0;
@@ -256,6 +282,7 @@ class TermParser {
     rest_.remove_prefix(length);
     if (!escaped || code > 'z' || std::isalnum(static_cast<int>(code)) == 0) return only(code);
     const auto letter = static_cast<char>(code);
+    if (letter == '0' && !rest_.empty() && rest_[0] >= '0' && rest_[0] <= '7') refuse("an octal escape; write \\xNN");
     if (const size_t at = std::string_view("nrtfv0").find(letter); at != std::string_view::npos) {
       return only(U"\n\r\t\f\v"[at]);
     }
@@ -269,6 +296,8 @@ class TermParser {
       case 's': ranges = {{'\t', '\r'}, {' ', ' '}}; break;
       default: refuse(fmt::format("the escape \\{}", letter));
     }
+    if ((letter < 'a') != negated)
+      std::ranges::copy(beyond_ascii(static_cast<char>(letter | 0x20)), std::back_inserter(ranges));
     return letter < 'a' ? complement(std::move(ranges)) : ranges;
   }
 
@@ -286,6 +315,7 @@ class TermParser {
   std::string_view source_;
   std::string_view rest_;
   std::string_view what_;
+  bool anywhere_ = false;  // as in a schema, whose expressions are JavaScript's, in which [^] is any character
   bool any_case_ = false;
   std::vector<Term> all_;
   std::map<Ranges, int32_t> characters_;

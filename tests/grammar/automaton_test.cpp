@@ -42,7 +42,9 @@ Ends ends_of(const Language& language, int32_t index, std::string_view text, End
 }
 
 std::string random_body(std::mt19937& random, int depth) {
-  static constexpr std::array kItems{R"("a")", R"("b")", R"("ab")", "[ab]", R"("")", "root", "other"};
+  static constexpr std::array kItems{
+      R"("a")", R"("b")", R"("ab")", "[ab]",
+      R"("")",  "root",   "other",   R"(("ab" | "a" [ab]? "a" | "abb" | "a" | "b" | "ba"))"};
   static constexpr std::array kCounts{"", "", "", "*", "+", "?", "{2}", "{1,3}", "{2,}", "{0}"};
   std::string body;
   for (auto items = 1 + random() % 4; items > 0; --items) {
@@ -84,6 +86,53 @@ TEST(Automaton, MasksAndEndsAreThoseOfASearch) {
     }
   }
   EXPECT_GT(fitting, 300);
+}
+
+bool fits(const ByteGrammar& grammar, std::string_view text) {
+  Automaton automaton(grammar);
+  Automaton::State state = automaton.start();
+  for (const char byte : text) state = automaton.next(state, byte);
+  return automaton.may_end(state);
+}
+
+// All within the work of one token.
+TEST(Automaton, AListOfWordsAtTheSizeLimitIsNotAmbiguous) {
+  static constexpr std::array kLetters{"a", "b", "c", "d", "e", "f", "g", "é", "è", "語"};
+  std::mt19937 random(1);
+  std::set<std::string> words;
+  while (words.size() < 25'000) {
+    std::string word;
+    for (auto length = 1 + random() % 9; length > 0; --length) word += kLetters[random() % kLetters.size()];
+    words.insert(word);
+  }
+  std::string source = R"(root ::= word (" " word){39})"
+                       "\nword ::= \"z\"";
+  for (const std::string& word : words) source.append(" | \"").append(word).append("\"");
+  const ByteGrammar grammar(parse_gbnf(source));
+  std::string text;
+  for (int i = 0; i < 39; ++i) text.append(*std::next(words.begin(), 600 * i)).append(" ");
+  for (const std::string last : {"a", "é語", "abcd", "gfedc", "ééééé", "gggggg", "語語語語語語語語語語"}) {
+    EXPECT_EQ(fits(grammar, text + last), words.contains(last)) << last;
+  }
+}
+
+TEST(RegularExpressions, AllowOnlyWhatPythonAndJavaScriptMatch) {
+  const auto matches = [](std::string_view regex, std::string_view text) {
+    return fits(ByteGrammar(parse_regex(regex, "it")), text);
+  };
+  for (const auto& [regex, good, bad] :
+       std::initializer_list<std::array<std::string_view, 3>>{{R"(\S)", "é", "\u00A0"},
+                                                              {R"([^\sx])", "é", "\u3000"},
+                                                              {R"(\D)", "é", "٣"},
+                                                              {R"([^\w])", "-", "é"},
+                                                              {R"([^\W\d])", "a", "-"},
+                                                              {R"([\w\W])", "é", ""},
+                                                              {R"([^]]{2})", "ab", "a]]"},
+                                                              {R"([]a]+)", "]a", "b"}}) {
+    EXPECT_TRUE(matches(regex, good)) << regex;
+    EXPECT_FALSE(matches(regex, bad)) << regex;
+  }
+  EXPECT_THROW(parse_regex(R"(a\040b)", "it"), Error);
 }
 
 }  // namespace
