@@ -51,6 +51,15 @@ TEST(SoundFiles, ThatAreCutAreRefused) {
   }
 }
 
+TEST(SoundFiles, MayHaveStrayBytesBeforeTheirFrames) {
+  const std::string frames = mp3().substr(12);
+  for (const std::string& file : {"stray" + frames, std::string(9000, '\0') + frames}) {
+    EXPECT_EQ(check_container(file, "it").rest, frames);
+  }
+}
+
+TEST(SoundFiles, MayPadAChunkWithASpace) { EXPECT_FALSE(is_refused(wav().insert(12, "note\1\0\0\0a JUNK\0\0\0\0"s))); }
+
 TEST(SoundFiles, WithChangedBytesAreRefusedOrKeepTheirSize) {
   constexpr int kRuns = 3000;
   std::mt19937 random(1);

@@ -57,9 +57,11 @@ struct Chunks {
     const auto is_text = [](char c) { return c >= ' ' && c <= '~'; };
     return rest.size() >= 8 + size() && std::ranges::all_of(rest.substr(0, 4), is_text);
   }
+  [[nodiscard]] bool is_next() const { return has_whole() || rest.starts_with("data"); }
   void skip(uint64_t size) {
     rest = from(rest, 8 + size);
-    if (size % 2 != 0 && !has_whole() && !rest.starts_with("data")) rest = from(rest, 1);
+    const Chunks padded{from(rest, 1), big_endian};
+    if (size % 2 != 0 && (padded.is_next() || !is_next())) rest = padded.rest;
   }
 };
 
@@ -225,6 +227,11 @@ CheckedSound check_container(std::string_view file, std::string_view name) {
   if (file.starts_with("fLaC")) return check_flac(file, name);
   if (file.starts_with("OggS")) return check_ogg(file, name);
   if (Mp3Header(file).frame_bytes() > 0) return check_mp3(file, name);
+  // What was recorded from a stream begins within a frame, and some tags are longer than they say.
+  file = from(file, file.find_first_not_of('\0'));
+  for (size_t at = 0; at < std::min(file.size(), kMostStrayBytes); ++at) {
+    if (starts_with_frames(file.substr(at))) return check_mp3(file.substr(at), name);
+  }
   refuse_kind_of_sound(name);
 }
 
