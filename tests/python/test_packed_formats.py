@@ -329,6 +329,15 @@ def test_a_bad_layer_is_named_with_its_cause(bitmill, tmp_path, section, quantiz
     assert cause in message
 
 
+def test_a_bad_stack_with_a_second_array_of_codes(bitmill, tmp_path):
+    arrays = {"down_proj": torch.zeros(8, 512, 512).to(torch.float8_e4m3fn)}
+    arrays |= {"down_proj_packed": torch.zeros(1, 256).byte(), "down_proj_scale": torch.zeros(1, 16).byte()}
+    message = bitmill.error(
+        "inspect", one_layer(tmp_path, FP8, arrays), "--tensor", "w.down_proj", "-o", tmp_path / "o"
+    )
+    assert "w.down_proj is quantized, but has more than one array of codes" in message
+
+
 def test_floats_that_expect_a_rotation_do_not_run(bitmill, llama, tmp_path, monkeypatch):
     config, arrays = json.loads((llama / "config.json").read_text()), load_file(llama / "model.safetensors")
     write_folder(tmp_path / "a", config | {"quantization_config": TENSORS | {"transform_config": [1]}}, arrays)

@@ -18,6 +18,8 @@ constexpr std::array kUnusedArrays = {
     "input_scale", "input_zero_point", "input_global_scale", "output_scale", "activation_scale", "q_scale", "k_scale",
     "v_scale",     "kv_scale",         "q_zero_point",       "k_zero_point", "v_zero_point",     "k_bias",  "v_bias"};
 
+constexpr std::array kCodeArrays = {"weight", "weight_packed", "qweight"};
+
 using ByName = std::map<std::string_view, const StoredTensor*>;
 
 std::string_view last_name(std::string_view name) { return name.substr(name.rfind('.') + 1); }
@@ -85,6 +87,9 @@ void Layers::join(std::vector<StoredTensor>& tensors, std::vector<StoredTensor>&
     tensor.refusal = scheme.refusal;
     if (!scheme.refusal.empty()) continue;
     try {
+      if (std::ranges::count_if(kCodeArrays, [&](const char* name) { return arrays(name) != nullptr; }) > 1) {
+        fail(ErrorKind::bad_file, "is quantized, but has more than one array of codes");
+      }
       Layer layer = describe_layer(arrays, scheme);
       if (!is_bare_stack(codes)) refuse_unread_arrays(by_name, prefix, asked);
       layer.name = tensor.name;
