@@ -1,6 +1,5 @@
 """Chat templates render byte for byte as `transformers` renders them, unless that fails or loses a message."""
 
-import copy
 import json
 import os
 import re
@@ -85,7 +84,10 @@ def lost_words(request, prompt):
 
 def expected_prompt(oracle, source, request):
     """None if the template fails."""
-    messages = copy.deepcopy(request["messages"])
+    text = json.dumps(request["messages"])
+    if "<|tool_calls_section_begin|>" in source:  # Kimi knows a call's tool only by its id
+        text = text.replace("call00001", "functions.grind:0").replace("call00002", "functions.rest:1")
+    messages = json.loads(text)
     for message in messages:
         message["content"] = text_of(message)
         if reasoning := message.get("reasoning_content") or message.get("reasoning"):
