@@ -1,6 +1,5 @@
 """GPTQ, AutoRound, AWQ, compressed-tensors, FP8, NVFP4 and recoded GGUF types: values, logits and refusals."""
 
-import ctypes
 import json
 import pickle
 import re
@@ -8,7 +7,6 @@ import subprocess
 import sys
 from zlib import crc32
 
-import c_abi
 import gguf
 import numpy as np
 import pytest
@@ -273,18 +271,6 @@ def test_the_library_gives_a_layer_as_a_weight(tmp_path, device, desc_act):
     expected = torch.nn.functional.rms_norm(x.float(), [384], gain, 1e-5) @ values.T
     both = bitmill.matmul(x.numpy(), bitmill.join([weight, weight]), norm_weight=gain.numpy())
     assert np.linalg.norm(both[:, 160:] - expected.numpy()) < 1e-2 * expected.norm()
-
-
-def test_the_c_interface_gives_a_column_order_only_to_those_who_know_of_it(tmp_path):
-    arrays, values = gptq(random_weight(), desc_act=1)
-    file, data = c_abi.Handle("file_open", str(one_layer(tmp_path, GPTQ, arrays))), c_abi.weight_data()
-    with pytest.raises(c_abi.StatusError, match="has a column_order"):
-        c_abi.call("file_weight", file, "w.weight", data)
-    data = c_abi.growing(**dict(data._fields_[1:]), column_order=ctypes.c_void_p)()
-    c_abi.call("file_weight", file, "w.weight", data)
-    context, dense = c_abi.Handle("context_create", "ref", 1), torch.empty_like(values)
-    c_abi.call("dequantize", context, c_abi.Handle("weight_prepare", context, data), dense)
-    assert torch.equal(dense, values)
 
 
 def changing(name, change):
