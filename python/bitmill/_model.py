@@ -1,21 +1,21 @@
 """The model runner."""
 
 import json
+import operator
 import os
-import queue
 import threading
 import warnings
 from collections.abc import Callable, Generator, Mapping, Sequence
-from typing import Any, TypeAlias, TypedDict, Unpack, cast
+from typing import Any, Literal, TypeAlias, TypedDict, Unpack, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _native
 from ._images import Image, file_of, part_of, with_image_data
+from ._stream import stream
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
-UNREAD_AT_EXIT = 16  # pieces: after the main thread's end, this many unread ones show that nobody will come for them
 
 
 class Prompting(TypedDict, total=False):
@@ -72,17 +72,21 @@ class Model:
         chat_template: str | None = None,
         progress: Callable[[str, int, int], object] | None = None,
         deterministic: bool = False,
-        speculate: int = 0,
+        speculate: int | Literal["auto", "off"] = "off",
         draft: str | os.PathLike[str] | None = None,
         lora: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
         gpu_memory: int | str | None = None,
     ) -> None:
+        guesses = {"auto": -1, "off": 0}.get(speculate) if isinstance(speculate, str) else speculate
+        if guesses is None:
+            raise ValueError(f"speculate is a number, 'auto' or 'off', not {speculate!r}")
         notes: list[str] = []
         adapters = [lora] if isinstance(lora, str | os.PathLike) else lora or []
         options = (str(device), threads, context, kv_type, quantize or "", chat_template or "")
-        steps = (deterministic, speculate, os.fsencode(draft or ""), [os.fsencode(path) for path in adapters])
+        steps = (deterministic, guesses, os.fsencode(draft or ""), [os.fsencode(path) for path in adapters])
         callbacks = (progress or (lambda *_: None), notes.append)
         self._model = _native.Model(os.fsencode(model), *options, *steps, str(gpu_memory or ""), *callbacks)
+        self._calling_back: int | None = None  # the thread that is within an `on_part`, and so has the model's turn
         for note in notes:
             warnings.warn(note, stacklevel=2)
 
@@ -106,7 +110,7 @@ class Model:
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         """Leaves out control tokens."""
-        return self._model.detokenize(tokens)
+        return self._model.detokenize(ids_of(tokens))
 
     def chat_prompt(self, messages: Messages, **settings: Unpack[Prompting]) -> list[int]:
         """The tokens that ask for the next answer. Messages are as OpenAI has them, with a "role" and a "content"."""
@@ -121,12 +125,16 @@ class Model:
     ) -> dict[str, Any]:
         """The assistant's next message: its "content", and any "reasoning_content" and "tool_calls".
 
-        `on_part` gets the same as it comes, a piece at a time. It must not run the model.
+        `on_part` gets the same as it comes, a piece at a time. It cannot run this model.
         """
 
         def take(part: str) -> bool:
             if part and on_part:
-                on_part(json.loads(part))
+                self._calling_back = threading.get_ident()
+                try:
+                    on_part(json.loads(part))
+                finally:
+                    self._calling_back = None
             return True
 
         message: dict[str, Any] = json.loads(
@@ -148,6 +156,8 @@ class Model:
         The answer to a message comes without its reasoning, which `chat` gives.
         `images` come before the text of a string.
         """
+        if isinstance(prompt, bytes | bytearray | memoryview | Mapping):
+            raise TypeError(f"a prompt is a string, or a list of messages or of tokens, not {type(prompt).__name__}")
         if isinstance(images, str | bytes) or (images and (raw or not isinstance(prompt, str))):
             raise TypeError("images are a list, and go with a string that is not raw; a message has its own, as parts")
         if images:
@@ -156,20 +166,26 @@ class Model:
             is_chat = not raw and self._model.has_chat_template()
             prompt = [{"role": "user", "content": prompt}] if is_chat else self.tokenize(prompt)
         if len(prompt) == 0 or not isinstance(prompt[0], Mapping):
-            tokens, options = list(cast(Sequence[int], prompt)), options_of(settings, Generating)
-            return stream(lambda on_text: self._model.generate(tokens, options, on_text))
+            tokens, options = ids_of(cast(Sequence[int], prompt)), options_of(settings, Generating)
+            return stream(lambda on_text: self._model.generate(tokens, options, on_text), self._check_turn)
         request, options = request_of(cast(Messages, prompt), settings), options_of(settings)
         self._model.chat_prompt(request)  # so that a bad conversation raises here, and not at the first `next`
         return stream(
             lambda on_text: self._model.chat(
                 request, options, lambda part: on_text(part and json.loads(part)["content"])
-            )
+            ),
+            self._check_turn,
         )
+
+    def _check_turn(self) -> None:
+        """`generate` runs the model on another thread, so the library cannot see that this one waits for itself."""
+        if self._calling_back == threading.get_ident():
+            raise ValueError("a callback cannot run the model that called it; wait until that call has returned")
 
     def logits(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         """`[len(tokens), vocab_size]`: the logits after each token."""
         out = np.empty((len(tokens), self.vocab_size), np.float32)
-        self._model.logits(tokens, out)
+        self._model.logits(ids_of(tokens), out)
         return out
 
     def embed(
@@ -228,7 +244,16 @@ class Model:
         return np.array(self._model.rerank(query, documents, truncate), np.float32)
 
 
+def ids_of(tokens: Sequence[int]) -> list[int]:
+    if isinstance(tokens, bytes | bytearray | memoryview | Mapping):
+        raise TypeError(f"a list of token ids is needed, not {type(tokens).__name__}")
+    return list(map(operator.index, tokens))
+
+
 def request_of(messages: Messages, settings: Mapping[str, object]) -> str:
+    messages = list(messages)
+    if not all(isinstance(message, Mapping) for message in messages):
+        raise TypeError('messages are a list of dicts, each with a "role" and a "content"')
     if unknown := settings.keys() - Chatting.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     prompting = {name: value for name, value in settings.items() if name in Prompting.__annotations__}
@@ -243,35 +268,8 @@ def options_of(settings: Mapping[str, object], known: type = Chatting) -> _nativ
         if name == "json_schema" and isinstance(value, Mapping):
             options.json_schema = json.dumps(dict(value))
         elif name in Generating.__annotations__ and value is not None:
-            setattr(options, name, [value] if name == "stop" and isinstance(value, str) else value)
+            try:
+                setattr(options, name, [value] if name == "stop" and isinstance(value, str) else value)
+            except TypeError:
+                raise ValueError(f"{name} cannot be {value!r}") from None
     return options
-
-
-def stream(run: Callable[[Callable[[str], bool]], object]) -> Generator[str, None, None]:
-    """Turns a callback into an iterator. `run` has a thread that never waits for the reader, so it holds up no one."""
-    pieces: queue.SimpleQueue[str | BaseException | None] = queue.SimpleQueue()
-    closed = False
-
-    def on_text(text: str) -> bool:
-        if text:
-            pieces.put(text)
-        if pieces.qsize() > UNREAD_AT_EXIT and not threading.main_thread().is_alive():
-            raise RuntimeError("the answer was left unread while Python was exiting")
-        return not closed
-
-    def work() -> None:
-        try:
-            run(on_text)
-            pieces.put(None)
-        except BaseException as error:
-            pieces.put(error)
-
-    # Not a daemon: Python would end one in the middle of the model's C++.
-    threading.Thread(target=work, name="bitmill.generate", daemon=False).start()
-    try:
-        while (piece := pieces.get()) is not None:
-            if isinstance(piece, BaseException):
-                raise piece
-            yield piece
-    finally:
-        closed = True

@@ -1,6 +1,7 @@
 """Weight matrices: in a file, from floats, and on a device."""
 
 import errno
+import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -53,7 +54,7 @@ class Weight:
             raise ValueError(f"a weight is [N, K] or [experts, N, K], not {list(shape)}")
         experts, rows, cols = (1, *shape)[-3:]
         a, b, c = (np.frombuffer(data, np.uint8).copy() for data in (codes, scales, biases))
-        order = None if column_order is None else np.array(column_order, np.int32)
+        order = None if column_order is None else np.array(list(map(operator.index, column_order)), np.int32)
         parts = [Part(format, experts, rows, cols, a, b, c, scale, order)]
         self._set(parts, False, _native.prepare(str(device), parts, False))
 

@@ -1,6 +1,7 @@
 #include "python/native/call.h"
 
 #include "base/error.h"
+#include "python/native/unlocked.h"
 
 namespace bitmill::python {
 namespace {
@@ -52,7 +53,7 @@ Tensor Call::stage(const Tensor& host, bool written) {
 
 void Call::run(const std::function<void(const Context&)>& op) {
   if (borrowed_.empty()) throw nb::type_error(fmt::format("{}: an array is needed, not None", op_).c_str());
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   const Context context = device_->context.on_stream(stream_);
   op(context);
   if (must_wait_) context.synchronize();

@@ -3,14 +3,18 @@
 #include <nanobind/nanobind.h>
 
 #include <map>
+#include <utility>
 
 #include "base/error.h"
+#include "python/native/unlocked.h"
 
 namespace bitmill::python {
 namespace {
 
 struct Registry {
   std::map<std::string, const OpenDevice*> by_name;
+  /// By the full name and, for a CPU, the threads. None is closed, so `set_threads` must come back to the same ones.
+  std::map<std::pair<std::string, int>, const OpenDevice*> all;
   std::map<int, const OpenDevice*> by_place;
   int threads = 0;
 };
@@ -21,7 +25,7 @@ Registry& registry() {
 }
 
 Context open_context(const std::string& name, int threads) {
-  const nanobind::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   return Context(name, threads);
 }
 
@@ -30,10 +34,11 @@ Context open_context(const std::string& name, int threads) {
 const OpenDevice& device_named(const std::string& name) {
   auto& by_name = registry().by_name;
   if (const auto found = by_name.find(name); found != by_name.end()) return *found->second;
-  const Context context = open_context(name, registry().threads);
+  const int threads = registry().threads;
+  const Context context = open_context(name, threads);
   // Options such as cuda:sm_80 are not part of the name that a context gives, yet make another device.
   const std::string full = name.find(':') == std::string::npos ? context.device() : name;
-  const OpenDevice*& device = by_name[full];
+  const OpenDevice*& device = registry().all[{full, full.starts_with("cpu") ? threads : 0}];
   if (device == nullptr) {
     const int place = full.starts_with("cuda") ? std::stoi(context.device().substr(5)) : kOnHost;
     // Never freed: at exit the driver may be gone, and after a fork the pool's threads are.

@@ -12,13 +12,14 @@
 #include "base/byte_size.h"
 #include "base/error.h"
 #include "python/native/bindings.h"
+#include "python/native/unlocked.h"
 
 namespace bitmill::python {
 namespace {
 
 namespace nb = nanobind;
 using Tokens = std::vector<int32_t>;
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+using WithoutGil = nb::call_guard<Unlocked>;
 
 /// Lets Ctrl-C end a long call from within one of its callbacks.
 void check_signals() {
@@ -41,16 +42,14 @@ void open_model(Model* self, const nb::bytes& path, const std::string& device, i
                        .draft = {draft.c_str(), draft.size()},
                        .gpu_memory = gpu_memory.empty() ? 0 : parse_byte_size(gpu_memory)};
   for (const nb::bytes& adapter : lora) options.lora.emplace_back(adapter.c_str(), adapter.size());
+  const Unlocked unlocked;
   options.on_progress = [&](std::string_view task, int64_t done, int64_t total) {
-    const nb::gil_scoped_acquire locked;
-    check_signals();
-    on_progress(text_of(task), done, total);
+    unlocked.with_gil([&] {
+      check_signals();
+      on_progress(text_of(task), done, total);
+    });
   };
-  options.on_note = [&](std::string_view note) {
-    const nb::gil_scoped_acquire locked;
-    on_note(text_of(note));
-  };
-  const nb::gil_scoped_release unlocked;
+  options.on_note = [&](std::string_view note) { unlocked.with_gil([&] { on_note(text_of(note)); }); };
   new (self) Model(name, options);
 }
 
@@ -61,32 +60,31 @@ Tokens chat_prompt(const Model& model, const std::string& request) {
 /// Messages are JSON: each part that has something, and then the whole.
 std::string chat(Model& model, const std::string& request, const GenerateOptions& options,
                  const nb::callable& on_part) {
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   const auto on_reply = [&](const Reply& part) {
     const std::string json = part == Reply() ? "" : to_json({"assistant", part.content, part.reasoning, part.calls});
-    const nb::gil_scoped_acquire locked;
-    check_signals();
-    return nb::cast<bool>(on_part(json));
+    return unlocked.with_gil([&] {
+      check_signals();
+      return nb::cast<bool>(on_part(json));
+    });
   };
   return to_json(model.chat(conversation_from_json(request), options, on_reply).message());
 }
 
 void generate(Model& model, const Tokens& prompt, const GenerateOptions& options, const nb::callable& on_text) {
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   model.generate(prompt, options, [&](std::string_view text) {
-    const nb::gil_scoped_acquire locked;
-    return nb::cast<bool>(on_text(text_of(text)));
+    return unlocked.with_gil([&] { return nb::cast<bool>(on_text(text_of(text))); });
   });
 }
 
 void logits(Model& model, const Tokens& tokens, const nb::ndarray<float, nb::c_contig, nb::device::cpu>& out) {
   const int64_t vocab = model.vocab_size();
   if (out.size() != tokens.size() * vocab) fail(ErrorKind::invalid_argument, "logits: the output has the wrong size");
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   model.logits(tokens, [&](int64_t position, std::span<const float> rows) {
     std::ranges::copy(rows, out.data() + position * vocab);
-    const nb::gil_scoped_acquire locked;
-    check_signals();
+    unlocked.with_gil(check_signals);
   });
 }
 
@@ -94,7 +92,7 @@ void logits(Model& model, const Tokens& tokens, const nb::ndarray<float, nb::c_c
 nb::bytearray embed(Model& model, const std::vector<std::string>& texts, bool truncate, int64_t dimensions) {
   std::vector<float> all;
   {
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     for (const auto& row : model.embed(texts, {truncate, dimensions})) all.insert(all.end(), row.begin(), row.end());
   }
   return nb::bytearray(all.data(), all.size() * sizeof(float));
@@ -103,7 +101,7 @@ nb::bytearray embed(Model& model, const std::vector<std::string>& texts, bool tr
 std::vector<std::vector<float>> embed_images(Model& model, const std::vector<nb::bytes>& images) {
   std::vector<std::string> files;
   for (const nb::bytes& image : images) files.emplace_back(image.c_str(), image.size());
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   return model.embed_images(files);
 }
 
@@ -117,12 +115,13 @@ std::string transcribe(Model& model, const nb::ndarray<nb::ro, nb::c_contig, nb:
                        const std::string& language, bool translate, bool timestamps, const std::string& prompt,
                        float temperature, const nb::callable& on_progress) {
   TranscribeOptions options{language, translate, timestamps, prompt, temperature};
+  const Unlocked unlocked;
   options.on_progress = [&, reported = -1.0](double done, double total) mutable {
-    const nb::gil_scoped_acquire locked;
-    check_signals();
-    if (std::exchange(reported, done) != done) on_progress(done, total);
+    unlocked.with_gil([&] {
+      check_signals();
+      if (std::exchange(reported, done) != done) on_progress(done, total);
+    });
   };
-  const nb::gil_scoped_release unlocked;
   const std::span samples(static_cast<const float*>(audio.data()), audio.nbytes() / sizeof(float));
   const std::string_view file(static_cast<const char*>(audio.data()), audio.nbytes());
   const bool is_file = audio.dtype() == nb::dtype<uint8_t>();
@@ -163,16 +162,16 @@ void bind_model(nb::module_& m) {
       .def(
           "tokenize",
           [](const Model& model, const std::string& text, bool special) { return model.tokenize(text, special); },
-          Unlocked())
+          WithoutGil())
       .def("detokenize", [](const Model& model, const Tokens& tokens) { return text_of(model.detokenize(tokens)); })
-      .def("chat_prompt", chat_prompt, Unlocked())
+      .def("chat_prompt", chat_prompt, WithoutGil())
       .def("chat", chat)
       .def("generate", generate)
       .def("logits", logits)
       .def("embed", embed)
       .def("embed_images", embed_images)
       .def("transcribe", transcribe)
-      .def("rerank", rerank, Unlocked());
+      .def("rerank", rerank, WithoutGil());
 }
 
 }  // namespace bitmill::python

@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "python/native/bindings.h"
 #include "python/native/call.h"
+#include "python/native/unlocked.h"
 
 namespace bitmill::python {
 namespace {
@@ -199,7 +200,7 @@ void bind_ops(nb::module_& m) {
       .def("__init__",
            [](Cache* self, const std::string& name, int64_t pages, int64_t kv_heads, int64_t head_dim, bool int8) {
              const OpenDevice& device = device_named(name);
-             const nb::gil_scoped_release unlocked;
+             const Unlocked unlocked;
              new (self) Cache{&device, pages, PagedCache(device.context, pages, kv_heads, head_dim, {int8})};
            });
   def(m, "matmul", run_matmul);

@@ -8,6 +8,7 @@
 #include "base/mapped_file.h"
 #include "python/native/bindings.h"
 #include "python/native/borrowed.h"
+#include "python/native/unlocked.h"
 #include "quant/encode.h"
 
 namespace bitmill::python {
@@ -36,7 +37,7 @@ Prepared prepare(const std::string& device_name, const std::vector<Part>& parts,
     if (order) data.back().column_order = {order->data(), order->size()};
   }
   const OpenDevice& device = device_named(device_name);
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   return {&device, Weight::prepare(device.context, data, gate_up ? Join::gate_up : Join::concatenate)};
 }
 
@@ -53,7 +54,7 @@ Part quantize_array(nb::handle array, const std::string& format_name) {
   const Format* dense = find_format(x.dtype == DType::f32 ? "F32" : x.dtype == DType::f16 ? "F16" : "BF16");
   auto result = std::make_unique<OwnedMatrix>();
   {
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     *result = quantize({dense, x.rows, x.cols, {static_cast<const std::byte*>(x.data)}}, format);
   }
   const Matrix matrix = result->matrix;
@@ -69,7 +70,7 @@ void bind_weights(nb::module_& m) {
       .def("__init__",
            [](WeightFile* self, const nb::bytes& path) {
              const std::string name(path.c_str(), path.size());
-             const nb::gil_scoped_release unlocked;
+             const Unlocked unlocked;
              new (self) WeightFile(name);
            })
       .def("names",

@@ -1,6 +1,7 @@
 #include "bitmill/context.h"
 
 #include "api/access.h"
+#include "api/own_process.h"
 #include "backends/devices.h"
 #include "base/error.h"
 
@@ -19,7 +20,7 @@ void check_copy(const char* name, const Device& device, const void* on_device, c
 }  // namespace
 
 Context::Context(std::string_view device, int threads)
-    : state_(new detail::ContextState{open_device(device, threads)}) {}
+    : state_(new detail::ContextState{open_device(device, threads)}, detail::DeleteInOwnProcess()) {}
 
 std::string Context::device() const { return Access::device(*this).name(); }
 

@@ -3,7 +3,10 @@
 
 #include <algorithm>
 #include <mutex>
+#include <tuple>
 
+#include "api/own_process.h"
+#include "api/turns.h"
 #include "base/error.h"
 #include "base/parallel.h"
 #include "session/conversation_json.h"
@@ -13,13 +16,30 @@
 #include "session/speech/transcriber.h"
 
 namespace bitmill {
+namespace {
+
+bool is_on_host(std::string_view device) { return device.starts_with("cpu") || device == "ref"; }
+
+}  // namespace
 
 struct Model::Impl {
+  using OwnedSession = std::unique_ptr<Session, detail::DeleteInOwnProcess>;
   static constexpr int64_t kSoundsAtOnce = 4;
 
   Impl(std::string_view model, const ModelOptions& options)
-      : session(model, options), threads(options.threads > 0 ? options.threads : usable_cores()) {
-    session.load(options, {.slots = session.model().network().audio ? kSoundsAtOnce : 1});
+      : owned(open(model, options)), threads(options.threads > 0 ? options.threads : usable_cores()) {}
+
+  static OwnedSession open(std::string_view model, const ModelOptions& options) {
+    if (options.context < 0) {
+      fail(ErrorKind::invalid_argument, "the context is {} tokens, and must not be negative", options.context);
+    }
+    OwnedSession opened(new Session(model, options));
+    opened->load(options, {.slots = opened->model().network().audio ? kSoundsAtOnce : 1});
+    try {
+      std::ignore = opened->text().tokenizer();  // it loads on a thread, for which a child of fork would wait forever
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the calls that need it meet the error again
+    }
+    return opened;
   }
 
   Generation run(Query query, const ReplyCallback& on_reply) {
@@ -83,9 +103,10 @@ struct Model::Impl {
     return session.encoder().embed(inputs, dimensions);
   }
 
-  Session session;
+  OwnedSession owned;
+  Session& session = *owned;
   int threads;
-  std::mutex turn;
+  detail::Turns turn{/*survives_fork=*/is_on_host(session.model().device().name())};
 };
 
 Conversation conversation_from_json(std::string_view request) {

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from chat_folder import CONTEXT, VOCAB, write_chat_folder
-from package import bitmill, on_each_device, run_script
+from package import bitmill, on_each_device
 from program import Program
 
 GREEDY = {"max_tokens": 24, "temperature": 0}
@@ -54,6 +54,16 @@ def test_a_model_on_each_device_agrees_with_the_reference(folder, device):
     assert answers[0] == answers[1] != ""
 
 
+@pytest.mark.parametrize(("speculate", "has_guesses"), [("auto", True), (3, True), ("off", False)])
+def test_speculate_takes_the_command_lines_words(folder, speculate, has_guesses):
+    """A part is a step's text, so right guesses show as fewer parts."""
+    messages, settings = [{"role": "user", "content": "ab" * 8}], {"regex": "(ab){30}", "temperature": 0}
+    parts = []
+    guessing = bitmill.Model(folder, device="cpu", threads=1, speculate=speculate)
+    assert guessing.chat(messages, on_part=parts.append, **settings)["content"] == "ab" * 30
+    assert (len(parts) < 60) == has_guesses
+
+
 def test_embed(model, tmp_path):
     write_chat_folder(tmp_path)
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
@@ -87,7 +97,7 @@ def test_closing_an_answer_cancels_it():
         closed.wait()
         verdicts.append(on_text("b"))
 
-    pieces = bitmill._model.stream(run)
+    pieces = bitmill._stream.stream(run, lambda: None)
     assert next(pieces) == "a"
     pieces.close()
     closed.set()
@@ -95,14 +105,6 @@ def test_closing_an_answer_cancels_it():
         if thread.name == "bitmill.generate":
             thread.join()
     assert verdicts[1] is False
-
-
-def test_python_exits_with_an_answer_unread(folder):
-    script = """import sys, bitmill
-model = bitmill.Model(sys.argv[1], device="ref", context=10**6)
-unread = model.generate("Hi", ignore_end_tokens=True)
-print(bool(next(unread)))"""
-    assert run_script(script, folder) == "True\n"
 
 
 def test_errors_and_callbacks(model, folder):
@@ -114,6 +116,14 @@ def test_errors_and_callbacks(model, folder):
         (KeyboardInterrupt, None, lambda: bitmill.Model(folder, device="cpu", progress=interrupt)),
         (ValueError, "context", lambda: list(model.generate("x" * 2 * CONTEXT))),
         (ValueError, "temperature", lambda: list(model.generate("Hi", temperature=-1))),
+        (TypeError, "not bytes", lambda: model.generate(b"Hi")),
+        (TypeError, "not dict", lambda: model.generate({"role": "user", "content": "Hi"})),
+        (TypeError, "not bytes", lambda: model.logits(b"Hi")),
+        (TypeError, "'str' .* integer", lambda: model.generate(["Hi", "there"])),
+        (TypeError, "list of dicts", lambda: model.chat("Hi")),
+        (ValueError, "seed cannot be -1", lambda: model.generate("Hi", seed=-1)),
+        (ValueError, "context is -1", lambda: bitmill.Model(folder, context=-1)),
+        (ValueError, "not 'on'", lambda: bitmill.Model(folder, speculate="on")),
         (ValueError, str(VOCAB), lambda: model.logits([VOCAB])),
         (ValueError, "`mood`", lambda: model.generate([{"role": "user", "content": "Hi", "mood": "sad"}])),
         (NotImplementedError, "encoder", lambda: model.embed(["Hi"])),

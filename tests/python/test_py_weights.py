@@ -95,6 +95,7 @@ def test_wrong_weights_raise(tmp_path):
         (ValueError, "NaN", lambda: bitmill.quantize(VALUES * np.nan, "Q8_0")),
         (ValueError, "empty", lambda: bitmill.quantize(VALUES[:0], "Q8_0")),
         (ValueError, "codes has 33 bytes", lambda: bitmill.Weight("Q8_0", (1, 32), bytes(33))),
+        (TypeError, "integer", lambda: bitmill.Weight("F32", (1, 2), bytes(8), column_order=[1.5, 0])),
         (NotImplementedError, "Q9", lambda: bitmill.Weight("Q9", (1, 32), bytes(34))),
         (ValueError, "unknown device", lambda: w.to("tpu")),
         (RuntimeError, "cuda|NVIDIA", lambda: w.to("cuda:99")),
