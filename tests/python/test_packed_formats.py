@@ -34,6 +34,7 @@ AWQ = {"quant_method": "awq", "version": "GEMM", "group_size": 128}
 E4M3 = {"type": "float", "num_bits": 8}
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 TENSORS = {"quant_method": "compressed-tensors"}
+REORDERED = {"num_bits": 4, "group_size": 128, "actorder": "group"}
 SIZES = {"hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 1}
 
 
@@ -129,9 +130,9 @@ def test_compressed_tensors_in_activation_order(bitmill, tmp_path):
 
 
 def test_compressed_tensors_whose_last_group_is_short(bitmill, tmp_path):
-    arrays, values = gptq(random_weight(192))
-    section = TENSORS | {"config_groups": {"a": {"weights": {"num_bits": 4, "group_size": 128}}}}
-    model = one_layer(tmp_path, section, {"weight_packed": arrays["qweight"].T, "weight_scale": arrays["scales"].T})
+    arrays, values = as_words(random_weight(192))
+    section = TENSORS | {"config_groups": {"a": {"weights": REORDERED | {"actorder": "weight"}}}}
+    model = one_layer(tmp_path, section, arrays)
     np.testing.assert_array_equal(decoded(bitmill, model, "w.weight"), values.numpy())
 
 
@@ -277,6 +278,11 @@ def changing(name, change):
     return lambda arrays: {key: change(array) if key == name else array for key, array in arrays.items()}
 
 
+def as_words(weight):
+    arrays, values = gptq(weight)
+    return {"weight_packed": arrays["qweight"].T, "weight_scale": arrays["scales"].T}, values
+
+
 def without(name):
     return lambda arrays: {key: array for key, array in arrays.items() if key != name}
 
@@ -297,6 +303,11 @@ def without(name):
         (GPTQ, gptq, changing("g_idx", lambda order: order + 1), "a g_idx of 3 for column 256, but only 3 groups"),
         (GPTQ, gptq, changing("g_idx", lambda order: order - 1), "a g_idx of -1"),
         (GPTQ, gptq, changing("g_idx", lambda order: order // 2), "a g_idx with more than 128 columns in group 0"),
+        (GPTQ | {"desc_act": True}, gptq, without("g_idx"), "its g_idx is missing"),
+        (TENSORS | {"config_groups": {"a": {"weights": REORDERED}}}, as_words, dict, "its weight_g_idx is missing"),
+        (TENSORS, lambda weight: ({"weight": weight.to(torch.int8)}, weight), dict, "its weight_scale is missing"),
+        (FP8, modelopt_nvfp4, without("weight_scale"), "its weight_scale is missing"),
+        ({"quant_method": "finch"}, modelopt_nvfp4, without("weight_scale"), 'is quantized by "finch"'),
         (GPTQ, lambda weight: gptq(weight, group=16), dict, "groups of 16, which is not supported"),
         (AWQ, awq, changing("qweight", lambda array: array[:, 1:]), "does not fit"),
         (FP8, fp8_blocks, without("weight_scale_inv"), "its weight_scale is missing"),

@@ -239,7 +239,8 @@ class Describer {
 
   /// With `desc_act`, a group's columns lie anywhere. Sorting them by group makes an ordinary matrix of them.
   void read_column_order(const char* name) {
-    const StoredTensor* group_of = arrays_(name);
+    const bool is_needed = scheme_.reorders_columns && layer_.scales.cols < cols();
+    const StoredTensor* group_of = is_needed ? &array(name) : arrays_(name);
     if (group_of == nullptr) return;
     require(group_of->type == "I32" && count_of(*group_of) == cols(), *group_of);
     const int64_t width = layer_.scales.cols;

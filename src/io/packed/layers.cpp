@@ -40,11 +40,12 @@ bool is_all_zeros(const StoredTensor& array) {
                      [](std::byte b) { return b == std::byte{0}; });
 }
 
-bool holds_codes(const StoredTensor& tensor, const Arrays& arrays) {
+bool holds_codes(const StoredTensor& tensor, const Arrays& arrays, const Scheme& scheme) {
   const std::string_view name = last_name(tensor.name);
   if (name == "qweight" || name == "weight_packed" || is_bare_stack(tensor)) return true;
-  return name == "weight" && (tensor.type == "F8_E4M3" ||
-                              ((tensor.type == "U8" || tensor.type == "I8") && arrays("weight_scale") != nullptr));
+  if (name != "weight") return false;
+  const bool is_bytes = tensor.type == "U8" || tensor.type == "I8";
+  return tensor.type == "F8_E4M3" || (is_bytes && (scheme.is_declared || arrays("weight_scale") != nullptr));
 }
 
 /// Such as a `pre_quant_scale`, without which the layer would be wrong. A bias is for the family to read.
@@ -80,7 +81,7 @@ void Layers::join(std::vector<StoredTensor>& tensors, std::vector<StoredTensor>&
       const auto found = by_name.find(renamed ? codes.name + std::string(name.substr(6)) : prefix + std::string(name));
       return found == by_name.end() ? nullptr : *asked.insert(found->second).first;
     };
-    if (!holds_codes(codes, arrays)) continue;
+    if (!holds_codes(codes, arrays, scheme)) continue;
     StoredTensor& tensor = joined[&codes] = codes;
     if (!is_bare_stack(codes)) tensor.name = prefix + "weight";
     tensor.matrix.format = nullptr;

@@ -25,6 +25,7 @@ class SchemeReader {
       const std::string format =
           allow("checkpoint_format", {"", "gptq", "gptq_v2"}) + allow("format", {"", "gptq", "gptq_v2"});
       scheme_.qweight = format.ends_with("v2") ? Qweight::gptq : Qweight::gptq_zero_less_one;
+      scheme_.reorders_columns = is_set(section_, "desc_act") && !is_set(section_, "static_groups");
     } else if (method == "awq") {
       for (const char* key : {"version", "checkpoint_format", "format"}) allow(key, {"", "gemm"});
       scheme_.qweight = Qweight::awq;
@@ -120,12 +121,15 @@ class SchemeReader {
              group[key]["num_bits"] == 8;
     };
     scheme_.e4m3_activations = true;
+    scheme_.reorders_columns = true;
     for (const Json& group : section_["config_groups"]) {
       if (is_fp8(group, "weights") && !is_fp8(group, "input_activations")) scheme_.e4m3_activations = false;
       allow_format_of(group);
       if (!is_set(group, "weights")) continue;
       read_block(group["weights"], "block_structure");
       read_grouping(group["weights"]);
+      const Json order = group["weights"].value("actorder", Json());
+      if (order != "group" && order != "dynamic" && order != true) scheme_.reorders_columns = false;
     }
   }
 

@@ -28,6 +28,7 @@ struct Scheme {
   int64_t block_rows = 128;         // that share one of FP8's scales
   int64_t block_cols = 128;
   bool e4m3_activations = false;  // for every layer whose weights are FP8
+  bool reorders_columns = false;  // every layer of integers in groups then needs its g_idx
   std::string refusal;            // why no such layer can be read, as in "is quantized by ..."
 };
 
