@@ -71,22 +71,24 @@ Contents translate(const Checkpoint& checkpoint, const Job& job) {
   return contents;
 }
 
-/// An earlier result has the same tensors in other types. A file that cannot be read holds no model to lose.
+/// An earlier result has the same tensors in other types. A damaged file holds no model to lose, but one of a version
+/// that is not read here may. The file is judged alone, since a shard's siblings may be elsewhere.
 void refuse_other_model(const std::filesystem::path& output, const std::vector<PlannedTensor>& tensors) {
-  std::optional<Checkpoint> earlier;
+  if (std::error_code ignored; file_size(output, ignored) == 0 || ignored) return;
+  const MappedFile file(output);
+  Gguf earlier;
   try {
-    if (std::error_code ignored; file_size(output, ignored) > 0 && !ignored) earlier.emplace(output);
-  } catch (const Error&) {
-    return;
+    earlier = read_gguf(file);
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::bad_file) return;
   }
-  if (!earlier) return;
   std::map<std::string_view, int64_t> weights;
   for (const PlannedTensor& tensor : tensors) weights[tensor.name] = tensor.rows() * tensor.cols();
   const auto is_ours = [&](const StoredTensor& tensor) {
     return weights.contains(tensor.name) && weights[tensor.name] == tensor.matrix.rows * tensor.matrix.cols;
   };
-  const auto stored = earlier->tensors();
-  if (earlier->files().size() == 1 && stored.size() == tensors.size() && std::ranges::all_of(stored, is_ours)) return;
+  const bool is_whole = earlier.metadata.integer("split.count").value_or(1) <= 1;
+  if (is_whole && earlier.tensors.size() == tensors.size() && std::ranges::all_of(earlier.tensors, is_ours)) return;
   fail(ErrorKind::bad_file, "{} holds another model, or a shard of one; remove it or name another file",
        output.string());
 }

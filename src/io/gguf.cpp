@@ -108,6 +108,7 @@ class Reader {
     if (version == 2 << 24 || version == 3 << 24) {
       fail(ErrorKind::unsupported, "{} is a big-endian GGUF file; only little-endian ones are read", source_);
     }
+    if (version > UINT8_MAX) corrupt(fmt::format("it claims to be GGUF version {}", version));
     if (version != 2 && version != 3) {
       fail(ErrorKind::unsupported, "{} is GGUF version {}; versions 2 and 3 are read", source_, version);
     }

@@ -153,6 +153,16 @@ def test_only_an_earlier_result_of_the_same_model_is_replaced(bitmill, model, tm
         assert kind in json.loads(bitmill("inspect", tmp_path / "out", "--json"))["formats"]
 
 
+def test_a_model_that_cannot_be_opened_is_not_taken_for_a_damaged_one(bitmill, model, tmp_path):
+    write_gguf(tmp_path / "m.gguf", {name: np.ones((2, 32), np.float32) for name in "ab"}, split_max_tensors=1)
+    (tmp_path / "m-00002-of-00002.gguf").unlink()
+    (tmp_path / "later.gguf").write_bytes(b"GGUF\4\0\0\0" + bytes(99))
+    before = contents(tmp_path)
+    for name in "m-00001-of-00002.gguf", "later.gguf":
+        assert "another model" in bitmill.error("quantize", model, tmp_path / name, "--format", "Q8_0")
+    assert contents(tmp_path) == before
+
+
 def test_what_lies_at_the_output(bitmill, model, tmp_path):
     folder, file, link = tmp_path / "folder", tmp_path / "folder" / "notes", tmp_path / "link"
     folder.mkdir()
