@@ -1,6 +1,7 @@
 // Standard output with its errors checked, and the progress bar.
 #include "apps/output.h"
 
+#include <poll.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -22,7 +23,12 @@ constexpr int64_t kBarWidth = 24;
 bool write_all(int descriptor, std::string_view text) {
   while (!text.empty()) {
     const ssize_t written = write(descriptor, text.data(), std::min(text.size(), size_t{1} << 30));
-    if (written < 0 && errno != EINTR) return false;
+    if (written < 0 && errno == EAGAIN) {  // another program that shares the pipe has made it non-blocking
+      pollfd room{descriptor, POLLOUT, 0};
+      poll(&room, 1, -1);
+    } else if (written < 0 && errno != EINTR) {
+      return false;
+    }
     if (written > 0) text.remove_prefix(written);
   }
   return true;
