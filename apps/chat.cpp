@@ -47,9 +47,9 @@ void Chat::say(const std::string& text) {
   conversation_ = std::move(asked);
 }
 
-void Chat::attach(std::vector<std::string> files) {
-  if (raw_ && !files.empty()) throw Error(ErrorKind::invalid_argument, "images need a chat template");
-  for (std::string& file : files) attached_.push_back({std::move(file)});
+void Chat::attach(std::string file) {
+  if (raw_) throw Error(ErrorKind::invalid_argument, "images need a chat template");
+  attached_.push_back({std::move(file)});
 }
 
 void Chat::clear() {

@@ -15,8 +15,10 @@ class Chat {
 
   /// While a call of the last answer has no result, the text is that result.
   void say(const std::string& text);
-  /// The files' bytes go before the next text.
-  void attach(std::vector<std::string> files);
+  /// The file's bytes go before the next text.
+  void attach(std::string file);
+  /// Whether any wait for the next text. That takes them even if it fails, since they may be the cause.
+  [[nodiscard]] bool has_images() const { return !attached_.empty(); }
   /// Forgets all but the system message.
   void clear();
   /// Empty text removes it.

@@ -5,9 +5,11 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <nlohmann/json.hpp>
 
 #include "apps/output.h"
+#include "base/environment.h"
 #include "base/error.h"
 #include "base/strings.h"
 #include "media/image/header.h"
@@ -40,10 +42,28 @@ std::string read_source(const std::optional<std::string>& path) {
   return source;
 }
 
-std::vector<std::string> read_images(const std::vector<std::string>& paths) {
-  std::vector<std::string> files;
-  for (const std::string& path : paths) read_image_header(files.emplace_back(read_file(path)), path);
-  return files;
+std::string read_image(const std::string& path) {
+  std::string file = read_file(path);
+  read_image_header(file, path);
+  return file;
+}
+
+std::string typed_path(std::string_view typed) {
+  if (std::error_code ignored; std::filesystem::exists(typed, ignored)) return std::string(typed);
+  const bool is_quoted = typed.starts_with('\'') || typed.starts_with('"');  // or an apostrophe is part of the name
+  std::string path;
+  char quote = 0;
+  for (size_t i = 0; i < typed.size(); ++i) {
+    const char c = typed[i];
+    if (c == '\\' && quote != '\'' && i + 1 < typed.size()) {
+      path += typed[++i];
+    } else if (is_quoted && (quote != 0 ? c == quote : c == '\'' || c == '"')) {
+      quote = quote != 0 ? '\0' : c;
+    } else {
+      path += c;
+    }
+  }
+  return path.starts_with("~/") ? environment({"HOME"}) + path.substr(1) : path;
 }
 
 std::vector<std::string> read_tool_list(const std::string& path) {
@@ -52,7 +72,7 @@ std::vector<std::string> read_tool_list(const std::string& path) {
 }
 
 std::optional<std::string> read_piped_input() {
-  if (isatty(STDIN_FILENO) != 0 || fcntl(STDIN_FILENO, F_GETFD) < 0) return {};
+  if (isatty(STDIN_FILENO) != 0 || (fcntl(STDIN_FILENO, F_GETFL) & O_ACCMODE) == O_WRONLY) return {};
   constexpr int kPatienceMs = 3000;
   if (pollfd input{STDIN_FILENO, POLLIN, 0}; poll(&input, 1, kPatienceMs) == 0) {
     note("note: waiting for standard input; if none is meant to come, add </dev/null");

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <memory>
 #include <type_traits>
 
 #include "base/byte_size.h"
@@ -34,6 +35,15 @@ const char* type_name() {
 }
 
 }  // namespace
+
+Option& Option::once() {
+  repeats = true;
+  set = [first = set, is_set = std::make_shared<bool>()](const std::string& text) {
+    if (std::exchange(*is_set, true)) throw UsageError("only one file is read, and two are named");
+    first(text);
+  };
+  return *this;
+}
 
 void Options::flag(std::string names, bool& value, std::string help) {
   push({std::move(names), std::move(help), "", "", [&value](const std::string&) { value = true; }});

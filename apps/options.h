@@ -32,6 +32,9 @@ struct Option {
   std::function<void(const std::string&)> set;  // throws UsageError
   bool required = false;
   bool repeats = false;  // `set` gets each value, and not just the last
+
+  /// For an input of which one might expect several to be read: a second is an error, and does not replace the first.
+  Option& once();
 };
 
 /// Each `add` binds a variable that outlives the parse. Its present value is the default. Lists are comma-separated.

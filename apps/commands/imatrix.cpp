@@ -25,7 +25,7 @@ class Imatrix final : public Command {
  public:
   void declare(Options& options) override {
     add_model_argument(options, model_.model);
-    options.add("-f,--file", file_, "A text like those that the model will read").required = true;
+    options.add("-f,--file", file_, "A text like those that the model will read").once().required = true;
     options.add("-o,--output", output_, "The GGUF file to write").required = true;
     options.add("-c,--context", window_, "Tokens in a window, which starts afresh (default: 512)", {2});
     model_.device.declare(options);
@@ -35,7 +35,7 @@ class Imatrix final : public Command {
     if (model_.device.device.find(',') != std::string::npos) {
       fail(ErrorKind::invalid_argument, "imatrix runs on one device, not on {}", model_.device.device);
     }
-    const std::string text = read_text(file_);
+    const std::string text = unix_lines(read_text(file_));
     convert::ImatrixOutput output(output_);
     const ModelOptions options = model_.complete();
     LoadedModel model(model_.model, options);

@@ -27,7 +27,7 @@ class Perplexity final : public Command {
  public:
   void declare(Options& options) override {
     model_.declare(options);
-    options.add("-f,--file", file_, "The text").required = true;
+    options.add("-f,--file", file_, "The text").once().required = true;
     options.flag("--json", json_, "Print a JSON object");
   }
 

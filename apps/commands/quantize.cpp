@@ -18,7 +18,7 @@ class Quantize final : public Command {
     options.add("--format", format_, "A GGUF mix such as Q4_K_M, Q6_K or Q8_0, or mlx-2, -3, -4, -5, -6 or -8")
         .required = true;
     options.add("--group", group_, "For MLX, the weights that share a scale: 32, 64 (the default) or 128");
-    options.add("--imatrix", imatrix_, "For GGUF, an importance matrix from `imatrix` or llama-imatrix");
+    options.add("--imatrix", imatrix_, "For GGUF, an importance matrix from `imatrix` or llama-imatrix").once();
     options.add("-t,--threads", threads_, "CPU threads (default: all cores)", {0, 1024});
   }
 

@@ -1,6 +1,6 @@
 // `bitmill rerank`: how well each line of a text answers a query.
 #include "apps/command.h"
-#include "apps/input.h"
+#include "apps/encoded_lines.h"
 #include "apps/model_options.h"
 #include "apps/output.h"
 #include "base/error.h"
@@ -13,14 +13,18 @@ class Rerank final : public Command {
   void declare(Options& options) override {
     model_.declare(options);
     options.add("-q,--query", query_, "What the documents should answer").required = true;
-    options.add("-f,--file", file_, "One document on each line").required = true;
+    options.add("-f,--file", file_, "One document on each line").once().required = true;
     options.flag("--truncate", options_.truncate, "Cut a long pair where the model's own library does");
   }
 
   void run() override {
     if (model_.follow()) return;
-    const std::vector<std::string> documents = read_lines(file_);
-    for (const float score : model_.load().rerank(query_, documents, options_)) print(fmt::format("{:.9g}\n", score));
+    const EncodedLines documents(file_, model_);
+    const Session& session = documents.session();
+    session.model().network().require(Output::score);
+    const RerankQuery query(session, query_, options_.truncate ? usual_truncation(session) : kKeepAll);
+    documents.run([&](std::string_view document) { return query.with(document); },
+                  [](std::span<const float> scores) { print(fmt::format("{:.9g}\n", scores[0])); });
   }
 
  private:

@@ -1,6 +1,8 @@
 // `bitmill run`: answers one prompt, or chats on a terminal. It uses the public API alone.
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "apps/chat.h"
 #include "apps/command.h"
 #include "apps/input.h"
@@ -19,9 +21,8 @@ constexpr std::string_view kHelp = R"(/clear        Starts over
 Ctrl-C        Stops an answer
 A paste is one message. To type several lines, end each with \, or put """ before and after them.)";
 
-/// A terminal quotes the name of a file that is dropped on it.
-void attach(Chat& chat, std::string_view path) try {
-  chat.attach(read_images({std::string(trimmed(path, "'\""))}));
+void attach(Chat& chat, std::string_view typed) try {
+  chat.attach(read_image(typed_path(typed)));
 } catch (const Error& error) {
   throw Error(ErrorKind::invalid_argument, error.what());  // which the conversation outlives
 }
@@ -31,6 +32,7 @@ void converse(Chat& chat) {
   while (const std::optional<std::string> turn = read_turn()) {
     const std::string_view word = std::string_view(*turn).substr(0, turn->find_first_of(" \n"));
     const std::string_view rest = trimmed(std::string_view(*turn).substr(word.size()));
+    const bool had_images = chat.has_images();
     try {
       if (word == "/system") {
         chat.set_system(std::string(rest));
@@ -47,7 +49,8 @@ void converse(Chat& chat) {
       }
     } catch (const Error& error) {  // a message that is too long should not cost the conversation
       if (error.kind() != ErrorKind::invalid_argument) throw;
-      note(fmt::format("error: {}", error.what()));
+      const bool lost_images = had_images && !chat.has_images();
+      note(fmt::format("error: {}{}", error.what(), lost_images ? " (its images are dropped; /image adds one)" : ""));
     }
   }
 }
@@ -62,7 +65,7 @@ class Run final : public Command {
     options.add("--system", system_, "The system message");
     options.flag("--raw", raw_, "Continue the prompt as it is, with no chat template");
     model_.declare_template(options);
-    options.add("--tools", tools_file_, "A JSON file with a list of tools, as OpenAI has them");
+    options.add("--tools", tools_file_, "A JSON file with a list of tools, as OpenAI has them").once();
     options.add("--reasoning-effort", effort_, "none, minimal, low, medium, high, xhigh or max");
     options.add("-n,--max-tokens", generate_.max_tokens, "Stop an answer after this many tokens", {0});
     options.repeated("--stop", generate_.stop, "Stop an answer before this text");
@@ -97,7 +100,8 @@ class Run final : public Command {
     if (tools_file_) start.tools = read_tool_list(*tools_file_);
     generate_.json_schema = read_source(schema_file_);
     generate_.grammar = unix_lines(read_source(grammar_file_));
-    std::vector<std::string> images = read_images(image_files_);
+    std::vector<std::string> images(image_files_.size());
+    std::ranges::transform(image_files_, images.begin(), read_image);
     model_.options.expect_images = !images.empty();
     Model model = model_.load();
     const bool lacks_template = !raw_ && !wants_template && !model.has_chat_template();
@@ -105,7 +109,7 @@ class Run final : public Command {
     if (lacks_template) note("note: the model has no chat template, so it continues the text as it is");
     const CtrlC ctrl_c;
     Chat chat(model, start, generate_, raw_ || lacks_template);
-    chat.attach(std::move(images));
+    for (std::string& image : images) chat.attach(std::move(image));
     prompt_ ? chat.say(*prompt_) : converse(chat);
   }
 

@@ -14,7 +14,7 @@ class Tokenize final : public Command {
  public:
   void declare(Options& options) override {
     add_model_argument(options, model_);
-    options.add("--file", file_, "The text; /dev/stdin reads a pipe").required = true;
+    options.add("--file", file_, "The text; /dev/stdin reads a pipe").once().required = true;
     options.flag("--no-special", no_special_, "Add no BOS, EOS or CLS, and read special tokens as plain text");
   }
 

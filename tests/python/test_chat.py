@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from chat_folder import write_chat_folder, write_reciter
 from tiny_models import config_of, write_published
+from tiny_vision import Seer, noise
 
 SPEED = rb"\[\w+: (\d+) prompt tokens[^\]]*, (\d+) new[^\]]*\]"
 
@@ -164,3 +165,16 @@ def test_reasoning_does_not_come_back_as_content(chat, tmp_path):
     terminal = chat("-n", 4, model=tmp_path)
     terminal.ask(b"a")
     assert terminal.ask(b"b") < 40
+
+
+def test_an_image_is_found_as_terminals_spell_its_name(chat, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    noise(48, 40).save(tmp_path / "Al's cat (1).png")
+    terminal = chat("-n", 1, "-c", 400, model=Seer(tmp_path / "model", "qwen3_vl").path)
+    plain, escaped = "/Al's cat (1).png", r"/Al\'s\ cat\ \(1\).png"
+    quoted = rf"'{tmp_path}/Al'\''s cat (1).png' "
+    for typed in f"{tmp_path}{plain}", f"~{plain}", f"{tmp_path}{escaped}", f'"{tmp_path}{plain}"', quoted:
+        terminal.type(f"/image {typed}\n".encode())
+        terminal.type(b"x" * 500 + b"\n")
+        assert b"its images are dropped" in terminal.read_until(rb"error: .*\r")[0]
+    assert terminal.leave() == 0

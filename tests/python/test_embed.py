@@ -178,6 +178,21 @@ def test_byte_order_mark_and_crlf(bitmill, tiny, text_file):
 
 def test_a_long_line_is_refused_not_cut(bitmill, tiny, text_file):
     assert "text 2 has 49 tokens" in bitmill.error("embed", tiny, "--file", text_file("a\n" + "b" * 49))
+    late = bitmill.run("embed", tiny, "--file", text_file("a\n" * 99_999 + "b" * 49))
+    assert (late.returncode, late.stdout) == (1, b"")
+    assert b"text 100000 has 49 tokens" in late.stderr
+
+
+def test_vectors_are_written_as_they_come(bitmill, tiny, copy, text_file):
+    """So that they take no memory, and `| head` ends the work. Here only the last line has no finite vector."""
+    weights = read_weights(copy)
+    [token] = Tokenizer.from_file(str(copy / "tokenizer.json")).encode("z").ids
+    weights["embeddings.word_embeddings.weight"][token] = np.nan
+    write_weights(copy, CONFIG, weights)
+    result = bitmill.run("embed", copy, "--device", "cpu", "-t", 1, "--file", text_file("a\n" * 20_000 + "z"))
+    vectors = np.array([json.loads(line) for line in result.stdout.splitlines()])
+    assert (result.returncode, len(vectors) > 10_000) == (1, True)
+    assert largest_error(vectors, expected_vectors(tiny, ["a"] * len(vectors))) < TOLERANCE["cpu"]
 
 
 @pytest.mark.parametrize(
