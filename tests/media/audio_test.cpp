@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "media/audio/container.h"
+#include "media/audio/ogg.h"
 #include "media/audio/spectrogram.h"
 
 namespace bitmill {
@@ -17,10 +18,15 @@ std::string wav() {
          std::string(40, 'x');
 }
 
-std::string ogg() {
-  const auto page = [](char flags) { return "OggS\0"s + flags + std::string(20, '\0') + "\2\3\4" + "payload"; };
-  return page(2) + page(0) + page(4);
+std::string ogg_page(char flags, char number, const std::string& packet) {
+  std::string page = "OggS\0"s + flags + std::string(20, '\0') + '\1' + static_cast<char>(packet.size()) + packet;
+  page[18] = number;
+  const uint32_t checksum = container::ogg_checksum(page);
+  for (size_t i = 0; i < 4; ++i) page[22 + i] = static_cast<char>(checksum >> 8 * i);
+  return page;
 }
+
+std::string ogg() { return ogg_page(2, 0, "OpusHead") + ogg_page(0, 1, "OpusTags") + ogg_page(4, 2, "\x0B\3sound"); }
 
 std::string mp3() {
   const std::string frame = "\xFF\xF3\x18\xC0"s + std::string(32, '\0');
@@ -45,9 +51,26 @@ bool is_refused(std::string_view file) {
 
 // A header may count itself, so as much as its size may be missing.
 TEST(SoundFiles, ThatAreCutAreRefused) {
-  for (const auto& [file, slack] : {std::pair{wav(), 44U}, {ogg(), 0U}, {mp3(), 36U}}) {
+  for (const auto& [file, slack] : {std::pair{wav(), 44U}, {mp3(), 36U}}) {
     EXPECT_FALSE(is_refused(file));
     for (size_t size = 0; size + slack < file.size(); ++size) EXPECT_TRUE(is_refused(file.substr(0, size))) << size;
+  }
+}
+
+// Recorders leave the last page unmarked, so only a cut within a page shows.
+TEST(SoundFiles, InOggMayEndWithAnyWholePage) {
+  const std::string file = ogg();
+  for (size_t size = 0; size <= file.size(); ++size) {
+    const bool is_whole = size == file.size() || (size > 0 && file.substr(size).starts_with("OggS"));
+    EXPECT_EQ(is_refused(file.substr(0, size)), !is_whole) << size;
+  }
+}
+
+TEST(SoundFiles, InOggHideNoChangedByte) {
+  for (size_t at = 0; at < ogg().size(); ++at) {
+    std::string changed = ogg();
+    changed[at] ^= 1;
+    EXPECT_TRUE(is_refused(changed)) << at;
   }
 }
 
@@ -63,7 +86,7 @@ TEST(SoundFiles, MayPadAChunkWithASpace) { EXPECT_FALSE(is_refused(wav().insert(
 TEST(SoundFiles, WithChangedBytesAreRefusedOrKeepTheirSize) {
   constexpr int kRuns = 3000;
   std::mt19937 random(1);
-  for (const std::string& file : {wav(), ogg(), mp3()}) {
+  for (const std::string& file : {wav(), mp3()}) {
     int refused = 0;
     for (int run = 0; run < kRuns; ++run) {
       std::string changed = run % 5 == 0 ? file + file : file;

@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 from serving import CHAT, Server, error_of
 from tiny_vision import SIDE, Seer, noise, png, saved, user, write_embedder
-from tiny_whisper import RATE, encoded, piped, write_whisper
+from tiny_whisper import RATE, encoded, ogg_pages, piped, recorded, write_whisper
 
 HISS = np.random.default_rng(0).normal(0, 0.01, 40 * RATE)  # which never reaches the model
 WAV, FLAC, MP3, OGG, AIFF, RF64 = (encoded(HISS, format=kind) for kind in ("WAV", "FLAC", "MP3", "OGG", "AIFF", "RF64"))
 SECOND = {kind: encoded(HISS[:RATE], format=kind) for kind in ("WAV", "FLAC", "MP3", "OGG")}
+OPUS = encoded(HISS[: 3 * RATE], format="OGG", subtype="OPUS")
+PAGES = list(ogg_pages(OPUS))
 PICTURE = np.random.default_rng(1).bytes(60_000)
 
 
@@ -48,7 +50,11 @@ ODD_SOUNDS = {
     "flac, between tags": (id3(999) + FLAC + b"TAG" + bytes(125), 40),
     "flac, piped": (FLAC[:22] + bytes(4) + FLAC[26:], 40),
     "ogg, with a tag": (OGG + id3(50_000), 40),
-    "opus": (encoded(HISS[: 3 * RATE], format="OGG", subtype="OPUS"), 3),
+    "ogg, with no mark on its last page": (recorded(SECOND["OGG"]), 1),
+    "opus": (OPUS, 3),
+    "opus, stamped too early": (recorded(OPUS, lambda samples: samples - 99, ends=True), 3),
+    "opus, stamped at its own rate and padded": (recorded(OPUS, lambda samples: samples // 3, ends=True), 3),
+    "opus, padded as Android records it": (recorded(OPUS, lambda samples: samples - 960), 3),
     "mp3, after two tags and zeros": (id3(50_000) + id3(9) + bytes(999) + MP3, 40),
     "mp3, with a picture after it": (MP3 + b"APETAGEX" + PICTURE, 40),
     "mp3, joined": (MP3 + b"TAG" + bytes(125) + id3(999) + SECOND["MP3"], 41.2),
@@ -63,7 +69,19 @@ def test_an_odd_sound_is_heard_to_its_end(bitmill, whisper, tmp_path, name):
     file, seconds = ODD_SOUNDS[name]
     (path := tmp_path / "sound").write_bytes(file)
     result = json.loads(bitmill("transcribe", whisper, path, "--format", "json", "--device", "cpu", "-t", 1))
-    assert result["duration"] == pytest.approx(seconds, abs=0.1 if "mp3" in name else 0)
+    packet = 0.02 if name.startswith("opus") and "padded" in name else 0  # such stamps do not tell where it ends
+    assert result["duration"] == pytest.approx(seconds, abs=0.1 if "mp3" in name else packet)
+
+
+def test_the_stamps_of_opus_change_no_sample(bitmill, whisper, tmp_path):
+    syllables = HISS[: 3 * RATE] * np.repeat([1, 30] * 6, RATE // 4)
+    clean = encoded(syllables, format="OGG", subtype="OPUS")
+    heard = []
+    for file in clean, recorded(clean, lambda samples: samples - 99, ends=True):
+        (path := tmp_path / "sound").write_bytes(file)
+        heard.append(json.loads(bitmill("transcribe", whisper, path, "--format", "json", "--device", "cpu", "-t", 1)))
+    assert heard[0]["segments"]
+    assert heard[0] == heard[1]
 
 
 def cut(whole):
@@ -80,7 +98,12 @@ BAD_SOUNDS = {
     "aiff, cut": (cut(AIFF), CUT),
     "flac, cut": (cut(FLAC), CUT),
     "ogg, cut": (cut(OGG), CUT),
-    "ogg, cut between pages": (OGG[: OGG.rindex(b"OggS")], CUT),
+    "opus, without a page": (b"".join(PAGES[:3] + PAGES[4:]), CUT),
+    "opus, with a changed byte": (OPUS[:-1] + bytes([OPUS[-1] ^ 1]), CUT),
+    "opus, unmarked and joined": (recorded(OPUS) + OPUS, JOINED),
+    "mp3, in pieces between a video's": ((silent_mp3(32, 32, 32) + b"video" + silent_mp3(32) + b"video") * 99, CUT),
+    "mp4, with MP3 frames": (b"\0\0\0\x08ftyp\0\0\0\0mdat" + silent_mp3(*[32] * 99), "but an M4A, MP4 or MOV file"),
+    "webm": (b"\x1a\x45\xdf\xa3" + PICTURE, "but a WebM or Matroska file"),
     "mp3, cut": (cut(MP3), CUT),
     "mp3, cut after two tags": (id3(99) + id3(9) + cut(MP3), CUT),
     "mp3, joined and cut": (MP3 + cut(SECOND["MP3"]), CUT),
@@ -116,6 +139,47 @@ def test_what_whisper_cannot_do(bitmill, whisper, tmp_path):
 
 
 JPEG = saved(noise(SIDE, SIDE), "JPEG")
+
+
+def with_trailer(jpeg, *blocks):
+    """As Samsung's phones end a file."""
+    backs = [sum(map(len, blocks[i:])) for i in range(len(blocks))]
+    entries = b"".join(struct.pack("<HHII", 0, 1, back, len(block)) for back, block in zip(backs, blocks, strict=True))
+    directory = b"SEFH" + struct.pack("<II", 106, len(blocks)) + entries
+    return jpeg + b"".join(blocks) + directory + struct.pack("<I", len(directory)) + b"SEFT"
+
+
+ODD_PHOTOS = {
+    "a trailer": with_trailer(JPEG, b"time", PICTURE),
+    "a trailer in place of its end, as a panorama": with_trailer(JPEG[:-2], b"time", PICTURE),
+    "a trailer that leads nowhere": with_trailer(b"", PICTURE).replace(PICTURE, JPEG),
+    "Adobe's code for four channels": JPEG[:2] + b"\xff\xee\0\x0eAdobe\0d\0\0\0\0\2" + JPEG[20:],
+}
+
+
+@pytest.mark.parametrize("name", ODD_PHOTOS)
+def test_an_odd_photo_is_the_same_as_a_clean_one(bitmill, siglip, tmp_path, name):
+    (tmp_path / "odd").write_bytes(ODD_PHOTOS[name])
+    options = ["--device", "ref", "--image", tmp_path / "odd", "--image", "/dev/stdin"]
+    odd, clean = bitmill("embed", siglip, *options, stdin=JPEG).splitlines()
+    assert odd == clean
+
+
+def test_many_images_keep_their_order_and_a_bad_one_is_named(bitmill, siglip, tmp_path):
+    options = []
+    for i in range(70):
+        (tmp_path / f"{i}.png").write_bytes(saved(noise(SIDE, SIDE, i % 3)))
+        options += ["--image", tmp_path / f"{i}.png"]
+    vectors = bitmill("embed", siglip, "--device", "ref", *options).splitlines()
+    assert len(set(vectors)) == 3
+    assert vectors == (vectors[:3] * 24)[:70]
+    (tmp_path / "68.png").write_bytes(png(SIDE, SIDE, 8, 0, [b"\0" * SIDE]))
+    assert "68.png cannot be decoded" in bitmill.error("embed", siglip, "--device", "ref", *options)
+    (tmp_path / "68.png").write_bytes(b"")
+    result = bitmill.run("embed", siglip, "--device", "ref", *options)
+    assert (result.returncode, result.stdout) == (1, b"")
+
+
 BAD_IMAGES = {
     "is empty": b"",
     "is not a JPEG, PNG or WebP file": b"Not found\n",
@@ -124,6 +188,7 @@ BAD_IMAGES = {
     "is an animation": saved(noise(SIDE, SIDE), "WEBP", save_all=True, append_images=[noise(SIDE, SIDE, mode="L")]),
     "is cut off": JPEG[:-100],
     "premature end of data segment": JPEG[:-100] + JPEG[-2:],
+    "Corrupt JPEG data": with_trailer(JPEG[:-100], PICTURE),
     "60000 x 60000 pixels, and the limit is 134217728": png(60000, 60000, 8, 2, []),
     "cannot hold 10000 x 10000 pixels": png(10000, 10000, 8, 2, []),
     "at most 200 times the other": png(1, 201, 8, 0, [b"\0"] * 201),

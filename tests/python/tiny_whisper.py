@@ -1,6 +1,7 @@
 """A small random Whisper, real speech, and files that hold it."""
 
 import io
+import struct
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,29 @@ def encoded(samples, rate=RATE, format="WAV", subtype=None, **options):
 def piped(wav, size=b"\xff" * 4):
     """As a recorder leaves it that could not go back to write the sizes."""
     return wav[:4] + size + wav[8:40] + size + wav[44:]
+
+
+def ogg_pages(file):
+    while file:
+        size = 27 + file[26] + sum(file[27 : 27 + file[26]])
+        yield file[:size]
+        file = file[size:]
+
+
+def recorded(ogg, stamp=lambda samples: samples, ends=False):
+    """With other stamps on the pages of sound and, as Android's recorder leaves it, with no mark on the last."""
+    pages = [bytearray(page) for page in ogg_pages(ogg)]
+    for page in pages:
+        page[5] &= 7 if ends else 3
+        if (samples := struct.unpack_from("<q", page, 6)[0]) > 0:
+            struct.pack_into("<q", page, 6, stamp(samples))
+        checksum, page[22:26] = 0, bytes(4)
+        for byte in page:
+            checksum ^= byte << 24
+            for _ in range(8):
+                checksum = checksum << 1 ^ (0x104C11DB7 if checksum >> 31 else 0)
+        struct.pack_into("<I", page, 22, checksum)
+    return b"".join(pages)
 
 
 def write_whisper(folder):

@@ -6,31 +6,17 @@
 #include <optional>
 
 #include "base/error.h"
+#include "media/audio/bytes.h"
+#include "media/audio/ogg.h"
 
 namespace bitmill {
 namespace {
 
+using namespace container;
 using namespace std::string_view_literals;
 
 constexpr size_t kNone = std::string_view::npos;
 constexpr size_t kMostStrayBytes = 4096;  // which could not hold a word
-
-[[noreturn]] void refuse_surplus(std::string_view name) {
-  fail(ErrorKind::bad_file,
-       "{} goes on after the end that its header gives, as joined files do; convert it, such as with ffmpeg", name);
-}
-
-std::string_view from(std::string_view bytes, size_t at) { return bytes.substr(std::min(at, bytes.size())); }
-
-/// Of those bytes that there are. An ID3 tag uses seven bits of each.
-uint64_t number_at(std::string_view bytes, size_t at, size_t count, bool big_endian = true, int bits = 8) {
-  const std::string_view digits = from(bytes, at).substr(0, count);
-  uint64_t value = 0;
-  for (size_t i = 0; i < digits.size(); ++i) {
-    value = value << bits | (static_cast<uint8_t>(digits[big_endian ? i : digits.size() - 1 - i]) & ((1U << bits) - 1));
-  }
-  return value;
-}
 
 /// Taggers put ID3 tags before any kind of file, at times several, and zeros after them.
 std::string_view after_tags(std::string_view bytes) {
@@ -41,10 +27,6 @@ std::string_view after_tags(std::string_view bytes) {
     bytes = from(bytes, bytes.find_first_not_of('\0'));
   }
   return bytes;
-}
-
-bool starts_with_tag(std::string_view bytes) {
-  return std::ranges::any_of(std::array{"ID3", "TAG", "APETAGEX"}, [&](auto mark) { return bytes.starts_with(mark); });
 }
 
 /// Of WAV and AIFF: a name, a size, and as many bytes, which all but careless writers fill up to an even count.
@@ -98,21 +80,6 @@ CheckedSound check_flac(std::string_view file, std::string_view name) {
   return {.rest = file};
 }
 
-CheckedSound check_ogg(std::string_view file, std::string_view name) {
-  constexpr size_t kHeader = 27;  // whose last byte counts the lengths that follow it
-  constexpr unsigned kEndsStream = 4;
-  std::string_view rest = file;
-  for (bool ended = false; !ended;) {
-    size_t size = kHeader + number_at(rest, kHeader - 1, 1);
-    for (const char length : from(rest, kHeader).substr(0, size - kHeader)) size += static_cast<uint8_t>(length);
-    if (!rest.starts_with("OggS") || size > rest.size()) refuse_cut_sound(name);
-    ended = (number_at(rest, 5, 1) & kEndsStream) != 0;
-    rest.remove_prefix(size);
-  }
-  if (rest.find("OggS\0"sv) != kNone) refuse_surplus(name);
-  return {.rest = file.substr(0, file.size() - rest.size())};
-}
-
 /// The four bytes that each frame of an MP3 file starts with.
 struct Mp3Header {
   uint32_t bits;
@@ -162,7 +129,7 @@ std::optional<uint64_t> stated_frames(std::string_view frame) {
 template <class Take>
 void for_each_frame(std::string_view rest, std::string_view name, const Take& take) {
   const Mp3Header first(rest);
-  while (true) {
+  for (size_t stray = 0;;) {  // in all, since each gap may hide a frame or two
     const Mp3Header header(rest);
     if (const size_t size = header.frame_bytes(); size > 0 && size <= rest.size() && header.is_like(first)) {
       take(rest.substr(0, size));
@@ -173,7 +140,8 @@ void for_each_frame(std::string_view rest, std::string_view name, const Take& ta
     size_t next = rest.find('\xFF');
     while (next != kNone && !starts_with_frames(rest.substr(next))) next = rest.find('\xFF', next + 1);
     if (next == kNone) return;
-    if (next > kMostStrayBytes && !starts_with_tag(rest)) refuse_cut_sound(name);
+    stray += starts_with_tag(rest) ? 0 : next;
+    if (stray > kMostStrayBytes) refuse_cut_sound(name);
     rest.remove_prefix(next);
     if (!Mp3Header(rest).is_like(first)) refuse_surplus(name);
   }
@@ -215,6 +183,28 @@ CheckedSound check_mp3(std::string_view file, std::string_view name) {
   return sound;
 }
 
+/// Most of these may hold MP3 frames, of which a search would find only some.
+void refuse_other_container(std::string_view file, std::string_view name) {
+  struct Other {
+    size_t offset;
+    std::string_view mark;
+    const char* what;
+  };
+  constexpr std::array kOthers{Other{4, "ftyp", "an M4A, MP4 or MOV"},
+                               Other{0, "\x1A\x45\xDF\xA3", "a WebM or Matroska"},
+                               Other{8, "AVI ", "an AVI"},
+                               Other{0, "FLV\1", "an FLV"},
+                               Other{0, "\x30\x26\xB2\x75", "a WMA or WMV"},
+                               Other{0, "\0\0\1\xBA"sv, "an MPEG video"},
+                               Other{0, "caff", "a CAF"},
+                               Other{0, "#!AMR", "an AMR"}};
+  for (const auto& [offset, mark, what] : kOthers) {
+    if (!from(file, offset).starts_with(mark)) continue;
+    fail(ErrorKind::bad_file,
+         "{} is not WAV, FLAC, MP3 or Ogg audio, but {} file; `ffmpeg -i FILE out.flac` converts it", name, what);
+  }
+}
+
 }  // namespace
 
 CheckedSound check_container(std::string_view file, std::string_view name) {
@@ -227,6 +217,7 @@ CheckedSound check_container(std::string_view file, std::string_view name) {
   if (file.starts_with("fLaC")) return check_flac(file, name);
   if (file.starts_with("OggS")) return check_ogg(file, name);
   if (Mp3Header(file).frame_bytes() > 0) return check_mp3(file, name);
+  refuse_other_container(file, name);
   // What was recorded from a stream begins within a frame, and some tags are longer than they say.
   file = from(file, file.find_first_not_of('\0'));
   for (size_t at = 0; at < std::min(file.size(), kMostStrayBytes); ++at) {
@@ -239,11 +230,16 @@ void refuse_cut_sound(std::string_view name) {
   fail(ErrorKind::bad_file, "{} is cut off or damaged: it has less sound than it promises; copy it again", name);
 }
 
+void refuse_surplus(std::string_view name) {
+  fail(ErrorKind::bad_file,
+       "{} goes on after the end that its header gives, as joined files do; convert it, such as with ffmpeg", name);
+}
+
 void refuse_kind_of_sound(std::string_view name) {
-  fail(
-      ErrorKind::bad_file,
-      "{} is not WAV, FLAC, MP3 or Ogg audio, or its header is damaged; `ffmpeg -i FILE out.flac` converts other kinds",
-      name);
+  fail(ErrorKind::bad_file,
+       "{} is not WAV, FLAC, MP3 or Ogg audio (Vorbis or Opus), or its header is damaged; `ffmpeg -i FILE out.flac` "
+       "converts other kinds",
+       name);
 }
 
 }  // namespace bitmill

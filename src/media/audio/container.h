@@ -17,6 +17,7 @@ struct CheckedSound {
 CheckedSound check_container(std::string_view file, std::string_view name);
 
 [[noreturn]] void refuse_cut_sound(std::string_view name);
+[[noreturn]] void refuse_surplus(std::string_view name);
 [[noreturn]] void refuse_kind_of_sound(std::string_view name);
 
 }  // namespace bitmill

@@ -59,11 +59,30 @@ struct Bytes {
   [[nodiscard]] int64_t little(size_t at, size_t count) const { return number_in(part(at, count).all, false); }
 };
 
-ImageHeader read_jpeg(const Bytes& file) {
+/// Samsung's phones append blocks, and then a directory of how far back each starts, with its length and a mark.
+Bytes before_trailer(const Bytes& file) {
+  constexpr size_t kEntryBytes = 12;  // and as many before the first
+  if (!file.all.ends_with("SEFT") || file.all.size() < 8) return file;
+  const size_t end = file.all.size() - 8;
+  const size_t directory = end - std::min<size_t>(file.little(end, 4), end);
+  if (!has_at(file.all, directory, "SEFH")) return file;
+  const auto count = static_cast<size_t>(file.little(directory + 8, 4));
+  size_t farthest = 0;
+  for (size_t i = 1; i <= count && directory + (i + 1) * kEntryBytes <= end; ++i) {
+    farthest = std::max<size_t>(farthest, file.little(directory + i * kEntryBytes + 4, 4));
+  }
+  return farthest < directory ? file.part(0, directory - farthest) : file;
+}
+
+ImageHeader read_jpeg(const Bytes& whole) {
+  const Bytes file = before_trailer(whole);
   ImageHeader header{ImageKind::jpeg};
   std::optional<int> orientation;
   for (size_t at = 2;;) {
-    at = std::min(file.all.find('\xFF', at), file.all.size()) + 1;
+    header.jpeg_bytes = std::min(file.all.find('\xFF', at), file.all.size());
+    // In a panorama the trailer takes the place of the end marker.
+    if (header.jpeg_bytes == file.all.size() && file.all.size() < whole.all.size()) break;
+    at = header.jpeg_bytes + 1;
     const int64_t marker = file.big(at, 1);
     if (marker == 0xD9) break;
     // Padding, a byte of a scan's data, or a marker with no segment.

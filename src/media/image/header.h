@@ -18,6 +18,7 @@ struct ImageHeader {
   Extent stored;
   int orientation = 1;  // as in EXIF: from 5 on, rows and columns change places
   bool is_cmyk = false;
+  size_t jpeg_bytes = 0;  // before the end marker, or before where that should be
 
   [[nodiscard]] Extent upright() const { return orientation < 5 ? stored : Extent{stored.height, stored.width}; }
 };

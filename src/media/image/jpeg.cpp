@@ -23,8 +23,9 @@ struct TurboJpeg {
 };
 
 /// libjpeg tells only of a file's first fault, so those that cameras and editors leave before the first scan, and that
-/// cost no pixel, are taken out: bytes between segments, an unknown JFIF version, a sequential scan's unused fields.
-std::string with_clean_header(std::string_view file) {
+/// cost no pixel, are taken out: bytes between segments, an unknown JFIF version, a sequential scan's unused fields,
+/// Adobe's code for the colours of another count of channels.
+std::string with_clean_header(std::string_view file, bool is_cmyk) {
   std::string clean(file.substr(0, 2));
   bool is_sequential = false;
   for (size_t at = file.find('\xFF', 2); at < file.size() - 3; at = file.find('\xFF', at)) {
@@ -37,6 +38,9 @@ std::string with_clean_header(std::string_view file) {
     std::string segment(file.substr(at, 2 + std::max<size_t>(byte(2) << 8U | byte(3), 2)));
     is_sequential |= marker == 0xC0 || marker == 0xC1;
     if (marker == 0xE0 && segment.size() > 9 && segment.compare(4, 4, "JFIF") == 0) segment[9] = 1;
+    if (marker == 0xEE && segment.size() > 15 && segment.compare(4, 5, "Adobe") == 0 && segment[15] != 0) {
+      segment[15] = is_cmyk ? 2 : 1;
+    }
     if (marker == 0xDA && is_sequential && segment.size() > 7) segment.replace(segment.size() - 3, 3, {0, 63, 0});
     clean += segment;
     at += segment.size();
@@ -56,7 +60,7 @@ Samples decode_jpeg(std::string_view file, const ImageHeader& header, std::strin
   static const TurboJpeg turbo;
   const std::unique_ptr<void, int (*)(tjhandle)> decoder(turbo.tjInitDecompress(), turbo.tjDestroy);
   if (!decoder) throw std::bad_alloc();
-  const std::string clean = with_clean_header(file);
+  const std::string clean = with_clean_header(file.substr(0, header.jpeg_bytes), header.is_cmyk) + "\xFF\xD9";
   Samples samples{.channels = header.is_cmyk ? 4 : 3};
   samples.bytes.resize(header.stored.area() * samples.channels);
   const int status = turbo.tjDecompress2(decoder.get(), reinterpret_cast<const uint8_t*>(clean.data()), clean.size(),
