@@ -110,6 +110,11 @@ std::string block_rule(Rules& rules, const ReplyFormat& format, std::string_view
   }
 }
 
+std::vector<std::string> namings_of(const std::string& tool, CallForm form) {
+  if (form == CallForm::gemma4) return {":" + tool + "{", ": " + tool + "{"};
+  return {R"("name": )" + json_text(tool), R"("name":)" + json_text(tool)};
+}
+
 }  // namespace
 
 std::string calls_rule(Rules& rules, const ReplyFormat& format, std::string_view only_tool) {
@@ -137,16 +142,20 @@ std::string text_with_calls_rule(Rules& rules, const ReplyFormat& format) {
     const char* preamble = format.calls == CallForm::harmony ? R"( | "<|channel|>commentary<|message|>")" : "";
     return rules.add(fmt::format("{} | ({}{}) {} {}", block, literal(syntax.answer), preamble, text, then_calls));
   }
-  // A call without its opening marker would escape the grammar, so its start is kept out of the text.
+  // A call without its opening marker would escape the grammar, so the way that it names a tool is kept out of the
+  // text.
   std::string bare = literal("<function=");
   if (const reply::ListMarkers* list = reply::list_markers_of(format.calls)) bare += ", " + literal(list->call.open);
+  int64_t positions = std::ssize(bare);  // the tools share what comes before their names
   for (const Tool& tool : format.tools) {
-    bare += ", " + literal(format.calls == CallForm::gemma4 ? "call:" + tool.name + "{"
-                                                            : R"({"name": )" + json_text(tool.name));
+    for (const std::string& naming : namings_of(tool.name, format.calls)) {
+      bare += ", " + literal(naming);
+      positions += std::ssize(tool.name) + 1;
+    }
   }
   const std::string text = rules.add(fmt::format("TagDispatch(({}, {}), loop_after_dispatch=true, excludes=({}))",
                                                  literal(reply::call_markers(format.calls).open), block, bare),
-                                     kAnyCharacterSize + 25 * std::ssize(bare));
+                                     kAnyCharacterSize + 25 * positions);
   return format.calls == CallForm::llama3 ? rules.add(block + " | " + text) : text;
 }
 

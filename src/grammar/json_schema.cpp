@@ -218,6 +218,7 @@ class Writer {
 
     Expression members;    // one or more of those from here on
     bool optional = true;  // whether all of them may be left out
+    int64_t openings = 0;  // how many of them may come first; XGrammar tries all of those in each one's rule
     std::ranges::reverse(names);
     for (const std::string& name : names) {
       const bool needed = required.contains(name);
@@ -230,7 +231,8 @@ class Writer {
       std::string body = member(literal(key), *content, notation);
       if (members) body += fmt::format(" ({} {}){}", comma(notation), *members, optional ? "?" : "");
       if (members && !needed) body += " | " + *members;
-      members = rules_.add(body);
+      openings = needed ? 1 : openings + 1;
+      members = rules_.add(body, openings);
       optional &= !needed;
     }
     optional &= schema.least("minProperties") == 0;

@@ -8,6 +8,7 @@
 #include <span>
 
 #include "base/error.h"
+#include "base/percent.h"
 #include "grammar/rules.h"
 #include "text/exact_json.h"
 #include "text/unicode.h"
@@ -47,7 +48,7 @@ void require_form(bool holds, std::string_view keyword, std::string_view form) {
 const OrderedJson& referred_by(const OrderedJson& reference, const OrderedJson& root) {
   try {
     const auto& target = reference.get_ref<const std::string&>();
-    if (target.starts_with('#')) return root.at(OrderedJson::json_pointer(target.substr(1)));
+    if (target.starts_with('#')) return root.at(OrderedJson::json_pointer(percent_decoded(target.substr(1))));
   } catch (const OrderedJson::exception&) {
     refuse_keyword("$ref", fmt::format("{} is not in the schema", json_text(reference)));
   }

@@ -18,6 +18,8 @@ constexpr std::string_view kPlainInJson = R"([^"\\\u0000-\u001f])";
 constexpr std::string_view kEscapeInJson =
     R"("\\" (["\\/bfnrt] | "u" ([0-9a-cefA-CEF] [0-9a-fA-F] | [dD] [0-7]) [0-9a-fA-F] [0-9a-fA-F]))";
 
+constexpr int64_t kMostRulesForLength = 20;
+
 struct StringFormat {
   std::string pattern;
   int64_t shortest = 0;
@@ -43,7 +45,15 @@ std::optional<StringFormat> find_format(const OrderedJson& name) {
   return std::nullopt;
 }
 
-std::string free_string(Rules& rules, Notation notation) {
+/// With what may follow it stated, XGrammar settles nearly every token when it compiles, and few at each step.
+std::string json_string_rule(Rules& rules, std::string_view end, std::string_view next) {
+  return rules.add(fmt::format(R"(({0}{2} {1} | {3} {1}) (= [ \n\t]* [,}}\]:)]))", end, next, kPlainInJson,
+                               rules.add(std::string(kEscapeInJson))),
+                   kAnyCharacterSize);
+}
+
+/// Any text, and what closes it.
+std::string free_text(Rules& rules, Notation notation) {
   if (notation == Notation::xml_value) {
     return rules.add(text_without(
                {"<parameter=", "</parameter>", "<function=", "</function>", "<tool_call>", "</tool_call>"})) +
@@ -57,12 +67,25 @@ std::string free_string(Rules& rules, Notation notation) {
   }
   if (notation == Notation::gemma) {
     const std::string quote(reply::kGemmaQuote);
-    return fmt::format("{0} {1} {0}", literal(quote), rules.add(text_without({quote})));
+    return rules.add(text_without({quote})) + " " + literal(quote);
   }
-  // With what may follow it stated, XGrammar settles nearly every token when it compiles, and few at each step.
-  const std::string body = fmt::format(R"(("\"" | {1} {0} | {2} {0}) (= [ \n\t]* [,}}\]:)]))", Rules::kItself,
-                                       kPlainInJson, rules.add(std::string(kEscapeInJson)));
-  return R"("\"" )" + rules.add(body, kAnyCharacterSize);
+  return json_string_rule(rules, R"("\"" | )", std::string(1, Rules::kItself));
+}
+
+/// One that can start neither an escape nor a tag.
+std::string_view plain_character(Notation notation) {
+  return notation == Notation::json ? kPlainInJson : notation == Notation::gemma ? "[^<]" : R"([^<\n])";
+}
+
+/// The same as `free_text`, with a rule for each of the first characters.
+std::string text_of_at_least(Rules& rules, int64_t least, Notation notation) {
+  std::string rest = free_text(rules, notation);
+  for (int64_t i = 0; i < least; ++i) {
+    rest = notation == Notation::json
+               ? json_string_rule(rules, "", rest)
+               : rules.add(fmt::format("{} {}", plain_character(notation), rest), kAnyCharacterSize);
+  }
+  return rest;
 }
 
 }  // namespace
@@ -87,13 +110,10 @@ std::optional<std::string> string_expression(Rules& rules, const Schema& schema,
     rest = pattern_expression(rules, {patterns[0]->get_ref<const std::string&>(), "pattern", least, most}, close);
   } else if (format) {
     rest = pattern_expression(rules, {"^" + format->pattern + "$", "format"}, close);
-  } else if (least > 0 || most >= 0) {  // see pattern.cpp for why there are no escapes
-    const std::string_view one = notation == Notation::json    ? kPlainInJson
-                                 : notation == Notation::gemma ? "[^<]"
-                                                               : R"([^<\n])";
-    rest = fmt::format("{}{} {}", one, counts(least, most), literal(close));
+  } else if (least > kMostRulesForLength || most >= 0) {  // see pattern.cpp for why there are no escapes
+    rest = fmt::format("{}{} {}", plain_character(notation), counts(least, most), literal(close));
   } else {
-    return free_string(rules, notation);
+    rest = text_of_at_least(rules, least, notation);
   }
   return rest ? literal(quote) + " " + *rest : rest;
 }

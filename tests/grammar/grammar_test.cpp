@@ -102,6 +102,8 @@ TEST_F(Grammars, ASchemaKeepsItsValidValues) {
       {R"({"type": "string", "minLength": 2, "maxLength": 3})",
        {R"("éa")", R"("a'c")"},
        {R"("é")", R"("abcd")", "\"a\t\""}},
+      {R"({"type": "string", "minLength": 2})", {R"("\"\"")", R"("a\nb\\")", R"("éa")"}, {R"("\n")", R"("\u00e9")"}},
+      {R"({"$defs": {"Box<a b>": {"const": 1}}, "$ref": "#/$defs/Box%3Ca%20b%3E"})", {"1"}, {"2"}},
       {R"({"pattern": "^a|\\d$"})", {R"("abc")", R"("x1")"}, {R"("ba")", R"("1x")"}},
       {R"({"pattern": "^[a-c]+$", "maxLength": 2})", {R"("ab")"}, {R"("")", R"("abc")"}},
       {R"({"type": "string", "format": "date"})", {R"("2024-02-29")"}, {R"("2023-02-29")", R"("2024-04-31")"}},
@@ -121,6 +123,20 @@ TEST_F(Grammars, ASchemaKeepsItsValidValues) {
        {"{}"}},
       {R"({"patternProperties": {"^x_": {"type": "null"}}})", {"{}", R"({"x_a": null})"}, {R"({"x_a": 1})"}}};
   for (const auto& [schema, valid, invalid] : cases) expect({Kind::json_schema, schema}, valid, invalid);
+}
+
+TEST_F(Grammars, ARunOfOptionalPropertiesCountsAsItsSquare) {
+  const auto object = [](int count, bool required) {
+    OrderedJson schema;
+    for (int i = 0; i < count; ++i) {
+      schema["properties"][std::to_string(i)] = {{"type", "null"}};
+      if (required) schema["required"].push_back(std::to_string(i));
+    }
+    return OutputConstraint{Kind::json_schema, schema.dump()};
+  };
+  expect(object(300, /*required=*/false), {R"({"7": null, "299": null})"}, {R"({"300": null})"});
+  expect(object(1300, /*required=*/true), {}, {"{}"});
+  expect_refusal(object(1300, /*required=*/false), "too large");
 }
 
 TEST_F(Grammars, ARangeHasExactlyItsIntegers) {
@@ -364,6 +380,33 @@ TEST_F(Grammars, CallsAreInEachFamilysSyntax) {
   format_.single_call = true;
   expect({.call_required = true}, {call}, {call + "\n" + call});
   expect_refusal({.call_required = true, .required_tool = "other"}, "`other`");
+}
+
+TEST_F(Grammars, AStrictToolIsNotCalledPastItsSchema) {
+  const std::string compact = R"({"name":"weather","arguments":{"days":20}})";
+  const std::vector<std::pair<CallForm, Texts>> strays = {
+      {CallForm::tagged_json, {compact, "Wait. " + compact + "</tool_call>"}},
+      {CallForm::mistral_list, {"[" + compact + "]"}},
+      {CallForm::llama3,
+       {compact, R"({"type": "function", "name": "weather", "parameters": {}})", "{\n  \"name\": \"weather\"\n}"}},
+      {CallForm::gemma4, {"call:default_api:weather{days:20}", "call: weather{days:20}"}}};
+  for (const auto& [form, texts] : strays) {
+    give_tools(form, /*strict=*/true);
+    expect({}, {R"({"name":"Ada"})", "The weather is fine."}, texts);
+  }
+}
+
+TEST_F(Grammars, AStringThatMustNotBeEmptyMayHoldCode) {
+  const OrderedJson schema = parse_exact_json(R"({"properties": {"s": {"minLength": 1}}, "required": ["s"]})", "it");
+  for (const auto& [form, before, after] :
+       {std::tuple<CallForm, std::string, std::string>{CallForm::tagged_xml,
+                                                       "<tool_call>\n<function=f>\n<parameter=s>\n",
+                                                       "\n</parameter>\n</function>\n</tool_call>"},
+        {CallForm::tagged_keys, "<tool_call>f<arg_key>s</arg_key><arg_value>", "</arg_value></tool_call>"},
+        {CallForm::gemma4, R"(<|tool_call>call:f{s:<|"|>)", R"(<|"|>}<tool_call|>)"}}) {
+    format_ = {.calls = form, .tools = {make_tool("f", schema)}};
+    expect({.call_required = true}, {fmt::format("{}if a < b:\n  pass{}", before, after)}, {before + after});
+  }
 }
 
 TEST_F(Grammars, MessagesHaveTheirHeaders) {
