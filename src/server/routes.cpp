@@ -46,16 +46,19 @@ constexpr std::array kRoutes{
     Route{"/metrics", openai::error_json},
 };
 
-}  // namespace
+constexpr Route kNoOllamaRoute{Route::kUnknown, ollama::error_json};
+constexpr Route kNoAnthropicRoute{Route::kUnknown, anthropic::error_json};
+constexpr Route kNoRoute{Route::kUnknown, openai::error_json};
 
-const Route kNoRoute{"other", openai::error_json};
+}  // namespace
 
 const Route& find_route(std::string_view path) {
   for (const Route& route : kRoutes) {
     const size_t name = route.path.find('*');
     if (path.substr(0, name) == route.path.substr(0, name)) return route;
   }
-  return kNoRoute;
+  if (path.starts_with("/api/")) return kNoOllamaRoute;
+  return path.starts_with("/v1/messages/") ? kNoAnthropicRoute : kNoRoute;
 }
 
 }  // namespace bitmill::server

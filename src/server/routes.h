@@ -8,6 +8,8 @@
 namespace bitmill::server {
 
 struct Route {
+  static constexpr std::string_view kUnknown = "other";
+
   std::string_view path;  // one that ends in `*` takes a name there
   ErrorWriter* write_error;
   Reader* read = nullptr;
@@ -18,9 +20,8 @@ struct Route {
   [[nodiscard]] bool takes_post() const { return read != nullptr || lists_by_post; }
 };
 
-/// An unknown path gives `kNoRoute`.
+/// For an unknown path, that of the route is `kUnknown`, and its errors are those of the dialect that the path is in.
 const Route& find_route(std::string_view path);
-extern const Route kNoRoute;
 
 constexpr std::string_view kJsonType = "application/json";
 

@@ -40,8 +40,10 @@ void Service::handle(ExchangeId id, HttpRequest request) {
   if (const PageFile* file = find_page_file(request.path))
     return http_.respond(id, 200, file->type, std::string(file->text));
   const Route& route = find_route(request.path);
+  if (route.path == Route::kUnknown) {
+    return refuse(id, request.path, {404, fmt::format("there is no route {}", printable(request.path))});
+  }
   try {
-    if (&route == &kNoRoute) throw ApiError(404, fmt::format("there is no route {}", printable(request.path)));
     if (request.method == "OPTIONS") return http_.respond(id, 200, "text/plain", {});
     if (route.takes_post() ? request.method != "POST" : request.method != "GET" && request.method != "HEAD") {
       throw ApiError(405, fmt::format("{} takes {}", route.path, route.takes_post() ? "POST" : "GET"));

@@ -140,11 +140,13 @@ void read_image_list(const JsonField& list, Message& message) {
                         std::make_move_iterator(images.end()));
 }
 
+void read_part(const JsonField& part, Message& message) {
+  if (!read_image_part(part, message)) append_text(message, text_of_part(part));
+}
+
 void read_content(const JsonField& content, Message& message) {
   if (!content.is_list()) return append_text(message, content.text_or_empty());
-  for (const JsonField& part : content.items()) {
-    if (!read_image_part(part, message)) append_text(message, text_of_part(part));
-  }
+  for (const JsonField& part : content.items()) read_part(part, message);
 }
 
 std::vector<Message> read_messages(const JsonField& list) {

@@ -13,7 +13,9 @@ namespace bitmill {
 std::string read_text(const JsonField& content);
 /// The same, added to a message, with the images of any dialect. They come only as data: no address is ever opened.
 void read_content(const JsonField& content, Message& message);
-/// One part of a message. False if its type is not that of an image.
+/// One part of a list.
+void read_part(const JsonField& part, Message& message);
+/// The same, but false if its type is not that of an image.
 bool read_image_part(const JsonField& part, Message& message);
 /// Ollama's list of files in base64, which come before the message's text.
 void read_image_list(const JsonField& list, Message& message);

@@ -69,6 +69,8 @@ std::optional<int64_t> JsonField::integer(int64_t low, int64_t high) const {
 
 std::optional<uint64_t> JsonField::bits() const {
   if (!*this) return std::nullopt;
+  constexpr int64_t kExactInDouble = int64_t{1} << 53;
+  if (is_integer_within(*value_, -kExactInDouble, kExactInDouble)) return value_->get<int64_t>();
   require(value_->is_number_integer(), "an integer of 64 bits");
   return value_->get<uint64_t>();
 }

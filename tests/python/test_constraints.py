@@ -82,6 +82,12 @@ def test_a_regex_and_a_grammar_from_every_runner(bitmill, model, server, tmp_pat
         jsonschema.validate(json.loads(text), SCHEMA)
 
 
+def test_a_list_of_choices_is_taken_literally(server):
+    options = ["a.*(b", "x|y", "[é]\\d{2}\n", "^$"]
+    for request in {"structured_outputs": {"choice": options}}, {"guided_choice": options}:
+        assert {one["message"]["content"] for one in choices(server, n=64, temperature=50, **request)} == set(options)
+
+
 @pytest.mark.parametrize("named", [False, True])
 def test_a_required_call_from_a_template_that_knows_no_tools(server, named):
     tools = [{"type": "function", "function": function} for function in FUNCTIONS]

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 from chat_folder import VOCAB, write_chat_folder, write_reciter
-from serving import CHAT, COMPLETIONS, Server
+from serving import CHAT, COMPLETIONS, Server, error_of
 
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "temperature": 0}
 
@@ -33,6 +33,34 @@ def test_what_changes_nothing_is_accepted(server):
     }
     plain, adorned = (server.answer(CHAT, HELLO | {"max_tokens": 8} | more)["choices"] for more in ({}, neutral))
     assert plain == adorned
+
+
+@pytest.mark.parametrize(
+    ("name", "neutral", "other"),
+    [
+        ("return_token_ids", False, True),
+        ("include_reasoning", True, False),
+        ("add_special_tokens", False, True),
+        ("n_probs", 0, 3),
+        ("repeat_last_n", -1, 64),
+        ("reasoning_format", "auto", "none"),
+        ("functions", [], [{"name": "f"}]),
+        ("bad_words", [], ["x"]),
+    ],
+)
+def test_what_is_not_implemented_is_refused_only_where_it_would_matter(server, name, neutral, other):
+    request = HELLO | {"max_tokens": 4}
+    assert server.answer(CHAT, request | {name: neutral})["choices"] == server.answer(CHAT, request)["choices"]
+    assert error_of(*server.request(CHAT, request | {name: other}), 400)[1] == name
+
+
+def test_a_seed_with_a_point_and_logprobs_as_false(server):
+    request = {"prompt": "x", "temperature": 5, "max_tokens": 8}
+    seven, spelled, eight = (
+        server.answer(COMPLETIONS, request | more)["choices"]
+        for more in ({"seed": 7}, {"seed": 7.0, "logprobs": False}, {"seed": 8})
+    )
+    assert seven == spelled != eight
 
 
 @pytest.mark.parametrize("tokens", [0, 2])

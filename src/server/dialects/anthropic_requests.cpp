@@ -21,9 +21,25 @@ std::string read_system(const JsonField& system) {
   return text;
 }
 
+bool read_document(const JsonField& block, Message& message) {
+  if (block["type"].text_or_empty() != "document") return false;
+  const JsonField source = block["source"];
+  source["type"].allow_only({R"("text")", R"("content")"}, "the model reads no PDF, and no address is opened");
+  for (const JsonField& text : {block["title"], block["context"]}) {
+    if (text) append_text(message, text.text());
+  }
+  source["type"].text() == "text" ? append_text(message, source["data"].text())
+                                  : read_content(source["content"], message);
+  return true;
+}
+
 Message read_result(const JsonField& block) {
   Message result{.role = "tool", .tool_call_id = block["tool_use_id"].text()};
-  read_content(block["content"], result);
+  const JsonField content = block["content"];
+  if (!content.is_list()) result.content = content.text_or_empty();
+  for (const JsonField& part : content.is_list() ? content.items() : std::vector<JsonField>()) {
+    if (!read_document(part, result)) read_part(part, result);
+  }
   const std::string_view mark = block["is_error"].boolean(false) ? "Error: " : "";
   result.content.insert(0, mark);
   for (Image& image : result.images) image.offset += mark.size();
@@ -41,10 +57,6 @@ void read_turn(const JsonField& turn, std::vector<Message>& messages) {
     const std::string& type = block["type"].text();
     if (type == "text") {
       append_text(message, block["text"].text());
-    } else if (type == "document" && block["source"]["type"].text() == "text") {
-      for (const JsonField& text : {block["title"], block["context"], block["source"]["data"]}) {
-        if (text) append_text(message, text.text());
-      }
     } else if (type == "thinking") {
       append_line(message.reasoning, block["thinking"].text());
     } else if (type == "tool_use") {
@@ -53,8 +65,9 @@ void read_turn(const JsonField& turn, std::vector<Message>& messages) {
       messages.push_back(read_result(block));
       has_results = true;
     } else if (type != "redacted_thinking" &&  // which only the model that wrote it can read
-               !read_image_part(block, message)) {
-      block["type"].refuse("must be text, image, thinking, tool_use or tool_result: the model reads nothing else");
+               !read_document(block, message) && !read_image_part(block, message)) {
+      block["type"].refuse(
+          "must be text, image, document, thinking, tool_use or tool_result: the model reads nothing else");
     }
   }
   if (!has_results || !message.content.empty() || !message.images.empty()) messages.push_back(std::move(message));
@@ -106,6 +119,7 @@ Query read_query(RequestBody& body, const Target& target) {
   // The edits of `context_management` only save tokens, and a prompt that is too long is refused as such.
   body.ignore({"model", "stream", "metadata", "service_tier", "speed", "inference_geo", "cache_control", "diagnostics",
                "context_management", "user_profile_id", "workspace_id"});
+  body["mcp_servers"].allow_only({"[]"}, "the server connects to no other");
   body.refuse_unread();
   return query;
 }

@@ -27,6 +27,21 @@ std::vector<TokenBias> read_biases(const JsonField& field, int32_t vocab) {
   return biases;
 }
 
+/// A regular expression for exactly these texts.
+std::string read_choices(const JsonField& list) {
+  if (list.items().empty()) list.refuse("must be a list of one string or more");
+  std::string regex;
+  for (const JsonField& choice : list.items()) {
+    regex += regex.empty() ? "(" : "|(";
+    for (const char c : choice.text()) {
+      if (std::string_view(R"(\^$.|?*+()[]{})").find(c) != std::string_view::npos) regex += '\\';
+      regex += c;
+    }
+    regex += ')';
+  }
+  return regex;
+}
+
 /// OpenAI's field, then vLLM's and llama-server's.
 void read_constraint(RequestBody& body, GenerateOptions& options) {
   read_response_format(body["response_format"], options);
@@ -43,10 +58,27 @@ void read_constraint(RequestBody& body, GenerateOptions& options) {
   for (const JsonField& regex : {structured["regex"], body["guided_regex"]}) {
     if (regex) take(regex, regex.text(), options.regex);
   }
+  for (const JsonField& list : {structured["choice"], body["guided_choice"]}) {
+    if (list) take(list, read_choices(list), options.regex);
+  }
   for (const JsonField& grammar : {structured["grammar"], body["guided_grammar"], body["grammar"]}) {
     if (grammar) take(grammar, grammar.text(), options.grammar);
   }
   structured.refuse_unread();
+}
+
+/// Those of OpenAI, vLLM and llama-server that are not implemented, and the value at which each changes nothing.
+void require_neutral(RequestBody& body) {
+  const auto require = [&](std::string_view value, std::initializer_list<std::string_view> names) {
+    for (const std::string_view name : names) body[name].allow_only({value}, "it is not implemented");
+  };
+  require("false", {"use_beam_search", "include_stop_str_in_output", "return_token_ids", "return_tokens_as_token_ids",
+                    "return_tokens", "return_progress", "post_sampling_probs"});
+  require("true", {"include_reasoning", "spaces_between_special_tokens"});
+  require("0", {"n_probs", "min_keep", "n_indent"});
+  require("-1", {"repeat_last_n"});
+  require("[]", {"functions", "bad_words", "lora"});
+  require(R"("none")", {"function_call"});
 }
 
 /// What the two routes share.
@@ -74,12 +106,10 @@ Query read_query(RequestBody& body, const Target& target) {
 
   body.ignore({"model", "user", "metadata", "service_tier", "safety_identifier", "store", "keep_alive", "verbosity",
                "prompt_cache_retention", "prompt_cache_options", "prediction", "request_id", "priority", "id_slot",
-               "timings_per_token"});
+               "timings_per_token", "n_keep"});
   body["modalities"].allow_only({R"(["text"])"}, "the model writes only text");
   body["best_of"].allow_only({"1", std::to_string(query.choices)}, "choices are not ranked");
-  for (const char* name : {"use_beam_search", "include_stop_str_in_output"}) {
-    body[name].allow_only({"false"}, "it is not implemented");
-  }
+  require_neutral(body);
   return query;
 }
 
@@ -124,6 +154,8 @@ Work read_chat(RequestBody& body, const Target& target) {
   if (body["logprobs"].boolean(false)) query.logprobs = top;
   if (top > 0 && !query.logprobs) body["top_logprobs"].refuse("needs `logprobs` to be true");
   if (query.echo) body["echo"].refuse("works only for a completion", "unsupported_value");
+  body["add_special_tokens"].allow_only({"false"}, "the chat template adds them");
+  body["reasoning_format"].allow_only({R"("auto")", R"("deepseek")"}, "reasoning comes as `reasoning_content`");
 
   CompletionShape shape{.chat = true};
   Generating work = read_shape(body, query, 1, target, shape);
@@ -135,7 +167,8 @@ Work read_chat(RequestBody& body, const Target& target) {
 Work read_completion(RequestBody& body, const Target& target) {
   Query query = read_query(body, target);
   query.options.max_tokens = query.options.max_tokens.value_or(kCompletionTokens);
-  query.logprobs = body["logprobs"].integer(0, kMaxTopLogprobs);
+  if (const JsonField top = body["logprobs"]; top.json() != "false") query.logprobs = top.integer(0, kMaxTopLogprobs);
+  body["add_special_tokens"].allow_only({"true"}, "send token ids for a prompt without them");
   const std::string suffix = body["suffix"].text_or_empty();
   const JsonField prompt = body["prompt"];
   if (!prompt.is_text() && (!prompt.is_list() || prompt.is_empty())) {
