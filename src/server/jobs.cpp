@@ -209,8 +209,9 @@ void Jobs::take_token(Job& job, size_t choice, const Drawn& drawn) {
     std::string events = writer->update(choices.answers, choice);
     if (last) events += writer->end(choices.answers);
     parts_.http->send_stream(id, events, last);
-  } else if (last) {
-    parts_.http->respond(id, 200, kJsonType, writer->whole(choices.answers));
+  } else {
+    writer->collect(choices.answers, choice);
+    if (last) parts_.http->respond(id, 200, kJsonType, writer->whole(choices.answers));
   }
   if (last) end(id, 200);
 }

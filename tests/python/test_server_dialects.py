@@ -7,7 +7,7 @@ import ollama
 import openai
 import pytest
 from chat_folder import CALLING, write_reciter
-from serving import CHAT, PATIENCE, Server
+from serving import CHAT, PATIENCE, Server, error_of
 
 SCRIPT = "<think> / Hm. / </think> / I will /  look. / "
 SCRIPT += '<tool_call> / {"name": "weather", "arguments": {"zip": "8001"}} / </tool_call>'
@@ -135,3 +135,53 @@ def test_ollama(server, history_tokens):
     with pytest.raises(ollama.ResponseError, match=r"`options\.mirostat`") as raised:
         client.chat("m", [QUESTION], options={"mirostat": 2})
     assert raised.value.status_code == 400
+
+
+def test_an_unknown_route_has_the_error_of_its_dialect(server):
+    with pytest.raises(ollama.ResponseError) as raised:
+        ollama.Client(server.url, headers={"Authorization": "Bearer a"}).pull("m")
+    assert (raised.value.status_code, raised.value.error) == (404, "there is no route /api/pull")
+    status, body = server.request("/v1/messages/batches", {}, "x-api-key: a\r\n")
+    assert (status, json.loads(body)["type"], json.loads(body)["error"]["type"]) == (404, "error", "not_found_error")
+    assert "no route" in error_of(*server.request("/v1/files", {}, "x-api-key: a\r\n"), 404)[0]
+
+
+def test_a_document_is_its_text_in_a_turn_and_in_a_result(server):
+    def tokens(block):
+        call = {"type": "tool_use", "id": "1", "name": "weather", "input": {}}
+        result = {"type": "tool_result", "tool_use_id": "1", "content": [block]}
+        turns = [("user", [block]), ("assistant", [call]), ("user", [result])]
+        return client.messages.count_tokens(model="m", messages=[{"role": r, "content": c} for r, c in turns])
+
+    client = anthropic.Anthropic(base_url=server.url, api_key="a", max_retries=0, timeout=PATIENCE)
+    expected = tokens({"type": "text", "text": "Title\nDry."})
+    for source in {"type": "text", "data": "Dry."}, {"type": "content", "content": [{"type": "text", "text": "Dry."}]}:
+        assert tokens({"type": "document", "title": "Title", "source": source}) == expected
+    with pytest.raises(anthropic.BadRequestError, match="no PDF"):
+        tokens({"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": ""}})
+
+
+def test_a_whole_reply_has_the_blocks_of_its_stream_and_comes_back_as_one_turn(tmp_path):
+    write_reciter(tmp_path, SCRIPT + " / Wait.")
+    (tmp_path / "chat_template.jinja").write_text(CALLING)
+    (tmp_path / "generation_config.json").write_text('{"do_sample": false}')
+    with Server(tmp_path, "-c", 512) as server, server.client() as client:
+        request = {"model": "m", "tools": [{"type": "function", **FUNCTION}]}
+        whole = client.responses.create(input="Rain?", **request)
+        streamed = list(client.responses.create(input="Rain?", stream=True, **request))[-1].response
+        for response in whole, streamed:
+            assert [item.type for item in response.output] == ["reasoning", "message", "function_call", "message"]
+        turn = HISTORY[2] | {"content": "I will look.\nWait."}
+        chat = server.answer(CHAT, {"messages": [QUESTION, turn, HISTORY[3]], "tools": TOOLS, "max_tokens": 1})
+        result = {"type": "function_call_output", "call_id": streamed.output[2].call_id, "output": "Dry."}
+        references = [{"type": "item_reference", "id": item.id} for item in streamed.output]
+        for rest in (
+            {"input": [result], "previous_response_id": streamed.id},
+            {"input": [QUESTION, *streamed.output, result]},
+            {"input": [QUESTION, *references, result]},  # as Vercel's AI SDK sends it
+        ):
+            assert client.responses.create(**request, **rest).usage.input_tokens == chat["usage"]["prompt_tokens"]
+
+        request = {"messages": [QUESTION], "tools": [{"name": "weather"}], "thinking": {"type": "adaptive"}}
+        blocks = server.answer("/v1/messages", request)["content"]
+        assert [block["type"] for block in blocks] == ["thinking", "text", "tool_use", "text"]

@@ -84,7 +84,7 @@ class MessageWriter final : public BlockWriter {
     send_delta(name, name, more);
   }
 
-  void close(Block block, std::string_view text) override { stop_block(block_json(block, text)); }
+  void close(Block block, std::string_view text, bool /*cut_off*/) override { stop_block(block_json(block, text)); }
 
   void add_call(const ToolCall& call) override {
     start_block(call_json(call, "{}"));

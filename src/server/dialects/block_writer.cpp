@@ -23,14 +23,13 @@ std::string BlockWriter::update(std::span<Answer> answers, size_t choice) {
 }
 
 std::string BlockWriter::end(std::span<Answer> answers) {
-  close_block();
+  close_block(is_cut_off(answers[0]));
   finish(answers[0]);
   return take_events();
 }
 
 Pieces BlockWriter::whole(std::span<Answer> answers) {
-  update(answers, 0);
-  close_block();
+  close_block(is_cut_off(answers[0]));
   return finish(answers[0]);
 }
 
@@ -48,8 +47,8 @@ void BlockWriter::add(Block block, std::string_view more) {
   extend(block, more);
 }
 
-void BlockWriter::close_block() {
-  if (block_ != Block::none) close(std::exchange(block_, Block::none), std::exchange(text_, {}));
+void BlockWriter::close_block(bool cut_off) {
+  if (block_ != Block::none) close(std::exchange(block_, Block::none), std::exchange(text_, {}), cut_off);
 }
 
 }  // namespace bitmill::server

@@ -13,6 +13,7 @@ class BlockWriter : public Writer {
  public:
   std::string update(std::span<Answer> answers, size_t choice) final;
   std::string end(std::span<Answer> answers) final;
+  void collect(std::span<Answer> answers, size_t choice) final { update(answers, choice); }
   Pieces whole(std::span<Answer> answers) final;
 
  protected:
@@ -21,7 +22,7 @@ class BlockWriter : public Writer {
   virtual void begin(const Usage& usage) = 0;
   virtual void open(Block block) = 0;
   virtual void extend(Block block, std::string_view more) = 0;
-  virtual void close(Block block, std::string_view text) = 0;
+  virtual void close(Block block, std::string_view text, bool cut_off) = 0;
   virtual void add_call(const ToolCall& call) = 0;
   /// An event that says nothing, for clients that would give up while a long call is held back.
   virtual void keep_alive() = 0;
@@ -34,7 +35,7 @@ class BlockWriter : public Writer {
 
  private:
   void add(Block block, std::string_view more);
-  void close_block();
+  void close_block(bool cut_off = false);
 
   bool begun_ = false;
   Block block_ = Block::none;

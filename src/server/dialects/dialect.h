@@ -33,8 +33,15 @@ class Writer {
   virtual std::string update(std::span<Answer> answers, size_t choice) = 0;
   virtual std::string end(std::span<Answer> answers) = 0;
   virtual std::string failure(const ApiError& error) = 0;
+  /// For a whole response: after each token, and once all have stopped.
+  virtual void collect(std::span<Answer> /*answers*/, size_t /*choice*/) {}
   virtual Pieces whole(std::span<Answer> answers) = 0;
 };
+
+/// By `max_tokens` or a full context.
+inline bool is_cut_off(const Answer& answer) {
+  return answer.stop() == StopReason::max_tokens || answer.stop() == StopReason::context_full;
+}
 
 struct Generating {
   Choices choices;

@@ -36,11 +36,10 @@ std::string answer_json(bool chat, std::string_view model, const Reply& reply, s
 
 std::string ending_of(const Answer& answer) {
   const Usage& usage = answer.usage();
-  const bool cut = answer.stop() == StopReason::max_tokens || answer.stop() == StopReason::context_full;
   const auto nanoseconds = [](double seconds) { return static_cast<int64_t>(seconds * 1e9); };
   return fmt::format(R"("done":true,"done_reason":"{}","total_duration":{},"load_duration":0,"prompt_eval_count":{},)"
                      R"("prompt_eval_duration":{},"eval_count":{},"eval_duration":{})",
-                     cut ? "length" : "stop", nanoseconds(usage.prompt_seconds + usage.decode_seconds),
+                     is_cut_off(answer) ? "length" : "stop", nanoseconds(usage.prompt_seconds + usage.decode_seconds),
                      usage.prompt_tokens, nanoseconds(usage.prompt_seconds), usage.generated_tokens,
                      nanoseconds(usage.decode_seconds));
 }

@@ -17,10 +17,10 @@ std::string model_json(const ModelCard& model) {
                      json_string(model.name), started, model.context);
 }
 
-std::string_view finish_json(const std::optional<StopReason>& stop) {
-  if (!stop) return "null";
-  if (stop == StopReason::tool_calls) return R"("tool_calls")";
-  return stop == StopReason::max_tokens || stop == StopReason::context_full ? R"("length")" : R"("stop")";
+std::string_view finish_json(const Answer& answer) {
+  if (!answer.stop()) return "null";
+  if (answer.stop() == StopReason::tool_calls) return R"("tool_calls")";
+  return is_cut_off(answer) ? R"("length")" : R"("stop")";
 }
 
 /// A stream gets an event for each token, even one with no text, so that clients can time tokens, and a proxy sees
@@ -72,7 +72,7 @@ class CompletionWriter final : public Writer {
                     shape_.chat ? message_json(reply, begins, progress_[index].calls) : json_string(reply.content)));
     shape_.logprobs ? add_logprobs(pieces, answers[index].take_logprobs(), tokenizer_, shape_.chat)
                     : pieces.add("null");
-    pieces.add(fmt::format(R"(,"finish_reason":{}}})", finish_json(answers[index].stop())));
+    pieces.add(fmt::format(R"(,"finish_reason":{}}})", finish_json(answers[index])));
   }
 
   std::string message_json(const Reply& reply, bool begins, int64_t& calls_so_far) const {

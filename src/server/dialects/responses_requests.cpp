@@ -2,6 +2,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <set>
 
 #include "server/dialects/json_text.h"
 #include "server/dialects/responses.h"
@@ -16,52 +17,83 @@ std::string full_name(const std::string& space, const std::string& name) {
   return space.empty() ? name : space + "__" + name;
 }
 
-/// The assistant's turn comes as several items: its reasoning, its text, and each call.
-Message& assistant_turn(std::vector<Message>& messages, bool for_call) {
-  const Message* last = messages.empty() ? nullptr : &messages.back();
-  const bool goes_on =
-      last != nullptr && last->role == "assistant" && (for_call || (last->content.empty() && last->tool_calls.empty()));
-  return goes_on ? messages.back() : messages.emplace_back(Message{"assistant"});
-}
+/// Adds items to a conversation. An assistant's turn comes as several: its reasoning, its texts and each call, in the
+/// order in which the model wrote them.
+class ItemReader {
+ public:
+  ItemReader(std::vector<Message>& messages, const Target& target)
+      : messages_(&messages), target_(&target), stored_(messages.size()) {}
 
-void read_item(const JsonField& item, std::vector<Message>& messages) {
-  const std::string type = item["type"].text_or_empty();
-  if (type.empty() || type == "message") {
-    item["role"].allow_only({R"("user")", R"("assistant")", R"("system")", R"("developer")"}, "there is no other");
-    const std::string& role = item["role"].text();
-    if (!item["content"]) item["content"].refuse("is missing");
-    read_content(item["content"],
-                 role == "assistant" ? assistant_turn(messages, false) : messages.emplace_back(Message{role}));
-  } else if (type == "reasoning") {
-    std::string& reasoning = assistant_turn(messages, false).reasoning;
-    for (const JsonField& part : item[item["content"].is_empty() ? "summary" : "content"].items()) {
-      reasoning += part["text"].text();
+  void read(const JsonField& item) {
+    const std::string type = item["type"].text_or_empty();
+    if (type == "item_reference" || (type.empty() && !item["role"] && item["id"])) return read_reference(item["id"]);
+    const bool is_message = type.empty() || type == "message";
+    if (is_message) {
+      item["role"].allow_only({R"("user")", R"("assistant")", R"("system")", R"("developer")"}, "there is no other");
+      const std::string& role = item["role"].text();
+      if (!item["content"]) item["content"].refuse("is missing");
+      read_content(item["content"],
+                   role == "assistant" && !after_message_ ? assistant_turn() : messages_->emplace_back(Message{role}));
+    } else if (type == "reasoning") {
+      std::string& reasoning = assistant_turn().reasoning;
+      for (const JsonField& part : item[item["content"].is_empty() ? "summary" : "content"].items()) {
+        reasoning += part["text"].text();
+      }
+    } else if (type == "function_call") {
+      assistant_turn().tool_calls.push_back({full_name(item["namespace"].text_or_empty(), item["name"].text()),
+                                             item["arguments"].text_or_empty(), item["call_id"].text()});
+    } else if (type == "function_call_output") {
+      read_content(item["output"],
+                   messages_->emplace_back(Message{.role = "tool", .tool_call_id = item["call_id"].text()}));
+    } else {
+      item["type"].refuse("must be message, reasoning, function_call, function_call_output or item_reference",
+                          "unsupported_value");
     }
-  } else if (type == "function_call") {
-    assistant_turn(messages, true)
-        .tool_calls.push_back({full_name(item["namespace"].text_or_empty(), item["name"].text()),
-                               item["arguments"].text_or_empty(), item["call_id"].text()});
-  } else if (type == "function_call_output") {
-    read_content(item["output"],
-                 messages.emplace_back(Message{.role = "tool", .tool_call_id = item["call_id"].text()}));
-  } else {
-    item["type"].refuse("must be message, reasoning, function_call or function_call_output", "unsupported_value");
+    after_message_ = is_message;
   }
-}
+
+ private:
+  Message& assistant_turn() {
+    const bool goes_on = messages_->size() > stored_ && messages_->back().role == "assistant";
+    return goes_on ? messages_->back() : messages_->emplace_back(Message{"assistant"});
+  }
+
+  void read_reference(const JsonField& id) {
+    // Or a small request could stand for more than all memory.
+    if (!referred_.insert(id.text()).second) id.refuse("names an item for the second time");
+    const std::optional<std::string> json = target_->responses.find_item(target_->client, id.text());
+    if (!json) id.refuse("names no item that is still stored; send the item itself");
+    RequestBody stored(R"({"item":)" + *json + "}");
+    read(stored["item"]);
+  }
+
+  std::vector<Message>* messages_;
+  const Target* target_;
+  size_t stored_;  // messages, which are finished
+  bool after_message_ = false;
+  std::set<std::string> referred_;
+};
 
 std::vector<Message> read_history(RequestBody& body, const Target& target) {
   std::vector<Message> messages;
   if (const JsonField id = body["previous_response_id"]) {
-    const ResponseStore::History earlier = target.responses.find(target.client, id.text());
+    std::optional<std::vector<Message>> earlier = target.responses.find_history(target.client, id.text());
     if (!earlier)
       id.refuse("names no response that is still stored; send the whole input", "previous_response_not_found");
-    messages = *earlier;
+    messages = *std::move(earlier);
   }
   const JsonField input = body["input"];
+  ItemReader items(messages, target);
   if (input.is_text()) messages.push_back({"user", input.text()});
-  for (const JsonField& item : input.is_text() ? std::vector<JsonField>() : input.items()) read_item(item, messages);
+  for (const JsonField& item : input.is_text() ? std::vector<JsonField>() : input.items()) items.read(item);
   if (messages.empty()) input.refuse("must be a string, or a list of one item or more");
   return messages;
+}
+
+bool continues_last(const Conversation& conversation, RequestBody& body) {
+  const Message& last = conversation.messages.back();
+  return conversation.continue_last && last.role == "assistant" && last.tool_calls.empty() &&
+         !body["chat_template_kwargs"]["add_generation_prompt"];
 }
 
 void read_tool(const JsonField& tool, const std::string& space, Conversation& conversation, ResponseShape& shape) {
@@ -113,7 +145,7 @@ void read_the_rest(RequestBody& body) {
 
 Work read_response(RequestBody& body, const Target& target) {
   require_chat(target);
-  ResponseShape shape{.settings = repeated_settings(body)};
+  ResponseShape shape{.settings = repeated_settings(body), .previous_id = body["previous_response_id"].text_or_empty()};
   Conversation conversation{.messages = read_history(body, target),
                             .parallel_calls = body["parallel_tool_calls"].boolean(true),
                             .reasoning_effort = body["reasoning"]["effort"].text_or_empty(),
@@ -135,6 +167,7 @@ Work read_response(RequestBody& body, const Target& target) {
   Generating work{.stream = body["stream"].boolean(false)};
   work.held_bytes = 2 * std::ssize(shape.settings) + (shape.history ? ResponseStore::bytes_of(*shape.history) : 0);
   start_anew_if_constrained(query);
+  shape.continues = continues_last(std::get<Conversation>(query.input), body);
   read_the_rest(body);
   add_choices(work, query, body["input"], target);
   work.writer = make_writer(std::move(shape), target);

@@ -6,6 +6,7 @@
 #include "server/dialects/block_writer.h"
 #include "server/dialects/json_text.h"
 #include "server/dialects/responses.h"
+#include "session/conversation_json.h"
 
 namespace bitmill::server::responses {
 namespace {
@@ -24,7 +25,11 @@ class ResponseWriter final : public BlockWriter {
         store_(&target.responses),
         client_(target.client),
         head_(fmt::format(R"("id":"{}","object":"response","created_at":{},"model":{},{})", id_, std::time(nullptr),
-                          json_string(target.model), shape_.settings)) {}
+                          json_string(target.model), shape_.settings)) {
+    if (!shape_.history || !shape_.continues) return;
+    said_ = std::move(shape_.history->back());
+    shape_.history->pop_back();
+  }
 
   std::string failure(const ApiError& error) override {
     const std::string cause = fmt::format(R"({{"code":"server_error","message":{}}})", json_string(error.message));
@@ -86,6 +91,8 @@ class ResponseWriter final : public BlockWriter {
   void close_item(std::string_view item) {
     send_numbered("output_item.done", fmt::format(R"("output_index":{},"item":{})", index_++, item));
     append_item(items_, item);
+    // A client may go on from a call before the response has ended.
+    if (shape_.history) store_->add_item(client_, item_id_, std::string(item));
   }
 
   void begin(const Usage& /*usage*/) override {
@@ -100,10 +107,11 @@ class ResponseWriter final : public BlockWriter {
 
   void extend(Block block, std::string_view more) override { send_text(block, "delta", "delta", more); }
 
-  void close(Block block, std::string_view text) override {
+  void close(Block block, std::string_view text, bool cut_off) override {
     send_text(block, "done", "text", text);
     send_in_item("content_part.done", R"("content_index":0,"part":)" + part_json(block, text));
-    close_item(item_json(block, "completed", part_json(block, text)));
+    close_item(item_json(block, cut_off ? "incomplete" : "completed", part_json(block, text)));
+    if (block == Block::text && std::exchange(has_text_, true)) return append_text(said_, text);  // as it is read back
     (block == Block::text ? said_.content : said_.reasoning) += text;
   }
 
@@ -121,9 +129,9 @@ class ResponseWriter final : public BlockWriter {
   std::string finish(const Answer& answer) override {
     if (shape_.history) {
       shape_.history->push_back(std::move(said_));
-      store_->add(client_, id_, *std::move(shape_.history));
+      store_->add_history(client_, id_, shape_.previous_id, *std::move(shape_.history));
     }
-    const bool cut = answer.stop() == StopReason::max_tokens || answer.stop() == StopReason::context_full;
+    const bool cut = is_cut_off(answer);
     const char* status = cut ? "incomplete" : "completed";
     std::string response =
         response_json(status, usage_json(answer.usage()), cut ? R"({"reason":"max_output_tokens"})" : "null");
@@ -137,6 +145,7 @@ class ResponseWriter final : public BlockWriter {
   std::string id_ = "resp_" + random_id();
   std::string head_;
   Message said_{"assistant"};
+  bool has_text_ = false;
   std::string items_;  // that are closed
   std::string item_id_;
   int64_t index_ = 0;
