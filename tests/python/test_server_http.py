@@ -68,7 +68,7 @@ def test_bad_parameters_are_named(server):
     either |= {"typical_p": 0.5, "grammar": 1, "min_tokens": -1, "unheard_of": 1}
     completions = {"prompt": [257], "logprobs": 21, "suffix": "end", "messages": [], "n": 4}
     chat = {"messages": [], "top_logprobs": 2, "tools": 1, "tool_choice": "required", "echo": True}
-    chat |= {"reasoning_effort": 3, "functions": [], "chat_template_kwargs": 1}
+    chat |= {"reasoning_effort": 3, "functions": [TOOL["function"]], "chat_template_kwargs": 1}
     for path, request, faults in (COMPLETIONS, SHORT, completions), (CHAT, HELLO, chat):
         for name, value in [*either.items(), *faults.items()]:
             text, param = refusal(server, path, request | {name: value})
