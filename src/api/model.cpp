@@ -51,8 +51,7 @@ struct Model::Impl {
     Choices choices = session.prepare(query);
     Request& request = choices.requests[0];
     Answer& answer = choices.answers[0];
-    Generation result{.cached_tokens = engine.cached_tokens(request.prompt),
-                      .prompt_tokens = std::ssize(request.prompt)};
+    Generation result{.cached_tokens = engine.cached_tokens(request), .prompt_tokens = std::ssize(request.prompt)};
     if (only_check) return result;
 
     const EngineStats before = engine.stats();

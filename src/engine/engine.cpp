@@ -150,9 +150,7 @@ bool Engine::busy() const { return impl_->scheduler.busy(); }
 std::span<const Drawn> Engine::step() { return impl_->scheduler.step(); }
 EngineStats Engine::stats() const { return impl_->scheduler.stats(); }
 
-int64_t Engine::cached_tokens(std::span<const int32_t> prompt, std::string_view scope) const {
-  return impl_->scheduler.cached_tokens(Transcript({prompt.begin(), prompt.end()}, scope));
-}
+int64_t Engine::cached_tokens(Request request) const { return impl_->scheduler.cached_tokens(std::move(request)); }
 
 void Engine::score(std::span<const int32_t> tokens, int64_t chunk, const LogitSink& sink, bool of_head) {
   if (of_head && !impl_->plan.limits.drafts) fail(kInvalid, "the model has no draft head");

@@ -82,8 +82,8 @@ class Engine {
   std::span<const Drawn> step();
   [[nodiscard]] EngineStats stats() const;
 
-  /// How much of this prompt a request would find in the cache now.
-  [[nodiscard]] int64_t cached_tokens(std::span<const int32_t> prompt, std::string_view scope = {}) const;
+  /// How much of its prompt this request would find in the cache now.
+  [[nodiscard]] int64_t cached_tokens(Request request) const;
   /// Gives the logits after each token, a step of at most `chunk` rows at a time. The engine must be idle.
   /// Throws `bad_file` if any is NaN or infinite. `of_head` asks for the draft head's, after each token but the first.
   void score(std::span<const int32_t> tokens, int64_t chunk, const LogitSink& sink, bool of_head = false);

@@ -56,13 +56,16 @@ void Scheduler::warm_up() {
   if (drafter_) drafter_->warm_up(draws_.candidates);
 }
 
+Transcript Scheduler::take_text(Request& request) const {
+  Transcript text(std::exchange(request.prompt, {}), request.cache_scope, std::exchange(request.embeddings, {}),
+                  network_->input_width());
+  if (network_->adapters > 0) text.use_adapter(request.adapter);
+  return text;
+}
+
 RequestId Scheduler::submit(Request request) {
-  Sequence s{.id = ++last_id_,
-             .rules = LogitRules(request),
-             .text = Transcript(std::exchange(request.prompt, {}), request.cache_scope,
-                                std::exchange(request.embeddings, {}), network_->input_width())};
+  Sequence s{.id = ++last_id_, .rules = LogitRules(request), .text = take_text(request)};
   s.record = policy_.first_record();
-  if (network_->adapters > 0) s.text.use_adapter(request.adapter);
   s.prompt_size = s.size();
   s.scored = request.prompt_logprobs ? 1 : s.prompt_size;
   s.end = s.size() + std::min(request.max_tokens, plan_.context - s.size());
@@ -92,7 +95,8 @@ EngineStats Scheduler::stats() const {
 }
 
 // The last token must be fed for its logits.
-int64_t Scheduler::cached_tokens(const Transcript& text) const {
+int64_t Scheduler::cached_tokens(Request request) const {
+  const Transcript text = take_text(request);
   return cache_.find(text, std::max<int64_t>(text.size() - 1, 0)).length;
 }
 

@@ -32,7 +32,7 @@ class Scheduler {
   [[nodiscard]] bool busy() const { return !sequences_.empty(); }
   std::span<const Drawn> step();
   [[nodiscard]] EngineStats stats() const;
-  [[nodiscard]] int64_t cached_tokens(const Transcript& text) const;
+  [[nodiscard]] int64_t cached_tokens(Request request) const;
   void score(std::span<const int32_t> tokens, int64_t chunk, const Engine::LogitSink& sink, bool of_head);
 
  private:
@@ -83,6 +83,9 @@ class Scheduler {
     int64_t drafts = 0;        // the head's guesses for each sequence, checked or not
     bool draws_later = false;  // they wait until the host has seen every earlier step
   };
+
+  /// Leaves the request without its prompt and its embeddings.
+  Transcript take_text(Request& request) const;
 
   // Planning a step, in planning.cpp.
   void plan_step();

@@ -38,6 +38,7 @@ TEST_F(EngineTest, OnlyTheSameEmbeddingsAtTheSamePositionsAreFoundInTheCache) {
   EXPECT_EQ(found_after(request), 99);
   EXPECT_EQ(found_after({request.prompt}), 40);
   Request other = request;
+  EXPECT_EQ(engine.cached_tokens(request), 99);
   float& value = other.embeddings[0].values[9 * RandomLlama::kHidden + 5];
   value = std::nextafter(value, 9.0F);
   EXPECT_EQ(found_after(other), 49);

@@ -111,9 +111,9 @@ TEST(NotFinite, InThePagesOfAnotherRequestHarmsNobodyEvenIfThatOneWasCancelled) 
     engine.step();
     if (cancelled) engine.cancel(bad);
     EXPECT_EQ(finish(engine)[bad].finish, cancelled ? Finish::not_yet : Finish::not_finite);
-    EXPECT_EQ(engine.cached_tokens(good.prompt), cancelled ? 42 : 0);
+    EXPECT_EQ(engine.cached_tokens(good), cancelled ? 42 : 0);
     EXPECT_TRUE(generate(engine, good).logprobs == expected.logprobs);
-    EXPECT_EQ(engine.cached_tokens(good.prompt), cancelled ? 0 : 199);  // a second try keeps its pages to itself
+    EXPECT_EQ(engine.cached_tokens(good), cancelled ? 0 : 199);  // a second try keeps its pages to itself
   }
 }
 

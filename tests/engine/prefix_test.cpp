@@ -36,9 +36,9 @@ TEST_F(EngineTest, TheLeastRecentlyUsedPrefixGoesFirstFromItsEnd) {
   Engine engine = make_engine(128, 2, 7 * kPageTokens);
   const std::vector<Tokens> prompts{prompt_of(80, 1), prompt_of(80, 2), prompt_of(80, 3)};
   for (const int i : {0, 1, 0, 2}) generate(engine, {prompts[i], 1});
-  EXPECT_EQ(engine.cached_tokens(prompts[0]), 79);
-  EXPECT_EQ(engine.cached_tokens(prompts[1]), 32);
-  EXPECT_EQ(engine.cached_tokens(prompts[2]), 79);
+  EXPECT_EQ(engine.cached_tokens({.prompt = prompts[0]}), 79);
+  EXPECT_EQ(engine.cached_tokens({.prompt = prompts[1]}), 32);
+  EXPECT_EQ(engine.cached_tokens({.prompt = prompts[2]}), 79);
 }
 
 class EveryKind : public EngineTest, public testing::WithParamInterface<Architecture> {
@@ -142,7 +142,7 @@ TEST_F(RecurrentTest, AStateWithinAPageServesAnyNumberOfLaterPrompts) {
   const Tokens first = prompt_of(100, 1);
   generate(engine, {.prompt = first, .stable_tokens = 60});
   for (const int64_t shared : {60, 70, 61, 99}) EXPECT_GE(reused(engine, branch_of(first, shared, 5)), 60);
-  EXPECT_EQ(engine.cached_tokens(branch_of(first, 59, 5)), 0);
+  EXPECT_EQ(engine.cached_tokens({.prompt = branch_of(first, 59, 5)}), 0);
 }
 
 TEST_F(RecurrentTest, StatesCountAgainstTheFreeMemory) {
