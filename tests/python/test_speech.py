@@ -116,6 +116,7 @@ def test_ordinary_files(model):
     assert "young man" in clean
     files = {
         "stereo floats": encoded(*at(96000, 0, 2), subtype="FLOAT"),
+        "opposite phases": encoded(*at(48000, 1, -1)),
         "24 bits": encoded(*at(44100, 1, 1, 1, 1, 1, 1), "FLAC", "PCM_24"),
         "MP3": b"ID3\4\0\0\0\0\0\x10" + bytes(16) + encoded(*at(44100, 1, 1), "MP3"),
         "Vorbis": encoded(*at(48000, 1), "OGG"),

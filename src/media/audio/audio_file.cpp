@@ -64,6 +64,18 @@ struct MemoryFile {
   }
 };
 
+/// A balanced microphone in a stereo socket gives one channel as the negative of the other, and their mean is silent.
+void put_pairs_in_phase(std::span<float> pairs) {
+  double together = 0, apart = 0;
+  for (size_t i = 0; i < pairs.size(); i += 2) {
+    const double sum = pairs[i] + pairs[i + 1], difference = pairs[i] - pairs[i + 1];
+    together += sum * sum;
+    apart += difference * difference;
+  }
+  if (apart <= 4 * together) return;
+  for (size_t i = 1; i < pairs.size(); i += 2) pairs[i] = -pairs[i];
+}
+
 }  // namespace
 
 struct AudioFile::Impl {
@@ -127,6 +139,7 @@ void AudioFile::read(const SampleSink& sink) {
     if (frames <= 0) return impl_->check_end(total);
     total += frames;
     impl_->check_length(total);
+    if (channels == 2) put_pairs_in_phase(std::span(piece).first(2 * frames));
     for (int64_t i = 0; i < frames; ++i) {
       const float* first = &piece[i * channels];
       piece[i] = std::accumulate(first, first + channels, 0.0F) / static_cast<float>(channels);
