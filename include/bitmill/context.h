@@ -20,7 +20,7 @@ struct ContextState;
 /// Safe to use from several threads. On a GPU, ops are queued in order and may finish after they return.
 class BITMILL_API Context {
  public:
-  /// `device` is auto, cuda[:N], cpu, ref or sim. `threads` is for cpu, where 0 means every core.
+  /// `device` is auto, cuda[:N], metal, cpu, ref or sim. `threads` is for cpu, where 0 means every core.
   explicit Context(std::string_view device = "auto", int threads = 0);
 
   /// Never "auto".

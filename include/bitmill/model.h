@@ -26,7 +26,7 @@ struct Nodes {
 };
 
 struct ModelOptions {
-  std::string device = "auto";  // auto, cuda[:N], cpu, ref or sim; or several GPUs, as "cuda:0,cuda:1"
+  std::string device = "auto";  // auto, cuda[:N], metal, cpu, ref or sim; or several GPUs, as "cuda:0,cuda:1"
   int threads = 0;              // 0: all cores
   int64_t context = 0;          // tokens; 0: the model's own, cut to what memory allows
   std::string kv_type = "f16";  // or "int8"
@@ -37,7 +37,7 @@ struct ModelOptions {
   std::function<void(std::string_view note)> on_note;
   bool deterministic = false;  // results are the same to the bit, whatever is cached, guessed or batched with them
   int speculate = 0;           // guess up to this many tokens ahead, at most 15; -1: as many as pay
-  std::string draft;           // a small model that makes the guesses, 4 by default; empty: they come from the context
+  std::string draft;  // a small model or a head that guesses, 4 by default; empty: its own head, or the context
   /// LoRA adapters: PEFT folders, GGUF files or hub names. Each is known by its file's name, or given as "NAME=PATH".
   std::vector<std::string> lora{};
   std::string projector{};  // the file with a GGUF model's vision tower; empty: the one beside the model
