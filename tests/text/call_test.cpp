@@ -106,6 +106,7 @@ TEST(XmlCall, GetsTheTypesOfItsSchema) {
       {R"({"type": ["integer", "null"]})", "", "null"},
       {R"({"type": "STRING", "nullable": true})", "None", "null"},
       {R"({"$ref": "#/$defs/Alias"})", "3.10", R"("3.10")"},
+      {R"({"$ref": "#/%24defs/Version"})", "3.10", R"("3.10")"},
       {R"({"$ref": "#/$defs/Loop"})", "3.10", R"("3.10")"},
       {R"({"$ref": "#/$defs/Missing"})", "3", "3"},
       {R"({"enum": ["1", "2"]})", "2", R"("2")"},
@@ -185,6 +186,29 @@ TEST(Llama3Call, IsBareJson) {
   expect_reply(format, R"(<function=weather>{"city": "Bern"}</function>)", {.calls = {bern()}});
   expect_reply(format, "<|python_tag|>print(1)", {"", "print(1)"});
   expect_content(format, R"({"name": "Ada", "parameters": {}})");
+}
+
+TEST(StrictCall, IsOnlyOneThatTheGrammarHasHeld) {
+  const auto strict = [](CallForm form) {
+    ReplyFormat format = with_tools(form);
+    format.tools.back().strict = true;
+    return format;
+  };
+  for (const auto& [form, text] : std::vector<std::pair<CallForm, std::string>>{
+           {CallForm::tagged_json, R"({"name" : "weather", "arguments": {"city": "Bern"}})"},
+           {CallForm::mistral_list, R"([{"name": "functions.weather", "arguments": {"city": "Bern"}}])"},
+           {CallForm::llama3, R"({"name": "functions.weather", "parameters": {"city": "Bern"}})"},
+           {CallForm::llama3, R"({'name': 'weather', 'parameters': {'city': 'Bern'}})"},
+           {CallForm::gemma4, R"(call:weather {city:"Bern"})"}}) {
+    expect_calls(form, text, {bern()});
+    expect_content(strict(form), text);
+  }
+  const std::string held = R"({"name": "weather", "parameters": {"city": "Bern"}})";
+  expect_reply(strict(CallForm::llama3), held + "; " + held, {.calls = {bern(), bern()}});
+  expect_reply(strict(CallForm::llama3), "<|python_tag|>" + held + "; " + held, {.calls = {bern(), bern()}});
+  const std::string stray = R"({"name" : "now"})";
+  expect_reply(strict(CallForm::mistral_named), R"([TOOL_CALLS]weather[ARGS]{"city": "Bern"})" + stray,
+               {"", stray, {bern()}});
 }
 
 TEST(Gemma4Call, HasItsOwnNotation) {

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <unordered_set>
 
+#include "base/percent.h"
 #include "base/strings.h"
 #include "io/limits.h"
 #include "text/exact_json.h"
@@ -34,7 +35,7 @@ const OrderedJson* referred_by(const OrderedJson& schema, const OrderedJson& roo
   const OrderedJson& reference = field(schema, "$ref");
   if (!reference.is_string() || !reference.get_ref<const std::string&>().starts_with('#')) return nullptr;
   try {
-    return &root.at(OrderedJson::json_pointer(reference.get_ref<const std::string&>().substr(1)));
+    return &root.at(OrderedJson::json_pointer(percent_decoded(reference.get_ref<const std::string&>().substr(1))));
   } catch (const OrderedJson::exception&) {
     return nullptr;
   }

@@ -26,6 +26,7 @@ class CallReader {
 
   CallReading read(Setting setting) && {
     if (const ListMarkers* list = list_markers_of(format_.calls)) return read_listed(*list);
+    if (std::ranges::any_of(format_.tools, &Tool::strict)) cursor_.insist(starts_as_the_grammar_does());
     bool opened = setting == Setting::block;
     while (cursor_.take(markers_.open)) opened = true;
     const bool fenced = opened && (cursor_.take("```json") || cursor_.take("```xml") || cursor_.take("```"));
@@ -52,6 +53,13 @@ class CallReader {
   }
 
  private:
+  /// Any other spelling has passed the grammar as free text, so its arguments have met no schema.
+  bool starts_as_the_grammar_does() {
+    const auto is_named = [&](const Tool& tool) { return cursor_.sees(R"({"name": )" + json_text(tool.name)); };
+    return cursor_.sees(markers_.open) ||
+           (format_.calls == CallForm::llama3 && std::ranges::any_of(format_.tools, is_named));
+  }
+
   const Tool* find_tool(std::string_view name) {
     const Tool* tool = reply::find_tool(format_, name);
     cursor_.insist(tool != nullptr || (any_name_ && !name.empty()));
