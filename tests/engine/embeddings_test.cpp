@@ -33,12 +33,13 @@ TEST_F(EngineTest, OnlyTheSameEmbeddingsAtTheSamePositionsAreFoundInTheCache) {
   const auto found_after = [&](const Request& earlier) {
     Engine engine = make_engine();
     generate(engine, earlier);
-    return generate(engine, request).cached;
+    const int64_t foreseen = engine.cached_tokens(request);
+    EXPECT_EQ(generate(engine, request).cached, foreseen);
+    return foreseen;
   };
   EXPECT_EQ(found_after(request), 99);
   EXPECT_EQ(found_after({request.prompt}), 40);
   Request other = request;
-  EXPECT_EQ(engine.cached_tokens(request), 99);
   float& value = other.embeddings[0].values[9 * RandomLlama::kHidden + 5];
   value = std::nextafter(value, 9.0F);
   EXPECT_EQ(found_after(other), 49);
