@@ -15,7 +15,7 @@ namespace {
 constexpr size_t kLinesRecalled = 1000;
 
 std::filesystem::path history_file() {
-  if (const std::string chosen = environment({"BITMILL_HISTORY"}); !chosen.empty()) return chosen;
+  if (std::string chosen = environment({"BITMILL_HISTORY"}); !chosen.empty()) return chosen;
   if (const std::string state = environment({"XDG_STATE_HOME"}); !state.empty()) return state + "/bitmill/history";
   const std::string home = environment({"HOME"});
   return home.empty() ? "" : home + "/.local/state/bitmill/history";

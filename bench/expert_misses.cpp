@@ -72,5 +72,5 @@ int run(int threads, const std::vector<std::string>& formats) {
 int main(int count, char** words) {
   std::vector<std::string> formats(words + std::min(count, 2), words + count);
   if (formats.empty()) formats = {"Q4_K", "Q6_K", "Q8_0", "MXFP4"};
-  return bitmill::gpu::run(count > 1 ? std::max(std::atoi(words[1]), 1) : 1, formats);
+  return bitmill::gpu::run(count > 1 ? std::max(std::stoi(words[1]), 1) : 1, formats);
 }

@@ -17,7 +17,7 @@ from pathlib import Path
 from passes import ROOT, digest_of, has_passed, key_of_source, output_of, project_files, record_pass
 from source_groups import group_sources, join_sources, owner_of_line
 
-TIDY = ["clang-tidy-19", "--quiet", "--extra-arg=-Wno-unknown-warning-option"]
+TIDY = ["clang-tidy-22", "--quiet", "--extra-arg=-Wno-unknown-warning-option"]
 FAULT = re.compile(r"^(\S+?):(\d+):\d+: error: ", re.MULTILINE)
 
 

@@ -51,7 +51,7 @@ fuzz  clang-19              program clang++-19
 fuzz  libclang-rt-19-dev    compgen -G /usr/lib/llvm-19/lib/clang/19/lib/*/libclang_rt.fuzzer*.a
 lint  git                   program git
 lint  clang-format-19       program clang-format-19
-lint  clang-tidy-19         program clang-tidy-19
+lint  clang-tidy-22         program clang-tidy-22
 cpu   googletest            test -f /usr/src/googletest/googletest/src/gtest-all.cc
 arm   g++-aarch64-linux-gnu program aarch64-linux-gnu-g++
 arm   qemu-user             program qemu-aarch64

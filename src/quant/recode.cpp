@@ -61,6 +61,7 @@ OwnedMatrix widened(const Matrix& source, const Matrix& matrix, int threads) {
 
 }  // namespace
 
+// NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): formats live in a static table
 const Format& runnable(const Format& format) { return format.runs_as.empty() ? format : *find_format(format.runs_as); }
 
 bool is_integers(const Format& format) {

@@ -84,6 +84,7 @@ struct Batch {
     }
     if (!fs::exists(stem + ".so")) {
       std::ofstream(stem + ".cpp") << text;
+      // NOLINTNEXTLINE(bugprone-command-processor): the command is two runs of clang, with a redirection
       if (std::system((clang + " -fPIC -shared -nostdlib++ -o '" + stem + ".so'").c_str()) != 0) {
         log = read_file(stem + ".log");
         return;

@@ -35,7 +35,7 @@ constexpr int kMostInvariantSplits = 4;
 double expected_blocks(double pairs, double experts, int block_tokens) {
   const double mean = pairs / experts;
   double blocks = 1 - std::exp(-mean);
-  for (double full = block_tokens; full < std::min(pairs, mean + 4 * std::sqrt(mean)); full += block_tokens) {
+  for (int full = block_tokens; full < std::min(pairs, mean + 4 * std::sqrt(mean)); full += block_tokens) {
     blocks += std::erfc((full + 0.5 - mean) / std::sqrt(2 * mean)) / 2;
   }
   return experts * blocks;

@@ -215,7 +215,7 @@ void lower_f32_matmul(const Matmul& op, const FileWeights& weights, Plan& plan) 
   const Matrix& matrix = weights.first;
   // Nothing says that a caller's f32 weights lie on four bytes, and only the other kernel can read them otherwise.
   if (std::bit_cast<uintptr_t>(matrix.streams[0]) % 4 != 0) return lower_file_matvec(op, weights, plan);
-  const Tensor w{std::bit_cast<void*>(matrix.streams[0]), DType::f32, matrix.rows, matrix.cols};
+  const Tensor w{const_cast<std::byte*>(matrix.streams[0]), DType::f32, matrix.rows, matrix.cols};
   const Tensor x = prepare_x(op, plan);
 
   const int sm_count = plan.target().sm_count;
