@@ -41,7 +41,7 @@ packages:
 
 # The C++ tests, but for the slowest, and those that feed the program bad input, under ASan and UBSan.
 sanitize:
-	@scripts/setup.sh build test
+	@scripts/setup.sh build test clang
 	cmake --preset sanitize
 	cmake --build --preset sanitize --target python_packages all -- -k 0
 	@ASAN_OPTIONS=exitcode=70:allocator_may_return_null=1 UBSAN_OPTIONS=exitcode=70:print_stacktrace=1 \
@@ -50,7 +50,7 @@ sanitize:
 # The CPU back end and the server under ThreadSanitizer, which on some kernels needs addresses not to be randomised.
 races: FIXED = $$(setarch -R true 2>/dev/null && echo setarch -R)
 races:
-	@scripts/setup.sh build test python
+	@scripts/setup.sh build test python clang
 	cmake --preset races
 	cmake --build --preset races --target cpu_test serve_only
 	$(FIXED) build-races/tests/cpu/cpu_test --gtest_filter='ThreadPool.*:Threads.*:-*Ordinary*'
@@ -74,7 +74,7 @@ metal:
 
 # The readers of files under libFuzzer: a short run, or with FUZZ="-s 600 jinja" ten minutes of one target.
 fuzz:
-	@scripts/setup.sh build test python fuzz
+	@scripts/setup.sh build test python clang
 	cmake --preset fuzz
 	cmake --build --preset fuzz
 	@"$(BITMILL_VENV)/bin/python" fuzz/run.py build-fuzz $(FUZZ)

@@ -17,6 +17,9 @@ endif()
 
 # Programs get -fPIC too, so that they can share the layers' precompiled header.
 add_compile_options(-fPIC -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
+if(CMAKE_BUILD_TYPE STREQUAL "Sanitize")
+  add_definitions(-DBITMILL_SANITIZED)
+endif()
 if(NOT APPLE)
   add_link_options(LINKER:--as-needed)
   find_program(LLD ld.lld)
@@ -34,6 +37,11 @@ function(bitmill_precompile target)
   target_link_libraries(${target} PRIVATE fmt::fmt)
   set_property(TARGET ${target} PROPERTY CXX_COMPILER_LAUNCHER
     sh ${PROJECT_SOURCE_DIR}/cmake/sum_output.sh ${CMAKE_CXX_COMPILER_LAUNCHER})
+  if(CMAKE_BUILD_TYPE STREQUAL "Sanitize") # Clang reads only those parts of the result that a file uses
+    target_link_libraries(${target} PRIVATE nlohmann_json::nlohmann_json)
+    list(APPEND ARGN <condition_variable> <deque> <fstream> <future> <random> <ranges> <sstream> <thread>
+      <unordered_set> <fmt/format.h> <nlohmann/json.hpp>)
+  endif()
   target_precompile_headers(${target} PRIVATE
     <algorithm> <array> <atomic> <bit> <charconv> <chrono> <cmath> <cstring> <filesystem> <functional> <map> <memory>
     <mutex> <numeric> <optional> <set> <source_location> <span> <string> <unordered_map> <variant> <vector>

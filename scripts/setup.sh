@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: setup.sh [--check] [build] [bindings] [test] [python] [peers] [packages] [lint] [metal] [cpu] [arm] [fuzz]
+# Usage: setup.sh [--check] [build] [bindings] [test] [python] [peers] [packages] [lint] [metal] [cpu] [arm] [clang]
 # Installs what those need and this machine lacks. Without apt or Homebrew, names what is missing instead.
 # --check only names it, and leaves out what a build by pip does without. --versions prints what is installed.
 set -euo pipefail
@@ -47,8 +47,8 @@ peers curl                  program curl
 peers chromium-headless-shell program chromium-headless-shell
 peers fonts-dejavu-core     test -d /usr/share/fonts
 packages git                program git
-fuzz  clang-19              program clang++-19
-fuzz  libclang-rt-19-dev    compgen -G /usr/lib/llvm-19/lib/clang/19/lib/*/libclang_rt.fuzzer*.a
+clang clang-19              program clang++-19
+clang libclang-rt-19-dev    compgen -G /usr/lib/llvm-19/lib/clang/19/lib/*/libclang_rt.fuzzer*.a
 lint  git                   program git
 lint  clang-format-19       program clang-format-19
 lint  clang-tidy-22         program clang-tidy-22

@@ -39,8 +39,11 @@ string(REGEX REPLACE "\\*/.*" "*/\n" header "${header}")
 file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/picojson.txt "${header}")
 bitmill_notice(picojson ${CMAKE_CURRENT_BINARY_DIR}/picojson.txt)
 
-# The sanitizers' builds take the objects of the release build.
+# The sanitizers' builds take the objects of the release build from ccache, and so need its compiler and its flags.
 if(CMAKE_BUILD_TYPE STREQUAL "Sanitize")
+  find_program(RELEASE_COMPILER c++)
+  list(PREPEND CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_COMPILER=${RELEASE_COMPILER})
+  remove_definitions(-DBITMILL_SANITIZED)
   set(CMAKE_CXX_FLAGS "")
   set(CMAKE_CXX_FLAGS_SANITIZE ${CMAKE_CXX_FLAGS_RELEASE})
 endif()

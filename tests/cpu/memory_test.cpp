@@ -10,7 +10,7 @@
 namespace bitmill {
 namespace {
 
-#if defined(__linux__) && !defined(__SANITIZE_ADDRESS__)
+#if defined(__linux__) && !defined(BITMILL_SANITIZED)
 
 int64_t resident_bytes() {
   int64_t mapped = 0, resident = 0;

@@ -81,7 +81,7 @@ TEST_F(EngineTest, TheLogitsOfManySlotsDoNotShortenTheStepsOfOnePrompt) {
   EXPECT_EQ(limits.rows, 2048);
 }
 
-#if defined(__linux__) && !defined(__SANITIZE_THREAD__)
+#if defined(__linux__) && !defined(BITMILL_SANITIZED)
 TEST(EngineDeathTest, DefaultSizesRespectTheLimitsOnAddressSpaceAndData) {
   const auto device = make_cpu_device({.threads = 1});
   TestModel model(*device, kDense);

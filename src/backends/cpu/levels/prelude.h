@@ -32,8 +32,13 @@
 #include "base/sizes.h"
 
 #define BITMILL_PRAGMA(text) _Pragma(#text)
+#ifdef BITMILL_SANITIZED  // With a check at each access, the unrolled loops would take minutes to compile.
+#define BITMILL_UNROLL
+#define BITMILL_INLINE inline
+#else
 #define BITMILL_UNROLL BITMILL_PRAGMA(GCC unroll 16)
 #define BITMILL_INLINE [[gnu::always_inline]] inline
+#endif
 
 namespace bitmill::cpu {
 
