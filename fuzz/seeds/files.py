@@ -83,6 +83,7 @@ def packed_seeds() -> Iterator[bytes]:
     layers: list[tuple[str, dict[str, tuple[str, list[int]]]]] = [
         ("gptq", {"qweight": ("I32", [4, 8]), "g_idx": ("I32", [32]), "bias": ("F16", [8]), **qweight}),
         ("awq", {"qweight": ("I32", [32, 1]), **qweight}),
+        ("auto-round", {"qweight": ("I32", [4, 8]), **qweight}),
         ("fp8", {"weight": ("F8_E4M3", [2, 128]), "weight_scale_inv": ("F32", [1, 1])}),
         ("fp8", {"down_proj": ("F8_E4M3", [2, 1, 64]), "down_proj_scale_inv": ("F32", [2, 1, 1])}),
         (
@@ -101,6 +102,11 @@ def packed_seeds() -> Iterator[bytes]:
     layers.append(
         ("compressed-tensors", {"down_proj_packed": ("I32", [2, 2, 4]), "down_proj_scale": ("F16", [2, 2, 1])})
     )
+    weights = {"type": "int", "num_bits": 4, "group_size": 32, "block_structure": None, "actorder": "weight"}
+    own_settings: dict[str, dict[str, object]] = {
+        "auto-round": {"packing_format": "auto_round:auto_gptq", "extra_config": {"w": {"data_type": "int"}}},
+        "compressed-tensors": {"config_groups": {"group_0": {"weights": weights, "input_activations": None}}},
+    }
     for method, arrays in layers:
         data = bytearray(safetensors_file({f"w.{name}": array for name, array in arrays.items()}))
         if "weight_shape" in arrays:  # which is the first array
@@ -108,7 +114,7 @@ def packed_seeds() -> Iterator[bytes]:
         if next(iter(arrays)) == "g_idx":
             struct.pack_into("<64i", data, 8 + int.from_bytes(data[:8], "little"), *[1, 0] * 32)
         sizes = {"num_bits": 4, "group_size": 32, "weight_block_size": [128, 128]}
-        config = {"quantization_config": {"quant_method": method, **sizes}}
+        config = {"quantization_config": {"quant_method": method, **sizes, **own_settings.get(method, {})}}
         yield bundle({"model.safetensors": bytes(data), "config.json": config})
 
 
