@@ -244,7 +244,8 @@ void WeightStore::require_natural_columns(const WeightView& view) const {
 
 Tensor WeightStore::operator[](VectorId id) const {
   if (!id) return {};
-  return {device_vectors_.get() + id.offset * sizeof(float), DType::f32, 1, id.size};
+  static std::byte anywhere{};  // before `load`, ops are only traced, and null would say that the vector is absent
+  return {device_vectors_ ? device_vectors_.get() + id.offset * sizeof(float) : &anywhere, DType::f32, 1, id.size};
 }
 
 }  // namespace bitmill

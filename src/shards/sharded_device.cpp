@@ -180,6 +180,7 @@ class ShardedDevice final : public Device {
 
   std::vector<Message> messages_for(std::span<const Op> ops, const Message& start) {
     for (const Op& op : ops) validate(op, *this);
+    grow(spare_, 0);  // the rewrite takes offsets from it
     const auto rewritten = [&] { return rewrite(ops, *this, {spare_.memory.get(), zeros_.memory.get()}, caches_); };
     Rewritten steps = rewritten();
     const bool has_new_zeros = grow(zeros_, steps.zero_bytes);
