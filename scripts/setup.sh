@@ -48,6 +48,7 @@ peers chromium-headless-shell program chromium-headless-shell
 peers fonts-dejavu-core     test -d /usr/share/fonts
 packages git                program git
 clang clang-19              program clang++-19
+clang llvm-19               program llvm-symbolizer-19
 clang libclang-rt-19-dev    compgen -G /usr/lib/llvm-19/lib/clang/19/lib/*/libclang_rt.fuzzer*.a
 lint  git                   program git
 lint  clang-format-19       program clang-format-19
