@@ -144,7 +144,7 @@ Slice slice(const WeightSource& whole, const WeightSplit& split, int rank, int r
     if (split.axis == Axis::none || count == bounds.back()) {
       own.source.parts.push_back(part);
     } else if (count > 0 && split.axis == Axis::rows) {
-      own.source.parts.push_back(part.row_range(bounds[rank], count));
+      own.source.parts.emplace_back(bytes ? part.row_range(bounds[rank], count) : part).rows = count;
     } else if (count > 0) {
       own.source.parts.emplace_back(bytes ? column_range(part, bounds[rank], count, own) : part).cols = count;
     }
