@@ -13,6 +13,7 @@ constexpr int kMaxUnreadReports = 16;
 
 ModelThread::ModelThread(std::unique_ptr<Session> session, Reporter report, std::function<void()> on_broken)
     : session_(std::move(session)), report_(std::move(report)) {
+  if (session_->generates()) this->report({}, session_->engine().stats());
   thread_ = std::async(std::launch::async, [this, on_broken = std::move(on_broken)] {
     try {
       run();

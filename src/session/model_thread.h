@@ -33,8 +33,9 @@ class ModelThread {
  public:
   using Reporter = std::function<void(StepReport)>;
 
-  /// Both are called on the new thread. A failed step ends only the sequences under way, unless the device is at
-  /// fault: a GPU stays broken for the life of the process. The thread then calls `on_broken` and ends.
+  /// The first report is made before this returns, so that no one sees a loaded model without its cache; later ones
+  /// come from the new thread. A failed step ends only the sequences under way, unless the device is at fault: a GPU
+  /// stays broken for the life of the process. The thread then calls `on_broken` and ends.
   ModelThread(std::unique_ptr<Session> session, Reporter report, std::function<void()> on_broken);
   ~ModelThread() { tasks_->close(); }
   ModelThread(const ModelThread&) = delete;
@@ -60,8 +61,8 @@ class ModelThread {
   std::unordered_map<Ticket, RequestId> requests_;
   std::unordered_map<RequestId, Ticket> tickets_;
   EngineStats reported_;
-  bool changed_ = true;  // since the last report
-  int unread_ = 0;       // reports
+  bool changed_ = false;  // since the last report
+  int unread_ = 0;        // reports
   std::future<void> thread_;
 };
 

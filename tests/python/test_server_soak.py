@@ -100,7 +100,8 @@ def test_every_request_is_answered_or_cancelled_and_nothing_leaks(tmp_path):
     write_chat_folder(tmp_path)
     options = ["-c", CONTEXT, "--cache-tokens", CACHE, "--parallel", 8, "--max-queue", 96, "--deterministic"]
     with Server(tmp_path, *options) as server:
-        pages = server.await_metrics({'cache_pages{state="cached"}': 0})['cache_pages{state="free"}']
+        pages = server.metrics()['cache_pages{state="free"}']
+        assert pages == CACHE / 32
         soak = Soak(server)
         asyncio.run(soak.run(iter(range(SETTLING))))
         settled = resident_mib(server)
@@ -111,7 +112,7 @@ def test_every_request_is_answered_or_cancelled_and_nothing_leaks(tmp_path):
 
         assert responses(metrics) == soak.outcomes.total() == REQUESTS
         assert responses(metrics, 5) == 0
-        assert metrics['cache_pages{state="free"}'] + metrics['cache_pages{state="cached"}'] == pages > 0
+        assert metrics['cache_pages{state="free"}'] + metrics['cache_pages{state="cached"}'] == pages
         assert resident_mib(server) - settled < 2
         # The mix did reach what it is meant to.
         assert soak.outcomes[200] > REQUESTS / 2
