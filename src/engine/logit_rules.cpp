@@ -31,9 +31,8 @@ LogitRules::LogitRules(const Request& request)
     if (std::isfinite(bias)) entry_of(tokens.back());
   }
   for (const auto& [token, bias] : request.logit_bias) entry_of(token).bias += bias;
-  if (penalties_.repetition != 1) {
-    for (const int32_t token : text_) entry_of(token).in_prompt = true;
-  }
+  const int64_t size = std::ssize(text_);
+  for (int64_t place = size - std::min(size, penalties_.window); place < size; ++place) tally(place, 1);
   for (const auto& [token, entry] : entries_) update(entry);
 }
 
@@ -46,20 +45,12 @@ void LogitRules::push(int32_t token) {
   text_.push_back(token);
   ++answered_;
   if (constraint_) constraint_->accept(token);
-  if (!penalties_.any()) return;
-  Entry& entry = entry_of(token);
-  ++entry.count;
-  update(entry);
+  tally_last(1);
 }
 
 void LogitRules::pop(int64_t count) {
   if (constraint_ && count > 0) constraint_->roll_back(count);
-  for (answered_ -= count; count > 0; --count, text_.pop_back()) {
-    if (!penalties_.any()) continue;
-    Entry& entry = entry_of(text_.back());
-    --entry.count;
-    update(entry);
-  }
+  for (; count > 0; --count, --answered_, text_.pop_back()) tally_last(-1);
 }
 
 std::span<const uint32_t> LogitRules::apply(Draws& draws) const {
@@ -110,11 +101,25 @@ LogitRules::Entry& LogitRules::entry_of(int32_t token) {
   return place->second;
 }
 
+void LogitRules::tally(int64_t place, int32_t change) {
+  const bool in_prompt = place < std::ssize(text_) - answered_;
+  if (place < 0 || !(in_prompt ? penalties_.repetition != 1 : penalties_.any())) return;
+  Entry& entry = entry_of(text_[place]);
+  (in_prompt ? entry.in_prompt : entry.in_answer) += change;
+  update(entry);
+}
+
+void LogitRules::tally_last(int32_t change) {
+  const int64_t last = std::ssize(text_) - 1;
+  tally(last, change);
+  tally(last - penalties_.window, -change);
+}
+
 void LogitRules::update(const Entry& entry) {
   LogitChange& change = changes_[entry.index];
-  const float taken = penalties_.frequency * static_cast<float>(entry.count) + penalties_.presence;
-  change.penalty = entry.in_prompt || entry.count > 0 ? penalties_.repetition : 1;
-  change.addend = entry.count > 0 ? entry.bias - taken : entry.bias;
+  const float taken = penalties_.frequency * static_cast<float>(entry.in_answer) + penalties_.presence;
+  change.penalty = entry.in_prompt + entry.in_answer > 0 ? penalties_.repetition : 1;
+  change.addend = entry.in_answer > 0 ? entry.bias - taken : entry.bias;
 }
 
 }  // namespace bitmill

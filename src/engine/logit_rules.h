@@ -28,11 +28,15 @@ class LogitRules {
   struct Entry {
     size_t index = 0;  // in `changes_`
     float bias = 0;
-    int32_t count = 0;  // in the answer
-    bool in_prompt = false;
+    int32_t in_prompt = 0;  // times, within the penalties' window
+    int32_t in_answer = 0;
   };
 
   Entry& entry_of(int32_t token);
+  /// Counts the token at that place of the text, if there is one and a penalty sees it.
+  void tally(int64_t place, int32_t change);
+  /// The last token, and the other way the one that it pushes out of the window.
+  void tally_last(int32_t change);
   void update(const Entry& entry);
   /// Whether the text ends in all but the last of these.
   [[nodiscard]] bool leads_to(std::span<const int32_t> sequence) const;

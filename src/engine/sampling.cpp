@@ -18,6 +18,7 @@ void Sampling::check() const {
 }
 
 void Penalties::check() const {
+  if (window < 0) fail(ErrorKind::invalid_argument, "the penalties' window ({}) must be 0 or more", window);
   if (repetition >= 1e-3F && repetition <= 1e3F && std::abs(frequency) <= 1e3F && std::abs(presence) <= 1e3F) return;
   fail(
       ErrorKind::invalid_argument,

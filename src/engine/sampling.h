@@ -28,6 +28,7 @@ struct Penalties {
   float repetition = 1;  // divides the positive logits of tokens in the prompt or the answer, and multiplies the others
   float frequency = 0;   // is taken off for each time that a token is in the answer so far
   float presence = 0;    // is taken off once if it is there at all
+  int64_t window = INT64_MAX;  // they see only this many of the last tokens
 
   /// Throws `invalid_argument` for a value out of range.
   void check() const;

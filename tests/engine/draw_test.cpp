@@ -53,14 +53,20 @@ TEST_F(EngineTest, BiasAndPenaltiesFollowTheirFormulas) {
                                         {{.repetition = 1.8F}, 0.0F},
                                         {{.frequency = -0.4F}, 0.0F},
                                         {{.presence = -2}, 0.0F},
-                                        {{0.7F, 0.3F, 0.5F}, 2.0F}}) {
+                                        {{0.7F, 0.3F, 0.5F}, 2.0F},
+                                        {{.repetition = 0.01F, .frequency = 900, .window = 5}, 0.0F},
+                                        {{.presence = 900, .window = 3}, 100.0F}}) {
     Tokens expected;
     while (expected.size() < plain.size()) {
-      std::vector<float> logits = last_logits(joined(prompt, expected));
+      const Tokens text = joined(prompt, expected);
+      const auto times_in = [window = penalties.window](std::span<const int32_t> tokens, int32_t token) {
+        return std::ranges::count(tokens.last(std::min<int64_t>(std::ssize(tokens), window)), token);
+      };
+      std::vector<float> logits = last_logits(text);
       for (int32_t token = 0; token < RandomLlama::kVocab; ++token) {
         float& logit = logits[token];
-        const auto count = static_cast<float>(std::ranges::count(expected, token));
-        if (count > 0 || std::ranges::count(prompt, token) > 0) {
+        const auto count = static_cast<float>(times_in(expected, token));
+        if (times_in(text, token) > 0) {
           logit = logit > 0 ? logit / penalties.repetition : logit * penalties.repetition;
         }
         if (count > 0) logit -= count * penalties.frequency + penalties.presence;
@@ -69,9 +75,11 @@ TEST_F(EngineTest, BiasAndPenaltiesFollowTheirFormulas) {
       expected.push_back(static_cast<int32_t>(std::ranges::max_element(logits) - logits.begin()));
     }
     EXPECT_NE(expected, plain);
-    Engine engine = make_engine();
     const Request request{.prompt = prompt, .max_tokens = 16, .penalties = penalties, .logit_bias = {{plain[1], bias}}};
-    EXPECT_EQ(generate(engine, request).tokens, expected);
+    for (const int64_t guesses : {0, 7}) {  // those that are wrong must leave the counts as they were
+      Engine engine = model_.engine({.context = 128, .draft_tokens = guesses, .draft = &model_.network()});
+      EXPECT_EQ(generate(engine, request).tokens, expected);
+    }
   }
 }
 

@@ -154,6 +154,7 @@ TEST_F(EngineTest, BadRequestsAreRefusedAndQueueNothing) {
                                  {.prompt = {1}, .logprobs = kMaxTopLogprobs + 1},
                                  {.prompt = {1}, .penalties = {.repetition = 0}},
                                  {.prompt = {1}, .penalties = {.presence = NAN}},
+                                 {.prompt = {1}, .penalties = {.window = -1}},
                                  {.prompt = {1}, .prompt_logprobs = true},
                                  {.prompt = {1}, .rules = {.bad_words = {Tokens{}}}},
                                  {.prompt = {1}, .rules = {.sequence_bias = {{{RandomLlama::kVocab, 1}, 1}}}},

@@ -42,7 +42,6 @@ def test_what_changes_nothing_is_accepted(server):
         ("include_reasoning", True, False),
         ("add_special_tokens", False, True),
         ("n_probs", 0, 3),
-        ("repeat_last_n", -1, 64),
         ("reasoning_format", "auto", "none"),
         ("functions", [], [{"name": "f"}]),
         ("bad_words", [], ["x"]),
@@ -52,6 +51,22 @@ def test_what_is_not_implemented_is_refused_only_where_it_would_matter(server, n
     request = HELLO | {"max_tokens": 4}
     assert server.answer(CHAT, request | {name: neutral})["choices"] == server.answer(CHAT, request)["choices"]
     assert error_of(*server.request(CHAT, request | {name: other}), 400)[1] == name
+
+
+def test_a_penalty_sees_as_many_tokens_as_each_api_says(server):
+    def from_openai(**options):
+        request = {"prompt": prompt, "max_tokens": 16, "temperature": 0, "repeat_penalty": 100} | options
+        return server.answer(COMPLETIONS, request)["choices"][0]["text"]
+
+    def from_ollama(**options):
+        options = {"num_predict": 16, "temperature": 0, "repeat_penalty": 100} | options
+        return server.answer("/api/generate", {"prompt": prompt, "raw": True, "stream": False, "options": options})
+
+    prompt = "".join(map(chr, range(32, 127)))
+    texts = {window: from_openai(repeat_last_n=window) for window in (0, 64, -1)}
+    assert len(set(texts.values())) == 3
+    assert (from_openai(repeat_penalty=1), from_openai()) == (texts[0], texts[-1])
+    assert (from_ollama()["response"], from_ollama(repeat_last_n=-1)["response"]) == (texts[64], texts[-1])
 
 
 def test_a_seed_with_a_point_and_logprobs_as_false(server):

@@ -110,7 +110,7 @@ Query read_query(RequestBody& body, const Target& target) {
 
   Query query = query_for(body, target);
   query.input = std::move(conversation);
-  read_sampling(body, query.options);
+  read_sampling(body, query);
   query.options.max_tokens = read_max_tokens(body["max_tokens"]);
   query.options.stop = read_stops(body["stop_sequences"]);
   for (const JsonField& format : {body["output_format"], body["output_config"]["format"]}) {

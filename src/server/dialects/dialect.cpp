@@ -38,7 +38,8 @@ std::vector<std::string> read_stops(const JsonField& field) {
   return stops;
 }
 
-void read_sampling(JsonFields& fields, GenerateOptions& options) {
+void read_sampling(JsonFields& fields, Query& query) {
+  GenerateOptions& options = query.options;
   options.temperature = fields["temperature"].number(0, 100);
   if (const auto top_k = fields["top_k"].integer(-1, INT32_MAX)) options.top_k = std::max<int>(*top_k, 0);
   options.top_p = fields["top_p"].number(0, 1);
@@ -50,6 +51,9 @@ void read_sampling(JsonFields& fields, GenerateOptions& options) {
   }
   options.frequency_penalty = fields["frequency_penalty"].number(-2, 2);
   options.presence_penalty = fields["presence_penalty"].number(-2, 2);
+  if (const auto window = fields["repeat_last_n"].integer(-1, INT32_MAX)) {
+    query.penalty_window = *window < 0 ? INT64_MAX : *window;
+  }
 
   for (const char* name : {"typical_p", "tfs_z", "length_penalty"}) {
     fields[name].allow_only({"1", "1.0"}, "it is not implemented");

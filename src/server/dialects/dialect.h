@@ -104,7 +104,7 @@ Query query_for(RequestBody& body, const Target& target);
 /// A string, or a list of them.
 std::vector<std::string> read_stops(const JsonField& field);
 /// `temperature`, `top_k`, `top_p`, `min_p`, `seed` and the penalties. Other engines' samplers must be off.
-void read_sampling(JsonFields& fields, GenerateOptions& options);
+void read_sampling(JsonFields& fields, Query& query);
 /// -1 is no limit.
 std::optional<int64_t> read_max_tokens(const JsonField& field);
 /// Adds the query's choices. An error in its input names `source`.

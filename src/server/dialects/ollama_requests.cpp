@@ -12,12 +12,15 @@
 namespace bitmill::server::ollama {
 namespace {
 
-void read_options(const JsonField& field, GenerateOptions& options) {
+constexpr int64_t kUsualWindow = 64;  // Ollama's, for which its clients have tuned `repeat_penalty`
+
+void read_options(const JsonField& field, Query& query) {
   JsonFields fields(field);
-  read_sampling(fields, options);
+  if (fields["repeat_penalty"]) query.penalty_window = kUsualWindow;
+  read_sampling(fields, query);
+  GenerateOptions& options = query.options;
   options.stop = read_stops(fields["stop"]);
   if (const JsonField most = fields["num_predict"]; most.json() != "-2") options.max_tokens = read_max_tokens(most);
-  if (fields["repeat_last_n"].json() == "0") options.repetition_penalty = 1;
   // These say how to load a model, which the server's own options decide.
   fields.ignore({"num_ctx", "num_batch", "num_gpu", "main_gpu", "num_thread", "num_keep", "numa", "low_vram", "f16_kv",
                  "logits_all", "vocab_only", "use_mmap", "use_mlock", "embedding_only", "penalize_newline"});
@@ -27,7 +30,7 @@ void read_options(const JsonField& field, GenerateOptions& options) {
 /// All but the input.
 Query read_query(RequestBody& body, const Target& target) {
   Query query = query_for(body, target);
-  read_options(body["options"], query.options);
+  read_options(body["options"], query);
   if (const JsonField format = body["format"]; format.is_object()) {
     query.options.json_schema = read_schema(format);
   } else if (!format.is_empty()) {

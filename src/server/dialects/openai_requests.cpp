@@ -76,7 +76,6 @@ void require_neutral(RequestBody& body) {
                     "return_tokens", "return_progress", "post_sampling_probs"});
   require("true", {"include_reasoning", "spaces_between_special_tokens"});
   require("0", {"n_probs", "min_keep", "n_indent"});
-  require("-1", {"repeat_last_n"});
   require("[]", {"functions", "bad_words", "lora"});
   require(R"("none")", {"function_call"});
 }
@@ -84,7 +83,7 @@ void require_neutral(RequestBody& body) {
 /// What the two routes share.
 Query read_query(RequestBody& body, const Target& target) {
   Query query = query_for(body, target);
-  read_sampling(body, query.options);
+  read_sampling(body, query);
   query.echo = body["echo"].boolean(false);
   for (const JsonField& most : {body["n_predict"], body["max_tokens"], body["max_completion_tokens"]}) {
     if (most) query.options.max_tokens = query.echo && most.json() == "0" ? 0 : read_max_tokens(most);

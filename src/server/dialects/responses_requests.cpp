@@ -161,7 +161,7 @@ Work read_response(RequestBody& body, const Target& target) {
 
   Query query = query_for(body, target);
   query.input = std::move(conversation);
-  read_sampling(body, query.options);
+  read_sampling(body, query);
   query.options.max_tokens = read_max_tokens(body["max_output_tokens"]);
   read_response_format(body["text"]["format"], query.options);
   Generating work{.stream = body["stream"].boolean(false)};
