@@ -49,6 +49,7 @@ struct Model::Impl {
     const bool only_check = query.options.max_tokens == 0;
     if (only_check) query.options.max_tokens = 1;
     Choices choices = session.prepare(query);
+    choices.constrain();
     Request& request = choices.requests[0];
     Answer& answer = choices.answers[0];
     Generation result{.cached_tokens = engine.cached_tokens(request), .prompt_tokens = std::ssize(request.prompt)};

@@ -14,6 +14,8 @@ struct OutputConstraint {
   std::string source;      // the schema as JSON, the expression or the grammar
   bool call_required = false;
   std::string required_tool;  // if a call is required, of this tool; empty: of any
+
+  [[nodiscard]] bool covers_reply() const { return kind != Kind::none || call_required; }
 };
 
 }  // namespace bitmill

@@ -62,7 +62,7 @@ std::string reasoning_expression(Rules& rules, const ReplyFormat& format, const 
 ReplyGrammar reply_grammar(const OutputConstraint& constraint, const ReplyFormat& format, const Tokenizer& tokenizer) {
   const bool has_tools = !format.tools.empty() && format.calls != CallForm::none;
   const bool strict = has_tools && std::ranges::any_of(format.tools, &Tool::strict);
-  const bool whole = constraint.kind != Kind::none || constraint.call_required;
+  const bool whole = constraint.covers_reply();
   if (!whole && !strict) return {};
   if (constraint.call_required && !has_tools) {
     fail(ErrorKind::invalid_argument, "a call is required, but the model has been given no tool that it can call");

@@ -103,6 +103,19 @@ void Jobs::read(const OrderPtr& order) {
   order->work =
       order->route->read(body, {session, models[model].name, order->request.client, most, responses_, upload});
   std::string().swap(order->request.body);
+  const auto* generating = std::get_if<Generating>(&order->work);
+  generating != nullptr && generating->choices.grammar ? parts_.compilers->push(stage(order, &Jobs::constrain))
+                                                       : dispatch(order);
+}
+
+/// On threads of their own, so that no number of large schemas holds up a request that has none. The body still counts
+/// as held, for the sake of its schema.
+void Jobs::constrain(const OrderPtr& order) {
+  std::get<Generating>(order->work).choices.constrain();
+  dispatch(order);
+}
+
+void Jobs::dispatch(const OrderPtr& order) {
   order->request.charge->hold(std::visit(bytes_held_by, order->work));
   if (std::holds_alternative<Embedding>(order->work)) return order->model->post(stage(order, &Jobs::embed_some));
   if (std::holds_alternative<Transcribing>(order->work))

@@ -24,6 +24,7 @@ class Jobs {
     const ServerOptions* options;
     HttpServer* http;
     TaskQueue* workers;
+    TaskQueue* compilers;  // of grammars
     Registry* registry;
     Metrics* metrics;
   };
@@ -69,6 +70,8 @@ class Jobs {
   void fail_later(const OrderPtr& order, const ApiError& error);
   size_t choose_model(const JsonField& name, const std::vector<ModelCard>& models);
   void read(const OrderPtr& order);
+  void constrain(const OrderPtr& order);
+  void dispatch(const OrderPtr& order);
   void embed_some(const OrderPtr& order);
   void write_vectors(const OrderPtr& order);
   void transcribe_some(const OrderPtr& order);

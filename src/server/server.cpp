@@ -13,6 +13,7 @@ namespace bitmill::server {
 namespace {
 
 constexpr int kWorkers = 4;
+constexpr int kCompilers = 8;
 
 std::vector<ModelCard> cards_of(const std::vector<std::string>& models, const std::string& alias) {
   std::vector<ModelCard> cards;
@@ -29,8 +30,8 @@ std::vector<ModelCard> cards_of(const std::vector<std::string>& models, const st
 /// Threads that run a queue's tasks for as long as this lives.
 class Workers {
  public:
-  explicit Workers(TaskQueue& tasks) : closer_(&tasks, [](TaskQueue* queue) { queue->close(); }) {
-    for (int i = 0; i < kWorkers; ++i) {
+  Workers(TaskQueue& tasks, int count) : closer_(&tasks, [](TaskQueue* queue) { queue->close(); }) {
+    for (int i = 0; i < count; ++i) {
       threads_.push_back(std::async(std::launch::async, [&tasks] {
         while (tasks.run_one()) {
         }
@@ -62,10 +63,12 @@ void serve(const std::vector<std::string>& models, const ModelOptions& model_opt
   Registry registry(cards,
                     {model_options, {options.parallel, options.cache_tokens}, options.max_loaded, report, options.log});
   TaskQueue preparation;
-  Service service(options, preparation, registry);
+  TaskQueue compilation;
+  Service service(options, preparation, compilation, registry);
   reader = &service;
   HttpServer& http = service.http();
-  const Workers workers(preparation);
+  const Workers workers(preparation, kWorkers);
+  const Workers compilers(compilation, kCompilers);
   options.log("listening on " + http.url());
   if (!http.is_loopback() && options.api_keys.empty())
     options.log("note: there is no API key, and other machines can connect");

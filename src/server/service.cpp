@@ -16,14 +16,14 @@ constexpr int64_t kSpareConnections = kMaxParallel + 4096;  // beside one for ea
 
 }  // namespace
 
-Service::Service(const ServerOptions& options, TaskQueue& workers, Registry& registry)
+Service::Service(const ServerOptions& options, TaskQueue& workers, TaskQueue& compilers, Registry& registry)
     : options_(&options),
       registry_(&registry),
       access_(options),
       http_({options.host, options.port, options.max_body_mib << 20, options.max_queue + kSpareConnections,
              std::chrono::seconds(options.idle_seconds)},
             *this),
-      jobs_({&options, &http_, &workers, &registry, &metrics_}) {}
+      jobs_({&options, &http_, &workers, &compilers, &registry, &metrics_}) {}
 
 void Service::screen(HttpRequest& request) {
   const bool is_page = find_page_file(request.path) != nullptr;  // which asks for the key by itself

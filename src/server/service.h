@@ -12,7 +12,7 @@ namespace bitmill::server {
 class Service final : public HttpHandler {
  public:
   /// The arguments outlive it.
-  Service(const ServerOptions& options, TaskQueue& workers, Registry& registry);
+  Service(const ServerOptions& options, TaskQueue& workers, TaskQueue& compilers, Registry& registry);
 
   HttpServer& http() { return http_; }
   /// The first model is ready, with this many slots.

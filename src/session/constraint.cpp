@@ -1,10 +1,14 @@
 #include "session/constraint.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "session/field.h"
 
 namespace bitmill {
 namespace {
+
+[[noreturn]] void refuse(const std::string& cause) { throw FieldError(cause, "", "invalid_constraint"); }
 
 OutputConstraint constraint_of(const Query& query) {
   using Kind = OutputConstraint::Kind;
@@ -13,9 +17,7 @@ OutputConstraint constraint_of(const Query& query) {
   for (const auto& [kind, source] :
        {std::pair{Kind::json_schema, &asked.json_schema}, {Kind::regex, &asked.regex}, {Kind::gbnf, &asked.grammar}}) {
     if (source->empty()) continue;
-    if (constraint.kind != Kind::none) {
-      fail(ErrorKind::invalid_argument, "an answer may be held to only one of a schema, a regex and a grammar");
-    }
+    if (constraint.kind != Kind::none) refuse("an answer may be held to only one of a schema, a regex and a grammar");
     constraint = {kind, *source};
   }
   if (const auto* conversation = std::get_if<Conversation>(&query.input)) {
@@ -25,30 +27,32 @@ OutputConstraint constraint_of(const Query& query) {
   return constraint;
 }
 
+/// A model that has only read how to call is held to that, where the schemas allow.
+Grammar compile(const GrammarCompiler& compiler, const OutputConstraint& constraint, const ReplyFormat& format,
+                bool taught_tools, std::span<const int32_t> end_tokens) try {
+  ReplyFormat held = format;
+  for (Tool& tool : held.tools) tool.strict |= taught_tools;
+  return compiler.compile(constraint, held, end_tokens);
+} catch (const Error& error) {
+  if (error.kind() != ErrorKind::invalid_argument) throw;
+  if (!taught_tools) refuse(error.what());
+  return compile(compiler, constraint, format, /*taught_tools=*/false, end_tokens);
+}
+
 }  // namespace
 
-Grammar grammar_of(const Query& query, const Prompt& prompt, const ModelText& text,
-                   std::span<const int32_t> end_tokens) {
-  if (!prompt.format.tools.empty() && prompt.format.calls == CallForm::none) {
+std::function<Grammar()> grammar_of(const Query& query, const Prompt& prompt, const ModelText& text,
+                                    std::vector<int32_t> end_tokens) {
+  const ReplyFormat& format = prompt.format;
+  if (!format.tools.empty() && format.calls == CallForm::none) {
     throw FieldError("`tools` needs a syntax for calls that bitmill can read, and this chat template has another",
                      "tools", "unsupported_parameter");
   }
-  try {
-    const OutputConstraint constraint = constraint_of(query);
-    if (prompt.taught_tools) {  // the model has only read how to call, so it is held to that where the schemas allow
-      ReplyFormat strict = prompt.format;
-      for (Tool& tool : strict.tools) tool.strict = true;
-      try {
-        return text.grammars().compile(constraint, strict, end_tokens);
-      } catch (const Error& error) {
-        if (error.kind() != ErrorKind::invalid_argument) throw;
-      }
-    }
-    return text.grammars().compile(constraint, prompt.format, end_tokens);
-  } catch (const Error& error) {
-    if (error.kind() != ErrorKind::invalid_argument) throw;
-    throw FieldError(error.what(), "", "invalid_constraint");
-  }
+  OutputConstraint constraint = constraint_of(query);
+  if (!constraint.covers_reply() && !prompt.taught_tools && std::ranges::none_of(format.tools, &Tool::strict))
+    return {};
+  return [compiler = text.grammars(), constraint = std::move(constraint), format, taught = prompt.taught_tools,
+          ends = std::move(end_tokens)] { return compile(compiler, constraint, format, taught, ends); };
 }
 
 }  // namespace bitmill

@@ -88,6 +88,12 @@ Prompt Session::prompt(const Query& query) const {
   return sight_.prompt(std::get<Conversation>(query.input), text_);
 }
 
+void Choices::constrain() {
+  if (!grammar) return;
+  const Grammar compiled = std::exchange(grammar, {})();
+  for (Request& request : requests) request.constraint = compiled.start();
+}
+
 Choices Session::prepare(const Query& query) const {
   model_.require_intact();
   const Engine& checker = engine();
@@ -114,7 +120,7 @@ Choices Session::prepare(const Query& query) const {
   checker.check(request);
 
   prompt.format.stops = choose_stops(query, text_);
-  const Grammar grammar = grammar_of(query, prompt, text_, request.end_tokens);
+  Choices choices{.grammar = grammar_of(query, prompt, text_, request.end_tokens)};
   const DecodeOptions decoding{query.show_control, /*starts_text=*/!prompt.format.raw && !prompt.format.continues};
   const auto setup = std::make_shared<AnswerSetup>(
       AnswerSetup{text_.tokenizer(), std::move(prompt.format), decoding, length, query.logprobs.has_value()});
@@ -124,9 +130,8 @@ Choices Session::prepare(const Query& query) const {
     setup->echo = {as_given ? *plain : text_.tokenizer().decode(request.prompt), request.prompt[0],
                    query.options.max_tokens == 0};
   }
-  Choices choices;
   for (int64_t i = 0; i < query.choices; ++i, ++request.sampling.seed) {
-    choices.requests.emplace_back(request).constraint = grammar.start();
+    choices.requests.push_back(request);
     choices.answers.emplace_back(setup);
   }
   return choices;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -19,6 +20,10 @@ namespace bitmill {
 struct Choices {
   std::vector<Request> requests;
   std::vector<Answer> answers;
+  std::function<Grammar()> grammar;  // if they still need `constrain`
+
+  /// Comes before the requests are submitted. It is a step of its own since it may take seconds.
+  void constrain();
 };
 
 class ContextOverflow : public Error {

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from chat_folder import write_chat_folder
 from program import SANITIZED
-from serving import CHAT, COMPLETIONS, Server, error_of, eventually, message, response_on
+from serving import CHAT, COMPLETIONS, Server, error_of, eventually, message, response_on, responses
 
 SHORT = {"prompt": "Hello", "max_tokens": 1}
 
@@ -94,6 +94,19 @@ def test_bodies_in_flight_have_a_total(model):
             assert server.request(COMPLETIONS, SHORT)[0] == 200
         eventually(lambda: server.metrics()["body_bytes"] < 1 << 20)
         assert server.request(COMPLETIONS, large)[0] == 200
+
+
+def test_schemas_that_wait_to_be_compiled_hold_up_no_other_request(model):
+    def heavy(number):
+        properties = {f"{number}-{i}": {"type": "integer"} for i in range(500)}
+        return message(COMPLETIONS, SHORT | {"json_schema": {"type": "object", "properties": properties}})
+
+    with Server(model) as server, ExitStack() as stack:
+        for number in range(128):
+            stack.enter_context(server.connect(heavy(number)))
+        eventually(lambda: (now := server.metrics())["sequences_held"] + responses(now) == 128)
+        assert server.request(COMPLETIONS, SHORT)[0] == 200
+        assert server.metrics()["sequences_held"] > 32  # behind them, it would have found a handful
 
 
 @pytest.mark.skipif(SANITIZED, reason="measures memory")

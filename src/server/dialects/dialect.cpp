@@ -90,6 +90,7 @@ void add_choices(Generating& work, const Query& query, const JsonField& source, 
     }
   }
   work.prompt_tokens += more.answers[0].usage().prompt_tokens;
+  work.choices.grammar = std::move(more.grammar);
   std::ranges::move(more.requests, std::back_inserter(work.choices.requests));
   std::ranges::move(more.answers, std::back_inserter(work.choices.answers));
 }

@@ -107,7 +107,7 @@ std::vector<std::string> read_stops(const JsonField& field);
 void read_sampling(JsonFields& fields, Query& query);
 /// -1 is no limit.
 std::optional<int64_t> read_max_tokens(const JsonField& field);
-/// Adds the query's choices. An error in its input names `source`.
+/// Adds the query's choices, under the same constraint as any before. An error in its input names `source`.
 void add_choices(Generating& work, const Query& query, const JsonField& source, const Target& target);
 /// One text, or a list of them. Each is cut to `keep` tokens.
 Embedding read_embedding_inputs(const JsonField& field, int64_t keep, const Target& target);
