@@ -40,6 +40,7 @@ constexpr size_t kMaxUnsentEvents = 16 << 20;  // bytes that a stream's client m
 constexpr size_t kBytesAtOnce = 64 << 10;      // of a body in pieces
 constexpr auto kSweep = std::chrono::milliseconds(250);
 constexpr auto kGrace = std::chrono::seconds(5);
+constexpr auto kLongestSilence = std::chrono::seconds(15);
 constexpr auto kNever = Clock::time_point::max();
 
 std::string text_of(boost::beast::string_view view) { return {view.data(), view.size()}; }
@@ -93,7 +94,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     parser_->header_limit(kMaxHeaderBytes);
     parser_->body_limit(UINT64_MAX);  // until `screen` has had its turn
     request_ = {};
-    begun_ = screened_ = keep_alive_ = false;
+    begun_ = screened_ = keep_alive_ = streaming_ = false;
     deadline_ = Clock::now() + hub_->options.idle_timeout;
     parse();
     read();
@@ -117,6 +118,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     Head head = open_ended_head(content_type);
     head.set(http::field::cache_control, "no-cache");
     head.set("X-Accel-Buffering", "no");  // or nginx holds the events back
+    streaming_ = true;
     send(printed(head));
   }
 
@@ -124,6 +126,13 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (unsent_.size() > kMaxUnsentEvents) return close();
     if (last) state_ = State::flushing;
     send(chunk(events, last));
+  }
+
+  /// The caller holds a reference to this.
+  void check_time(Clock::time_point now) {
+    if (deadline_ < now) return close();
+    const bool silent = now - last_sent_ > std::min(kLongestSilence, hub_->options.idle_timeout);
+    if (silent && streaming_ && awaits_answer() && sending_.empty()) hub_->handler->fell_silent(id_);
   }
 
   void drain(bool hurry) {
@@ -261,7 +270,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
       sent_ = 0;
     }
     if (sending_.empty()) return flushed();
-    deadline_ = Clock::now() + hub_->options.idle_timeout;
+    last_sent_ = Clock::now();
+    deadline_ = last_sent_ + hub_->options.idle_timeout;
     socket_.async_write_some(asio::buffer(sending_) + sent_,
                              [self = shared_from_this()](error_code error, size_t size) {
                                self->sent_ += size;
@@ -288,6 +298,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   ExchangeId id_ = 0;
   State state_ = State::receiving;
   Clock::time_point deadline_;
+  Clock::time_point last_sent_;
 
   std::array<char, 16 << 10> chunk_;
   std::string received_;
@@ -298,6 +309,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   bool screened_ = false;
   bool keep_alive_ = false;
   bool chunked_ = true;
+  bool streaming_ = false;
 
   std::string sending_;  // stays in place while a write is pending
   size_t sent_ = 0;
@@ -361,9 +373,7 @@ struct HttpServer::Impl {
   /// One timer for all deadlines, since setting one for each write would cost a system call a token.
   void sweep() {
     const auto now = Clock::now();
-    for (const auto& connection : all_connections()) {
-      if (connection->deadline() < now) connection->close();
-    }
+    for (const auto& connection : all_connections()) connection->check_time(now);
     if (!accepting && !hub.draining) accept();
     timer.expires_after(kSweep);
     timer.async_wait([this](error_code) { hub.draining&& hub.connections.empty() ? hub.io.stop() : sweep(); });

@@ -37,6 +37,8 @@ class HttpHandler {
   virtual void refuse(ExchangeId id, std::string_view path, const ApiError& error) = 0;
   /// The client has gone before the response was complete.
   virtual void abandoned(ExchangeId id) = 0;
+  /// A stream has been silent for 15 s, or for the idle timeout if that is shorter. Proxies and clients soon give up.
+  virtual void fell_silent(ExchangeId id) = 0;
   /// SIGTERM or SIGINT.
   virtual void signalled() = 0;
 };

@@ -229,6 +229,8 @@ void Jobs::take_token(Job& job, size_t choice, const Drawn& drawn) {
   if (last) end(id, 200);
 }
 
+void Jobs::keep_alive(ExchangeId id) { parts_.http->send_stream(id, jobs_.at(id).generating->writer->heartbeat()); }
+
 void Jobs::abandon(ExchangeId id) {
   const auto found = jobs_.find(id);
   if (found == jobs_.end()) return;

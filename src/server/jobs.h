@@ -33,6 +33,8 @@ class Jobs {
   /// Throws a 429 if the queue is full.
   void start(ExchangeId id, const Route& route, HttpRequest request);
   void deliver(const StepReport& report);
+  /// For a stream.
+  void keep_alive(ExchangeId id);
   void abandon(ExchangeId id);
   void fail_all(const ApiError& error);
   /// The queue holds `--max-queue` sequences more than a model has slots.

@@ -25,6 +25,7 @@ class Service final : public HttpHandler {
   void handle(ExchangeId id, HttpRequest request) override;
   void refuse(ExchangeId id, std::string_view path, const ApiError& error) override;
   void abandoned(ExchangeId id) override { jobs_.abandon(id); }
+  void fell_silent(ExchangeId id) override { jobs_.keep_alive(id); }
   void signalled() override;
 
  private:

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 from chat_folder import CALLING, write_reciter
-from serving import PATIENCE, Server
+from serving import COMPLETIONS, PATIENCE, Server, message, response_on
 from tiny_vision import Seer, data_url, noise, saved
 
 HOSTILE = '<img src=x onerror="document.title=1"><script>document.title=2</script> [a](javascript:document.title=3)'
@@ -84,6 +84,21 @@ def test_stop_ends_the_request_and_an_error_gives_the_question_back(page, tmp_pa
         send(page, question := "x " * (1 << 15))
         page.get_by_text("prompt is too long").wait_for()
         assert page.get_by_label("Message").input_value() == question
+
+
+def test_a_question_waits_in_the_queue(page, tmp_path):
+    endless = message(COMPLETIONS, {"prompt": "x", "max_tokens": -1, "ignore_eos": True})
+    with Server(reciting(tmp_path / "m", "Hello"), "-c", 1 << 17, "--parallel", 1, "--idle-timeout", 2) as server:
+        page.goto(server.url)
+        page.locator("option").wait_for(state="attached")
+        with server.connect(endless):
+            server.await_metrics({"sequences_running": 1})
+            send(page, "Hi")
+            server.await_metrics({"sequences_waiting": 1})
+            with server.connect(message(COMPLETIONS, {"prompt": "x", "stream": True})) as later:
+                assert response_on(later).readline() == b": keep-alive\n"  # so the page has had one too
+        page.locator(".assistant small", has_text="tokens/s").wait_for()
+        assert "Hello" in page.locator(".assistant").inner_text()
 
 
 def test_images_go_with_a_question_and_any_that_the_browser_reads_will_do(page, tmp_path):

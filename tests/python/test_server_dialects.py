@@ -1,13 +1,14 @@
 """The Responses, Anthropic and Ollama APIs through their official clients, on a model that recites one reply."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import ollama
 import openai
 import pytest
 from chat_folder import CALLING, write_reciter
-from serving import CHAT, PATIENCE, Server, error_of
+from serving import CHAT, COMPLETIONS, PATIENCE, Server, error_of, message, response_on
 
 SCRIPT = "<think> / Hm. / </think> / I will /  look. / "
 SCRIPT += '<tool_call> / {"name": "weather", "arguments": {"zip": "8001"}} / </tool_call>'
@@ -48,8 +49,8 @@ def strict(client):
 
 
 def items_of(response):
-    reasoning, message, call = response.output
-    return reasoning.content[0].text, message.content[0].text, call.name, json.loads(call.arguments), response.status
+    reasoning, said, call = response.output
+    return reasoning.content[0].text, said.content[0].text, call.name, json.loads(call.arguments), response.status
 
 
 def test_responses(server, history_tokens):
@@ -78,9 +79,9 @@ def test_responses(server, history_tokens):
         client.responses.create(model="m", input="Hi", tools=[{"type": "file_search", "vector_store_ids": []}])
 
 
-def blocks_of(message):
-    thinking, text, call = message.content
-    return thinking.thinking, text.text, call.name, call.input, message.stop_reason, message.usage.output_tokens
+def blocks_of(reply):
+    thinking, text, call = reply.content
+    return thinking.thinking, text.text, call.name, call.input, reply.stop_reason, reply.usage.output_tokens
 
 
 def test_anthropic(server, history_tokens):
@@ -185,3 +186,42 @@ def test_a_whole_reply_has_the_blocks_of_its_stream_and_comes_back_as_one_turn(t
         request = {"messages": [QUESTION], "tools": [{"name": "weather"}], "thinking": {"type": "adaptive"}}
         blocks = server.answer("/v1/messages", request)["content"]
         assert [block["type"] for block in blocks] == ["thinking", "text", "tool_use", "text"]
+
+
+def test_streams_that_wait_get_signs_of_life_which_their_clients_pass_over(tmp_path):
+    def from_chat():
+        chunks = server.client().chat.completions.create(messages=[QUESTION], stream=True, **asked)
+        return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+
+    def from_responses():
+        with strict(server.client()).responses.stream(input="Rain?", **asked) as stream:
+            assert [event.type for event in stream].count("response.created") == 1
+            return stream.get_final_response().output_text
+
+    def from_anthropic():
+        client = strict(anthropic.Anthropic(base_url=server.url, api_key="a", max_retries=0, timeout=PATIENCE))
+        with client.messages.stream(messages=[QUESTION], max_tokens=9, model="m") as stream:
+            return stream.get_final_text()
+
+    def from_ollama():
+        return "".join(part.message.content for part in ollama.Client(server.url).chat("m", [QUESTION], stream=True))
+
+    write_reciter(tmp_path, "Dry / .")
+    (tmp_path / "generation_config.json").write_text('{"do_sample": false}')
+    asked, endless = {"model": "m"}, {"prompt": "x", "max_tokens": -1, "ignore_eos": True}
+    signs = {
+        CHAT: ({"messages": [QUESTION]}, b": keep-alive"),
+        "/v1/responses": ({"input": "Rain?"}, b"event: response.created"),
+        "/v1/messages": ({"messages": [QUESTION], "max_tokens": 9}, b"event: ping"),
+        "/api/chat": ({"messages": [QUESTION]}, b'"content":""},"done":false'),
+    }
+    with Server(tmp_path, "--parallel", 1, "-c", 1 << 17, "--idle-timeout", 2) as server, ThreadPoolExecutor(4) as pool:
+        with server.connect(message(COMPLETIONS, endless)):
+            server.await_metrics({"sequences_running": 1})
+            texts = [pool.submit(ask) for ask in (from_chat, from_responses, from_anthropic, from_ollama)]
+            server.await_metrics({"sequences_waiting": 4})
+            later = [server.connect(message(path, body | {"stream": True})) for path, (body, _) in signs.items()]
+            for connection, (_, sign) in zip(later, signs.values(), strict=True):
+                with connection:
+                    assert sign in response_on(connection).readline()
+        assert [text.result() for text in texts] == ["Dry."] * 4

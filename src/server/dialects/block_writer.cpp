@@ -3,11 +3,6 @@
 #include <fmt/core.h>
 
 namespace bitmill::server {
-namespace {
-
-constexpr int kMaxSilentTokens = 64;
-
-}  // namespace
 
 std::string BlockWriter::update(std::span<Answer> answers, size_t choice) {
   if (!std::exchange(begun_, true)) begin(answers[choice].usage());
@@ -18,13 +13,17 @@ std::string BlockWriter::update(std::span<Answer> answers, size_t choice) {
     close_block();
     add_call(call);
   }
-  if (events_.empty() && ++silent_tokens_ % kMaxSilentTokens == 0) keep_alive();
   return take_events();
 }
 
 std::string BlockWriter::end(std::span<Answer> answers) {
   close_block(is_cut_off(answers[0]));
   finish(answers[0]);
+  return take_events();
+}
+
+std::string BlockWriter::heartbeat() {
+  keep_alive();
   return take_events();
 }
 

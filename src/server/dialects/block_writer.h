@@ -13,6 +13,7 @@ class BlockWriter : public Writer {
  public:
   std::string update(std::span<Answer> answers, size_t choice) final;
   std::string end(std::span<Answer> answers) final;
+  std::string heartbeat() final;
   void collect(std::span<Answer> answers, size_t choice) final { update(answers, choice); }
   Pieces whole(std::span<Answer> answers) final;
 
@@ -24,7 +25,7 @@ class BlockWriter : public Writer {
   virtual void extend(Block block, std::string_view more) = 0;
   virtual void close(Block block, std::string_view text, bool cut_off) = 0;
   virtual void add_call(const ToolCall& call) = 0;
-  /// An event that says nothing, for clients that would give up while a long call is held back.
+  /// An event that says nothing, since some clients do not count a comment as a sign of life. It may precede `begin`.
   virtual void keep_alive() = 0;
   /// Returns the whole response.
   virtual std::string finish(const Answer& answer) = 0;
@@ -41,7 +42,6 @@ class BlockWriter : public Writer {
   Block block_ = Block::none;
   std::string text_;  // of that block
   std::string events_;
-  int silent_tokens_ = 0;
 };
 
 }  // namespace bitmill::server

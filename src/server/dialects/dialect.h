@@ -33,6 +33,8 @@ class Writer {
   virtual std::string update(std::span<Answer> answers, size_t choice) = 0;
   virtual std::string end(std::span<Answer> answers) = 0;
   virtual std::string failure(const ApiError& error) = 0;
+  /// Says nothing, at any point of a stream: in the queue, during a long prompt, or while a call is held back.
+  virtual std::string heartbeat() { return ": keep-alive\n\n"; }
   /// For a whole response: after each token, and once all have stopped.
   virtual void collect(std::span<Answer> /*answers*/, size_t /*choice*/) {}
   virtual Pieces whole(std::span<Answer> answers) = 0;

@@ -55,6 +55,7 @@ class LineWriter final : public Writer {
   std::string end(std::span<Answer> answers) override {
     return answer_json(chat_, model_, answers[0].take(), ending_of(answers[0]));
   }
+  std::string heartbeat() override { return answer_json(chat_, model_, {}, R"("done":false)"); }
   std::string failure(const ApiError& error) override { return error_json(error) + "\n"; }
   Pieces whole(std::span<Answer> answers) override { return end(answers); }
 

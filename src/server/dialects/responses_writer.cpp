@@ -95,9 +95,7 @@ class ResponseWriter final : public BlockWriter {
     if (shape_.history) store_->add_item(client_, item_id_, std::string(item));
   }
 
-  void begin(const Usage& /*usage*/) override {
-    for (const char* type : {"created", "in_progress"}) send_response(type, response_json("in_progress"));
-  }
+  void begin(const Usage& /*usage*/) override { keep_alive(); }
 
   void open(Block block) override {
     item_id_ = (block == Block::text ? "msg_" : "rs_") + random_id();
@@ -124,7 +122,10 @@ class ResponseWriter final : public BlockWriter {
     said_.tool_calls.push_back(call);
   }
 
-  void keep_alive() override { send_response("in_progress", response_json("in_progress")); }
+  void keep_alive() override {
+    if (events_ == 0) send_response("created", response_json("in_progress"));
+    send_response("in_progress", response_json("in_progress"));
+  }
 
   std::string finish(const Answer& answer) override {
     if (shape_.history) {

@@ -47,6 +47,7 @@ async function* events(response) {
     rest = lines.pop();
     for (const line of lines) {
       if (line === "data: [DONE]") return;
+      if (line.startsWith(":")) continue; // a sign of life
       const event = JSON.parse(line.slice("data: ".length));
       if (event.error) throw new Error(event.error.message);
       yield event;
