@@ -15,7 +15,7 @@ import torch
 from llama_cpp_tools import convert, needs_llama_cpp
 from model_zoo import TOLERANCE, distance, logits, make_example, on_every_device
 from safetensors.torch import load_file, save_file
-from serving import COMPLETIONS, Server, error_of
+from serving import COMPLETIONS, Server, error_of, eventually
 from tiny_models import TOKENS, Oracle, config_of, randomize, write_published
 from tiny_qwen3_5 import CONFIGS, randomize_qwen
 
@@ -120,9 +120,13 @@ def test_requests_for_different_adapters_share_a_batch(zoo, tmp_path):
             request = {"model": name, "prompt": IDS, "temperature": 0, "ignore_eos": True, "logprobs": 0}
             return server.answer(COMPLETIONS, request | {"max_tokens": 60} | more)["choices"][0]["logprobs"]
 
-        with ThreadPoolExecutor(3) as pool:
-            together = dict(zip(expected, pool.map(ask, expected), strict=True))
-        assert server.metrics()["steps_total"] < 150
+        def ask_in_shared_steps():
+            before = server.await_idle()["steps_total"]
+            with ThreadPoolExecutor(3) as pool:
+                answers = dict(zip(expected, pool.map(ask, expected), strict=True))
+            return server.metrics()["steps_total"] - before < 120 and answers
+
+        together = eventually(ask_in_shared_steps)  # on a busy machine one may end before the next has arrived
         for name, own in expected.items():
             assert ask(name) == together[name]  # and the cache has kept each one's prompt apart
             logprobs = torch.tensor(own[:, : len(TOKENS)]).log_softmax(-1)
