@@ -17,8 +17,6 @@ namespace {
 
 using Kind = OutputConstraint::Kind;
 
-constexpr size_t kMaxSourceBytes = 1 << 20;
-
 OrderedJson parse_schema(std::string_view source) {
   try {
     return parse_exact_json(source, "the schema");
@@ -71,10 +69,6 @@ ReplyGrammar reply_grammar(const OutputConstraint& constraint, const ReplyFormat
     fail(ErrorKind::invalid_argument, "a constrained answer cannot continue the assistant's last message");
   }
   std::string_view source = constraint.source;
-  if (source.size() > kMaxSourceBytes) {
-    fail(ErrorKind::invalid_argument, "the constraint on the output is over the limit of {} MiB",
-         kMaxSourceBytes >> 20);
-  }
   require_utf8(source, "the constraint on the output");
   if (source.starts_with(kByteOrderMark)) source.remove_prefix(kByteOrderMark.size());
 

@@ -8,6 +8,8 @@
 namespace bitmill {
 namespace {
 
+constexpr size_t kMaxSourceMib = 1;
+
 [[noreturn]] void refuse(const std::string& cause) { throw FieldError(cause, "", "invalid_constraint"); }
 
 OutputConstraint constraint_of(const Query& query) {
@@ -18,6 +20,9 @@ OutputConstraint constraint_of(const Query& query) {
        {std::pair{Kind::json_schema, &asked.json_schema}, {Kind::regex, &asked.regex}, {Kind::gbnf, &asked.grammar}}) {
     if (source->empty()) continue;
     if (constraint.kind != Kind::none) refuse("an answer may be held to only one of a schema, a regex and a grammar");
+    if (source->size() > kMaxSourceMib << 20) {  // here, so that it neither is copied nor waits its turn to be compiled
+      refuse(fmt::format("the constraint on the output is over the limit of {} MiB", kMaxSourceMib));
+    }
     constraint = {kind, *source};
   }
   if (const auto* conversation = std::get_if<Conversation>(&query.input)) {
@@ -49,8 +54,9 @@ std::function<Grammar()> grammar_of(const Query& query, const Prompt& prompt, co
                      "tools", "unsupported_parameter");
   }
   OutputConstraint constraint = constraint_of(query);
-  if (!constraint.covers_reply() && !prompt.taught_tools && std::ranges::none_of(format.tools, &Tool::strict))
+  if (!constraint.covers_reply() && !prompt.taught_tools && std::ranges::none_of(format.tools, &Tool::strict)) {
     return {};
+  }
   return [compiler = text.grammars(), constraint = std::move(constraint), format, taught = prompt.taught_tools,
           ends = std::move(end_tokens)] { return compile(compiler, constraint, format, taught, ends); };
 }

@@ -180,7 +180,6 @@ TEST_F(Grammars, AHugeOrDeepConstraintIsRefused) {
   }
   expect_refusal({Kind::json_schema, chain + R"(, "200": true})"}, "levels deep");
   expect_refusal({Kind::json_schema, choices + "]}"}, "too large");
-  expect_refusal({Kind::json_schema, std::string(2 << 20, ' ')}, "limit");
   expect_refusal({Kind::json_schema, R"({"pattern": "((a{100}){100}){100}"})"}, "too large");
   expect_refusal({Kind::json_schema, R"({"pattern": "^a.{0,500}$"})"}, "too large");
   expect_refusal({Kind::json_schema, R"({"pattern": "^([a-z]+ ?){1,50}$"})"}, "too large");

@@ -106,7 +106,9 @@ def test_schemas_that_wait_to_be_compiled_hold_up_no_other_request(model):
             stack.enter_context(server.connect(heavy(number)))
         eventually(lambda: (now := server.metrics())["sequences_held"] + responses(now) == 128)
         assert server.request(COMPLETIONS, SHORT)[0] == 200
-        assert server.metrics()["sequences_held"] > 32  # behind them, it would have found a handful
+        huge = SHORT | {"json_schema": {"description": " " * (1 << 20)}}
+        assert "limit of 1 MiB" in error_of(*server.request(COMPLETIONS, huge), 400)[0]
+        assert server.metrics()["sequences_held"] > 32  # behind them, either would have found a handful
 
 
 @pytest.mark.skipif(SANITIZED, reason="measures memory")
