@@ -44,7 +44,7 @@ struct Unapplied {
   const char* name;
   const char* neutral;  // as JSON
 };
-constexpr std::array<Unapplied, 20> kUnapplied{{{"num_beams", "1"},
+constexpr std::array<Unapplied, 19> kUnapplied{{{"num_beams", "1"},
                                                 {"typical_p", "1"},
                                                 {"top_h", "null"},
                                                 {"epsilon_cutoff", "0"},
@@ -61,7 +61,6 @@ constexpr std::array<Unapplied, 20> kUnapplied{{{"num_beams", "1"},
                                                 {"token_healing", "false"},
                                                 {"watermarking_config", "null"},
                                                 {"max_time", "null"},
-                                                {"penalty_last_n", "-1"},
                                                 {"xtc_probability", "0"},
                                                 {"mirostat", "0"}}};
 
@@ -139,6 +138,7 @@ class Reader {
     config_.repetition_penalty = number<float>("repetition_penalty", 1e-3, 1e3, 1);
     config_.presence_penalty = number<float>("presence_penalty", -1e3, 1e3, 0);
     config_.frequency_penalty = number<float>("frequency_penalty", -1e3, 1e3, 0);
+    config_.penalty_last_n = number<int32_t>("penalty_last_n", 0, INT32_MAX, INT32_MAX);
     config_.no_repeat_ngram_size = number<int32_t>("no_repeat_ngram_size", 0, INT32_MAX, 0);
     config_.min_length = number<int32_t>("min_length", 0, INT32_MAX, 0);
     config_.min_new_tokens = number<int32_t>("min_new_tokens", 0, INT32_MAX, 0);

@@ -30,6 +30,7 @@ struct GenerationConfig {
   std::optional<float> repetition_penalty;
   std::optional<float> presence_penalty;
   std::optional<float> frequency_penalty;
+  std::optional<int32_t> penalty_last_n;  // llama.cpp's: the three penalties see only this many tokens
   std::vector<int32_t> suppress_tokens;
   std::vector<int32_t> begin_suppress_tokens;
   std::vector<std::vector<int32_t>> bad_words_ids;

@@ -64,7 +64,7 @@ Request make_request(const Query& query, const ModelText& text, int32_t vocab, i
   request.penalties = {.repetition = asked.repetition_penalty.value_or(config.repetition_penalty.value_or(1)),
                        .frequency = asked.frequency_penalty.value_or(config.frequency_penalty.value_or(0)),
                        .presence = asked.presence_penalty.value_or(config.presence_penalty.value_or(0)),
-                       .window = query.penalty_window};
+                       .window = query.penalty_window.value_or(config.penalty_last_n.value_or(INT32_MAX))};
   request.rules = rules_of(config, vocab, prompt_tokens);
   request.rules.min_tokens = asked.min_tokens.value_or(request.rules.min_tokens);
   request.logit_bias = query.logit_bias;

@@ -23,8 +23,8 @@ struct Query {
   GenerateOptions options;
   /// For when neither the caller nor the checkpoint says how to sample.
   Sampling fallback{.temperature = 0.7F, .min_p = 0.05F};
-  int64_t choices = 1;                 // choice i draws with the seed + i
-  int64_t penalty_window = INT64_MAX;  // as in `Penalties`
+  int64_t choices = 1;                    // choice i draws with the seed + i
+  std::optional<int64_t> penalty_window;  // as in `Penalties`
   std::vector<int32_t> stop_tokens;
   std::vector<TokenBias> logit_bias;
   std::optional<int64_t> logprobs;  // as in `Request`

@@ -53,10 +53,10 @@ def test_what_is_not_implemented_is_refused_only_where_it_would_matter(server, n
     assert error_of(*server.request(CHAT, request | {name: other}), 400)[1] == name
 
 
-def test_a_penalty_sees_as_many_tokens_as_each_api_says(server):
-    def from_openai(**options):
+def test_a_penalty_sees_as_many_tokens_as_each_api_says(server, tmp_path):
+    def from_openai(asked=server, **options):
         request = {"prompt": prompt, "max_tokens": 16, "temperature": 0, "repeat_penalty": 100} | options
-        return server.answer(COMPLETIONS, request)["choices"][0]["text"]
+        return asked.answer(COMPLETIONS, request)["choices"][0]["text"]
 
     def from_ollama(**options):
         options = {"num_predict": 16, "temperature": 0, "repeat_penalty": 100} | options
@@ -67,6 +67,11 @@ def test_a_penalty_sees_as_many_tokens_as_each_api_says(server):
     assert len(set(texts.values())) == 3
     assert (from_openai(repeat_penalty=1), from_openai()) == (texts[0], texts[-1])
     assert (from_ollama()["response"], from_ollama(repeat_last_n=-1)["response"]) == (texts[64], texts[-1])
+
+    write_chat_folder(tmp_path)
+    (tmp_path / "generation_config.json").write_text('{"penalty_last_n": 64}')
+    with Server(tmp_path, device="ref") as other:
+        assert (from_openai(other), from_openai(other, repeat_last_n=-1)) == (texts[64], texts[-1])
 
 
 def test_a_seed_with_a_point_and_logprobs_as_false(server):

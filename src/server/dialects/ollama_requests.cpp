@@ -12,11 +12,11 @@
 namespace bitmill::server::ollama {
 namespace {
 
-constexpr int64_t kUsualWindow = 64;  // Ollama's, for which its clients have tuned `repeat_penalty`
+constexpr int32_t kUsualWindow = 64;  // Ollama's, for which its clients have tuned `repeat_penalty`
 
-void read_options(const JsonField& field, Query& query) {
+void read_options(const JsonField& field, const GenerationConfig& config, Query& query) {
   JsonFields fields(field);
-  if (fields["repeat_penalty"]) query.penalty_window = kUsualWindow;
+  if (fields["repeat_penalty"]) query.penalty_window = config.penalty_last_n.value_or(kUsualWindow);
   read_sampling(fields, query);
   GenerateOptions& options = query.options;
   options.stop = read_stops(fields["stop"]);
@@ -30,7 +30,7 @@ void read_options(const JsonField& field, Query& query) {
 /// All but the input.
 Query read_query(RequestBody& body, const Target& target) {
   Query query = query_for(body, target);
-  read_options(body["options"], query);
+  read_options(body["options"], target.session.text().generation(), query);
   if (const JsonField format = body["format"]; format.is_object()) {
     query.options.json_schema = read_schema(format);
   } else if (!format.is_empty()) {
