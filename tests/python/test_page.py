@@ -43,18 +43,28 @@ def send(page, text):
     page.keyboard.press("Enter")
 
 
+def await_end(page):
+    page.locator(".assistant").wait_for(state="attached")
+    page.get_by_role("button", name="Stop").wait_for(state="hidden")
+
+
+def tick_at_each_token(page, milliseconds):
+    page.add_init_script(f"{{ let now = 0; performance.now = () => (now += {milliseconds}); }}")
+
+
 def test_an_answer_is_markdown_and_never_html(page, tmp_path):
     first = reciting(tmp_path / "first", "Hello")
     second = reciting(tmp_path / "second", f"<think> / Hm <hr>. / </think> / {ANSWER}")
     with Server(first, second, "--api-key", "sesame", "-c", 512) as server:
         urls = []
         page.on("request", lambda request: urls.append(request.url))
+        tick_at_each_token(page, milliseconds=20)
         page.goto(server.url)
         page.get_by_label("API key").fill("sesame")
         page.keyboard.press("Tab")
         page.get_by_label("Model").select_option("second")
         send(page, HOSTILE)
-        page.get_by_text("5 tokens").wait_for()
+        await_end(page)
 
         assert page.locator(".user").inner_text() == HOSTILE
         answer = page.locator(".assistant")
@@ -63,12 +73,22 @@ def test_an_answer_is_markdown_and_never_html(page, tmp_path):
         assert {key: answer.locator(key).inner_text() for key in shown} == shown
         assert answer.locator("pre code").inner_text() == "<i>x</i>"
         assert page.locator("main :is(img, script, hr, b, i, a[href^=javascript])").count() == 0
-        assert "tokens/s" in answer.locator("small").inner_text()
+        assert answer.locator("small").inner_text() == "5 tokens · 50.0 tokens/s"
         assert "Hm" not in answer.inner_text()
         page.get_by_text("Reasoning").click()
         assert "Hm <hr>." in answer.inner_text()
         assert page.title() == "bitmill"
         assert all(url.startswith(server.url) for url in urls)
+
+
+def test_an_answer_that_comes_at_once_shows_no_speed(page, tmp_path):
+    with Server(reciting(tmp_path / "m", "One / , / two")) as server:
+        tick_at_each_token(page, milliseconds=0.1)
+        page.goto(server.url)
+        page.locator("option").wait_for(state="attached")
+        send(page, "Count")
+        await_end(page)
+        assert page.locator(".assistant small").inner_text() == "4 tokens"
 
 
 def test_stop_ends_the_request_and_an_error_gives_the_question_back(page, tmp_path):
@@ -97,7 +117,7 @@ def test_a_question_waits_in_the_queue(page, tmp_path):
             server.await_metrics({"sequences_waiting": 1})
             with server.connect(message(COMPLETIONS, {"prompt": "x", "stream": True})) as later:
                 assert response_on(later).readline() == b": keep-alive\n"  # so the page has had one too
-        page.locator(".assistant small", has_text="tokens/s").wait_for()
+        await_end(page)
         assert "Hello" in page.locator(".assistant").inner_text()
 
 
@@ -114,7 +134,7 @@ def test_images_go_with_a_question_and_any_that_the_browser_reads_will_do(page, 
         page.get_by_text("c.png is not an image").wait_for()
         with page.expect_request("**/completions") as sent:
             send(page, "Which?")
-        page.locator(".assistant small", has_text="tokens/s").wait_for()
+        await_end(page)
         first, second, text = sent.value.post_data_json["messages"][0]["content"]
         assert first["image_url"]["url"] == data_url(files["a.png"])
         assert second["image_url"]["url"].startswith("data:image/jpeg;base64,")

@@ -5,6 +5,9 @@ import { element, markdown } from "./markdown.js";
 
 /** @typedef {{role: string, content: string | object[], reasoning_content?: string}} Message */
 
+// Events come in bursts, so a shorter answer would show the speed at which they were parsed.
+const LEAST_TIMED_SECONDS = 0.05;
+
 const ui = Object.fromEntries([...document.querySelectorAll("[id]")].map((node) => [node.id, node]));
 /** @type {Message[]} */
 let messages = [];
@@ -84,7 +87,7 @@ class AnswerView {
     this.thoughts.textContent = this.message.reasoning_content;
     this.answer.replaceChildren(markdown(this.message.content));
     const seconds = (this.lastTime - this.firstTime) / 1000;
-    const speed = seconds > 0 ? `${((this.tokens - 1) / seconds).toFixed(1)} tokens/s` : "";
+    const speed = seconds >= LEAST_TIMED_SECONDS ? `${((this.tokens - 1) / seconds).toFixed(1)} tokens/s` : "";
     this.footer.textContent = [`${this.tokens} tokens`, speed, ending].filter(Boolean).join(" · ");
     if (follows) ui.turns.scrollTop = ui.turns.scrollHeight;
   }
