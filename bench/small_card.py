@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Time mixtures that are larger than the card, beside llama.cpp, and watch the card's memory with nvidia-smi.
 
-    small_card.py build/bitmill --llama-bench llama-bench --folder /scratch
+    small_card.py build/bitmill --llama llama-batched-bench --folder /scratch
 
 It makes qwen3-30b-a3b with even routers for 10 GiB, skews those until about 80% hit, and then makes a mixture of over
 60 GB for 24 GiB. Each result is printed as it comes, with its target; the exit status is 1 unless all are met. What
@@ -11,8 +11,8 @@ may use the card. `--tiny` tries the script itself, on the CPU.
 
 import argparse
 import json
+import math
 import os
-import re
 import shlex
 import subprocess
 import sys
@@ -21,7 +21,6 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from synth_gguf import ALIGNMENT, byte_size, router_gains, typed_tensors, write
@@ -30,9 +29,8 @@ from synth_shapes import SHAPES, Shape
 QUERY = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
 SMALL_MIB, LARGE_MIB = 10 << 10, 24 << 10
 PEER_OVERHEAD_MIB = 900  # a first guess at llama.cpp's context and buffers
+PEER_MARGIN_MIB = 32
 SKEW = 1.9  # with which 52 slots of 128 hold 80% of the choices
-
-Rows = list[dict[str, Any]]
 
 
 def sizes_of(shape: Shape, mix: str) -> dict[str, int]:
@@ -71,24 +69,25 @@ class Trial:
         print(f"{what}: {value:.1f}{verdict}", flush=True)
         self.missed |= not met
 
-    def watched(self, *words: object) -> tuple[Rows, float]:
-        """The command's JSON, and the most MiB that it added to the card, which is NaN without one."""
+    def watched(self, *words: object) -> tuple[str, float]:
+        """The command's output, and the most MiB that it added to the card, which is NaN without one."""
         command, timeout = [str(word) for word in words], self.deadline - time.monotonic()
         if self.args.tiny:
-            return json.loads(subprocess.check_output(command, timeout=timeout)), float("nan")
+            return subprocess.check_output(command, timeout=timeout, text=True), float("nan")
         before = int(subprocess.check_output(QUERY))
         with subprocess.Popen([*QUERY, "--loop-ms=100"], stdout=subprocess.PIPE, text=True) as monitor:
             try:
-                output = subprocess.check_output(command, timeout=timeout)
+                output = subprocess.check_output(command, timeout=timeout, text=True)
             finally:
                 monitor.terminate()
-            return json.loads(output), max(map(int, monitor.communicate()[0].split())) - before
+            return output, max(map(int, monitor.communicate()[0].split())) - before
 
     def bitmill(self, label: str, budget: int, **targets: float) -> float:
         """Times the tests that `targets` names, and gives the last one's speed. Sampling varies the tokens."""
         options = ["--device", "cpu" if self.args.tiny else "cuda", "--gpu-memory", f"{budget}M", "--temp", 1]
         sizes = ["-p", self.prompt if "prefill" in targets else 0, "-n", self.tokens, "-r", 3]
-        rows, peak = self.watched(self.args.bitmill, "bench", self.model, "--json", *options, *sizes)
+        output, peak = self.watched(self.args.bitmill, "bench", self.model, "--json", *options, *sizes)
+        rows = json.loads(output)
         for row in rows:
             hits = f", {row['expert_hit_rate']:.0%} hit" if "expert_hit_rate" in row else ""
             self.report(f"{label}, {row['test']}{hits}, tokens/s", row["tok_per_s"], targets[row["test"]])
@@ -100,33 +99,35 @@ class Trial:
         self.even_decode = self.bitmill("even routers", SMALL_MIB, prefill=12000, decode=80)
 
     def peer(self) -> None:
-        """With the fewest layers' experts on the CPU that keep it in the budget, and the better count of threads."""
-        usage = subprocess.run([self.args.llama_bench, "--help"], capture_output=True, text=True, check=False).stdout
-        for option in re.findall(r"--[\w-]*(?:moe|expert)[\w-]*cache[\w-]*", usage):
-            print(f"llama.cpp has {option}: try it with --peer")
+        """With the fewest layers' experts on the CPU that keep it in the budget, and with its cache of experts."""
         sizes, cores = sizes_of(self.shape, "Q4_K_M"), len(os.sched_getaffinity(0))
-        layer_mib = sum(size for name, size in sizes.items() if "_exps" in name) / self.shape.layers / 2**20
-        on_cpu = max(0, int(np.ceil((sum(sizes.values()) / 2**20 + PEER_OVERHEAD_MIB - SMALL_MIB) / layer_mib)))
-        speeds: dict[str, float] = {}
+        experts_mib = sum(size for name, size in sizes.items() if "_exps" in name) / 2**20
+        room_mib = min(experts_mib, SMALL_MIB - PEER_OVERHEAD_MIB - (sum(sizes.values()) / 2**20 - experts_mib))
+        best = 0.0
 
         def attempt(options: str) -> float:
-            common = ["-fa", 1, "-t", f"{cores},{max(cores // 2, 1)}", "-p", 0, "-n", self.tokens // 4, "-r", 2]
-            rows, peak = self.watched(
-                self.args.llama_bench, "-m", self.model, "-o", "json", *common, *shlex.split(options)
-            )
-            speed = max(max(row["samples_ts"]) for row in rows)
+            """The MiB by which it passes the budget. The first of its two runs fills any cache."""
+            nonlocal best
+            common = ["-fa", "on", "-t", cores, "-c", 512, "-npp", 16, "-ntg", self.tokens, "-npl", "1,1"]
+            program = [self.args.llama, "--output-format", "jsonl"]
+            output, peak = self.watched(*program, "-m", self.model, *common, *shlex.split(options))
+            speed = max(json.loads(line)["speed_tg"] for line in output.splitlines() if line.startswith("{"))
             self.report(f"llama.cpp {options}, {peak:.0f} MiB, decode, tokens/s", speed)
-            speeds[options] = 0 if peak > SMALL_MIB else speed
-            return peak
+            best = best if peak > SMALL_MIB else max(best, speed)
+            return float(np.nan_to_num(peak - SMALL_MIB))
 
-        for _ in range(3):
-            if f"-ncmoe {on_cpu}" in speeds:
-                break
-            excess = np.nan_to_num(attempt(f"-ncmoe {on_cpu}") - SMALL_MIB)
-            on_cpu = max(0, on_cpu + int(np.ceil(excess / layer_mib)))
+        def on_cpu() -> str:
+            return f"-ngl 999 -ncmoe {math.ceil(self.shape.layers * (1 - room_mib / experts_mib))}"
+
+        if (excess := attempt(on_cpu())) > 0:
+            room_mib -= excess
+            attempt(on_cpu())
+        for share in [] if self.args.tiny else self.args.cpu_share:
+            cache = f"-cmoe --load-mode none --moe-cache-mib {room_mib:.0f} --moe-cache-cpu-share {share}"
+            room_mib -= attempt(f"-ngl 999 {cache}") + PEER_MARGIN_MIB
         for options in self.args.peer:
             attempt(options)
-        self.report("decode over llama.cpp's best", self.even_decode / (max(speeds.values()) or float("nan")), least=2)
+        self.report("decode over llama.cpp's best", self.even_decode / (best or float("nan")), least=2)
 
     def skewed(self) -> None:
         skew_routers(self.model, self.shape, "Q4_K_M")
@@ -152,7 +153,8 @@ class Trial:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("bitmill")
-    parser.add_argument("--llama-bench", default="llama-bench")
+    parser.add_argument("--llama", default="llama-batched-bench", help="since llama-bench has no cache of experts")
+    parser.add_argument("--cpu-share", type=float, nargs="*", default=[0, 0.4, 0.7], help="of llama.cpp's misses")
     parser.add_argument("--peer", action="append", default=[], help="another setting of llama.cpp: --peer='-ncmoe 30'")
     parser.add_argument("--folder", help="where the models are made, one at a time")
     parser.add_argument("--seconds", type=float, default=350)

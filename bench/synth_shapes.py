@@ -290,6 +290,7 @@ def nemotron_settings(s: Shape) -> dict[str, Value]:
         "feed_forward_length": [s.ffn if kind == "E" else 0 for kind in pattern],
         "attention.head_count_kv": [s.kv_heads if kind == "*" else 0 for kind in pattern],
         "attention.layer_norm_rms_epsilon": 1e-5,
+        "attention.layer_norm_epsilon": 1e-5,
         "expert_shared_count": 1,
         "expert_shared_feed_forward_length": 2 * s.ffn,
         "expert_weights_norm": True,
