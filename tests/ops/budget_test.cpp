@@ -101,10 +101,10 @@ TEST(Budget, MatmulOfOneRow) {
   expect_matmul("mlx-4-g64-bf16", 1, {"streaming_matmul", 1.36, 0.07});
 }
 
-// With 4-bit codes, the count has a mask and an or for each pair of weights, which ptxas makes one instruction.
+// With 4-bit codes, the tiled count has a mask and an or for each pair of weights, which ptxas makes one instruction.
 TEST(Budget, MatmulOfABatch) {
-  expect_matmul("Q4_K", 8, {"batch_matmul", 3.5, 0});
-  expect_matmul("Q6_K", 8, {"batch_matmul", 3.87, 0});
+  expect_matmul("Q4_K", 8, {"batch_matmul", 2.49, 0});
+  expect_matmul("Q6_K", 8, {"batch_matmul", 3.43, 0});
   expect_matmul("BF16", 8, {"batch_matmul", 3.77, 0});  // which row scales would exceed
   expect_matmul("Q4_K", 32, {"tiled_matmul", 3.8, 0});
 }

@@ -162,6 +162,16 @@ void matmuls_in_a_row(Rig& rig, int64_t rows, int64_t width, int64_t inner) {
   rig.expect("last", last.y, std::sqrt(7) * each);
 }
 
+/// As attention's gate, which a GPU packs for the matmul after it.
+void gate_before_matmul(Rig& rig, int64_t rows, int64_t width) {
+  const Tensor x = rig.writable(rig.normal(f32, rows, width, 1e6F));
+  const Elementwise gate{.a = rig.normal(f32, rows, width), .b = x, .y = x, .activation = Activation::sigmoid};
+  const Matmul project{x, rig.weights({{{"Q8_0", 40}}, width}), rig.output(f32, rows, 40)};
+  rig.device().compile({gate, project})->run();
+  rig.expect("x", x, kF32Tolerance);
+  rig.expect("y", project.y, matmul_tolerance(rig.arithmetic(), format_named("Q8_0"), f32, false));
+}
+
 /// Each op overwrites what the one before it reads, and the runs follow each other with no wait.
 void ping_pong(Rig& rig, int64_t rows) {
   constexpr int64_t kWidth = 96;
@@ -245,6 +255,10 @@ void add_chain_cases(std::vector<Case>& cases) {
   };
   for (const int64_t rows : {3, 8, 13}) add_matmuls(rows, 128, 2048);
   for (const int64_t rows : {7, 32, 100}) add_matmuls(rows, 2560, 5120);
+  for (const int64_t width : {64, 768}) {
+    cases.push_back(
+        {"chain/gate/" + tag("d", width), Cost::tiny, [=](Rig& rig) { gate_before_matmul(rig, 3, width); }, true});
+  }
   for (const int64_t rows : {2, 40}) {
     cases.push_back({"chain/ping_pong/" + tag("m", rows), Cost::tiny, [=](Rig& rig) { ping_pong(rig, rows); }, true});
   }

@@ -20,6 +20,7 @@ struct DeltaSpec {
   int value_exponent = 0;  // v's share of the filter is multiplied by this power of two
   Placement placement = Placement::plain;
   Activation gate = Activation::silu;
+  bool projects = false;  // y goes on to a matmul, for which a GPU may pack it
 };
 
 std::vector<float> uniform(Rig& rig, int64_t count, float low, float high) {
@@ -53,6 +54,12 @@ void add_inputs(Rig& rig, const DeltaSpec& spec, int64_t rows, DeltaNet& op) {
   op.y = rig.output(DType::f32, rows, s.heads * s.value_dim);
 }
 
+void run_and_project(Rig& rig, const DeltaNet& op) {
+  const Matmul project{op.y, rig.weights({{{"F16", 40}}, op.y.cols}), rig.output(DType::f32, op.y.rows, 40)};
+  rig.device().compile({op, project})->run();
+  rig.expect("projected", project.y, matmul_tolerance(rig.arithmetic(), format_named("F16"), DType::f32, false));
+}
+
 void run_steps(Rig& rig, const DeltaSpec& spec) {
   const int64_t sequences = std::ssize(spec.steps[0]);
   DeltaNet op = make_layer(rig, spec, 2 * sequences + 1);
@@ -78,7 +85,7 @@ void run_steps(Rig& rig, const DeltaSpec& spec) {
                 .single_rows = std::ranges::find_if(rows, [](int32_t count) { return count > 1; }) - rows.begin(),
                 .state_slots = rig.ints(sequences, from_and_to)};
     add_inputs(rig, spec, starts.back(), op);
-    rig.run(op);
+    spec.projects ? run_and_project(rig, op) : rig.run(op);
     rig.expect(fmt::format("y{}", step), op.y, tensor_cores ? attention_tolerance(KvType::f16) : kF32Tolerance);
   }
 }
@@ -95,8 +102,8 @@ Case delta_case(const DeltaSpec& spec) {
   name += "/" + tag(spec.keys_tiled, "tiled") + tag(spec.gate == Activation::sigmoid, "sigmoid") +
           tag(spec.moves, "moves") + tag(spec.keys == Keys::alike, "alike") +
           tag(spec.keys == Keys::long_memory, "long_memory") + tag(spec.keys == Keys::no_memory, "no_memory") +
-          tag("v2^", spec.value_exponent) + tag(spec.placement);
-  return {name, cost_of(work), [spec](Rig& rig) { run_steps(rig, spec); }};
+          tag("v2^", spec.value_exponent) + tag(spec.placement) + tag(spec.projects, "projects");
+  return {name, cost_of(work), [spec](Rig& rig) { run_steps(rig, spec); }, spec.projects};
 }
 
 /// Each step keeps the states after its last `kept` rows, and the next goes on from one of those, in the same slots.
@@ -181,6 +188,9 @@ void add_delta_cases(std::vector<Case>& cases) {
            {{1, 3, 48, 16, 2}, ragged},
            {{1, 1, 16, 112, 7}, ragged},
            {{1, 1, 16, 64, 8}, ragged},
+           {.shape = kSmall, .steps = {{1, 1, 1}, {1, 4, 2}}, .projects = true},
+           {.shape = kWide, .steps = {{1, 1}, {3, 1}}, .projects = true},
+           {.shape = kQwen, .steps = {Rows(5, 1)}, .projects = true},
            {kWide, decode},
            {kWide, {{100}, {1}}},
            {kQwen, {Rows(9, 1), Rows(9, 1)}},

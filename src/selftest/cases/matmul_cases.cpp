@@ -116,6 +116,21 @@ void add_variants(Specs& specs, int64_t m) {
   specs.insert(specs.end(), variants.begin(), variants.end());
 }
 
+/// The kernel for up to eight rows treats formats with an outer scale apart, and deals tiles out in passes and turns.
+void add_few_rows(Specs& specs) {
+  for (const Format& format : typical_formats()) {
+    if (format.outer_scale) specs.push_back({{format.name, 3, 24, 512}});
+  }
+  for (const Inputs inputs : {Inputs::large, Inputs::large_sum, Inputs::uneven}) {
+    for (const char* format : {"Q2_K", "Q4_K", "Q6_K"}) specs.push_back({{format, 4, 24, 512}, {.inputs = inputs}});
+  }
+  for (const int64_t tiles : {3, 9, 12, 15}) {
+    for (const int64_t n : {20, 500}) specs.push_back({{"Q8_0", 6, n, 128 * tiles}});
+  }
+  specs.push_back({{"Q4_K", 4, 17408, 5120}, {.norm = true, .gated = true, .activation = silu}});
+  specs.push_back({{"Q8_0", 6, 70001, 384}});
+}
+
 /// Weights beyond f16's range, with each type of scale and through each kernel.
 void add_weight_ranges(Specs& specs) {
   using enum Sizes;
@@ -265,6 +280,7 @@ void add_matmul_cases(std::vector<Case>& cases) {
   add_formats(specs);
   add_shapes(specs);
   for (const int64_t m : {1, 13, 67}) add_variants(specs, m);
+  add_few_rows(specs);
   add_weight_ranges(specs);
   add_codebooks(specs);
   add_e4m3(specs);

@@ -44,9 +44,7 @@ AttentionInputs inputs(const Attention& op) {
 
 /// Packing takes whole warps, and a warp writes up to 128 columns of a head.
 PackFormat fragments_for_next_op(const Attention& op, const Plan& plan) {
-  const PackFormat wanted = format_for_next_op(op.y, plan);
-  const bool possible = wanted.form == PackedForm::fragments && !wanted.norm && op.cache.layout.head_dim % 128 == 0;
-  return possible ? wanted : PackFormat();
+  return op.cache.layout.head_dim % 128 == 0 ? plain_fragments_for_next_op(op.y, plan) : PackFormat();
 }
 
 /// Flash attention does not split a context among blocks, so for the few rows that check guesses it would leave most

@@ -117,17 +117,17 @@ F32 convolve(const Vals<float>& filter, const Vals<float>& inputs) {
 
 void lower(const DeltaNet& op, Plan& plan) {
   const DeltaShape& s = op.shape;
-  const DeltaProblem problem{static_cast<int>(s.key_heads),
-                             static_cast<int>(s.heads),
-                             static_cast<int>(s.key_dim),
-                             static_cast<int>(s.value_dim),
-                             static_cast<int>(s.taps),
-                             op.keys_tiled,
-                             op.gate_activation,
-                             op.qkv,
-                             op.gate,
-                             op.y,
-                             keeps_earlier_states(op.batch)};
+  DeltaProblem problem{static_cast<int>(s.key_heads),
+                       static_cast<int>(s.heads),
+                       static_cast<int>(s.key_dim),
+                       static_cast<int>(s.value_dim),
+                       static_cast<int>(s.taps),
+                       op.keys_tiled,
+                       op.gate_activation,
+                       op.qkv,
+                       op.gate,
+                       op.y,
+                       keeps_earlier_states(op.batch)};
   const Batch& batch = op.batch;
   const int64_t sequences = batch.state_slots.rows;
   Args args;
@@ -140,6 +140,8 @@ void lower(const DeltaNet& op, Plan& plan) {
   const int64_t prompt_rows = op.y.rows - batch.single_rows;
   if (op.batch_invariant || problem.keeps_earlier || prompt_rows < kFewestChunkedRows ||
       !has_chunked_delta(problem, plan.target())) {
+    if (s.value_dim % kFactorCols == 0) problem.next = plain_fragments_for_next_op(op.y, plan);
+    pack_for_next_op(problem.next, plan).pass(args, "next");
     return launch_recurrent_delta(problem, sequences, std::move(args), plan);
   }
   if (batch.single_rows > 0) launch_recurrent_delta(problem, batch.single_rows, args, plan);

@@ -8,6 +8,7 @@
 
 #include "gpu/kernels/common/math.h"
 #include "gpu/kernels/common/tensor_ref.h"
+#include "gpu/kernels/matmul/packed.h"
 #include "gpu/kernels/plan.h"
 #include "ops/recurrent.h"
 
@@ -23,6 +24,7 @@ struct DeltaProblem {
   Activation gate_activation = Activation::silu;
   TensorKind qkv, gate, y;
   bool keeps_earlier = false;  // states, of rows before a sequence's last
+  PackFormat next;             // fragments of y, from the recurrent kernel
 
   auto operator<=>(const DeltaProblem&) const = default;
   /// A head's q, k and v, side by side.
@@ -40,6 +42,7 @@ class DeltaHead {
   /// Runs `body` if the sequence's rows and slots are in range. Either way, it has then waited.
   void if_valid(const KernelBuilder::Body& body) const;
 
+  [[nodiscard]] U32 index() const { return head_; }
   [[nodiscard]] U32 first_row() const { return first_row_; }
   [[nodiscard]] U32 end_row() const { return end_row_; }
 

@@ -89,6 +89,10 @@ class Recurrence {
       const F32 squares = warp_sum(select(k_.lane() * kRun < p_.value_dim, sum_of_squares(some), F32(0.0F)));
       const F32 y = (output_ + output).load() * head.output_factor(squares) * gain;
       k_.when(from_last < p_.value_dim, [&] { (head.y(row) + output).store(y); });
+      if (p_.next) {
+        PackedRef(k_, "next", p_.next)
+            .store_runs(row, head.index() * p_.value_dim + output, {y}, {1.0F}, from_last < p_.value_dim);
+      }
       if (p_.keeps_earlier) head.in_slot(head.slot_after(row), store_state);
     });
     if (!p_.keeps_earlier) store_state(head.new_state());
@@ -189,7 +193,7 @@ void launch_recurrent_delta(const DeltaProblem& problem, int64_t sequences, Args
   const int64_t heads = sequences * problem.heads;
   const int64_t blocks = plan.target().is_hopper() ? std::max<int64_t>(heads, plan.target().sm_count) : heads;
   plan.launch(recurrent_delta, problem, {blocks}, args.integer("sequences", sequences));
-  if (heads < blocks) plan.note_idle_blocks();
+  if (heads != plan.target().sm_count && plan.target().is_hopper()) plan.note_idle_blocks();  // some SMs empty early
 }
 
 }  // namespace bitmill::gpu

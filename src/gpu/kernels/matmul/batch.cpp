@@ -8,9 +8,8 @@
 #include "gpu/kernels/common/chain.h"
 #include "gpu/kernels/common/ring.h"
 #include "gpu/kernels/matmul/epilogue.h"
+#include "gpu/kernels/matmul/fragment_dot.h"
 #include "gpu/kernels/matmul/parts.h"
-#include "gpu/kernels/tiles/reader.h"
-#include "gpu/lang/fragment.h"
 
 namespace bitmill::gpu {
 namespace {
@@ -35,7 +34,7 @@ struct Geometry {
   int partials_at, early_at, codebook_at, factors_at, barriers_at, shared_bytes;
 
   Geometry(const Problem& p, const Part& part) : cols(part.layout.k_tiles(p.x.cols)) {
-    constexpr int kMostPartials = 64;
+    constexpr int kMostPartials = 72;
     // Loading a column's fragments costs about a quarter of a tile.
     const auto cost = [&](int warps) {
       return ceil_div(cols, warps) * (4 * ceil_div(part.most_rows(), kWarps / warps) + 1);
@@ -94,8 +93,8 @@ class TileStream {
     const U32 row = *row_;
     const U32 col = *col_;
     k_.when((row < own_.row_count) & (col < at_.cols), [&] {
-      fetch(k_, landed_[stage], memory(stage), own_.tiles + mul_wide((own_.first_row + row) * at_.cols + col, bytes),
-            bytes);
+      refill(k_, landed_[stage], memory(stage), own_.tiles + mul_wide((own_.first_row + row) * at_.cols + col, bytes),
+             bytes);
     });
     const Bool wraps = row + at_.down >= own_.row_count;
     row_.set(select(wraps, k_.warp() / at_.across, row + at_.down));
@@ -110,58 +109,6 @@ class TileStream {
   RingCursor cursor_;
   Var<uint32_t> row_;  // of the next tile to fetch
   Var<uint32_t> col_;
-};
-
-/// The activations of one column of tiles, as they were loaded.
-class Column {
- public:
-  struct Scaled {
-    std::vector<FragmentB> steps;
-    Vals<float> factors;  // of the lane's two columns of C
-  };
-
-  Column(KernelBuilder& k, const PackFormat& format)
-      : k_(k),
-        format_(format),
-        words_(k.variables<uint32_t>(format.tile_cols / 8)),
-        factors_(k.variables<uint32_t>(format.runs_a_span() / 2)) {}
-
-  /// Lanes past the last row repeat it, which costs no traffic.
-  void load(U32 col) const {
-    const FragmentLane lane(k_.lane());
-    const PackedRef x(k_, "x", format_);
-    const U32 row = min(lane.line, k_.scalar<uint32_t>("rows") - 1);
-    const U32 span = lane.quarter * (format_.tile_cols / 4);
-    const int runs = format_.runs_a_span();
-    const Ptr<uint32_t> first = x.pair(row, span) + col * format_.words_a_tile();
-    assign(factors_, (first + runs * kFragmentWords).load(runs / 2));
-    for (int run = 0; run < runs; ++run) assign(slice(words_, 4 * run, 4), (first + run * kFragmentWords).load(4));
-  }
-
-  /// Brings each row's runs to the factor of its largest.
-  [[nodiscard]] Scaled scaled() const {
-    Vals<float> factors;
-    for (int i = 0; i < 2 * std::ssize(factors_); ++i) factors.push_back(unpack_bf16(*factors_[i / 2], i % 2));
-    const F32 largest = warp_max(maximum(factors), kLanesOfRow);
-    const F32 inverse = bitcast<float>((2 * 127 << 23) - bitcast<uint32_t>(largest));  // of a power of two
-    Scaled result;
-    for (int i = 0; i < std::ssize(words_); i += 2) {
-      const F32 ratio = factors[i / 4] * inverse;
-      const auto word = [&](int j) {
-        return bitcast<uint32_t>(bitcast<HalfPair>(*words_[j]) * pack_f16(ratio, ratio));
-      };
-      result.steps.emplace_back(Vals<uint32_t>{word(i), word(i + 1)});
-    }
-    const U32 own = FragmentLane(k_.lane()).column();
-    result.factors = {shuffle(largest, FragmentLane::at(own)), shuffle(largest, FragmentLane::at(own + 1))};
-    return result;
-  }
-
- private:
-  KernelBuilder& k_;
-  const PackFormat& format_;
-  Vars<uint32_t> words_;
-  Vars<uint32_t> factors_;
 };
 
 /// Of row `k.warp()`.
@@ -287,7 +234,7 @@ void multiply_part(KernelBuilder& k, const Problem& p, const OwnPart& own, Bytes
   k.await_previous_kernel();
 
   // Ask at once for all else that has to come from memory.
-  const Column column(k, p.x);
+  const LoadedColumn column(k, p.x);
   column.load(min(first_col, at.cols - 1));
   const Ptr<float> early = (shared + at.early_at).as<float>() + k.thread_index() * kEarlyFloats;
   const F32 norm = p.x.norm ? PackedRef(k, "x", p.x).norm_factor(sum_of_row_squares(k, p.x)) : 1.0F;
@@ -297,22 +244,17 @@ void multiply_part(KernelBuilder& k, const Problem& p, const OwnPart& own, Bytes
 
   // Multiply, a column of tiles at a time.
   k.loop(first_col, at.cols, at.across, [&](U32 col) {
-    const Column::Scaled x = column.scaled();
+    const FragmentDot x(column, own.part.layout);
     k.when(col + at.across < at.cols, [&] { column.load(col + at.across); });
     for_own_rows([&](U32 row) {
       const RowScales scales =
           own.part.has_row_scales ? RowScales(own.row_scales, own.first_row + row, k.lane()) : RowScales();
       TileReader reader(own.part.layout, tiles.await(), k.lane(), context);
-      std::array c{FragmentC<>::zeros(kBatchRows), FragmentC<>::zeros(kBatchRows)};  // two, to hide the mma's latency
-      for (int step = 0; step < std::ssize(x.steps); ++step) {
-        const FragmentA a(reader.fragment(step, ir::MmaKind::f16, scales, k.scalar<uint32_t>("exponents")));
-        c[step % 2] = mma(a, x.steps[step], c[step % 2]);
-      }
-      const FragmentC<> sums(own_partial(row).load(4));
+      reader.load_all();
       tiles.release();
-      const auto add = [&](Cell cell, F32 total) {
-        return fma(c[0][cell] + c[1][cell], x.factors[cell.column] * scales.inverse(cell.row / 8), total);
-      };
+      const FragmentC<> sums(own_partial(row).load(4));
+      const FragmentC<> product = x.multiply(reader, scales);
+      const auto add = [&](Cell cell, F32 total) { return fma(product[cell], x.factor(cell), total); };
       own_partial(row).store(sums.map(add).registers());
     });
   });
@@ -358,7 +300,8 @@ void lower_batch(const Matmul& op, std::span<const Segment> segments, const Pack
   // A warp packs one row of tiles, which must hold all the columns whose squares a norm sums.
   if (wanted.form == PackedForm::fragments && segments.size() == 1 && !(gated && wanted.norm)) p.next = wanted;
   for (Part& part : p.parts) {
-    part.has_row_scales = segments[&part - p.parts.data()].row_scales != nullptr;
+    part.has_row_scales =
+        segments[&part - p.parts.data()].row_scales != nullptr && FragmentDot::takes_row_scales(part.layout);
     part.stages = std::clamp(kRingBytes / (kWarps * part.layout.bytes()), 2, 8);
     while (part.stages > 1 && Geometry(p, part).shared_bytes > chain_shared_bytes(target)) --part.stages;
   }

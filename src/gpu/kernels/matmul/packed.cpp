@@ -22,6 +22,11 @@ void Packed::pass(Args& args, const std::string& name) const {
   args.tensor(name + "_gains", norm.weight).real(name + "_eps", norm.eps);
 }
 
+PackFormat plain_fragments_for_next_op(const Tensor& y, const Plan& plan) {
+  const PackFormat wanted = format_for_next_op(y, plan);
+  return wanted.form == PackedForm::fragments && !wanted.norm ? wanted : PackFormat();
+}
+
 Packed pack_for_next_op(const PackFormat& format, Plan& plan) {
   if (!format) return {};
   const Matmul& next = *plan.next_matmul();
@@ -77,10 +82,10 @@ void PackedRef::store_runs(U32 place, U32 column, Vals<float> values, const Vals
   const HalfRange range(warp_max(bitcast<uint32_t>(max_magnitude(values)), {kFactorCols / count}));
   Vals<uint32_t> pairs;
   for (int i = 0; i < count; i += 2) {
-    pairs.push_back(bitcast<uint32_t>(pack_f16(values[i] * range.scale, values[i + 1] * range.scale)));
+    pairs.push_back(bitcast<uint32_t>(pack_f16(values[i] * range.scale, values[(i + 1) % count] * range.scale)));
   }
   k_->when(wanted, [&] {
-    pair(place, column).store(pairs);
+    count > 1 ? pair(place, column).store(pairs) : (pair(place, column).as<uint16_t>() + column % 2).store(pairs);
     store_factor(place, column, range.factor);
     if (format_.norm) squares(place, column).store(total);
   });

@@ -81,6 +81,8 @@ inline int64_t product_rows(const Matmul& op) {
 
 /// The form in which the next op would pack `y`. None unless it is a matmul of exactly that, with no padding.
 PackFormat format_for_next_op(const Tensor& y, const Plan& plan);
+/// The same if it is fragments with no norm, which `PackedRef::store_runs` makes from y alone.
+PackFormat plain_fragments_for_next_op(const Tensor& y, const Plan& plan);
 /// The current op undertakes to fill the result, and the next one then packs nothing. Does nothing for no form.
 Packed pack_for_next_op(const PackFormat& format, Plan& plan);
 
@@ -104,7 +106,7 @@ class PackedRef {
   /// The norm's factor for a row with this sum of squares.
   [[nodiscard]] F32 norm_factor(F32 squares) const;
 
-  /// For fragments. Adjacent lanes have adjacent `values` of a row, two or four each, and a whole warp takes part.
+  /// For fragments. Adjacent lanes have adjacent `values` of a row, up to four each, and a whole warp takes part.
   /// `gains` are theirs. Nothing is stored unless `wanted`.
   void store_runs(U32 place, U32 column, Vals<float> values, const Vals<float>& gains, Bool wanted) const;
 

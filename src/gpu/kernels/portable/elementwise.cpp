@@ -5,6 +5,7 @@
 #include "base/sizes.h"
 #include "gpu/kernels/common/math.h"
 #include "gpu/kernels/lower.h"
+#include "gpu/kernels/matmul/packed.h"
 #include "gpu/kernels/portable/row_sweep.h"
 #include "ops/rows.h"
 
@@ -12,11 +13,14 @@ namespace bitmill::gpu {
 namespace {
 
 constexpr BlockShape kBlock{.threads = 256, .blocks_per_sm = 4};
+constexpr int64_t kMostElements = int64_t{1} << 30;  // of one launch
 
 constexpr int runs_per_thread(int run) { return run >= 4 ? 2 : 4; }
 
-/// Stores `compute(row, column)` to each of this thread's runs of y. It loads for all before it stores any.
-void map_runs(KernelBuilder& k, TensorKind y, int run, const std::function<Vals<float>(U32, U32)>& compute) {
+/// Stores `compute(row, column)` to each of this thread's runs of y, and to `next` if there is that. It loads for all
+/// before it stores any.
+void map_runs(KernelBuilder& k, TensorKind y, int run, const PackFormat& next,
+              const std::function<Vals<float>(U32, U32)>& compute) {
   const U32 runs = k.scalar<uint32_t>("runs");
   const U32 per_row = k.scalar<uint32_t>("runs_per_row");
   const U32 first = k.block_index() * (k.threads() * runs_per_thread(run)) + k.thread_index();
@@ -26,8 +30,10 @@ void map_runs(KernelBuilder& k, TensorKind y, int run, const std::function<Vals<
     const U32 row = index / per_row;
     const U32 column = (index - row * per_row) * run;
     const Vals<float> values = k.values_if<float>(index < runs, run, [&] { return compute(row, column); });
-    stores.emplace_back(
-        [=, &k] { k.when(index < runs, [&] { (TensorRef(k, "y", y).row(row) + column).store(values); }); });
+    stores.emplace_back([=, &k] {
+      k.when(index < runs, [&] { (TensorRef(k, "y", y).row(row) + column).store(values); });
+      if (next) PackedRef(k, "next", next).store_runs(row, column, values, Vals<float>(run, 1.0F), index < runs);
+    });
   }
   for (const auto& store : stores) store();
 }
@@ -45,7 +51,6 @@ struct Slab {
 template <class Problem>
 void launch_slabs(Plan& plan, Generator<Problem> generator, const Problem& problem, const Tensor& y,
                   const std::function<Args(const Slab&)>& inputs) {
-  constexpr int64_t kMostElements = int64_t{1} << 30;
   const int64_t columns = std::min(y.cols, kMostElements);
   const int64_t rows = kMostElements / columns;
   for (int64_t row = 0; row < y.rows; row += rows) {
@@ -65,6 +70,7 @@ struct ElementwiseProblem {
   Activation activation = Activation::none;
   int a_repeat = 1;
   bool clamps = false;
+  PackFormat next;
 
   auto operator<=>(const ElementwiseProblem&) const = default;
 };
@@ -73,7 +79,7 @@ Kernel elementwise(const ElementwiseProblem& p, const Target& target) {
   KernelBuilder k("elementwise", target, kBlock);
   k.release_next_kernel();
   k.await_previous_kernel();
-  map_runs(k, p.y, p.run, [&](U32 row, U32 column) {
+  map_runs(k, p.y, p.run, p.next, [&](U32 row, U32 column) {
     const auto input = [&](const char* name, TensorKind kind, float absent) {
       return kind ? (TensorRef(k, name, kind).row(row) + column).load(p.run) : Vals<float>(p.run, absent);
     };
@@ -104,7 +110,7 @@ Kernel gather_rows(const GatherProblem& p, const Target& target) {
   KernelBuilder k("gather_rows", target, kBlock);
   k.release_next_kernel();
   k.await_previous_kernel();
-  map_runs(k, p.y, p.run, [&](U32 row, U32 column) {
+  map_runs(k, p.y, p.run, {}, [&](U32 row, U32 column) {
     const U32 id = (k.global<uint32_t>("ids") + row).load();
     const Bool known = id < k.scalar<uint32_t>("x_rows");
     k.when(~known & (column == 0), [&] { report_fault(k); });
@@ -119,13 +125,17 @@ void lower(const Elementwise& op, Plan& plan) {
   const int run = widest_run({op.a_repeat == 1 ? op.a : Tensor(), op.b, op.c, op.y});
   ElementwiseProblem problem{run, op.a, op.b, op.c, op.y, op.activation, static_cast<int>(op.a_repeat)};
   problem.clamps = op.lowest > -INFINITY || op.highest < INFINITY;
+  if (op.y.rows * op.y.cols <= kMostElements) problem.next = plain_fragments_for_next_op(op.y, plan);
+  const Packed packed = pack_for_next_op(problem.next, plan);
   launch_slabs(plan, elementwise, problem, op.y, [&](const Slab& slab) {
     Args args;
     const Slab of_a{slab.row, slab.rows, slab.column / op.a_repeat, slab.columns / op.a_repeat};
     args.tensor("a", of_a.of(op.a)).tensor("b", slab.of(op.b)).tensor("c", slab.of(op.c));
+    packed.pass(args, "next");
     args.real("lowest", op.lowest).real("highest", op.highest);
     return args.real("scale", op.scale).real("input_scale", op.input_scale);
   });
+  if (problem.next) plan.note_idle_blocks();  // its blocks are small
 }
 
 void lower(const GatherRows& op, Plan& plan) {

@@ -3,7 +3,6 @@
 #include "base/error.h"
 
 namespace bitmill::gpu {
-namespace {
 
 /// The words of a lane, which its two halves share.
 class LaneWords {
@@ -44,6 +43,8 @@ class LaneWords {
   U32 lane_;
   std::map<int, Vals<uint32_t>> loaded_;  // by offset in the tile
 };
+
+namespace {
 
 class TileSource final : public BitSource {
  public:
@@ -115,9 +116,18 @@ class TileSource final : public BitSource {
 
 }  // namespace
 
-TileReader::TileReader(const TileLayout& layout, Bytes tile, U32 lane, const DecodeContext& context) {
-  const auto words = std::make_shared<LaneWords>(layout, tile, lane);
-  for (int half = 0; half < 2; ++half) halves_.emplace_back(std::make_unique<TileSource>(layout, words, half), context);
+TileReader::TileReader(const TileLayout& layout, Bytes tile, U32 lane, const DecodeContext& context)
+    : words_(std::make_shared<LaneWords>(layout, tile, lane)) {
+  for (const int half : {0, 1}) halves_.emplace_back(std::make_unique<TileSource>(layout, words_, half), context);
+}
+
+void TileReader::load_all() {
+  for (const Record& record : words_->records) {
+    for (const Record::Piece& piece : record.pieces) words_->word(record, piece.first_byte / 4);
+  }
+  for (const Plane& plane : words_->planes) {
+    for (int i = 0; i < plane.words; ++i) words_->word(plane, i);
+  }
 }
 
 Vals<uint32_t> TileReader::fragment(int step, ir::MmaKind kind, const RowScales& scales, U32 exponents) {
@@ -129,6 +139,12 @@ Vals<uint32_t> TileReader::fragment(int step, ir::MmaKind kind, const RowScales&
                             ? row.stored_pair(column)
                             : bitcast<uint32_t>(row.f16_pair(column, scales.scale(i % 2), exponents)));
   }
+  return registers;
+}
+
+Vals<uint32_t> TileReader::inner_fragment(int step) {
+  Vals<uint32_t> registers;
+  for (int i = 0; i < 4; ++i) registers.push_back(bitcast<uint32_t>(halves_[i % 2].inner_pair(4 * step + i / 2 * 2)));
   return registers;
 }
 

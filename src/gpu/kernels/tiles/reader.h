@@ -8,9 +8,14 @@
 
 namespace bitmill::gpu {
 
+class LaneWords;
+
 class TileReader {
  public:
   TileReader(const TileLayout& layout, Bytes tile, U32 lane, const DecodeContext& context);
+
+  /// Loads every word now, after which the tile's memory is free.
+  void load_all();
 
   /// The span of the lane's row g or g + 8.
   Decoder& operator[](int half) { return halves_[half]; }
@@ -20,8 +25,11 @@ class TileReader {
   /// `exponents` is kExponents, from an argument.
   Vals<uint32_t> fragment(int step, ir::MmaKind kind, const RowScales& scales, U32 exponents);
   static constexpr uint32_t kExponents = Decoder::kExponents;
+  /// The same of `Decoder::inner_pair`.
+  Vals<uint32_t> inner_fragment(int step);
 
  private:
+  std::shared_ptr<LaneWords> words_;
   std::vector<Decoder> halves_;
 };
 

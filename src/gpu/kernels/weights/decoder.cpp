@@ -14,6 +14,9 @@ namespace {
 /// With one more bit of exponent, an E4M3 number is an f16 that is this many times too small.
 constexpr float kE4m3Unit = 256;
 
+/// What takes a scale of eight bits to the top of f16's range.
+constexpr float kInnerScale = 256;
+
 /// From the high byte of each half.
 U32 e4m3_as_f16(U32 pair) { return (pair & 0x80008000U) | (pair >> 1 & 0x3F803F80); }
 
@@ -65,6 +68,16 @@ BiasedNumber without_offset(const BiasedNumber& number) { return {number.raw - n
 }  // namespace
 
 int terms_bias(const Field& code) { return is_ascending_table(code) ? 255 : byte_bias(code); }
+
+bool has_inner_pairs(const Format& format) {
+  if (!format.outer_scale) return false;
+  const Field& scale = format.scale;
+  const int largest = scale.encoding == Encoding::odd ? 2 << scale.bits() : (1 << scale.bits()) - byte_bias(scale);
+  const auto bias = static_cast<unsigned>(byte_bias(format.code));
+  return bias == 0 || (bias >> std::countr_zero(bias)) * largest <= 2048;
+}
+
+float inner_unit(const Format& format) { return format.code.unit / (kInnerScale * kSubnormalUnit); }
 
 float largest_code(const Format& format) {
   const Field& code = format.code;
@@ -288,6 +301,22 @@ F16x2 Decoder::f16_pair(int column, F32 multiplier, U32 exponents) {
   const F16x2 codes = fma(bitcast<HalfPair>(biased), both(step), both(-1024 * step - middle));
   const F32 size = scale(column) * (multiplier * (range * field.unit));
   return format_->min ? fma(codes, both(size), both(min(column) * multiplier + size)) : codes * both(size);
+}
+
+U32 Decoder::min_pair(int column) {
+  const auto bits = [&](int at) { return source_->find(format_->min, at).extract(format_->min.bits()); };
+  return fma(bits(column + format_->group), 0x10000, bits(column));
+}
+
+// A byte is a subnormal f16 as it stands, which the hardware multiplies at full speed.
+F16x2 Decoder::inner_pair(int column) {
+  const BitsAt at = bytes(column);
+  const std::optional<U32> pair = source_->code_pair(column);
+  const F16x2 codes = bitcast<HalfPair>(pair ? *pair : permute(at.word, 0, at.first < 16 ? 0x4140 : 0x4342));
+  const auto excess = static_cast<float>(1 << at.first % 8);
+  const F16x2 size = both(factor(format_->scale, column).value() * (kInnerScale / excess));
+  const float bias = static_cast<float>(byte_bias(format_->code)) * excess;
+  return bias == 0 ? codes * size : fma(codes, size, size * both(-bias * kSubnormalUnit));
 }
 
 }  // namespace bitmill::gpu

@@ -25,6 +25,8 @@ struct BiasedNumber {
   [[nodiscard]] F32 value() const { return (offset == 0 ? raw : raw - offset) * unit; }
 };
 
+constexpr float kSubnormalUnit = 0x1p-24F;  // of an f16
+
 class Decoder {
  public:
   Decoder(std::unique_ptr<BitSource> source, const DecodeContext& context);
@@ -55,7 +57,11 @@ class Decoder {
   /// constant, it makes that a permute's one immediate, and spends an instruction on the selector of each.
   F16x2 f16_pair(int column, F32 multiplier, U32 exponents);
   static constexpr uint32_t kExponents = 0x64646464;  // the high byte of the f16 1,024
-  /// Such a pair of 16-bit floats, as they are stored.
+  /// The same two codes times their group's scale alone, in steps of `inner_unit`. See `has_inner_pairs`.
+  F16x2 inner_pair(int column);
+  /// Of such a format: the mins of the group at `column` and of the next, as f16s in steps of kSubnormalUnit.
+  U32 min_pair(int column);
+  /// Two weights of a format of 16-bit floats, as they are stored.
   U32 stored_pair(int column) { return source_->find(format_->code, column).word; }
 
  private:
@@ -75,6 +81,11 @@ class Decoder {
 
 /// See `Decoder::byte_terms`.
 int terms_bias(const Field& code);
+
+/// Whether a block is as wide as a tile, and its groups' scales are integers so small that a code's bias times one is
+/// exact in f16.
+bool has_inner_pairs(const Format& format);
+float inner_unit(const Format& format);
 
 /// The largest magnitude that a code of a format with scales can have.
 float largest_code(const Format& format);
