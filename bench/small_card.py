@@ -158,12 +158,14 @@ def main() -> int:
     parser.add_argument("--peer", action="append", default=[], help="another setting of llama.cpp: --peer='-ncmoe 30'")
     parser.add_argument("--folder", help="where the models are made, one at a time")
     parser.add_argument("--seconds", type=float, default=350)
+    parser.add_argument("--no-large", action="store_true", help="leave out the mixture of 60 GB")
     parser.add_argument("--tiny", action="store_true")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         trial = Trial(args, Path(folder))
         for part, least_seconds in ((trial.even, 0), (trial.peer, 0), (trial.skewed, 0), (trial.large, 90)):
-            trial.run(part, least_seconds)
+            if part != trial.large or not args.no_large:
+                trial.run(part, least_seconds)
     return int(trial.missed)
 
 
