@@ -112,20 +112,13 @@ TEST(Semantics, LanesExchange) {
   }
 }
 
-TEST(Semantics, OneLaneIsElected) {
-  const Words got =
-      run(64, {0}, 64, [](KernelBuilder& k) { (out(k) + k.thread_index()).store(count_bits(ballot(elect_one(k)))); });
-  EXPECT_EQ(got, Words(64, 1));
-}
-
 TEST(Semantics, LanesTakeTheirOwnPaths) {
   const Words got = run(64, {0}, 64, [](KernelBuilder& k) {
     const Var<uint32_t> n = k.variable(k.thread_index() + 1);
     const Var<uint32_t> steps = k.variable<uint32_t>();
     k.when(*n != 1, [&] {
       k.repeat([&] {
-        k.when(
-            *n % 2 == 0, [&] { n.set(*n / 2); }, [&] { n.set(*n * 3 + 1); });
+        k.when(*n % 2 == 0, [&] { n.set(*n / 2); }, [&] { n.set(*n * 3 + 1); });
         steps.add(1);
         return *n != 1;
       });

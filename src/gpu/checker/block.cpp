@@ -190,11 +190,6 @@ bool Block::execute(const Current& at) {
     case Op::warp_add:
     case Op::warp_min:
     case Op::warp_max: exchange(at); break;
-    case Op::elect:  // the last lane, which a kernel that counts on a certain one would not expect
-      at.need_whole_warp();
-      broadcast(at.dst(0), Type::pred, 0);
-      at.dst(0)[kWarpSize - 1] = ~0U;
-      break;
     case Op::load: load(at); break;
     case Op::store: store(at); break;
     case Op::atomic_add: atomic_add(at); break;

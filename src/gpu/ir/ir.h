@@ -82,7 +82,6 @@ enum class Op : uint8_t {
   shuffle_xor,  // (value, lane mask)
   shuffle,      // (value, source lane)
   ballot,       // u32 from pred
-  elect,        // Hopper only: a pred that is true in one lane
   warp_add,     // over the warp, of u32 or s32
   warp_min,
   warp_max,

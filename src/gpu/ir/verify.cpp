@@ -80,7 +80,6 @@ Signature signature(const Inst& inst) {
     case Op::shuffle_xor:
     case Op::shuffle: return {"T", "Tu", "usfh"};
     case Op::ballot: return {"u", "p"};
-    case Op::elect: return {"p", ""};
     case Op::warp_add:
     case Op::warp_min:
     case Op::warp_max: return {"T", "T", "us"};
@@ -159,9 +158,7 @@ bool has_valid_fields(const Inst& inst, const Kernel& kernel) {
   }
 }
 
-bool needs_hopper(Op op) {
-  return op == Op::pack_e4m3 || op == Op::elect || (op >= Op::mbarrier_expect && op <= Op::set_register_count);
-}
+bool needs_hopper(Op op) { return op == Op::pack_e4m3 || (op >= Op::mbarrier_expect && op <= Op::set_register_count); }
 
 bool needs_apple(Op op) { return op == Op::simd_load || op == Op::simd_multiply || op == Op::simd_store; }
 

@@ -36,10 +36,6 @@ void Mbarrier::bulk_copy(Bytes to, Bytes from, U32 bytes, Where where) const {
   emit(Op::bulk_copy, {to.address().value(), from.address().value(), bytes.raw()}, where, from.address().cache);
 }
 
-Bool elect_one(KernelBuilder& k, Where where) {
-  return {&k.recorder(), k.recorder().produce({.op = Op::elect, .where = where}, ir::Type::pred, 1)[0]};
-}
-
 void bulk_prefetch(Bytes at, U32 bytes, Where where) {
   at.address().recorder->append({.op = Op::bulk_prefetch, .src = {at.address().value(), bytes.raw()}, .where = where});
 }

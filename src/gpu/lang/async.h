@@ -39,10 +39,6 @@ class Mbarrier {
 
 // The rest is for Hopper alone.
 
-/// True in one lane of the warp, all of which takes part. Under `lane == 0`, ptxas puts a bulk copy in a loop over
-/// lanes.
-Bool elect_one(KernelBuilder& k, Where where = Where::current());
-
 /// Asks L2 for a multiple of 16 aligned bytes of global memory. Nothing waits for them.
 void bulk_prefetch(Bytes at, U32 bytes, Where where = Where::current());
 

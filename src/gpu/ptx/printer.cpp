@@ -90,7 +90,6 @@ std::string_view pattern(const Inst& inst) {
     case Op::shuffle_xor: return "shfl.sync.bfly.b32 $d, $0, $1, 31, -1";
     case Op::shuffle: return "shfl.sync.idx.b32 $d, $0, $1, 31, -1";
     case Op::ballot: return "vote.sync.ballot.b32 $d, $0, -1";
-    case Op::elect: return "elect.sync _|$d, -1";
     case Op::warp_add: return "redux.sync.add.$t $d, $0, -1";
     case Op::warp_min: return "redux.sync.min.$t $d, $0, -1";
     case Op::warp_max: return "redux.sync.max.$t $d, $0, -1";

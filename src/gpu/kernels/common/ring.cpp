@@ -24,12 +24,4 @@ void fetch(KernelBuilder& k, Mbarrier landed, Bytes to, Bytes from, int bytes, U
   });
 }
 
-void refill(KernelBuilder& k, Mbarrier landed, Bytes to, Bytes from, int bytes) {
-  if (!k.target().is_hopper()) return fetch(k, landed, to, from, bytes);
-  k.when(elect_one(k), [&] {
-    landed.expect(bytes);
-    landed.bulk_copy(to, from, bytes);
-  });
-}
-
 }  // namespace bitmill::gpu

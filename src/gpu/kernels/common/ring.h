@@ -37,8 +37,8 @@ inline void publish_barriers(KernelBuilder& k) {
 }
 
 /// A whole warp copies `count` runs of `bytes`, `stride` apart, to consecutive places, which completes `landed`.
+/// A warp that refills its own stage must first have used all that it loaded from there: a bulk copy can overtake a
+/// load.
 void fetch(KernelBuilder& k, Mbarrier landed, Bytes to, Bytes from, int bytes, U32 count = 1, int64_t stride = 0);
-/// The same of one run in fewer instructions, for a warp that has other work. A warp that only fetches is slowed by it.
-void refill(KernelBuilder& k, Mbarrier landed, Bytes to, Bytes from, int bytes);
 
 }  // namespace bitmill::gpu

@@ -93,8 +93,8 @@ class TileStream {
     const U32 row = *row_;
     const U32 col = *col_;
     k_.when((row < own_.row_count) & (col < at_.cols), [&] {
-      refill(k_, landed_[stage], memory(stage), own_.tiles + mul_wide((own_.first_row + row) * at_.cols + col, bytes),
-             bytes);
+      fetch(k_, landed_[stage], memory(stage), own_.tiles + mul_wide((own_.first_row + row) * at_.cols + col, bytes),
+            bytes);
     });
     const Bool wraps = row + at_.down >= own_.row_count;
     row_.set(select(wraps, k_.warp() / at_.across, row + at_.down));
@@ -250,10 +250,9 @@ void multiply_part(KernelBuilder& k, const Problem& p, const OwnPart& own, Bytes
       const RowScales scales =
           own.part.has_row_scales ? RowScales(own.row_scales, own.first_row + row, k.lane()) : RowScales();
       TileReader reader(own.part.layout, tiles.await(), k.lane(), context);
-      reader.load_all();
-      tiles.release();
       const FragmentC<> sums(own_partial(row).load(4));
       const FragmentC<> product = x.multiply(reader, scales);
+      tiles.release();
       const auto add = [&](Cell cell, F32 total) { return fma(product[cell], x.factor(cell), total); };
       own_partial(row).store(sums.map(add).registers());
     });

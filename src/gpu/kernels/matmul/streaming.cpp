@@ -125,7 +125,7 @@ class TileRing {
     // L2 should keep an expert that another token may want.
     const ir::Cache cache = b_.p.experts.several_tokens ? ir::Cache::normal : ir::Cache::once;
     b_.k.when(tile < b_.tile_count(),
-              [&] { refill(b_.k, landed_[stage], memory(stage), address(tile, experts).with(cache), bytes_); });
+              [&] { fetch(b_.k, landed_[stage], memory(stage), address(tile, experts).with(cache), bytes_); });
   }
 
   const Block& b_;

@@ -3,6 +3,7 @@
 #include "base/error.h"
 
 namespace bitmill::gpu {
+namespace {
 
 /// The words of a lane, which its two halves share.
 class LaneWords {
@@ -43,8 +44,6 @@ class LaneWords {
   U32 lane_;
   std::map<int, Vals<uint32_t>> loaded_;  // by offset in the tile
 };
-
-namespace {
 
 class TileSource final : public BitSource {
  public:
@@ -116,18 +115,9 @@ class TileSource final : public BitSource {
 
 }  // namespace
 
-TileReader::TileReader(const TileLayout& layout, Bytes tile, U32 lane, const DecodeContext& context)
-    : words_(std::make_shared<LaneWords>(layout, tile, lane)) {
-  for (const int half : {0, 1}) halves_.emplace_back(std::make_unique<TileSource>(layout, words_, half), context);
-}
-
-void TileReader::load_all() {
-  for (const Record& record : words_->records) {
-    for (const Record::Piece& piece : record.pieces) words_->word(record, piece.first_byte / 4);
-  }
-  for (const Plane& plane : words_->planes) {
-    for (int i = 0; i < plane.words; ++i) words_->word(plane, i);
-  }
+TileReader::TileReader(const TileLayout& layout, Bytes tile, U32 lane, const DecodeContext& context) {
+  const auto words = std::make_shared<LaneWords>(layout, tile, lane);
+  for (int half = 0; half < 2; ++half) halves_.emplace_back(std::make_unique<TileSource>(layout, words, half), context);
 }
 
 Vals<uint32_t> TileReader::fragment(int step, ir::MmaKind kind, const RowScales& scales, U32 exponents) {

@@ -8,14 +8,9 @@
 
 namespace bitmill::gpu {
 
-class LaneWords;
-
 class TileReader {
  public:
   TileReader(const TileLayout& layout, Bytes tile, U32 lane, const DecodeContext& context);
-
-  /// Loads every word now, after which the tile's memory is free.
-  void load_all();
 
   /// The span of the lane's row g or g + 8.
   Decoder& operator[](int half) { return halves_[half]; }
@@ -29,7 +24,6 @@ class TileReader {
   Vals<uint32_t> inner_fragment(int step);
 
  private:
-  std::shared_ptr<LaneWords> words_;
   std::vector<Decoder> halves_;
 };
 
