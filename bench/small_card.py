@@ -29,7 +29,6 @@ from synth_shapes import SHAPES, Shape
 QUERY = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
 SMALL_MIB, LARGE_MIB = 10 << 10, 24 << 10
 PEER_OVERHEAD_MIB = 900  # a first guess at llama.cpp's context and buffers
-PEER_MARGIN_MIB = 32
 SKEW = 1.9  # with which 52 slots of 128 hold 80% of the choices
 
 
@@ -98,36 +97,32 @@ class Trial:
         write(str(self.model), self.shape, "Q4_K_M", seed=0, skew=0)
         self.even_decode = self.bitmill("even routers", SMALL_MIB, prefill=12000, decode=80)
 
+    def llama(self, options: str) -> tuple[float, float]:
+        """Its speed, and the MiB by which it passes the budget. The first of its two runs fills any cache."""
+        common = ["-fa", "on", "-ngl", 999, "-c", 512, "-npp", 16, "-ntg", self.tokens, "-npl", "1,1"]
+        program = [self.args.llama, "--output-format", "jsonl", "-t", len(os.sched_getaffinity(0))]
+        output, peak = self.watched(*program, "-m", self.model, *common, *shlex.split(options))
+        speed = max(json.loads(line)["speed_tg"] for line in output.splitlines() if line.startswith("{"))
+        self.report(f"llama.cpp {options}, {peak:.0f} MiB, decode, tokens/s", speed)
+        return speed, float(np.nan_to_num(peak - SMALL_MIB))
+
     def peer(self) -> None:
-        """With the fewest layers' experts on the CPU that keep it in the budget, and with its cache of experts."""
-        sizes, cores = sizes_of(self.shape, "Q4_K_M"), len(os.sched_getaffinity(0))
+        """With some layers' experts on the CPU, and with its cache. A setting that passes the budget is cut to fit."""
+        sizes = sizes_of(self.shape, "Q4_K_M")
         experts_mib = sum(size for name, size in sizes.items() if "_exps" in name) / 2**20
         room_mib = min(experts_mib, SMALL_MIB - PEER_OVERHEAD_MIB - (sum(sizes.values()) / 2**20 - experts_mib))
-        best = 0.0
-
-        def attempt(options: str) -> float:
-            """The MiB by which it passes the budget. The first of its two runs fills any cache."""
-            nonlocal best
-            common = ["-fa", "on", "-t", cores, "-c", 512, "-npp", 16, "-ntg", self.tokens, "-npl", "1,1"]
-            program = [self.args.llama, "--output-format", "jsonl"]
-            output, peak = self.watched(*program, "-m", self.model, *common, *shlex.split(options))
-            speed = max(json.loads(line)["speed_tg"] for line in output.splitlines() if line.startswith("{"))
-            self.report(f"llama.cpp {options}, {peak:.0f} MiB, decode, tokens/s", speed)
-            best = best if peak > SMALL_MIB else max(best, speed)
-            return float(np.nan_to_num(peak - SMALL_MIB))
-
-        def on_cpu() -> str:
-            return f"-ngl 999 -ncmoe {math.ceil(self.shape.layers * (1 - room_mib / experts_mib))}"
-
-        if (excess := attempt(on_cpu())) > 0:
-            room_mib -= excess
-            attempt(on_cpu())
-        for share in [] if self.args.tiny else self.args.cpu_share:
-            cache = f"-cmoe --load-mode none --moe-cache-mib {room_mib:.0f} --moe-cache-cpu-share {share}"
-            room_mib -= attempt(f"-ngl 999 {cache}") + PEER_MARGIN_MIB
-        for options in self.args.peer:
-            attempt(options)
-        self.report("decode over llama.cpp's best", self.even_decode / (best or float("nan")), least=2)
+        shares = [] if self.args.tiny else self.args.cpu_share  # its cache needs a GPU
+        cache = "-cmoe --load-mode none --moe-cache-mib {mib} --moe-cache-cpu-share "
+        speeds = []
+        for setting in ["-ncmoe {layers}", *(f"{cache}{share}" for share in shares), *self.args.peer]:
+            for cut_mib in (0, 256, 512, 1024):
+                mib = int(room_mib - cut_mib)
+                layers = math.ceil(self.shape.layers * (1 - mib / experts_mib))
+                speed, excess = self.llama(setting.format(layers=layers, mib=mib))
+                if excess <= 0:
+                    break
+            speeds.append(speed if excess <= 0 else math.nan)
+        self.report("decode over llama.cpp's best", self.even_decode / float(np.max(speeds)), least=2)
 
     def skewed(self) -> None:
         skew_routers(self.model, self.shape, "Q4_K_M")
@@ -155,7 +150,7 @@ def main() -> int:
     parser.add_argument("bitmill")
     parser.add_argument("--llama", default="llama-batched-bench", help="since llama-bench has no cache of experts")
     parser.add_argument("--cpu-share", type=float, nargs="*", default=[0, 0.4, 0.7], help="of llama.cpp's misses")
-    parser.add_argument("--peer", action="append", default=[], help="another setting of llama.cpp: --peer='-ncmoe 30'")
+    parser.add_argument("--peer", action="append", default=[], help="another setting: --peer='-ncmoe {layers} -t 8'")
     parser.add_argument("--folder", help="where the models are made, one at a time")
     parser.add_argument("--seconds", type=float, default=350)
     parser.add_argument("--no-large", action="store_true", help="leave out the mixture of 60 GB")

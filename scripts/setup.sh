@@ -184,11 +184,11 @@ install_llama_source() {
   ln -sfn "$folder" "$peers/llama.cpp-source"
 }
 
-install_ptxas() {
-  if program ptxas >/dev/null || [ -x /usr/local/cuda/bin/ptxas ] || [ -x "$peers/bin/ptxas" ]; then return; fi
-  echo "Installing ptxas into $peers" >&2
-  pip_run install --no-deps --upgrade --target "$peers/nvcc" nvidia-cuda-nvcc==13.0.88
-  ln -sf "$peers/nvcc/nvidia/cu13/bin/ptxas" "$peers/bin/"
+install_cuda_tool() { # the program, and its package
+  if program "$1" >/dev/null || [ -x "/usr/local/cuda/bin/$1" ] || [ -x "$peers/bin/$1" ]; then return; fi
+  echo "Installing $1 into $peers" >&2
+  pip_run install --no-deps --upgrade --target "$peers/$1" "$2"
+  ln -sf "$peers/$1/nvidia/cu13/bin/$1" "$peers/bin/"
 }
 
 if wanted --versions; then
@@ -214,5 +214,6 @@ if wanted peers; then
   mkdir -p "$peers/bin"
   install_llama_programs
   install_llama_source
-  install_ptxas
+  install_cuda_tool ptxas nvidia-cuda-nvcc==13.0.88
+  install_cuda_tool nvdisasm nvidia-cuda-nvdisasm==13.2.86
 fi

@@ -117,7 +117,8 @@ class Plan {
   void allow_early_read(const Tensor& input) { early_input_ = input; }
   [[nodiscard]] bool may_read_early(const Tensor& input) const { return same_view(input, early_input_); }
 
-  /// Some blocks of the last launch end at once, which leaves room on their SMs for two of the next (see chain.h).
+  /// The last launch leaves some SMs empty before it ends, and so room on them for two blocks of the next (see
+  /// chain.h).
   void note_idle_blocks() { idle_blocks_ = true; }
   [[nodiscard]] bool follows_idle_blocks() const { return idle_blocks_; }
 

@@ -7,7 +7,7 @@
 // The exception is a kernel so short that it ends before the next is placed, as those that pack a batch's
 // activations do. The matmul after one therefore takes a little over half, and all others a little under. The same
 // goes for the matmul after one sequence's attention, whose idle blocks end at once so that it fetches its weights
-// sooner.
+// sooner, and for one after any kernel that has more blocks than there are SMs, or fewer.
 #pragma once
 
 #include "gpu/lang/builder.h"

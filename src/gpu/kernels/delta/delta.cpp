@@ -140,7 +140,7 @@ void lower(const DeltaNet& op, Plan& plan) {
   const int64_t prompt_rows = op.y.rows - batch.single_rows;
   if (op.batch_invariant || problem.keeps_earlier || prompt_rows < kFewestChunkedRows ||
       !has_chunked_delta(problem, plan.target())) {
-    if (s.value_dim % kFactorCols == 0) problem.next = plain_fragments_for_next_op(op.y, plan);
+    problem.next = plain_fragments_for_next_op(op.y, plan);
     pack_for_next_op(problem.next, plan).pass(args, "next");
     return launch_recurrent_delta(problem, sequences, std::move(args), plan);
   }

@@ -1,8 +1,8 @@
 // Up to eight rows of activations in a warp's registers, and their product with a tile, on the f16 tensor cores.
 //
-// Decoding the weights sets the pace. Where a tile's row has one outer scale, it waits for the sums, and so do the
-// mins: those meet the sums of their groups' activations in a product of their own. What is left of a weight is then
-// its code times a small integer, which takes one instruction for a pair, and not two.
+// Decoding the weights sets the pace. In a format that `has_inner_pairs`, the outer scale waits for the sums, and so
+// do the mins: those meet the sums of their groups' activations in a product of their own. What is left of a weight is
+// then its code times a small integer, which takes one instruction for a pair, and not two.
 #pragma once
 
 #include "gpu/kernels/matmul/packed.h"
