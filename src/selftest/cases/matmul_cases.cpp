@@ -116,7 +116,7 @@ void add_variants(Specs& specs, int64_t m) {
   specs.insert(specs.end(), variants.begin(), variants.end());
 }
 
-/// The kernel for up to eight rows treats formats with an outer scale apart, and deals tiles out in passes and turns.
+/// The kernel for up to eight rows treats formats with an outer scale apart, and its warps share out tiles by shape.
 void add_few_rows(Specs& specs) {
   for (const Format& format : typical_formats()) {
     if (format.outer_scale) specs.push_back({{format.name, 3, 24, 512}});

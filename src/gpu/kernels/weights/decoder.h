@@ -82,8 +82,8 @@ class Decoder {
 /// See `Decoder::byte_terms`.
 int terms_bias(const Field& code);
 
-/// Whether a block is as wide as a tile, and its groups' scales are integers so small that a code's bias times one is
-/// exact in f16.
+/// Whether there is an outer scale, which spans a tile, and the groups' scales are integers so small that a code's bias
+/// times one is exact in f16.
 bool has_inner_pairs(const Format& format);
 float inner_unit(const Format& format);
 
