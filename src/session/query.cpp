@@ -58,6 +58,12 @@ std::vector<std::string> choose_stops(const Query& query, const ModelText& text)
 Request make_request(const Query& query, const ModelText& text, int32_t vocab, int64_t prompt_tokens) {
   const GenerateOptions& asked = query.options;
   const GenerationConfig& config = text.generation();
+  const bool draws = !query.echo || asked.max_tokens != 0;
+  if (draws && !config.unapplied.empty() && !asked.temperature) {
+    fail(ErrorKind::unsupported,
+         "the checkpoint chooses its tokens with `{}`, which is not implemented; give a temperature to sample instead",
+         config.unapplied[0]);
+  }
   Request request;
   request.max_tokens = asked.max_tokens.value_or(config.max_new_tokens ? *config.max_new_tokens : INT64_MAX);
   request.sampling = choose_sampling(asked, usual_sampling(query, config));

@@ -36,7 +36,7 @@ void Session::load(const ModelOptions& options, const Capacity& capacity) {
     options.on_note(fmt::format("memory allows a context of {} of the model's {} tokens", context(), trained));
   }
   for (const std::string& setting : text_.generation().unapplied) {
-    options.on_note(fmt::format("the checkpoint asks for `{}`, which is not implemented", setting));
+    options.on_note(fmt::format("`{}` is not implemented, so a temperature must be given in its place", setting));
   }
 }
 

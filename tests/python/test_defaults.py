@@ -45,6 +45,20 @@ def test_sampling_is_the_publishers(bitmill, plain, tmp_path, kind, name):
     assert answer({}) == answer(NEUTRAL | {name: SETTINGS[name]}) != answer(NEUTRAL)
 
 
+@pytest.mark.parametrize(
+    ("kind", "name", "value"), [("hf", "num_beams", 4), ("hf", "typical_p", 0.9), ("gguf", "mirostat", 2)]
+)
+def test_a_sampler_that_is_missing_is_refused_unless_the_caller_replaces_it(
+    bitmill, plain, tmp_path, kind, name, value
+):
+    model = recommending(plain, tmp_path, kind, {name: value})
+    refused = bitmill.run("run", model, "-p", "hello", *ANSWER)
+    assert (refused.returncode, refused.stdout) == (1, b"")
+    assert f"`{name}`, which is not implemented; give a temperature".encode() in refused.stderr
+    replaced, expected = (bitmill("run", path, "-p", "hello", *ANSWER, "--temp", 1) for path in (model, plain))
+    assert replaced == expected
+
+
 def test_the_context_is_cut_to_what_memory_allows_with_a_note(bitmill, plain, tmp_path):
     folder = shutil.copytree(plain, tmp_path / "model")
     (folder / "config.json").write_text(json.dumps(config_of("llama", max_position_embeddings=2**30)))

@@ -126,6 +126,14 @@ def test_ordinary_files(model):
     assert "young man" in model.transcribe(encoded(*at(8000, 1)))["text"]
 
 
+@pytest.mark.parametrize("name", ["num_beams", "no_repeat_ngram_size", "repetition_penalty"])
+def test_a_rule_that_whisper_lacks_is_refused(tmp_path, name):
+    folder = write_whisper(tmp_path)[0]
+    (folder / "generation_config.json").write_text(json.dumps({name: 2}))
+    with pytest.raises(NotImplementedError, match=f"`{name}` is not implemented for Whisper"):
+        package.Model(folder, device="ref")
+
+
 def test_silence_gives_no_text(model):
     noise = np.random.default_rng(0).normal(0, 0.01, 40 * RATE)
     hum = 0.1 * np.sin(np.arange(5 * RATE) * 2 * np.pi * 50 / RATE)

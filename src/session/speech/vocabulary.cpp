@@ -16,6 +16,18 @@ int32_t find_token(const ModelText& text, std::string_view name, int64_t width) 
   return *id;
 }
 
+void refuse_other_rules(const GenerationConfig& config) {
+  std::vector<std::string> names = config.unapplied;
+  if (config.repetition_penalty.value_or(1) != 1) names.emplace_back("repetition_penalty");
+  if (config.no_repeat_ngram_size > 0) names.emplace_back("no_repeat_ngram_size");
+  if (!config.bad_words_ids.empty()) names.emplace_back("bad_words_ids");
+  if (!config.sequence_bias.empty()) names.emplace_back("sequence_bias");
+  if (!names.empty()) {
+    fail(ErrorKind::unsupported, "`{}` is not implemented for Whisper; remove it from generation_config.json",
+         names[0]);
+  }
+}
+
 }  // namespace
 
 SpeechVocabulary::SpeechVocabulary(const ModelText& text, int64_t width)
@@ -31,6 +43,7 @@ SpeechVocabulary::SpeechVocabulary(const ModelText& text, int64_t width)
   if (rules.end >= start || start + 1 >= translate || translate >= no_speech || rules.first_timestamp >= width) {
     fail(ErrorKind::bad_file, "the model's tokenizer is not Whisper's: its control tokens are in another order");
   }
+  refuse_other_rules(text.generation());
   for (const int32_t id : text.generation().suppress_tokens) {
     if (id < rules.end) rules.suppressed.push_back(id);
   }
