@@ -4,16 +4,16 @@
 // The unit multiplies int8 twice as fast. But then every group of 16 or 32 columns would have to leave the unit to be
 // scaled, which takes longer than the products do. In bf16 the scales are in the weights, and the sums stay put.
 //
-// `Unit` has eight registers of 16 rows, and `zero`, `load`, `store` and `multiply`: see emulated_matrix_unit.h.
+// `Unit` has eight registers of 16 rows, and the instructions of emulated_matrix_unit.h.
 #pragma once
 
 #include "backends/cpu/kernels/int8_panel.h"
 
 namespace bitmill::cpu::BITMILL_LEVEL {
 
-/// In one pass. Its sums go through memory once, which costs more than keeping the weights in the first-level cache
-/// saves.
-constexpr int kBf16Chunks = 4;
+/// In one pass. These fit the first-level cache, which the activations pass by. With fewer, the sums would go through
+/// memory too often.
+constexpr int kBf16Chunks = 2;
 
 /// A tile's chunk as the unit takes it: each lane has two adjacent columns of its row.
 struct Bf16Tile {
@@ -86,13 +86,13 @@ BITMILL_INLINE void pass_bf16(Unit& unit, const Bf16Panel& panel, int64_t token,
     const Bf16Tile* w = panel.tiles[first / kChunkCols];
     const Bf16Chunk* x = panel.x + first / kChunkCols * panel.x_stride + token;
     for (int col = 0, end = chunk_cols(panel.cols, first); col < end; col += kUnitCols) {
-      unit.template load<4>(x[0].values + col, sizeof *x);
+      unit.template load_once<4>(x[0].values + col, sizeof *x);
       unit.template load<6>(w[0].pairs + col / 2, kVectorBytes);
       unit.template multiply<0, 4, 6>();
       unit.template load<7>(w[1].pairs + col / 2, kVectorBytes);
       unit.template multiply<1, 4, 7>();
       if constexpr (Two) {
-        unit.template load<5>(x[kMatrixRows].values + col, sizeof *x);
+        unit.template load_once<5>(x[kMatrixRows].values + col, sizeof *x);
         unit.template multiply<2, 5, 6>();
         unit.template multiply<3, 5, 7>();
       }

@@ -22,6 +22,12 @@ class EmulatedMatrixUnit {
     }
   }
 
+  /// tileloaddt1: the same, with a hint that the first-level cache need not keep it.
+  template <int Register>
+  void load_once(const void* from, int64_t stride) {
+    load<Register>(from, stride);
+  }
+
   /// tilestored
   template <int Register>
   void store(void* to, int64_t stride) const {

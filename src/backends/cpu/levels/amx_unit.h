@@ -25,6 +25,10 @@ class AmxUnit {
     asm volatile("tileloadd (%1,%2,1), %%tmm%c0" : : "i"(Register), "r"(from), "r"(stride) : "memory");
   }
   template <int Register>
+  BITMILL_INLINE void load_once(const void* from, int64_t stride) {
+    asm volatile("tileloaddt1 (%1,%2,1), %%tmm%c0" : : "i"(Register), "r"(from), "r"(stride) : "memory");
+  }
+  template <int Register>
   BITMILL_INLINE void store(void* to, int64_t stride) const {
     asm volatile("tilestored %%tmm%c0, (%1,%2,1)" : : "i"(Register), "r"(to), "r"(stride) : "memory");
   }
