@@ -5,11 +5,15 @@
 
 namespace bitmill::gpu {
 
-/// Past every cache of the GPU. In the IR it is a coherent load whose `imm2` is 1.
+/// After an acquiring load, the block's next barrier shows it what the host wrote before that word.
+enum class HostOrder { relaxed = 1, acquire };
+
+/// Past every cache of the GPU. In the IR it is a coherent load whose `imm2` is the order.
 template <class T>
-Val<T> load_from_host(Ptr<T> from, Where where = Where::current()) {
+Val<T> load_from_host(Ptr<T> from, HostOrder order = HostOrder::relaxed, Where where = Where::current()) {
   const Address& at = from.address();
-  const ir::Inst inst{ir::Op::load, {}, {at.base}, at.offset, 1, static_cast<uint8_t>(ir::Cache::coherent), 4, where};
+  const auto cache = static_cast<uint8_t>(ir::Cache::coherent);
+  const ir::Inst inst{ir::Op::load, {}, {at.base}, at.offset, static_cast<int64_t>(order), cache, 4, where};
   return {at.recorder, at.recorder->produce(inst, kTypeOf<T>, 1)[0]};
 }
 

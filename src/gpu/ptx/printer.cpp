@@ -256,7 +256,9 @@ class Printer {
   void instruction(const Inst& inst) {
     switch (inst.op) {
       case Op::parameter: return expand("ld.param.$t $d, [arg_" + kernel_.parameters[inst.imm].name + "]", inst);
-      case Op::load: return inst.imm2 == 1 ? expand("ld.relaxed.sys.global.b32 $d, $a", inst) : load(inst);  // host.h
+      case Op::load:
+        if (inst.imm2 == 0) return load(inst);
+        return expand(fmt::format("ld.{}.sys.global.b32 $d, $a", inst.imm2 == 1 ? "relaxed" : "acquire"), inst);
       case Op::fence: return line(inst.imm == 1 ? "fence.acq_rel.sys" : "fence.acq_rel.gpu");
       case Op::store:
         return expand(

@@ -11,8 +11,8 @@ namespace bitmill::gpu {
 namespace {
 
 constexpr int kPostThreads = 512;
-constexpr int kCollectThreads = 128;
-constexpr int kRun = 4;  // columns that a thread posts at once
+constexpr int kCollectThreads = 1024;  // few blocks, since their looks at the flag take turns on the link
+constexpr int kRun = 4;                // columns that a thread posts at once
 
 template <class T>
 Ptr<T> in_mailbox(KernelBuilder& k, size_t offset) {
@@ -72,20 +72,20 @@ struct CollectProblem {
   auto operator<=>(const CollectProblem&) const = default;
 };
 
-// A thread for each output.
+// A thread for each output. The post had ended when the matmul began, so the answer is awaited while that runs.
 Kernel collect_misses(const CollectProblem& p, const Target& target) {
   KernelBuilder k("collect_misses", target, {kCollectThreads});
   const Ptr<uint32_t> words = k.global<uint32_t>("jobs");
   const U32 output = k.block_index() * kCollectThreads + k.thread_index();
   const int per_tile = p.epilogue.outputs_a_tile();
-  k.await_previous_kernel();
   const U32 jobs = words.load();
   k.when((jobs > 0) & (k.thread_index() == 0), [&] {
     const U32 posts = (words + 1).load();
-    k.repeat([&] { return load_from_host(in_mailbox<uint32_t>(k, offsetof(Mailbox, done))) != posts; });
-    fence_with_host(k);
+    const Ptr<uint32_t> done = in_mailbox<uint32_t>(k, offsetof(Mailbox, done));
+    k.repeat([&] { return load_from_host(done, HostOrder::acquire) != posts; });
   });
   k.sync_block();
+  k.await_previous_kernel();
   k.when(output < k.scalar<uint32_t>("outputs"), [&] {
     k.loop(jobs, [&](U32 job) {
       const U32 pair = (words + 2 + job).load();
