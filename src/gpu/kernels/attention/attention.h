@@ -33,8 +33,9 @@ struct DecodeAttentionProblem {
   bool may_prefetch = false;  // no earlier launch of the plan writes the cache, so it may be read before the wait
   PackFormat next;            // fragments of y for the next matmul, or none
   bool row_by_row = false;    // the kernel's "sequences" are the rows of the batch's, and are in the cache already
-  // The launch chooses these two.
+  // The launch chooses these three.
   bool one_sequence = false;
+  int blocks_an_sm = 1;
   int kv_heads_a_block = 1;
 
   auto operator<=>(const DecodeAttentionProblem&) const = default;

@@ -175,7 +175,7 @@ class Results {
 };
 
 Kernel decode_attention(const DecodeAttentionProblem& p, const Target& target) {
-  const DecodeShape shape(p.in, p.kv_heads_a_block, target);
+  const DecodeShape shape(p.in, p.kv_heads_a_block, p.blocks_an_sm, target);
   KernelBuilder k("decode_attention", target, {shape.warps * kWarpSize, target.is_hopper() ? kChainBlocksPerSm : 1});
   k.release_next_kernel();
   const DecodeBlock block(k, p, shape);
@@ -216,12 +216,20 @@ Kernel decode_attention(const DecodeAttentionProblem& p, const Target& target) {
   return k.finish();
 }
 
-/// A block's memory traffic stops between two pieces. So in a large batch a block takes more heads of fewer sequences.
-int choose_kv_heads(const AttentionInputs& in, int64_t sequences, const Target& target) {
-  const DecodeShape plain(in, 1, target);
+// A block's memory traffic stops between two pieces. So in a large batch a second block takes the half of the SM in
+// which the next matmul would wait, and a block takes more heads of fewer sequences.
+
+int choose_blocks_an_sm(const AttentionInputs& in, int64_t sequences, const Target& target) {
+  constexpr int kPiecesAnSm = 3;  // of one KV head
+  const bool is_large = rounded_rows(sequences) * in.page.heads > kPiecesAnSm * target.sm_count;
+  return target.is_hopper() && is_large ? kChainBlocksPerSm : 1;
+}
+
+int choose_kv_heads(const AttentionInputs& in, int64_t sequences, int blocks_an_sm, const Target& target) {
+  const DecodeShape plain(in, 1, blocks_an_sm, target);
   for (int count = DecodeShape::kMostKvHeads; count > 1 && plain.subgroups == 1 && sequences > 1; count /= 2) {
     if (in.page.heads % count != 0) continue;
-    const DecodeShape shape(in, count, target);
+    const DecodeShape shape(in, count, blocks_an_sm, target);
     if (shape.splits <= sequences && shape.warps == plain.warps && shape.warps % count == 0) return count;
   }
   return 1;
@@ -231,8 +239,9 @@ int choose_kv_heads(const AttentionInputs& in, int64_t sequences, const Target& 
 
 void launch_decode_attention(DecodeAttentionProblem problem, int64_t sequences, Args args, Plan& plan) {
   problem.one_sequence = sequences == 1;
-  problem.kv_heads_a_block = choose_kv_heads(problem.in, sequences, plan.target());
-  const DecodeShape shape(problem.in, problem.kv_heads_a_block, plan.target());
+  problem.blocks_an_sm = choose_blocks_an_sm(problem.in, sequences, plan.target());
+  problem.kv_heads_a_block = choose_kv_heads(problem.in, sequences, problem.blocks_an_sm, plan.target());
+  const DecodeShape shape(problem.in, problem.kv_heads_a_block, problem.blocks_an_sm, plan.target());
   const int64_t blocks = int64_t{shape.splits} * shape.blocks_a_split;
   args.pointer("pieces", plan.scratch((shape.splits + sequences) * shape.piece_floats() * size_of(DType::f32)));
   args.pointer("arrivals", plan.counters(blocks));

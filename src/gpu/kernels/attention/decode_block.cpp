@@ -24,12 +24,12 @@ int bytes_of_first_rows(int rows, int row_bytes) {
 
 }  // namespace
 
-DecodeShape::DecodeShape(const AttentionInputs& in, int kv_heads_a_block, const Target& target)
+DecodeShape::DecodeShape(const AttentionInputs& in, int kv_heads_a_block, int blocks_an_sm, const Target& target)
     : kv_heads(kv_heads_a_block),
       subgroups(ceil_div(in.group, kMostHeads)),
       heads(ceil_div(in.group, subgroups)),
       blocks_a_split(in.page.heads * subgroups / kv_heads),
-      splits(even_splits(target.sm_count / blocks_a_split)),
+      splits(even_splits(target.sm_count * blocks_an_sm / blocks_a_split)),
       result_pitch(in.page.head_dim + 4),
       side_bytes(kChunkTokens * in.page.row_bytes()),
       buffer_bytes(round_up(std::max(2 * side_bytes, kMostHeads * result_pitch * 4), RowTile::kLineBytes)),

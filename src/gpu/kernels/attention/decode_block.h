@@ -12,7 +12,7 @@ struct DecodeShape {
   static constexpr int kMostKvHeads = RowTile::kGroupRows / 2;  // so that their newest keys and values are one group
   static constexpr int kTokenNumbers = 4;
 
-  DecodeShape(const AttentionInputs& in, int kv_heads_a_block, const Target& target);
+  DecodeShape(const AttentionInputs& in, int kv_heads_a_block, int blocks_an_sm, const Target& target);
 
   [[nodiscard]] int block_heads() const { return kv_heads * heads; }
   /// Of a split's result for one piece.
