@@ -60,6 +60,23 @@ void run_matmul(Rig& rig, const WeightSpec& spec, int64_t rows) {
   });
 }
 
+/// The second matmul's input is packed by the first if they are run together, as only the whole is.
+void run_two_matmuls(Rig& rig, int64_t cols, int64_t rows) {
+  const Tensor x = rig.normal(DType::f32, rows, cols);
+  const Tensor between = rig.output(DType::f32, rows, cols);
+  Matmul before{.w = rig.weights({{{"Q8_0", cols}}, cols}), .batch_invariant = true};
+  Matmul after{.w = rig.weights({{{"Q8_0", 16}}, cols}), .norm = rig.rms_scale(cols), .batch_invariant = true};
+  const double tolerance = 2 * matmul_tolerance(rig.arithmetic(), format_named("Q8_0"), DType::f32, false);
+  expect_same_bits(rig, rows, 16, tolerance, [&](int64_t first, const Tensor& y) {
+    before.x = x.row_range(first, y.rows);
+    before.y = after.x = between.row_range(first, y.rows);
+    after.y = y;
+    if (y.rows == rows) return rig.device().run(std::vector<Op>{before, after}, {});
+    rig.run(before);
+    rig.run(after);
+  });
+}
+
 void run_attention(Rig& rig, const KvLayout& layout, int64_t window, int64_t rows) {
   constexpr int64_t kGroup = 3;
   const int64_t width = layout.heads * layout.head_dim;
@@ -130,6 +147,10 @@ void add_invariance_cases(std::vector<Case>& cases) {
   matmul({{{"Q4_K", 1024}, {"Q6_K", 256}}, 4096}, 1200);
   matmul({{{"Q4_K", 768}}, 2048, 32, true}, 600);
   matmul({{{"F32", 128}}, 2048}, 600);
+  for (const auto& [cols, rows] : {std::pair<int64_t, int64_t>{512, 20}, {4096, 150}}) {
+    cases.push_back({fmt::format("invariant/two_matmuls/m{}/k{}/", rows, cols), cost_of(2 * rows * cols * cols),
+                     [cols, rows](Rig& rig) { run_two_matmuls(rig, cols, rows); }});
+  }
 
   const auto attention = [&](const KvLayout& layout, int64_t window, int64_t rows) {
     cases.push_back({fmt::format("invariant/attention/m{}/d{}/", rows, layout.head_dim) + tag("window", window) +

@@ -1,6 +1,7 @@
 #include "selftest/cases/matmul_case.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 
@@ -39,7 +40,7 @@ int64_t weight_bytes(const MatmulSpec& s) {
 std::string name_of(const MatmulSpec& s) {
   constexpr std::array kInputs{"", "large/", "large_sum/", "uneven/", "e4m3/"};
   constexpr std::array kSizes{"", "range_by_row/", "range_by_column/", "own_scales/"};
-  constexpr std::array kRoutings{"", "scattered/", "crowded/", "sparse/", "out_of_range/", "view/"};
+  constexpr std::array kRoutings{"", "scattered/", "crowded/", "skewed/", "sparse/", "out_of_range/", "view/"};
   std::string name = fmt::format("{}/{}/m{}/n{}/k{}/", has_ids(s) ? "experts" : "matmul", s.format, s.m, s.n, s.k);
   for (const PartSpec& part : s.more_parts) name += fmt::format("and/{}/n{}/", part.format, part.rows);
   if (s.experts.routing != Routing::none) name += fmt::format("{}of{}/", s.experts.slots, s.experts.count);
@@ -86,6 +87,7 @@ std::vector<int32_t> expert_ids(const MatmulSpec& s, Random& random) {
   const std::array invalid{count, -1, std::numeric_limits<int32_t>::max(), std::numeric_limits<int32_t>::min()};
   for (size_t i = 0; i < ids.size(); ++i) {
     if (s.experts.routing == Routing::crowded) ids[i] = count - 1;
+    if (s.experts.routing == Routing::skewed) ids[i] = std::countr_zero(i + 1) % count;
     if (s.experts.routing == Routing::sparse) ids[i] = std::array{count - 1, 0, count / 2}[i % 3];
     if (s.experts.routing == Routing::out_of_range && i % 3 == 0) ids[i] = invalid[i / 3 % invalid.size()];
   }

@@ -17,6 +17,7 @@ enum class Routing {
   none,
   scattered,     // distinct random experts for each token
   crowded,       // every pair on the last expert
+  skewed,        // each expert has half as many pairs as the one before
   sparse,        // only the first, middle and last experts
   out_of_range,  // scattered, with some ids that do not exist
   view,          // no ids: the last expert as a matrix

@@ -176,6 +176,7 @@ void add_e4m3(Specs& specs) {
       {{kFp8, 70, 32, 384}, {.more_parts = {{kFp8, 7}, {"Q8_0", 16}}, .inputs = kExact, .sizes = Sizes::by_matrix}},
       {{kFp8, 50, 24, 128}, {.inputs = kExact, .sizes = Sizes::by_row}},
       {{kFp8, 50, 45, 256}, {.inputs = kExact, .residence = borrowed}},
+      {{kFp8, 300, 16, 128}, {.experts = {Routing::skewed, 6, 2}, .inputs = kExact}},
       {{kFp8, 70, 24, 128}, {.gated = true, .experts = {scattered, 3, 2}, .inputs = kExact}},
       {{kFp8, 67, 43, 256, bf16}, {.norm = true, .gated = true, .activation = silu, .inputs = Inputs::uneven}},
       {{kFp8, 67, 40, 512}, {.inputs = Inputs::large}},
@@ -238,6 +239,11 @@ void add_experts(Specs& specs) {
   for (const int64_t m : {2, 4, 5, 9}) add_expert_pair(specs, {{"Q4_0", m, 16, 64}, {.experts = {scattered, 32, 2}}});
   specs.push_back({{"Q8_0", 300, 16, 64}, {.experts = {crowded, 4, 1}}});
   specs.push_back({{"Q8_0", 730, 16, 32}, {.experts = {out_of_range, 4, 2, true, true}}});  // sorted by its own launch
+  // Blocks of every width, placed by the kernel that packs and by the sort.
+  for (const int64_t m : {37, 150}) add_expert_pair(specs, {{"Q4_0", m, 16, 256}, {.experts = {skewed, 12, 2}}});
+  specs.push_back({{"Q4_0", 1070, 16, 64}, {.experts = {skewed, 8, 2}}});
+  for (const int64_t m : {100, 400, 1000, 3000})
+    add_expert_pair(specs, {{"Q4_K", m, 768, 1024}, {.experts = {skewed, 64, 4}}});
   specs.push_back({{"Q4_0", 9, 16, 32}, {.experts = {scattered, 128, 8, true, true}}});
   specs.push_back({{"Q4_0", 40, 16, 32}, {.experts = {scattered, 1024, 32}}});
   specs.push_back({{"Q8_0", 33000, 16, 32}, {.experts = {scattered, 4, 2}}});

@@ -9,7 +9,7 @@ using enum DType;
 
 ExpertSpec draw_experts(Chooser& choose) {
   using enum Routing;
-  ExpertSpec experts{choose.among({scattered, scattered, crowded, sparse, out_of_range, view}), choose.size(40)};
+  ExpertSpec experts{choose.among({scattered, skewed, crowded, sparse, out_of_range, view}), choose.size(40)};
   if (experts.routing == view) return experts;
   experts.slots = choose.size(std::min<int64_t>(experts.count, 9));
   experts.row_per_pair = choose.one_in(2);

@@ -37,23 +37,25 @@ class Tiled {
 
   void run() {
     if (!routed_) {
+      first_place_ = group_ * p_.tokens;
       count_ = min(k_.scalar<uint32_t>("rows") - group_ * p_.tokens, U32(p_.tokens));
       return compute(0);
     }
     if (!p_.product.epilogue.accumulate) clear_unknown_pairs();
-    const Vals<uint32_t> entry = (k_.global<uint32_t>("blocks") + group_ * 2).load(2);
+    const Vals<uint32_t> entry = (k_.global<uint32_t>("blocks") + group_ * kBlockWords).load(kBlockWords);
     count_ = entry[1];
+    first_place_ = entry[2];
     k_.when(count_ > 0, [&] { compute(entry[0]); });
   }
 
  private:
   /// The row of y for one of the tile's tokens. Those past the last repeat it.
   [[nodiscard]] U32 y_row(U32 token) const {
-    const U32 place = group_ * p_.tokens + min(token, count_ - 1);
+    const U32 place = first_place_ + min(token, count_ - 1);
     return routed_ ? (k_.global<uint32_t>("pairs") + place).load() : place;
   }
 
-  /// A pair whose id is out of range is in no tile. There are as many places as pairs, or more.
+  /// A pair whose id is out of range is in no tile. The tiles together have room for all pairs.
   void clear_unknown_pairs() const {
     const U32 pair = group_ * p_.tokens + k_.thread_index();
     k_.when((k_.thread_index() < p_.tokens) & (pair < k_.scalar<uint32_t>("rows")), [&] {
@@ -164,6 +166,7 @@ class Tiled {
   U32 outputs_;
   U32 group_;  // of tokens
   U32 first_output_;
+  U32 first_place_;
   U32 count_;  // of the tile's tokens that are real
 };
 

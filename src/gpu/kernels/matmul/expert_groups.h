@@ -1,12 +1,24 @@
 // (token, slot) pairs sorted by expert, into token blocks of one expert each.
+//
+// Routers favour a few experts, so large blocks suit those and would stand nearly empty for the rest. An expert's last
+// block is therefore halved, up to twice, while it still holds its pairs. The widest blocks come first, so that dealing
+// them out in turn gives every SM about the same work, and each starts at a multiple of its width.
 #pragma once
 
 #include <compare>
+#include <utility>
 
 #include "gpu/kernels/plan.h"
 #include "gpu/lang/builder.h"
 
 namespace bitmill::gpu {
+
+/// That a block of this many tokens can have. It is a power of two.
+constexpr int most_halvings(int block_tokens) { return block_tokens >= 32 ? 2 : 0; }
+/// A block with so many halvings has more pairs than this.
+constexpr int pairs_below(int block_tokens, int halvings) {
+  return halvings < most_halvings(block_tokens) ? block_tokens >> (halvings + 1) : 0;
+}
 
 /// Part of a problem.
 struct SortProblem {
@@ -22,9 +34,11 @@ struct ExpertGroups {
   SortProblem sort;
   Tensor ids;
   int64_t most_blocks = 0;
-  std::byte* blocks = nullptr;  // [most_blocks + 1]: the expert, and how many places are taken; none past the last
+  int64_t most_places = 0;
+  std::byte* blocks =
+      nullptr;  // [most_blocks + 1][kBlockWords]: its expert, pairs and first place; no pairs past the last
   std::byte* pairs = nullptr;   // [place]: the pair there
-  std::byte* places = nullptr;  // [pair]: its place, or kNoPlace
+  std::byte* places = nullptr;  // [pair]: its place, with its block's halvings from kHalvingsBit on; or kNoPlace
   bool reused = false;          // from the op before
 
   ExpertGroups(const Tensor& its_ids, int64_t experts, int block_tokens, Plan& plan);
@@ -33,6 +47,8 @@ struct ExpertGroups {
   void offer_to_next_op(Plan& plan) const;
 };
 
+constexpr int kBlockWords = 4;
+constexpr int kHalvingsBit = 30;
 constexpr uint32_t kNoPlace = UINT32_MAX;  // of a pair whose id is out of range
 
 /// A launch of one block, for many pairs.
@@ -49,7 +65,8 @@ class PairPlacer {
   void place(U32 first, int count, Ptr<uint32_t> own) const;
 
  private:
-  [[nodiscard]] U32 blocks_before(U32 expert) const;
+  /// What lies before an expert's blocks of some width: the number of blocks, and of their places.
+  [[nodiscard]] std::pair<U32, U32> before(U32 expert, U32 halvings) const;
 
   KernelBuilder* k_;
   SortProblem p_;

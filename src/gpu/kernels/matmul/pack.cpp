@@ -68,15 +68,19 @@ struct PackProblem {
   bool in_chain = false;
 
   auto operator<=>(const PackProblem&) const = default;
+  /// Whether threads take the row as they do a sum, which is also the order for a row that could have been one.
+  [[nodiscard]] bool goes_as_sum() const {
+    return source.terms > 0 || (format.fixed_order && format.cols <= kMostSummedRuns * kSummingThreads * kRun);
+  }
   /// Sums take many loads, which more threads have in flight at once. Otherwise whole steps make wide stores.
-  [[nodiscard]] int spans() const { return source.terms > 0 ? 1 : 4; }
+  [[nodiscard]] int spans() const { return goes_as_sum() ? 1 : 4; }
   [[nodiscard]] int units() const {
     return round_up(format.padded_cols() / (kRun * spans()), spans() == 1 ? kWarpSize : 1);
   }
   /// Whether the threads' runs are exactly those of the padded row.
   [[nodiscard]] bool exact() const { return format.padded_cols() % (units_a_pass() * spans() * kRun) == 0; }
   [[nodiscard]] int units_a_thread() const {
-    if (source.terms > 0) return ceil_div(units(), kSummingThreads);
+    if (goes_as_sum()) return ceil_div(units(), kSummingThreads);
     return units() > kMostThreads && !format.norm ? 2 : 1;
   }
   [[nodiscard]] int threads() const {
@@ -128,7 +132,8 @@ U32 packed_word(ir::MmaKind kind, const Vals<float>& values, int first, F32 scal
   return kind == ir::MmaKind::bf16 ? pack_bf16(at(0), at(1)) : bitcast<uint32_t>(pack_f16(at(0), at(1)));
 }
 
-void store_runs(KernelBuilder& k, const PackProblem& p, U32 place, U32 first, const Runs& runs, F32 scale) {
+void store_runs(KernelBuilder& k, const PackProblem& p, U32 place, U32 halvings, U32 first, const Runs& runs,
+                F32 scale) {
   const Vals<uint32_t> columns = p.columns(first);
   for (int run = 0; run < std::ssize(runs); run += p.spans()) {
     k.when(p.exact() ? Bool(true) : columns[run] < p.format.padded_cols(), [&] {
@@ -137,7 +142,7 @@ void store_runs(KernelBuilder& k, const PackProblem& p, U32 place, U32 first, co
         for (const Vals<float>& values : slice(runs, run, p.spans())) {
           words.push_back(packed_word(p.format.kind, values, i, scale));
         }
-        PackedRef(k, "packed", p.format).pair(place, columns[run] + i).store(words);
+        PackedRef(k, "packed", p.format).pair(place, columns[run] + i, halvings).store(words);
       }
     });
   }
@@ -199,14 +204,16 @@ Kernel pack(const PackProblem& p, const Target& target) {
 
     // Store it.
     k.loop(std::max(p.copies, 1), [&](U32 copy) {
-      const U32 place = p.copies > 0 ? (places + copy).load() : row;
+      const U32 listed = p.copies > 0 ? (places + copy).load() : U32(0);
+      const U32 place = p.copies > 0 ? listed % (1U << kHalvingsBit) : row;
       const auto store = [&] {
         k.loop(k.thread_index(), p.units(), p.units_a_pass(), [&](U32 first) {
-          store_runs(k, p, place, first, one_pass ? kept : weigh(first, load(first)), range.scale);
+          store_runs(k, p, place, listed >> kHalvingsBit, first, one_pass ? kept : weigh(first, load(first)),
+                     range.scale);
         });
         k.when(k.thread_index() == 0, [&] { packed.row_factor(place).store(factor); });
       };
-      k.when(p.copies > 0 ? place != kNoPlace : Bool(true), store, [&] {
+      k.when(listed != kNoPlace, store, [&] {
         const TensorRef results = TensorRef(k, "results", p.results).row(row * p.copies + copy);
         k.loop(k.thread_index(), p.result_cols, p.threads(), [&](U32 column) { (results + column).store(0.0F); });
       });

@@ -35,7 +35,7 @@ Packed pack_for_next_op(const PackFormat& format, Plan& plan) {
   return packed;
 }
 
-Ptr<uint32_t> PackedRef::pair(U32 place, U32 column) const {
+Ptr<uint32_t> PackedRef::pair(U32 place, U32 column, U32 halvings) const {
   const int span_cols = format_.tile_cols / 4;
   const U32 span = column / span_cols % 4;
   const Ptr<uint32_t> words = k_->global<uint32_t>(name_);
@@ -45,11 +45,11 @@ Ptr<uint32_t> PackedRef::pair(U32 place, U32 column) const {
                     FragmentLane::at(place, span) * 4 + column % kFactorCols / 2);
   }
   const U32 along = column / format_.tile_cols * span_cols + column % span_cols;  // counted within the spans
-  const int tokens = format_.block_tokens;
+  const U32 tokens = U32(format_.block_tokens) >> halvings;
   const U32 token = place % tokens;
   const int word_cols = 4 / operand_bytes(format_.kind);
   const int line_cols = 8 * word_cols;  // of each span
-  const U32 line = (place / tokens * (format_.padded_cols() / (4 * line_cols)) + along / line_cols) * tokens + token;
+  const U32 line = (place - token) * (format_.padded_cols() / (4 * line_cols)) + along / line_cols * tokens + token;
   return words + mul_wide(line, SwizzledTile::kRowBytes / 4) + ((along % line_cols / word_cols ^ token % 8) * 4 + span);
 }
 

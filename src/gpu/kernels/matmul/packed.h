@@ -50,6 +50,7 @@ struct PackFormat {
   TensorKind norm;
   int block_tokens = kBatchRows;
   ir::MmaKind kind = ir::MmaKind::f16;
+  bool fixed_order = false;  // the norm's squares must add up alike, whichever kernel packs
 
   explicit operator bool() const { return form != PackedForm::none; }
   auto operator<=>(const PackFormat&) const = default;
@@ -93,8 +94,8 @@ class PackedRef {
       : k_(&k), name_(std::move(name)), format_(format) {}
 
   /// The word that starts at `column`: two values, or four of E4M3. In blocks, the other three spans' words follow the
-  /// first's.
-  [[nodiscard]] Ptr<uint32_t> pair(U32 place, U32 column) const;
+  /// first's. `halvings` are those of an expert's narrow block.
+  [[nodiscard]] Ptr<uint32_t> pair(U32 place, U32 column, U32 halvings = 0) const;
   /// Of blocks.
   [[nodiscard]] Ptr<float> row_factor(U32 place) const;
   /// Of the run of fragments that holds `column`. It is a power of two.

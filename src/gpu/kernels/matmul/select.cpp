@@ -59,8 +59,13 @@ PackFormat fragments_for(const Matmul& op, const Segment& segment) {
 }
 
 PackFormat blocks_for(const Matmul& op, const Segment& segment, const TiledShape& shape, const Target& target) {
-  return {PackedForm::blocks, static_cast<int>(op.x.cols), segment.tiles->cols(),
-          op.norm.weight,     shape.block_tokens,          operand_kind(op, segment, target)};
+  return {.form = PackedForm::blocks,
+          .cols = static_cast<int>(op.x.cols),
+          .tile_cols = segment.tiles->cols(),
+          .norm = op.norm.weight,
+          .block_tokens = shape.block_tokens,
+          .kind = operand_kind(op, segment, target),
+          .fixed_order = op.batch_invariant && op.norm && !op.expert_ids};
 }
 
 class MatmulLowering {
@@ -109,8 +114,7 @@ class MatmulLowering {
     const bool sorted = earlier != nullptr && earlier->sort.block_tokens == shape.block_tokens;
     const ExpertGroups groups =
         sorted ? *earlier : ExpertGroups(op.expert_ids, segments[0].experts, shape.block_tokens, plan_);
-    Packed x(blocks_for(op, segments[0], shape, plan_.target()), op.norm, groups.most_blocks * shape.block_tokens,
-             plan_);
+    Packed x(blocks_for(op, segments[0], shape, plan_.target()), op.norm, groups.most_places, plan_);
     x.groups = groups;
     Matmul each = op;
     if (op.expert_mix) {
@@ -120,7 +124,7 @@ class MatmulLowering {
     lower_pack_pairs(op.x, x, sorted, each.accumulate ? Tensor() : each.y, plan_);
     lower_tiled(each, segments, x, shape, {}, plan_);
     if (op.expert_mix) {
-      lower_sum(mixed_rows(each.y, op), wanted_next(op), shape.in_chain, plan_);
+      lower_sum(mixed_rows(each.y, op), wanted_next(op), shape.footprint == Footprint::chained, plan_);
     } else if (whole_) {
       groups.offer_to_next_op(plan_);
     }
@@ -164,9 +168,9 @@ class MatmulLowering {
 
 PackFormat format_for_next_op(const Tensor& y, const Plan& plan) {
   const Matmul* next = plan.next_matmul();
-  // A norm's sum of squares has another order in each kernel that packs.
-  if (next == nullptr || next->batch_invariant || plan.target().is_apple()) return {};
-  if (!same_view(next->x, y) || y.dtype != DType::f32 || y.rows == 1 || next->expert_ids) return {};
+  if (next == nullptr || plan.target().is_apple()) return {};
+  if (!same_view(next->x, y) || y.dtype != DType::f32 || next->expert_ids) return {};
+  if (y.rows == 1 && is_few_rows(*next)) return {};
   const std::vector<Segment>& segments = segments_of(next->w);
   if (!share_launch(*next, segments, plan.target()) || y.cols % segments[0].tiles->cols() != 0) return {};
   if (is_few_rows(*next)) return fragments_for(*next, segments[0]);

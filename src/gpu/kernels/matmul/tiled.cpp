@@ -6,11 +6,10 @@
 #include <algorithm>
 
 #include "gpu/kernels/common/chain.h"
-#include "gpu/kernels/common/ring.h"
 #include "gpu/kernels/matmul/e4m3_product.h"
 #include "gpu/kernels/matmul/pack.h"
 #include "gpu/kernels/matmul/parts.h"
-#include "gpu/kernels/matmul/tiled_resources.h"
+#include "gpu/kernels/matmul/tiled_fetch.h"
 #include "gpu/kernels/tiles/reader.h"
 #include "gpu/lang/fragment.h"
 
@@ -18,102 +17,28 @@ namespace bitmill::gpu {
 namespace {
 
 constexpr int kWarpgroup = 4;
+constexpr int kMostTokensWaitingLate = 32;
 
-/// A ring that one warp fills and those that multiply empty.
-struct Pipe {
-  int stages;
-  int stage_bytes;
-  Bytes memory;
-  Mbarrier full;
-  Mbarrier free;
-
-  Pipe(KernelBuilder& k, int stage_count, int bytes, int alignment, int readers)
-      : stages(stage_count),
-        stage_bytes(bytes),
-        memory(k.shared<uint8_t>(stages * bytes, alignment)),
-        full(Mbarrier::allocate(k, stages)),
-        free(Mbarrier::allocate(k, stages)) {
-    k.when(k.thread_index() < stages, [&] {
-      full[k.thread_index()].init(fetch_arrivals(k.target()));
-      free[k.thread_index()].init(readers);
-    });
-  }
-
-  [[nodiscard]] Bytes at(U32 stage) const { return memory + stage * stage_bytes; }
-
-  void push(KernelBuilder& k, const RingCursor& cursor, Bytes from, int bytes, U32 count = 1,
-            int64_t stride = 0) const {
-    const U32 stage = cursor.stage();
-    free[stage].await(cursor.parity() ^ 1);
-    fetch(k, full[stage], at(stage), from, bytes, count, stride);
-    cursor.advance();
-  }
-
-  /// Returns the next stage, once it is full.
-  [[nodiscard]] U32 pop(const RingCursor& cursor) const {
-    const U32 stage = cursor.stage();
-    full[stage].await(cursor.parity());
-    cursor.advance();
-    return stage;
-  }
-
-  void release(KernelBuilder& k, U32 stage, Bool wanted = true) const {
-    k.sync_warp();
-    k.when((k.lane() == 0) & wanted, [&] { free[stage].arrive(); });
-  }
+/// What a warp that multiplies keeps from one job to the next.
+struct Inputs {
+  const Pipe& x;
+  const Pipe& w;
+  RingCursor x_cursor;
+  RingCursor w_cursor;
+  std::span<const DecodeContext> contexts;  // for each part
 };
 
-std::string name_of_part(int index) { return "w" + std::to_string(index); }
-
-void fetch_weights(KernelBuilder& k, const TiledProblem& p, const Pipe& pipe) {
-  if (!p.starts_early) k.await_previous_kernel();
-  const RingCursor cursor(k, pipe.stages);
-  for_each_job(k, p, [&](const Job& job) {
-    in_part_of(k, p, job, [&](int index) {
-      const int row_tiles = p.row_tiles(p.parts[index]);
-      const int bytes = p.parts[index].layout.bytes();
-      const Bytes tiles =
-          k.global<uint8_t>(name_of_part(index)).with(p.read_once ? ir::Cache::once : ir::Cache::normal);
-      const int job_tiles = p.grid.job_tiles();
-      const U32 first = (job.expert * row_tiles + job.first_row_tile) * p.k_tiles();
-      const U32 count = row_tiles % job_tiles == 0 ? job_tiles : min(row_tiles - job.first_row_tile, job_tiles);
-      const int early_turns = most_early_stages(p.parts[index].layout);
-      k.loop(job.first_turn, job.end_turn, 1, [&](U32 turn) {
-        // Experts are bound by memory, and so go as far ahead as they can.
-        if (!p.grouped) k.when(turn == job.first_turn + early_turns, [&] { k.await_previous_kernel(); });
-        pipe.push(k, cursor, tiles + mul_wide(first + turn * p.grid.depth, bytes), p.grid.depth * bytes, count,
-                  int64_t{p.k_tiles()} * bytes);
-      });
-    });
-  });
-  if (p.starts_early) k.await_previous_kernel();
-}
-
-void fetch_activations(KernelBuilder& k, const TiledProblem& p, const TiledResources& r, const Pipe& pipe) {
-  k.await_previous_kernel();
-  const RingCursor cursor(k, pipe.stages);
-  const int stages_a_turn = r.x_by_turns ? 1 : r.pieces_a_tile;
-  for_each_job(k, p, [&](const Job& job) {
-    const U32 first = job.token_block * (p.k_tiles() / p.grid.depth * stages_a_turn);
-    k.loop(first + job.first_turn * stages_a_turn, first + job.end_turn * stages_a_turn, 1,
-           [&](U32 index) { pipe.push(k, cursor, k.global<uint8_t>("x") + mul_wide(index, r.x_bytes), r.x_bytes); });
-  });
-}
-
-/// One of the warps that multiply.
+/// One of the warps that multiply, in a job whose block of tokens has this `width`.
 class Consumer {
  public:
-  Consumer(KernelBuilder& k, const TiledProblem& p, const TiledResources& r, const Pipe& x, const Pipe& w,
-           std::span<const DecodeContext> contexts)
+  Consumer(KernelBuilder& k, const TiledProblem& p, const TiledResources& r, const Inputs& in, int width)
       : k_(k),
         p_(p),
         r_(r),
-        x_(x),
-        w_(w),
-        contexts_(contexts),
-        x_cursor_(k, x.stages),
-        w_cursor_(k, w.stages),
-        tokens_(p.packed.block_tokens / p.grid.tokens),
+        in_(in),
+        piece_bytes_(width * SwizzledTile::kRowBytes),
+        steps_a_stage_(r.pieces_a_stage(width) * kStepsAPiece),
+        tokens_(width / p.grid.tokens),
         first_tile_((p.grid.warps() == p.grid.rows ? k.warp() : k.warp() % p.grid.rows) * p.grid.tiles),
         own_depth_(p.grid.depth > 1 ? k.warp() / p.grid.rows : 0),
         first_token_(p.grid.tokens > 1 ? k.warp() / p.grid.rows * tokens_ : 0) {}
@@ -139,8 +64,7 @@ class Consumer {
   std::vector<Token> load_tokens(const Job& job) {
     std::vector<Token> tokens;
     for (int first = 0; first < tokens_; first += kWarpSize) {
-      const U32 place =
-          job.token_block * p_.packed.block_tokens + min(first_token_ + k_.lane() + first, job.tokens - 1);
+      const U32 place = job.first_place + min(first_token_ + k_.lane() + first, job.tokens - 1);
       tokens.push_back({p_.grouped ? (k_.global<uint32_t>("pairs") + place).load() : 0,
                         PackedRef(k_, "x", p_.packed).row_factor(place).load()});
     }
@@ -156,23 +80,23 @@ class Consumer {
 
   [[nodiscard]] TileReader reader_of(U32 w_stage, U32 tile, int part_index) const {
     const TileLayout& layout = p_.parts[part_index].layout;
-    return {layout, w_.at(w_stage) + (tile * p_.grid.depth + own_depth_) * layout.bytes(), k_.lane(),
-            contexts_[part_index]};
+    return {layout, in_.w.at(w_stage) + (tile * p_.grid.depth + own_depth_) * layout.bytes(), k_.lane(),
+            in_.contexts[part_index]};
   }
 
   /// While one warpgroup scales its partial sums, the other keeps the tensor cores busy.
   void multiply_e4m3(const Job& job, int part_index, const std::vector<VarFragmentC>& sums) {
     const E4m3Product product(k_, tokens_);
     k_.loop(job.first_turn, job.end_turn, 1, [&](U32) {
-      const U32 w_stage = w_.pop(w_cursor_);
+      const U32 w_stage = in_.w.pop(in_.w_cursor);
       U32 x_stage;
       for (int i = 0; i < p_.grid.tiles; ++i) {
         const E4m3Tile tile(reader_of(w_stage, own_tile(job, p_.parts[part_index], i), part_index));
-        if (i == 0) x_stage = x_.pop(x_cursor_);
-        if (i + 1 == p_.grid.tiles) w_.release(k_, w_stage);
-        product.add(tile, SwizzledTile(x_.at(x_stage)), sums[i]);
+        if (i == 0) x_stage = in_.x.pop(in_.x_cursor);
+        if (i + 1 == p_.grid.tiles) in_.w.release(k_, w_stage);
+        product.add(tile, SwizzledTile(in_.x.at(x_stage)), sums[i]);
       }
-      x_.release(k_, x_stage);
+      in_.x.release(k_, x_stage);
     });
   }
 
@@ -189,13 +113,15 @@ class Consumer {
 
     const bool hopper = k_.target().is_hopper();
     const int steps = part.layout.cols() / kFragmentDepth;
-    const int steps_a_stage = r_.x_by_turns ? steps : kStepsAPiece;
     // Where it can, the warp decodes a batch of steps while the tensor cores work on the batch before. A stage of
     // activations is then free only once the first batch of the next has begun.
     const bool overlaps = hopper && steps > r_.steps_at_once;
+    // With few tokens the wait for a batch comes only after the next is decoded, which lets ptxas put that work between
+    // the products. With many, the tensor cores would run dry.
+    const bool waits_late = overlaps && tokens_ <= kMostTokensWaitingLate;
     const Var<uint32_t> x_stage = k_.variable<uint32_t>();
     k_.loop(job.first_turn, job.end_turn, 1, [&](U32 turn) {
-      const U32 w_stage = w_.pop(w_cursor_);
+      const U32 w_stage = in_.w.pop(in_.w_cursor);
       std::vector<TileReader> readers;
       for (const U32& tile : tiles) readers.push_back(reader_of(w_stage, tile, part_index));
       for (int first = 0; first < steps; first += r_.steps_at_once) {
@@ -207,21 +133,26 @@ class Consumer {
                                  p_.packed.kind);
           }
         }
-        const bool new_stage = first % steps_a_stage == 0;
+        const bool new_stage = first % steps_a_stage_ == 0;
         const U32 previous = *x_stage;
-        if (new_stage) x_stage.set(x_.pop(x_cursor_));
-        const Bytes x = x_.at(*x_stage) + own_depth_ * (r_.pieces_a_tile * r_.piece_bytes);
-        hopper ? multiply_with_wgmma(weights, x, first % steps_a_stage, sums)
-               : multiply_with_mma(weights, x, first % steps_a_stage, sums);
-        if (end == steps) w_.release(k_, w_stage);
-        if (hopper) await_wgmma(k_, overlaps ? 1 : 0);
-        if (overlaps && new_stage) x_.release(k_, previous, first == 0 ? turn != job.first_turn : Bool(true));
-        if (!overlaps && end % steps_a_stage == 0) x_.release(k_, *x_stage);
+        const auto await_batch_before = [&](int later_batches) {
+          await_wgmma(k_, later_batches);
+          if (new_stage) in_.x.release(k_, previous, first == 0 ? turn != job.first_turn : Bool(true));
+        };
+        if (waits_late) await_batch_before(0);
+        if (new_stage) x_stage.set(in_.x.pop(in_.x_cursor));
+        const Bytes x = in_.x.at(*x_stage) + own_depth_ * (r_.pieces_a_tile * piece_bytes_);
+        hopper ? multiply_with_wgmma(weights, x, first % steps_a_stage_, sums)
+               : multiply_with_mma(weights, x, first % steps_a_stage_, sums);
+        if (end == steps) in_.w.release(k_, w_stage);
+        if (overlaps && !waits_late) await_batch_before(1);
+        if (hopper && !overlaps) await_wgmma(k_, 0);
+        if (!overlaps && end % steps_a_stage_ == 0) in_.x.release(k_, *x_stage);
       }
     });
     if (overlaps) {
       await_wgmma(k_, 0);
-      x_.release(k_, *x_stage);
+      in_.x.release(k_, *x_stage);
     }
     for (int i = 0; part.has_row_scales && i < p_.grid.tiles; ++i) {
       sums[i].set((*sums[i]).map([&](Cell cell, F32 sum) { return sum * scales[i].inverse(cell.row / 8); }));
@@ -235,7 +166,7 @@ class Consumer {
     for (int i = 0; i < std::ssize(weights); ++i) {
       const int step = first_step + i / p_.grid.tiles;
       wgmma(sums[i % p_.grid.tiles], weights[i],
-            x + (step / kStepsAPiece * r_.piece_bytes + step % kStepsAPiece * 2 * kFragmentDepth));
+            x + (step / kStepsAPiece * piece_bytes_ + step % kStepsAPiece * 2 * kFragmentDepth));
     }
     commit_wgmma(k_);
   }
@@ -248,7 +179,7 @@ class Consumer {
         const auto at = [&](U32 line, U32 column) {
           const U32 chunk = (column / 8 + (first_step + step) % kStepsAPiece * 2) ^ line;
           return stage + ((first_token_ + line) * SwizzledTile::kRowBytes + chunk * 16) +
-                 ((first_step + step) / kStepsAPiece * r_.piece_bytes + token * SwizzledTile::kRowBytes);
+                 ((first_step + step) / kStepsAPiece * piece_bytes_ + token * SwizzledTile::kRowBytes);
         };
         const std::array<FragmentB, 2> x = load_two_b(k_.lane(), at, p_.packed.kind);
         for (int i = 0; i < 2 * tiles; ++i) {
@@ -304,7 +235,7 @@ class Consumer {
     const U32 first_token = first_token_ + lane.column();
     TensorRef y = TensorRef(k_, "y", epilogue.y) + (first_column + first);
     if (p_.split) y = y + job.split * k_.scalar<uint32_t>("split_stride");
-    if (!p_.grouped) y = y.row(job.token_block * p_.packed.block_tokens + first_token);
+    if (!p_.grouped) y = y.row(job.first_place + first_token);
     // Only the stores are conditional. With a branch around each token's arithmetic, its latencies would add up.
     for (const int column : sums[0].cell_columns()) {
       const Token& held = tokens[column / kWarpSize];
@@ -325,11 +256,9 @@ class Consumer {
   KernelBuilder& k_;
   const TiledProblem& p_;
   const TiledResources& r_;
-  const Pipe& x_;
-  const Pipe& w_;
-  std::span<const DecodeContext> contexts_;  // for each part
-  RingCursor x_cursor_;
-  RingCursor w_cursor_;
+  const Inputs& in_;
+  int piece_bytes_;  // in a stage
+  int steps_a_stage_;
   int tokens_;      // of this warp
   U32 first_tile_;  // these three within the job
   U32 own_depth_;
@@ -337,15 +266,15 @@ class Consumer {
 };
 
 Kernel tiled_matmul(const TiledProblem& p, const Target& target) {
-  const bool in_chain = p.in_chain;
+  const bool takes_half = p.footprint != Footprint::whole;
   const int warps = p.grid.warps();
   // Registers can move only between warpgroups, so a block that has the SM to itself pays for two idle warps.
-  const bool trades_registers = target.is_hopper() && !in_chain;
+  const bool trades_registers = target.is_hopper() && !takes_half;
   const int threads = (warps + (trades_registers ? kWarpgroup : 2)) * kWarpSize;
-  KernelBuilder k("tiled_matmul", target, {threads, target.is_hopper() && in_chain ? kChainBlocksPerSm : 1});
+  KernelBuilder k("tiled_matmul", target, {threads, takes_half ? kChainBlocksPerSm : 1});
 
   // Set up the rings.
-  const TiledResources r(p.parts, p.packed.kind, p.packed.block_tokens, p.grid, in_chain, target);
+  const TiledResources r(p.parts, p.packed.kind, p.packed.block_tokens, p.grid, p.footprint, target);
   const Pipe x(k, r.x_stages, r.x_bytes, 1024, warps);
   const Pipe w(k, r.w_stages, r.w_bytes, 128, warps);
   std::vector<DecodeContext> contexts;
@@ -360,8 +289,8 @@ Kernel tiled_matmul(const TiledProblem& p, const Target& target) {
     if (trades_registers) raise_register_count(k, warps == 8 ? 232 : 112);
     k.await_previous_kernel();
     if (p.grouped) k.release_next_kernel();  // not sooner, so that the next op can read the groups early
-    Consumer consumer(k, p, r, x, w, contexts);
-    for_each_job(k, p, [&](const Job& job) { consumer.run(job); });
+    const Inputs in{x, w, {k, x.stages}, {k, w.stages}, contexts};
+    for_each_job(k, p, [&](const Job& job) { Consumer(k, p, r, in, job.width).run(job); });
   };
   const auto produce = [&] {
     if (trades_registers) lower_register_count(k, warps == 8 ? 40 : 32);
@@ -371,7 +300,7 @@ Kernel tiled_matmul(const TiledProblem& p, const Target& target) {
     k.when(k.warp() == warps, [&] { fetch_weights(k, p, w); }, other_warps);
   };
   k.when(k.warp() < warps, consume, produce);
-  if (in_chain) claim_half_of_sm(k, true);
+  if (takes_half) claim_half_of_sm(k, p.footprint == Footprint::chained);
   return k.finish();
 }
 
@@ -386,7 +315,7 @@ void lower_tiled(const Matmul& op, std::span<const Segment> segments, const Pack
   TiledProblem p{.parts = tiled_parts(segments, split),
                  .packed = packed.format,
                  .grid = shape.grid,
-                 .in_chain = shape.in_chain,
+                 .footprint = shape.footprint,
                  .split = split,
                  .grouped = packed.groups.has_value(),
                  .read_once = !segments[0].transient &&
@@ -394,6 +323,7 @@ void lower_tiled(const Matmul& op, std::span<const Segment> segments, const Pack
                  .starts_early = packed.groups ? packed.groups->reused : !segments[0].transient,
                  .epilogue = split ? Epilogue({.y = y}, false) : Epilogue(op, gated)};
   p.packed.norm = {};  // it is in the factors
+  p.packed.fixed_order = false;
   Args args;
   for (int i = 0; i < std::ssize(segments); ++i) {
     const Matrix& matrix = segments[i].matrix;
@@ -407,8 +337,9 @@ void lower_tiled(const Matmul& op, std::span<const Segment> segments, const Pack
   Epilogue::pass(op, args);
   args.integer("exponents", TileReader::kExponents);
   args.integer("rows", op.y.rows).integer("splits", shape.splits);
-  plan.launch(tiled_matmul, std::move(p), {plan.target().sm_count}, std::move(args));
-  if (split) lower_sum(Rows(y, op, gated), wanted, shape.in_chain, plan);
+  const int blocks_an_sm = shape.footprint == Footprint::paired ? kChainBlocksPerSm : 1;
+  plan.launch(tiled_matmul, std::move(p), {blocks_an_sm * plan.target().sm_count}, std::move(args));
+  if (split) lower_sum(Rows(y, op, gated), wanted, shape.footprint == Footprint::chained, plan);
 }
 
 }  // namespace bitmill::gpu

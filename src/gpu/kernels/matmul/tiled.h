@@ -20,12 +20,19 @@ struct WarpGrid {
   [[nodiscard]] int job_tiles() const { return tiles * rows; }
 };
 
+/// What a block takes of an SM.
+enum class Footprint {
+  whole,
+  chained,  // half, beside a block of the kernel before or after: see chain.h
+  paired,   // half, beside another of its own: for experts, whose jobs are then smaller and so share out more evenly
+};
+
 /// A job is `grid.job_tiles()` rows of tiles by one token block, over one of `splits` ranges of K.
 struct TiledShape {
   int block_tokens = 0;
   WarpGrid grid;
   int splits = 1;
-  bool in_chain = false;  // has the footprint of chain.h
+  Footprint footprint = Footprint::whole;
 };
 
 /// The type in which the tensor cores take a segment and the op's x.

@@ -19,14 +19,18 @@ void choose_rows(const TiledProblem& p, U32 row_block, Job& job) {
 void for_each_grouped_job(KernelBuilder& k, const TiledProblem& p, const std::function<void(const Job&)>& body) {
   const auto load_entry = [&](U32 index) {
     const U32 block = min(index / p.row_blocks(), k.scalar<uint32_t>("most_blocks"));
-    return (k.global<uint32_t>("blocks").with(ir::Cache::coherent) + block * 2).load(2);
+    return slice((k.global<uint32_t>("blocks").with(ir::Cache::coherent) + block * kBlockWords).load(kBlockWords), 0,
+                 3);
   };
   const Var<uint32_t> index = k.variable(k.block_index());
-  const Vars<uint32_t> entry = k.variables<uint32_t>(2);
+  const Vars<uint32_t> entry = k.variables<uint32_t>(3);
   assign(entry, load_entry(*index));
-  k.when(*entry[1] > 0, [&] {
-    k.repeat([&] {
-      Job job{.token_block = *index / p.row_blocks(),
+  const int block_tokens = p.packed.block_tokens;
+  for (int halvings = 0; halvings <= most_halvings(block_tokens); ++halvings) {
+    const auto has_this_width = [&] { return *entry[1] > pairs_below(block_tokens, halvings); };
+    const auto next_job = [&] {
+      Job job{.width = block_tokens >> halvings,
+              .first_place = *entry[2],
               .tokens = *entry[1],
               .expert = *entry[0],
               .end_turn = p.k_tiles() / p.grid.depth};
@@ -34,9 +38,10 @@ void for_each_grouped_job(KernelBuilder& k, const TiledProblem& p, const std::fu
       index.add(k.block_count());
       assign(entry, load_entry(*index));
       body(job);
-      return *entry[1] > 0;
-    });
-  });
+      return has_this_width();
+    };
+    k.when(has_this_width(), [&] { k.repeat(next_job); });
+  }
 }
 
 }  // namespace
@@ -70,8 +75,8 @@ void for_each_job(KernelBuilder& k, const TiledProblem& p, const std::function<v
     const U32 first = index / splits / p.row_blocks() / band * band;
     const U32 within = index / splits - first * p.row_blocks();
     const U32 width = min(token_blocks - first, band);
-    Job job{.token_block = first + within % width, .split = index % splits};
-    job.tokens = min(rows - job.token_block * block_tokens, block_tokens);
+    Job job{.width = block_tokens, .first_place = (first + within % width) * block_tokens, .split = index % splits};
+    job.tokens = min(rows - job.first_place, block_tokens);
     job.first_turn = job.split * turns / splits;
     job.end_turn = (job.split + 1) * turns / splits;
     choose_rows(p, within / width, job);

@@ -23,7 +23,7 @@ struct TiledProblem {
   std::vector<TiledPart> parts;
   PackFormat packed;
   WarpGrid grid;
-  bool in_chain = false;
+  Footprint footprint = Footprint::whole;
   bool split = false;
   bool grouped = false;
   bool read_once = false;     // as a rule no other job wants the same weights, so L2 should not keep them
@@ -39,7 +39,8 @@ struct TiledProblem {
 };
 
 struct Job {
-  U32 token_block;
+  int width;  // of the block of tokens
+  U32 first_place;
   U32 tokens;
   U32 expert;
   U32 split;
@@ -49,7 +50,7 @@ struct Job {
   U32 first_row_tile;  // within the part
 };
 
-/// Records a loop over the block's jobs.
+/// Records a loop over the block's jobs; with experts, one for each width.
 void for_each_job(KernelBuilder& k, const TiledProblem& p, const std::function<void(const Job&)>& body);
 
 /// Records `body` once for each part, with its index, as the branch that its jobs take.

@@ -15,23 +15,23 @@ constexpr int kStepsAPiece = 4;  // products along k in a "piece" of activations
 struct TiledResources {
   int piece_bytes;
   int pieces_a_tile;
-  bool x_by_turns;  // a stage of activations is a whole turn along K, and not one piece
-  int x_bytes;      // of a stage
+  int x_bytes;  // of a stage, which for few tokens is a whole turn along K, and else one piece
   int w_bytes = 0;
   int exchange_floats;  // in which the warps along K add up their sums
   int x_stages;
   int w_stages;
   int steps_at_once;  // that are decoded together. The registers must hold two such batches
 
-  TiledResources(const std::vector<TiledPart>& parts, ir::MmaKind kind, int tokens, const WarpGrid& grid, bool in_chain,
-                 const Target& target)
+  TiledResources(const std::vector<TiledPart>& parts, ir::MmaKind kind, int tokens, const WarpGrid& grid,
+                 Footprint footprint, const Target& target)
       : piece_bytes(tokens * SwizzledTile::kRowBytes),
         pieces_a_tile(parts[0].layout.cols() * operand_bytes(kind) / SwizzledTile::kRowBytes),
-        x_by_turns(tokens <= (target.is_hopper() ? 48 : 32) || grid.depth > 1),
-        x_bytes(piece_bytes * (x_by_turns ? pieces_a_tile * grid.depth : 1)),
+        x_bytes(piece_bytes * (tokens <= (target.is_hopper() ? 48 : 32) ? pieces_a_tile * grid.depth : 1)),
         exchange_floats((grid.depth - 1) * grid.job_tiles() * kTileRows * tokens),
-        steps_at_once(grid.tiles > 1 || (in_chain && tokens > 16 && parts.size() > 1) ? 2 : kStepsAPiece) {
-    int room = (in_chain ? chain_shared_bytes(target) : target.shared_bytes_per_block) - 1024 - 4 * exchange_floats;
+        steps_at_once(
+            grid.tiles > 1 || (footprint != Footprint::whole && tokens > 16 && parts.size() > 1) ? 2 : kStepsAPiece) {
+    int room = (footprint == Footprint::whole ? target.shared_bytes_per_block : chain_shared_bytes(target)) - 1024 -
+               4 * exchange_floats;
     for (const TiledPart& part : parts) {
       w_bytes = std::max(w_bytes, grid.job_tiles() * grid.depth * part.layout.bytes());
       room -= DecodeContext::staged_bytes(part.layout.format());
@@ -40,6 +40,11 @@ struct TiledResources {
     const int even_stages = room / (w_bytes + pieces_a_tile * grid.depth * piece_bytes);
     w_stages = std::clamp(tokens <= 32 ? std::min(even_stages + 1, (room - 2 * x_bytes) / w_bytes) : even_stages, 2, 8);
     x_stages = std::min(16, (room - w_stages * w_bytes) / x_bytes);
+  }
+
+  /// Of one tile, in a block of this width. A narrow block's stage holds more of them.
+  [[nodiscard]] int pieces_a_stage(int width) const {
+    return std::min(pieces_a_tile, x_bytes / (width * SwizzledTile::kRowBytes));
   }
 };
 
