@@ -3,7 +3,9 @@
 #include <bit>
 #include <numeric>
 
+#include "base/error.h"
 #include "gpu/kernels/common/math.h"
+#include "gpu/kernels/matmul/packed.h"
 #include "gpu/kernels/tiles/reader.h"
 #include "gpu/lang/fragment.h"
 
@@ -14,9 +16,10 @@ constexpr float kLargestStep = 127 * 256;
 // Adding this rounds to an integer q and leaves q + 128 in the low 16 bits, so that q = 256 * high + (low - 128).
 constexpr float kRoundingBias = 0x1.8p23F + 128;
 
+bool is_e4m3(const TileLayout& layout) { return layout.format().code.encoding == Encoding::e4m3; }
+
 int activation_bytes(const TileLayout& layout, int k_tiles) {
-  const bool as_bytes = layout.format().has_integer_codes();
-  return k_tiles * (as_bytes ? 2 * layout.cols() + 16 * (1 + layout.groups()) : 4 * layout.cols());
+  return k_tiles * (layout.format().is_dense() ? 4 * layout.cols() : 2 * layout.cols() + 16 * (1 + layout.groups()));
 }
 
 /// Lookups set this kernel's pace, so a codebook gets its copies if they leave room for the rings.
@@ -41,7 +44,7 @@ TileDot::TileDot(KernelBuilder& k, const TileLayout& layout, int k_tiles, Bytes 
       values_(shared),
       scales_((shared + k_tiles * 2 * layout.cols()).as<float>()),
       sums_(scales_ + 4 * k_tiles),
-      b_(k.variables<uint32_t>(layout.span() / 4)),
+      b_(k.variables<uint32_t>(layout.span() / (is_e4m3(layout) ? 2 : 4))),
       context_(DecodeContext::with_staged_codebook(k, layout.format(), shared + activation_bytes(layout, k_tiles),
                                                    codebook_copies(layout, k_tiles))) {}
 
@@ -56,7 +59,8 @@ void TileDot::stage(U32 run, const Vals<float>& values, Bool in_range) const {
   const int runs_a_span = layout_.span() / kRun;
   const U32 span = run / runs_a_span;  // counted along the whole row
   const U32 within = run % runs_a_span;
-  if (!layout_.format().has_integer_codes()) {  // [k tile][step][span][4]
+  if (is_e4m3(layout_)) return stage_halves(span, within, values, in_range);
+  if (layout_.format().is_dense()) {  // [k tile][step][span][4]
     const Ptr<float> at = values_.as<float>() + (span / 4 * layout_.cols() + within * 32 + span % 4 * 4);
     return k_->when(in_range, [&] {
       at.store(slice(values, 0, 4));
@@ -98,8 +102,22 @@ void TileDot::stage(U32 run, const Vals<float>& values, Bool in_range) const {
   k_->when(in_range & (run % runs_a_group == 0), [&] { sum_at.store(group_sum); });
 }
 
+// A run's eight values take the place of the high or the low bytes of sixteen.
+void TileDot::stage_halves(U32 span, U32 within, const Vals<float>& values, Bool in_range) const {
+  const HalfRange range(warp_max(bitcast<uint32_t>(max_magnitude(values)), {layout_.span() / kRun}));
+  Vals<uint32_t> pairs;
+  for (int i = 0; i < kRun; i += 2) {
+    pairs.push_back(bitcast<uint32_t>(pack_f16(values[i] * range.scale, values[i + 1] * range.scale)));
+  }
+  const Bytes place = chunk(span / 4, span % 4, within / 2, within % 2);
+  const Ptr<float> scale_at = scales_ + span;
+  k_->when(in_range, [&] { place.as<uint32_t>().store(pairs); });
+  k_->when(in_range & (within == 0), [&] { scale_at.store(range.factor); });
+}
+
 std::array<F32, 2> TileDot::multiply(Bytes tile, U32 k_tile) const {
-  if (!layout_.format().has_integer_codes()) return multiply_floats(tile, k_tile);
+  if (is_e4m3(layout_)) return multiply_e4m3(tile, k_tile);
+  if (layout_.format().is_dense()) return multiply_floats(tile, k_tile);
   const U32 g = k_->lane() / 4;
   const U32 t = k_->lane() % 4;
   std::vector<Bytes> chunks;
@@ -147,6 +165,27 @@ std::array<F32, 2> TileDot::multiply(Bytes tile, U32 k_tile) const {
     scaled[half] = total * x_scale;
   }
   return scaled;
+}
+
+std::array<F32, 2> TileDot::multiply_e4m3(Bytes tile, U32 k_tile) const {
+  invariant(layout_.groups() == 1, "a span of E4M3 has one scale");
+  const U32 t = k_->lane() % 4;
+  std::vector<Bytes> chunks;
+  for (int i = 0; i < layout_.span() / kRun; ++i) chunks.push_back(chunk(k_tile, t, i / 2, i % 2));
+  k_->when(k_->lane() / 4 == 2 * t, [&] {
+    for (int i = 0; i < std::ssize(chunks); ++i) assign(slice(b_, 4 * i, 4), chunks[i].as<uint32_t>().load(4));
+  });
+
+  TileReader reader(layout_, tile, k_->lane(), context_);
+  const Vals<uint32_t> b = read(b_);
+  auto c = FragmentC<>::zeros(8);
+  for (int column = 0; column < layout_.span(); column += 4) {
+    Vals<uint32_t> codes;
+    for (int i = 0; i < 4; ++i) codes.push_back(bitcast<uint32_t>(reader[i % 2].e4m3_pair(column + i / 2 * 2)));
+    c = mma(FragmentA(codes), FragmentB(slice(b, column / 2, 2)), c);
+  }
+  const F32 x_scale = (scales_ + (k_tile * 4 + t)).load() * kE4m3Unit;
+  return {c[{0, 0}] * x_scale * reader[0].scale(0), c[{8, 0}] * x_scale * reader[1].scale(0)};
 }
 
 std::array<F32, 2> TileDot::multiply_floats(Bytes tile, U32 k_tile) const {

@@ -5,7 +5,8 @@
 // exact sums. Its eight columns would be wasted on one row, so columns 2t and 2t + 1 get the two bytes of span t and
 // zeros elsewhere. Each lane thus receives the sums of its own span, and applies only its own scales.
 //
-// Against float codes the activations stay f32, and the product is plain fma.
+// Against E4M3 codes the activations are f16, again with a scale for each span, and column 2t of an f16 mma gets span
+// t. Against wider floats they stay f32, and the product is plain fma.
 #pragma once
 
 #include <array>
@@ -32,6 +33,8 @@ class TileDot {
 
  private:
   [[nodiscard]] Bytes chunk(U32 k_tile, U32 span, U32 index, U32 is_low) const;
+  void stage_halves(U32 span, U32 within, const Vals<float>& values, Bool in_range) const;
+  [[nodiscard]] std::array<F32, 2> multiply_e4m3(Bytes tile, U32 k_tile) const;
   [[nodiscard]] std::array<F32, 2> multiply_floats(Bytes tile, U32 k_tile) const;
 
   KernelBuilder* k_;

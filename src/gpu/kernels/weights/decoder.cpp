@@ -11,9 +11,6 @@
 namespace bitmill::gpu {
 namespace {
 
-/// With one more bit of exponent, an E4M3 number is an f16 that is this many times too small.
-constexpr float kE4m3Unit = 256;
-
 /// What takes a scale of eight bits to the top of f16's range.
 constexpr float kInnerScale = 256;
 
@@ -282,11 +279,7 @@ F16x2 Decoder::f16_pair(int column, F32 multiplier, U32 exponents) {
     const F32 low = code(column).value() * multiplier;
     return pack_f16(low, code(column + 1).value() * multiplier);
   }
-  if (field.encoding == Encoding::e4m3) {
-    const BitsAt at = source_->find(field, column);
-    const F16x2 codes = bitcast<HalfPair>(e4m3_as_f16(permute(at.word, 0, at.first == 0 ? 0x1404 : 0x3424)));
-    return codes * both(scale(column) * (multiplier * kE4m3Unit));
-  }
+  if (field.encoding == Encoding::e4m3) return e4m3_pair(column) * both(scale(column) * (multiplier * kE4m3Unit));
 
   // A byte under the exponent of 1,024 is the f16 1,024 + byte. The first fma turns that, exactly, into the code over
   // `range`. The scale is then about as large as the weights, and so not subnormal unless they are.
@@ -301,6 +294,12 @@ F16x2 Decoder::f16_pair(int column, F32 multiplier, U32 exponents) {
   const F16x2 codes = fma(bitcast<HalfPair>(biased), both(step), both(-1024 * step - middle));
   const F32 size = scale(column) * (multiplier * (range * field.unit));
   return format_->min ? fma(codes, both(size), both(min(column) * multiplier + size)) : codes * both(size);
+}
+
+// A permute widens each byte with its sign, which so reaches the top of its half when the rest moves up.
+F16x2 Decoder::e4m3_pair(int column) {
+  const BitsAt at = source_->find(format_->code, column);
+  return bitcast<HalfPair>(permute(at.word, 0, at.first == 0 ? 0x9180 : 0xB3A2) << 7 & 0xBF80BF80U);
 }
 
 U32 Decoder::min_pair(int column) {

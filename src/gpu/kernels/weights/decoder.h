@@ -26,6 +26,8 @@ struct BiasedNumber {
 };
 
 constexpr float kSubnormalUnit = 0x1p-24F;  // of an f16
+/// With one more bit of exponent, an E4M3 number is an f16 that is this many times too small.
+constexpr float kE4m3Unit = 256;
 
 class Decoder {
  public:
@@ -59,7 +61,10 @@ class Decoder {
   static constexpr uint32_t kExponents = 0x64646464;  // the high byte of the f16 1,024
   /// The same two codes times their group's scale alone, in steps of `inner_unit`. See `has_inner_pairs`.
   F16x2 inner_pair(int column);
-  /// Of such a format: the mins of the group at `column` and of the next, as f16s in steps of kSubnormalUnit.
+  /// Two E4M3 codes without their scale, in steps of kE4m3Unit.
+  F16x2 e4m3_pair(int column);
+  /// Of a format that has inner pairs: the mins of the group at `column` and of the next, as f16s in steps of
+  /// kSubnormalUnit.
   U32 min_pair(int column);
   /// Two weights of a format of 16-bit floats, as they are stored.
   U32 stored_pair(int column) { return source_->find(format_->code, column).word; }
