@@ -35,13 +35,21 @@ RECENT = [
     "glm-4.7-flash-Q4_K_M.gguf",
     "nemotron3-30b-a3b-Q4_K_M.gguf",
 ]
+FORMATS = [
+    "llama-8b-IQ3_S.gguf",
+    "llama-8b-IQ2_XXS.gguf",
+    "llama-8b-gptq",
+    "llama-8b-nvfp4",
+    "llama-8b-fp8",
+    "qwen3.8-27b-UD-Q4_K_M.gguf",
+]
 DECODED = [LLAMA, LLAMA_Q6, "llama-8b-mlx-4", "qwen2-1.5b-Q4_K_M.gguf", "qwen3-0.6b-Q4_K_M.gguf", EXPERTS]
 ROWS = [
-    *(Row(model, "decode", 128) for model in DECODED + RECENT),
+    *(Row(model, "decode", 128) for model in DECODED + RECENT + FORMATS),
     Row(LLAMA, "decode", 128, depth=16384),
-    *(Row(model, "decode", 64, batch, 128) for model in (LLAMA, EXPERTS) for batch in (8, 32)),
+    *(Row(model, "decode", 64, batch, 128) for model in (LLAMA, EXPERTS) for batch in (8, 32, 128)),
     *(Row(model, "prefill", 512) for model in (LLAMA, *RECENT)),
-    *(Row(model, "prefill", 4096) for model in (LLAMA, LLAMA_Q6, EXPERTS, *RECENT)),
+    *(Row(model, "prefill", 4096) for model in (LLAMA, LLAMA_Q6, EXPERTS, *RECENT, *FORMATS)),
 ]
 
 PEER_THREADS = 4  # its idle threads spin, and would slow the one that drives the GPU

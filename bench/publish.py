@@ -1,7 +1,7 @@
 """Turns the scoreboard's figures into the table of docs/speed.md and the README's chart."""
 
 from pathlib import Path
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 from xml.sax.saxutils import escape
 
 BEGIN, END = "<!-- scoreboard: written by bench/scoreboard.py -->\n", "<!-- end of scoreboard -->\n"
@@ -13,6 +13,7 @@ class Figure(TypedDict):
     model: str
     bitmill: float
     peers: dict[str, float]
+    limit: NotRequired[float]
 
 
 class Run(TypedDict):
@@ -39,8 +40,8 @@ def in_order(run: Run) -> list[Figure]:
 def table(runs: dict[str, Run]) -> str:
     peers = list(dict.fromkeys(name for run in runs.values() for figure in run["figures"] for name in figure["peers"]))
     lines = [
-        f"| On | Case | Model | bitmill | {' | '.join(peers)} | Ratio |",
-        "|---|---|---|" + "---:|" * (len(peers) + 2),
+        f"| On | Case | Model | bitmill | {' | '.join(peers)} | Ratio | Of the limit |",
+        "|---|---|---|" + "---:|" * (len(peers) + 3),
     ]
     for kind, run in runs.items():
         for figure in in_order(run):
@@ -53,6 +54,7 @@ def table(runs: dict[str, Run]) -> str:
                 rate(figure["bitmill"]),
                 *theirs,
                 f"{lead:.2f}" if lead else "",
+                f"{figure['bitmill'] / figure['limit']:.0%}" if "limit" in figure else "",
             ]
             lines.append(f"| {' | '.join(cells)} |")
     lines.append("")

@@ -1,9 +1,10 @@
 """Measures every row of the scoreboard beside the peers, and rewrites the docs' table and chart from the figures.
 
     scoreboard.py MODELS --gpu-peer A/llama-bench --gpu-peer B/llama-bench \\
-        --cpu-peer llama.cpp=C/llama-bench --cpu-peer "ik_llama.cpp=D/llama-bench -rtr 1" --versions "llama.cpp b9222"
+        --cpu-peer llama.cpp=C/llama-bench --cpu-peer "ik_llama.cpp=D/llama-bench -rtr 1" \\
+        --versions "llama.cpp b9222" --card 4436 780 1360
 
-Models that are missing from the folder MODELS are generated there, 120 GB in all. GPU rows are measured if a GPU peer
+Models that are missing from the folder MODELS are generated there, 170 GB in all. GPU rows are measured if a GPU peer
 is given and CPU rows if a CPU peer is; the other kind keeps its figures. With neither, only the docs are rewritten.
 A peer's figure is the best of its builds. Batches use the llama-batched-bench beside the first GPU peer.
 """
@@ -20,6 +21,7 @@ from pathlib import Path
 
 import compare_cpu
 import compare_gpu
+import limits
 import publish
 from compare_gpu import output_of
 from publish import Figure, Run
@@ -34,9 +36,12 @@ def generate(path: Path) -> None:
         return
     unfinished = path.with_name(f"unfinished-{path.name}")
     if path.suffix == ".gguf":
-        output_of([sys.executable, BENCH / "synth_gguf.py", *path.stem.rsplit("-", 1), unfinished])
-    else:
+        shape, mix = re.split(r"-(?=[A-Z])", path.stem, maxsplit=1)
+        output_of([sys.executable, BENCH / "synth_gguf.py", shape, mix, unfinished])
+    elif path.name.endswith("-mlx-4"):
         output_of([sys.executable, BENCH / "synth_mlx.py", path.name.removesuffix("-mlx-4"), unfinished])
+    else:
+        output_of([sys.executable, BENCH / "synth_hf.py", *path.name.rsplit("-", 1), unfinished])
     unfinished.rename(path)
 
 
@@ -54,7 +59,9 @@ def gpu_figures(args: argparse.Namespace) -> Iterator[Figure]:
         list(pool.map(generate, {args.models / row.model for row in rows}))
     for row, ours, theirs in compare_gpu.measure(rows, args.models, args.bitmill, args.gpu_peer, args.r):
         peers = {"llama.cpp": round(theirs, 1)} if theirs else {}
-        yield {"case": row.case, "model": row.model.removesuffix(".gguf"), "bitmill": round(ours, 1), "peers": peers}
+        limit = round(limits.limit(limits.Card(*args.card), row, args.bitmill, args.models / row.model))
+        name = row.model.removesuffix(".gguf")
+        yield {"case": row.case, "model": name, "bitmill": round(ours, 1), "peers": peers, "limit": limit}
 
 
 def cpu_figures(args: argparse.Namespace) -> Iterator[Figure]:
@@ -78,14 +85,23 @@ def run(args: argparse.Namespace, hardware: str, figures: Iterator[Figure]) -> R
     return result
 
 
+def joined(earlier: Run | None, later: Run) -> Run:
+    """Parts of a run belong together if they have one card, one commit and the same peers."""
+    if earlier is None or any(earlier.get(key) != later.get(key) for key in ("hardware", "commit", "versions")):
+        return later
+    measured = {figure["model"] for figure in later["figures"]}
+    later["figures"][:0] = [figure for figure in earlier["figures"] if figure["model"] not in measured]
+    return later
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", type=Path, nargs="?")
     parser.add_argument("--bitmill", type=Path, default=BENCH.parent / "build" / "bitmill")
     parser.add_argument("--gpu-peer", type=Path, action="append", default=[], metavar="LLAMA_BENCH")
     parser.add_argument("--cpu-peer", action="append", default=[], metavar="NAME=COMMAND")
-    parser.add_argument("--only", default="", metavar="REGEX", help="the GPU rows of these models; needs --name")
-    parser.add_argument("--name", help="of the GPU run in the table, beside the whole one")
+    parser.add_argument("--only", default="", metavar="REGEX", help="the GPU rows of these models, for a run in parts")
+    parser.add_argument("--card", type=float, nargs=3, help="its GB/s in a read, and TFLOP/s in bf16 and in FP8")
     parser.add_argument("--versions", help="of the peers, in words")
     parser.add_argument("--commit", help="of the bitmill program; by default this checkout's")
     parser.add_argument("-r", type=int, default=3, help="repetitions")
@@ -93,15 +109,15 @@ def main() -> None:
     args = parser.parse_args()
     if (args.gpu_peer or args.cpu_peer) and not (args.models and args.versions):
         parser.error("measuring needs MODELS and --versions")
-    if args.only and not args.name:
-        parser.error("--only needs a --name, or its few rows would replace the whole run")
+    if args.gpu_peer and not args.card:
+        parser.error("the GPU's limits need --card")
 
     path = args.docs / "scoreboard.json"
     runs: dict[str, Run] = json.loads(path.read_text()) if path.exists() else {}
     if args.models:
         args.models.mkdir(parents=True, exist_ok=True)
     if args.gpu_peer:
-        runs[args.name or "GPU"] = run(args, compare_gpu.describe_card(), gpu_figures(args))
+        runs["GPU"] = joined(runs.get("GPU"), run(args, compare_gpu.describe_card(), gpu_figures(args)))
     if args.cpu_peer:
         runs["CPU"] = run(args, describe_processor(), cpu_figures(args))
     path.write_text(json.dumps(runs, indent=1) + "\n")

@@ -4,8 +4,14 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
+import pytest
+from compare_gpu import Row
+from limits import Card, limit
 from program import ROOT
+from synth_gguf import step_bytes, write
+from synth_shapes import SHAPES
 
 FILES = ["scoreboard.json", "scoreboard.svg", "speed.md"]
 
@@ -22,6 +28,21 @@ def publish(folder, change=lambda runs: None):
 
 def test_the_docs_show_the_recorded_figures(tmp_path):
     assert publish(tmp_path) == [(ROOT / "docs" / name).read_text() for name in FILES]
+
+
+def test_limits_count_what_a_row_must_read_or_multiply(bitmill, tmp_path):
+    path = tmp_path / "model.gguf"
+    shape = replace(SHAPES["qwen3-30b-a3b"], layers=1, vocab=512)
+    write(str(path), shape, "Q4_K_M", seed=0)
+    card, name = Card(1000, 500, 900), "qwen3-30b-a3b-Q4_K_M.gguf"
+    one, many, prompt = (
+        limit(card, row, bitmill.path, path)
+        for row in (Row(name, "decode", 2), Row(name, "decode", 2, 1000), Row(name, "prefill", 512))
+    )
+    assert one == pytest.approx(1e12 / step_bytes(shape, "Q4_K_M"), rel=1e-3)
+    assert many == pytest.approx(1000 * 1e12 / path.stat().st_size, rel=1e-2)
+    weights = 2048 * (2 * 4096 + 2 * 512 + 128 + 8 * 3 * 768)
+    assert prompt == pytest.approx(500e12 / (2 * weights), rel=1e-3)
 
 
 def test_a_lost_row_is_shown(tmp_path):
