@@ -26,17 +26,30 @@ std::vector<uint32_t> unit_entries(const Format& f) {
   return entries;
 }
 
+struct Entries {
+  std::vector<uint32_t> words;
+  std::vector<uint16_t> halves;
+
+  explicit Entries(const Format& f) : words(unit_entries(f)) {
+    constexpr size_t kMostShort = 1024;  // a lookup by permutes takes time in proportion
+    const Codebook& book = *f.code.codebook;
+    if (words.size() > kMostShort || f.sign.bits() == 1 || book.width * book.digit_bits > 16) return;
+    for (const uint32_t word : words) halves.push_back((word & 0xFFFF) | word >> 16 << 16 / book.width);
+  }
+};
+
 TileFormat::Indices indices_of(const Format& f) {
-  static const auto entries = [] {
-    std::map<const Format*, std::vector<uint32_t>> all;
+  static const auto all = [] {
+    std::map<const Format*, Entries> found;
     for (const Format& format : all_formats()) {
-      if (format.code.codebook != nullptr) all[&format] = unit_entries(format);
+      if (format.code.codebook != nullptr) found.emplace(&format, format);
     }
-    return all;
+    return found;
   }();
   const bool whole_sign = f.sign.bits() == 1;
-  return {f.code.codebook->width, f.code.bits() + (whole_sign ? 1 : 0) - 8, f.sign && !whole_sign,
-          entries.at(&f).data()};
+  const Entries& entries = all.at(&f);
+  return {f.code.codebook->width, f.code.bits() + (whole_sign ? 1 : 0) - 8, f.sign && !whole_sign, entries.words.data(),
+          entries.halves.empty() ? nullptr : entries.halves.data()};
 }
 
 /// The limits of the kernels, which every format so far is within.

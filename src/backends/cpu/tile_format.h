@@ -64,6 +64,8 @@ struct TileFormat {
     int high_bits = 0;  // above the low eight: at most 5
     bool has_signs = false;
     const uint32_t* entries = nullptr;  // as a word of a unit holds them
+    /// Of a codebook with few entries, the same with the word's high half in the free bits of its low one.
+    const uint16_t* short_entries = nullptr;
 
     [[nodiscard]] int words(int cols) const {
       return cols / width * (8 + high_bits) / 32 + (has_signs ? cols / 32 : 0);

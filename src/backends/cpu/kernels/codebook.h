@@ -5,7 +5,7 @@
 //   its signs, a word for each unit. Bit j of each nibble belongs to the unit's j-th word, so one shift places them
 //
 // So a few shifts and masks give a pair of indices, one in each half of a word.
-// Expanding a chunk takes a gather for each index, and gives the chunk that a format with 4-bit table codes would have.
+// Expanding a chunk takes a lookup for each index, and gives the chunk that a format with 4-bit table codes would have.
 #pragma once
 
 #include "backends/cpu/kernels/chunk_bits.h"
@@ -74,12 +74,13 @@ template <int Width, int HighBits>
 }
 
 /// Looks up the entries of a stored chunk. Its indices are first widened in memory, from where a level that has no
-/// quick gather loads them lane by lane.
-template <int Width>
+/// quick gather loads them lane by lane. `Short` is the number of short entries, or 0 to gather the others.
+template <int Width, int Short>
 class ChunkEntries {
  public:
   BITMILL_INLINE ChunkEntries(const TileFormat::Indices& layout, const std::byte* words, int cols)
       : entries_(layout.entries),
+        short_entries_(layout.short_entries),
         signs_(layout.has_signs ? words + cols / Width * (8 + layout.high_bits) / 32 * kVectorBytes : nullptr) {
     static constexpr std::array kWiden{widen_indices<Width, 0>, widen_indices<Width, 1>, widen_indices<Width, 2>,
                                        widen_indices<Width, 3>, widen_indices<Width, 4>, widen_indices<Width, 5>};
@@ -88,7 +89,18 @@ class ChunkEntries {
 
   /// Words j and j + 1 of a unit, for an even j.
   BITMILL_INLINE void words(int unit, int j, U* out) const {
-    if constexpr (Width == 8) {
+    if constexpr (Short > 0 && Width == 8) {
+      const U both = look_up_halves<Short>(short_entries_, pairs_[2 * unit + j / 2]);
+      out[0] = ((both & 0xFFFFU) | both >> 2 << 16) & 0x33333333U;
+      out[1] = (both >> 16 | (both >> 2 & 0xFFFF0000U)) & 0x33333333U;
+    } else if constexpr (Short > 0) {
+      BITMILL_UNROLL for (int i = 0; i < 2; ++i) {
+        // The first entry's high nibbles change places with the second's low ones.
+        const U both = look_up_halves<Short>(short_entries_, pairs_[4 * unit + j + i]);
+        const U moved = (both ^ both >> 12) & 0xF0F0U;
+        out[i] = both ^ moved ^ moved << 12;
+      }
+    } else if constexpr (Width == 8) {
       gather(entries_, pairs_[2 * unit + j / 2], out);
     } else {
       BITMILL_UNROLL for (int i = 0; i < 2; ++i) {
@@ -112,12 +124,24 @@ class ChunkEntries {
  private:
   U pairs_[kChunkCols / Width / 2];
   const uint32_t* entries_;
+  const uint16_t* short_entries_;
   const std::byte* signs_;
 };
 
-template <int Width>
+/// Calls `body` with the `std::type_identity` of the format's `ChunkEntries`.
+template <int Width, class Body>
+BITMILL_INLINE void with_entries(const TileFormat::Indices& layout, const Body& body) {
+  if (!kLooksUpHalves || layout.short_entries == nullptr) return body(std::type_identity<ChunkEntries<Width, 0>>());
+  if constexpr (kLooksUpHalves) {
+    if (layout.high_bits == 0) return body(std::type_identity<ChunkEntries<Width, 256>>());
+    if (layout.high_bits == 1) return body(std::type_identity<ChunkEntries<Width, 512>>());
+    body(std::type_identity<ChunkEntries<Width, 1024>>());
+  }
+}
+
+template <class Entries>
 void expand_units(const TileFormat::Indices& layout, const std::byte* words, int cols, std::byte* units) {
-  const ChunkEntries<Width> entries(layout, words, cols);
+  const Entries entries(layout, words, cols);
   for (int unit = 0; unit < cols / kUnitCols; ++unit) {
     BITMILL_UNROLL for (int j = 0; j < 4; j += 2) {
       U both[2];
@@ -134,7 +158,10 @@ inline void expand(const TileFormat& tile, const std::byte* stored, int64_t padd
     const int bytes = tile.stored_chunk_bytes(cols);
     for (int line = 0; line < bytes; line += kCacheLine) prefetch_soon(stored, 2 * bytes + line);
     std::memcpy(out, stored, header);
-    (tile.indices.width == 4 ? expand_units<4> : expand_units<8>)(tile.indices, stored + header, cols, out + header);
+    const auto with = [&]<class Entries>(std::type_identity<Entries>) {
+      expand_units<Entries>(tile.indices, stored + header, cols, out + header);
+    };
+    tile.indices.width == 4 ? with_entries<4>(tile.indices, with) : with_entries<8>(tile.indices, with);
     stored += bytes;
   }
 }

@@ -8,8 +8,8 @@
 namespace bitmill::cpu::BITMILL_LEVEL {
 
 /// A unit has one group's `Quads` quads or two, or else is a part of a wider group.
-template <int Width, int ByteBits, int Quads>
-void stream_codebook_tiles(const Product& p) {
+template <class Entries, int ByteBits, int Quads>
+void stream_entries(const Product& p) {
   using Steps = Dot<ByteBits>;
   constexpr int kRun = std::min(Quads, Steps::kRun);
   const TileFormat& tile = *p.format;
@@ -26,7 +26,7 @@ void stream_codebook_tiles(const Product& p) {
       for (int line = 0; line < stride; line += kCacheLine) prefetch_soon(chunk, 2 * stride + line);
       has_odd_scales ? read_odd_scales(chunk, kChunkCols / (4 * Quads), numbers)
                      : read_product_header(tile, chunk, tile.groups(cols), numbers);
-      const ChunkEntries<Width> entries(tile.indices, chunk + tile.header_bytes(cols), cols);
+      const Entries entries(tile.indices, chunk + tile.header_bytes(cols), cols);
       I dot = start_of(*x, 0);
       for (int unit = 0, g = 0; unit < cols / kUnitCols; ++unit) {
         U quads[kUnitQuads];
@@ -47,6 +47,12 @@ void stream_codebook_tiles(const Product& p) {
     }
     store(p.sums + t * kLanes, sum);
   }
+}
+
+template <int Width, int ByteBits, int Quads>
+void stream_codebook_tiles(const Product& p) {
+  with_entries<Width>(p.format->indices,
+                      [&]<class Entries>(std::type_identity<Entries>) { stream_entries<Entries, ByteBits, Quads>(p); });
 }
 
 inline void stream_codebook(const Product& p) {

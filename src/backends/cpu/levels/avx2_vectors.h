@@ -5,6 +5,7 @@ namespace bitmill::cpu::BITMILL_LEVEL {
 
 constexpr int kLanes = 8;
 constexpr bool kFusedFma = true;
+constexpr bool kLooksUpHalves = false;
 
 using F = float __attribute__((vector_size(32)));
 using I = int32_t __attribute__((vector_size(32)));

@@ -18,6 +18,7 @@ constexpr int kLanes = 16;
 constexpr int kPanelTokens = 6;
 constexpr bool kSignedFullBytes = false;
 constexpr bool kFusedFma = true;
+constexpr bool kLooksUpHalves = true;
 
 using F = float __attribute__((vector_size(64)));
 using I = int32_t __attribute__((vector_size(64)));
@@ -36,6 +37,18 @@ BITMILL_INLINE void store_16(void* p, U v) { _mm256_storeu_epi16(p, _mm512_cvtep
 BITMILL_INLINE void gather(const uint32_t* words, U pairs, U* out) {
   out[0] = U(_mm512_i32gather_epi32(__m512i(pairs & 0xFFFFU), words, 4));
   out[1] = U(_mm512_i32gather_epi32(__m512i(pairs >> 16), words, 4));
+}
+
+/// A permute takes 64 entries, and each further bit of the index chooses between two results.
+template <int Count>
+BITMILL_INLINE U look_up_halves(const uint16_t* entries, U pairs) {
+  if constexpr (Count == 64) {
+    return U(_mm512_permutex2var_epi16(_mm512_loadu_epi16(entries), __m512i(pairs), _mm512_loadu_epi16(entries + 32)));
+  } else {
+    return U(_mm512_mask_blend_epi16(_mm512_test_epi16_mask(__m512i(pairs), _mm512_set1_epi16(Count / 2)),
+                                     __m512i(look_up_halves<Count / 2>(entries, pairs)),
+                                     __m512i(look_up_halves<Count / 2>(entries + Count / 2, pairs))));
+  }
 }
 
 BITMILL_INLINE U lookup(const uint8_t* table, U bytes) {

@@ -9,6 +9,7 @@ constexpr int kLanes = 4;
 constexpr int kPanelTokens = 2;
 constexpr bool kSignedFullBytes = true;
 constexpr bool kFusedFma = false;
+constexpr bool kLooksUpHalves = false;
 
 using F = float __attribute__((vector_size(16)));
 using I = int32_t __attribute__((vector_size(16)));

@@ -11,6 +11,8 @@
 //   store_f16, store_8, store_16   the reverse; integers keep their low bits
 //   lookup(table, bytes)           each byte, which is below 16, replaced by its entry
 //   gather(words, pairs, out)      the words at the indices in each lane's low half, and in its high half
+//   look_up_halves<Count>(entries, pairs)
+//                                  only if `kLooksUpHalves`: each 16-bit index replaced by its entry, with no gather
 //   kSignedFullBytes               see VectorShape
 //   Dot<Bits>                      sums of products of weight bytes that have `Bits` bits with activation bytes:
 //                                  `end(total, partial)` adds up to `kRun` steps of
@@ -24,6 +26,7 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <type_traits>
 #include <utility>
 
 #include "backends/cpu/kernels.h"
