@@ -85,10 +85,7 @@ def run(args: argparse.Namespace, hardware: str, figures: Iterator[Figure]) -> R
     return result
 
 
-def joined(earlier: Run | None, later: Run) -> Run:
-    """Parts of a run belong together if they have one card, one commit and the same peers."""
-    if earlier is None or any(earlier.get(key) != later.get(key) for key in ("hardware", "commit", "versions")):
-        return later
+def joined(earlier: Run, later: Run) -> Run:
     measured = {figure["model"] for figure in later["figures"]}
     later["figures"][:0] = [figure for figure in earlier["figures"] if figure["model"] not in measured]
     return later
@@ -101,6 +98,7 @@ def main() -> None:
     parser.add_argument("--gpu-peer", type=Path, action="append", default=[], metavar="LLAMA_BENCH")
     parser.add_argument("--cpu-peer", action="append", default=[], metavar="NAME=COMMAND")
     parser.add_argument("--only", default="", metavar="REGEX", help="the GPU rows of these models, for a run in parts")
+    parser.add_argument("--afresh", action="store_true", help="with --only: drop the other models' rows")
     parser.add_argument("--card", type=float, nargs=3, help="its GB/s in a read, and TFLOP/s in bf16 and in FP8")
     parser.add_argument("--versions", help="of the peers, in words")
     parser.add_argument("--commit", help="of the bitmill program; by default this checkout's")
@@ -109,6 +107,8 @@ def main() -> None:
     args = parser.parse_args()
     if (args.gpu_peer or args.cpu_peer) and not (args.models and args.versions):
         parser.error("measuring needs MODELS and --versions")
+    if args.only and not args.commit:
+        parser.error("--only needs --commit, by which the parts of a run are known")
     if args.gpu_peer and not args.card:
         parser.error("the GPU's limits need --card")
 
@@ -117,7 +117,14 @@ def main() -> None:
     if args.models:
         args.models.mkdir(parents=True, exist_ok=True)
     if args.gpu_peer:
-        runs["GPU"] = joined(runs.get("GPU"), run(args, compare_gpu.describe_card(), gpu_figures(args)))
+        earlier = runs.get("GPU") if args.only and not args.afresh else None
+        if earlier and (earlier["commit"], earlier["versions"]) != (args.commit, args.versions):
+            parser.error("the recorded rows are of another commit or other peers; give the first part --afresh")
+        card = compare_gpu.describe_card()
+        if earlier and earlier["hardware"] != card:
+            parser.error(f"the recorded rows are from an {earlier['hardware']}; give the first part --afresh")
+        latest = run(args, card, gpu_figures(args))
+        runs["GPU"] = joined(earlier, latest) if earlier else latest
     if args.cpu_peer:
         runs["CPU"] = run(args, describe_processor(), cpu_figures(args))
     path.write_text(json.dumps(runs, indent=1) + "\n")

@@ -10,6 +10,7 @@ import pytest
 from compare_gpu import Row
 from limits import Card, limit
 from program import ROOT
+from scoreboard import joined
 from synth_gguf import step_bytes, write
 from synth_shapes import SHAPES
 
@@ -43,6 +44,17 @@ def test_limits_count_what_a_row_must_read_or_multiply(bitmill, tmp_path):
     assert many == pytest.approx(1000 * 1e12 / path.stat().st_size, rel=1e-2)
     weights = 2048 * (2 * 4096 + 2 * 512 + 128 + 8 * 3 * 768)
     assert prompt == pytest.approx(500e12 / (2 * weights), rel=1e-3)
+
+
+def test_a_part_replaces_only_its_own_models_and_never_another_run(tmp_path):
+    earlier = {"figures": [{"model": "a", "bitmill": 1}, {"model": "b", "bitmill": 2}]}
+    later = {"figures": [{"model": "b", "bitmill": 3}]}
+    assert [figure["bitmill"] for figure in joined(earlier, later)["figures"]] == [1, 3]
+    before = publish(tmp_path)
+    options = ["--only", "glm", "--commit", "other", "--versions", "any", "--gpu-peer", "none", "--card", "1", "1", "1"]
+    command = [sys.executable, ROOT / "bench/scoreboard.py", tmp_path, "--docs", tmp_path, *options]
+    assert "--afresh" in subprocess.run(command, capture_output=True, text=True, check=False).stderr.splitlines()[-1]
+    assert [(tmp_path / name).read_text() for name in FILES] == before
 
 
 def test_a_lost_row_is_shown(tmp_path):
