@@ -40,29 +40,31 @@ constexpr std::array kOtherSettings = {"do_sample",       "presence_penalty",   
                                        "sequence_bias",   "no_repeat_ngram_size",  "min_length",
                                        "min_new_tokens",  "max_new_tokens",        "stop_strings"};
 
-struct Unapplied {
+using enum GenerationConfig::Unapplied::Kind;
+struct UnappliedKey {
   const char* name;
+  GenerationConfig::Unapplied::Kind kind;
   const char* neutral;  // as JSON
 };
-constexpr std::array<Unapplied, 19> kUnapplied{{{"num_beams", "1"},
-                                                {"typical_p", "1"},
-                                                {"top_h", "null"},
-                                                {"epsilon_cutoff", "0"},
-                                                {"eta_cutoff", "0"},
-                                                {"penalty_alpha", "0"},
-                                                {"dola_layers", "null"},
-                                                {"guidance_scale", "1"},
-                                                {"encoder_repetition_penalty", "1"},
-                                                {"encoder_no_repeat_ngram_size", "0"},
-                                                {"exponential_decay_length_penalty", "null"},
-                                                {"forced_bos_token_id", "null"},
-                                                {"forced_eos_token_id", "null"},
-                                                {"force_words_ids", "null"},
-                                                {"token_healing", "false"},
-                                                {"watermarking_config", "null"},
-                                                {"max_time", "null"},
-                                                {"xtc_probability", "0"},
-                                                {"mirostat", "0"}}};
+constexpr std::array<UnappliedKey, 19> kUnapplied{{{"num_beams", search, "1"},
+                                                   {"penalty_alpha", search, "0"},
+                                                   {"typical_p", sampler, "1"},
+                                                   {"top_h", sampler, "null"},
+                                                   {"epsilon_cutoff", sampler, "0"},
+                                                   {"eta_cutoff", sampler, "0"},
+                                                   {"xtc_probability", sampler, "0"},
+                                                   {"mirostat", sampler, "0"},
+                                                   {"dola_layers", rule, "null"},
+                                                   {"guidance_scale", rule, "1"},
+                                                   {"encoder_repetition_penalty", rule, "1"},
+                                                   {"encoder_no_repeat_ngram_size", rule, "0"},
+                                                   {"exponential_decay_length_penalty", rule, "null"},
+                                                   {"forced_bos_token_id", rule, "null"},
+                                                   {"forced_eos_token_id", rule, "null"},
+                                                   {"force_words_ids", rule, "null"},
+                                                   {"token_healing", rule, "false"},
+                                                   {"watermarking_config", rule, "null"},
+                                                   {"max_time", rule, "null"}}};
 
 bool draws_at_random(const Json& settings) {
   return std::any_of(kNumberKeys.begin(), kNumberKeys.begin() + kDrawKeys,
@@ -109,7 +111,7 @@ Json settings_of_folder(const Checkpoint& checkpoint) {
   };
   for (const NumberKey& key : kNumberKeys) take(key.json);
   for (const char* name : kOtherSettings) take(name);
-  for (const Unapplied& setting : kUnapplied) take(setting.name);
+  for (const UnappliedKey& setting : kUnapplied) take(setting.name);
 
   std::vector<int32_t> ends;
   const auto take_ends = [&](const Json& holder, const std::filesystem::path& source) {
@@ -152,8 +154,9 @@ class Reader {
       for (const Json& stop : stops) config_.stop_strings.push_back(stop.get<std::string>());
       std::erase(config_.stop_strings, "");
     });
-    for (const auto& [name, neutral] : kUnapplied) {
-      if (settings_.contains(name) && settings_[name] != Json::parse(neutral)) config_.unapplied.emplace_back(name);
+    for (const auto& [name, kind, neutral] : kUnapplied) {
+      if (settings_.contains(name) && settings_[name] != Json::parse(neutral))
+        config_.unapplied.push_back({name, kind});
     }
     return std::move(config_);
   }

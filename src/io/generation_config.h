@@ -22,6 +22,17 @@ struct GenerationConfig {
     float bias = 0;
   };
 
+  /// A setting that would change the text, and that bitmill does not have.
+  struct Unapplied {
+    enum Kind {
+      search,   // takes the place of drawing a token
+      sampler,  // matters only if tokens are drawn at random
+      rule,     // holds however they are chosen
+    };
+    const char* name;
+    Kind kind;
+  };
+
   std::optional<bool> do_sample;
   std::optional<float> temperature;
   std::optional<int32_t> top_k;
@@ -40,8 +51,8 @@ struct GenerationConfig {
   std::optional<int32_t> min_new_tokens;
   std::optional<int32_t> max_new_tokens;
   std::vector<std::string> stop_strings;
-  std::vector<int32_t> end_tokens;     // those of config.json too. `Tokenizer::end_tokens` adds the tokenizer's own
-  std::vector<std::string> unapplied;  // settings that would change the text, and that bitmill does not have
+  std::vector<int32_t> end_tokens;  // those of config.json too. `Tokenizer::end_tokens` adds the tokenizer's own
+  std::vector<Unapplied> unapplied;
 };
 
 /// Throws `bad_file`, naming the setting, for a value of the wrong type.

@@ -24,6 +24,20 @@ Sampling usual_sampling(const Query& query, const GenerationConfig& config) {
   return {config.temperature.value_or(1), config.top_k.value_or(0), config.top_p.value_or(1), config.min_p.value_or(0)};
 }
 
+void refuse_unapplied(const GenerationConfig& config, const GenerateOptions& asked, const Sampling& sampling) {
+  using Unapplied = GenerationConfig::Unapplied;
+  for (const auto& [name, kind] : config.unapplied) {
+    if (kind == Unapplied::rule) {
+      fail(ErrorKind::unsupported,
+           "the checkpoint asks for `{}`, which is not implemented; remove that generation setting", name);
+    }
+    if (asked.temperature || (kind == Unapplied::sampler && sampling.temperature == 0)) continue;
+    fail(ErrorKind::unsupported,
+         "the checkpoint chooses its tokens with `{}`, which is not implemented; give a temperature to sample instead",
+         name);
+  }
+}
+
 TokenRules rules_of(const GenerationConfig& config, int32_t vocab, int64_t prompt_tokens) {
   const auto can_occur = [&](const std::vector<int32_t>& ids) { return !ids.empty() && std::ranges::max(ids) < vocab; };
   const int64_t to_min_length = std::max<int64_t>(config.min_length.value_or(0) - prompt_tokens, 0);
@@ -58,15 +72,10 @@ std::vector<std::string> choose_stops(const Query& query, const ModelText& text)
 Request make_request(const Query& query, const ModelText& text, int32_t vocab, int64_t prompt_tokens) {
   const GenerateOptions& asked = query.options;
   const GenerationConfig& config = text.generation();
-  const bool draws = !query.echo || asked.max_tokens != 0;
-  if (draws && !config.unapplied.empty() && !asked.temperature) {
-    fail(ErrorKind::unsupported,
-         "the checkpoint chooses its tokens with `{}`, which is not implemented; give a temperature to sample instead",
-         config.unapplied[0]);
-  }
   Request request;
   request.max_tokens = asked.max_tokens.value_or(config.max_new_tokens ? *config.max_new_tokens : INT64_MAX);
   request.sampling = choose_sampling(asked, usual_sampling(query, config));
+  if (!query.echo || asked.max_tokens != 0) refuse_unapplied(config, asked, request.sampling);
   request.penalties = {.repetition = asked.repetition_penalty.value_or(config.repetition_penalty.value_or(1)),
                        .frequency = asked.frequency_penalty.value_or(config.frequency_penalty.value_or(0)),
                        .presence = asked.presence_penalty.value_or(config.presence_penalty.value_or(0)),

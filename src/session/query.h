@@ -38,8 +38,8 @@ struct Query {
 Sampling choose_sampling(const GenerateOptions& asked, const Sampling& rest);
 /// Those of the query, or else of the checkpoint.
 std::vector<std::string> choose_stops(const Query& query, const ModelText& text);
-/// All but the prompt. `vocab` is the number of ids that may be drawn. Throws `unsupported` if the checkpoint's way
-/// of choosing tokens is not implemented, unless the query replaces it by giving a temperature.
+/// All but the prompt. `vocab` is the number of ids that may be drawn. Throws `unsupported` if the checkpoint
+/// asks for what is not implemented. A query's own temperature replaces the checkpoint's search or sampler.
 Request make_request(const Query& query, const ModelText& text, int32_t vocab, int64_t prompt_tokens);
 
 }  // namespace bitmill

@@ -35,8 +35,8 @@ void Session::load(const ModelOptions& options, const Capacity& capacity) {
   } else if (options.context == 0 && context() < trained) {
     options.on_note(fmt::format("memory allows a context of {} of the model's {} tokens", context(), trained));
   }
-  for (const std::string& setting : text_.generation().unapplied) {
-    options.on_note(fmt::format("`{}` is not implemented, so a temperature must be given in its place", setting));
+  for (const auto& setting : text_.generation().unapplied) {
+    options.on_note(fmt::format("the checkpoint asks for `{}`, which is not implemented", setting.name));
   }
 }
 

@@ -72,7 +72,8 @@ TEST_F(Generation, EverySettingIsReadAndSurvivesGguf) {
     ASSERT_EQ(config.sequence_bias.size(), 1);
     EXPECT_EQ(std::tie(config.sequence_bias[0].tokens, config.sequence_bias[0].bias), std::tuple(Ids{9, 10}, -2.5F));
     EXPECT_EQ(config.stop_strings, std::vector<std::string>{"END"});
-    EXPECT_EQ(config.unapplied, std::vector<std::string>{"num_beams"});
+    ASSERT_EQ(config.unapplied.size(), 1);
+    EXPECT_STREQ(config.unapplied[0].name, "num_beams");
   }
 }
 

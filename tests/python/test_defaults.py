@@ -59,6 +59,15 @@ def test_a_sampler_that_is_missing_is_refused_unless_the_caller_replaces_it(
     assert replaced == expected
 
 
+def test_a_missing_rule_is_always_refused_and_a_missing_sampler_only_where_it_matters(bitmill, plain, tmp_path):
+    model = recommending(plain, tmp_path, "hf", {"forced_bos_token_id": 7})
+    refused = bitmill.run("run", model, "-p", "hello", *ANSWER, "--temp", 1)
+    assert (refused.returncode, refused.stdout) == (1, b"")
+    assert b"`forced_bos_token_id`, which is not implemented; remove" in refused.stderr
+    (model / "generation_config.json").write_text('{"do_sample": false, "typical_p": 0.9}')
+    assert bitmill("run", model, "-p", "hello", *ANSWER) == bitmill("run", plain, "-p", "hello", *ANSWER, "--temp", 0)
+
+
 def test_the_context_is_cut_to_what_memory_allows_with_a_note(bitmill, plain, tmp_path):
     folder = shutil.copytree(plain, tmp_path / "model")
     (folder / "config.json").write_text(json.dumps(config_of("llama", max_position_embeddings=2**30)))

@@ -17,14 +17,14 @@ int32_t find_token(const ModelText& text, std::string_view name, int64_t width) 
 }
 
 void refuse_other_rules(const GenerationConfig& config) {
-  std::vector<std::string> names = config.unapplied;
+  std::vector<std::string> names;
+  for (const auto& setting : config.unapplied) names.emplace_back(setting.name);
   if (config.repetition_penalty.value_or(1) != 1) names.emplace_back("repetition_penalty");
   if (config.no_repeat_ngram_size > 0) names.emplace_back("no_repeat_ngram_size");
   if (!config.bad_words_ids.empty()) names.emplace_back("bad_words_ids");
   if (!config.sequence_bias.empty()) names.emplace_back("sequence_bias");
   if (!names.empty()) {
-    fail(ErrorKind::unsupported, "`{}` is not implemented for Whisper; remove it from generation_config.json",
-         names[0]);
+    fail(ErrorKind::unsupported, "`{}` is not implemented for Whisper; remove that generation setting", names[0]);
   }
 }
 
