@@ -24,7 +24,8 @@ constexpr int chain_shared_bytes(const Target& target) {
                             : target.shared_bytes_per_block;
 }
 
-/// Called just before `finish`, by a kernel whose grid is `sm_count`. Two `exclusive` blocks never share an SM.
+/// Called just before `finish`, by a kernel with one block for each SM, or two of its own. Two `exclusive` blocks never
+/// share an SM.
 inline void claim_half_of_sm(KernelBuilder& k, bool exclusive = false) {
   const int spare = chain_shared_bytes(k.target()) + (exclusive ? 2 * kChainMargin : 0) - k.shared_bytes();
   if (k.target().is_hopper() && spare > 0) k.shared<uint8_t>(spare, 1);
