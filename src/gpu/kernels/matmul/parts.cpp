@@ -7,8 +7,6 @@ namespace {
 
 constexpr int kMostRowTiles = 32;
 
-std::string name_of_part(size_t index) { return "w" + std::to_string(index); }
-
 }  // namespace
 
 int total_blocks(const std::vector<Part>& parts) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <span>
+#include <string>
 
 #include "gpu/kernels/tiles/weights.h"
 #include "gpu/lang/builder.h"
@@ -23,6 +24,9 @@ struct Part {
   /// Of any one block: a few dozen at most, since their partial sums are kept in shared memory.
   [[nodiscard]] int most_rows() const { return ceil_div(row_tiles, blocks); }
 };
+
+/// The argument that points to a part's tiles.
+inline std::string name_of_part(size_t index) { return "w" + std::to_string(index); }
 
 /// The blocks add up to a multiple of `sm_count`. Each segment counts as `copies` of itself, one above another.
 /// Sets the arguments that `OwnPart` reads.

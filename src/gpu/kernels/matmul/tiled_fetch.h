@@ -1,8 +1,6 @@
 // The tiled matmul's two rings, and the warps that fill them.
 #pragma once
 
-#include <string>
-
 #include "gpu/kernels/common/ring.h"
 #include "gpu/kernels/matmul/tiled_resources.h"
 
@@ -51,9 +49,6 @@ struct Pipe {
     k.when((k.lane() == 0) & wanted, [&] { free[stage].arrive(); });
   }
 };
-
-/// The argument that points to a part's tiles.
-inline std::string name_of_part(int index) { return "w" + std::to_string(index); }
 
 // Each is the whole role of one warp.
 void fetch_weights(KernelBuilder& k, const TiledProblem& p, const Pipe& pipe);
